@@ -11,6 +11,7 @@ from typing import Final, TypeAlias
 from phoenix import limits
 from phoenix.errors import NotSendableError, ProtocolError
 from phoenix.space.vpset import VpSet
+from phoenix.wire import landing
 from phoenix.wire.frame import BULK, Frame, Lane
 from phoenix.wire.memory import allocate
 
@@ -100,9 +101,13 @@ def read_flat() -> FrameReader:
     body = bytes(front[body_start:])
     del front
 
+    posted = None
+    if kind & landing.AIMED and sizes:
+        posted = landing.claim(body[: landing.KEY_BYTES], sizes[-1])
+        kind, body = kind - landing.AIMED, body[landing.KEY_BYTES :]
     buffers = []
-    for size in sizes:
-        buffers.append(allocate(size))
+    for number, size in enumerate(sizes, 1):
+        buffers.append(posted if posted is not None and number == count else allocate(size))
         if size:
             yield buffers[-1]
     return kind, phase, dest, body, buffers or ()
