@@ -7,8 +7,8 @@ others, so a handler never runs inside another.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from phoenix.protocol import messages as m
 from phoenix.protocol.coordinator import Coordinator
@@ -25,6 +25,8 @@ class Control:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
         self.coordinator: Coordinator | None = None  # set while this peer leads
+        # By class, for parts that have messages of their own. Each takes (sender, message).
+        self.handlers: dict[type[m.Message], Callable[[int, Any], None]] = {}
         self._inbox: deque[tuple[int, m.Message]] = deque()
         self._handling = False
         self._too_early: list[tuple[int, m.Request]] = []  # came before the coordinator did
@@ -108,7 +110,9 @@ class Control:
 
     def _handle(self, sender: int, message: m.Message) -> None:
         peer = self._peer
-        if isinstance(message, m.Request):
+        if (handler := self.handlers.get(type(message))) is not None:
+            handler(sender, message)
+        elif isinstance(message, m.Request):
             if self.coordinator is None:
                 self._too_early.append((sender, message))
                 self._check_losses_before_succession()

@@ -41,3 +41,16 @@ class Launch:
     grace_s: float = 25.0
     weight: float = 1.0
     allow_pickle: bool = False
+
+    recover: bool = False
+    checkpoint_every_s: float = 30.0
+    checkpoint_dir: str | None = None
+    resume: bool = False
+    tls: bool = True
+    dead_after_s: float = 30.0
+    evict_after_s: float | None = None
+    mpi4py: bool = False
+    profile: bool = False
+    trace: str | None = None
+    metrics: Address | None = None
+    verbosity: int = 0

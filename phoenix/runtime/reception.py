@@ -7,12 +7,12 @@ on one until it is welcomed. Every method needs the network's lock.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from phoenix.protocol import messages as m
 from phoenix.protocol.coordinator import Coordinator
 from phoenix.protocol.roster import Member
-from phoenix.space.vpset import SPACE
+from phoenix.runtime.status import status
 from phoenix.wire.address import show_address
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Reception:
         tell = peer.control.tell
         match message:
             case m.Inquiry("status"):
-                tell(sender, m.Answer(self._status()))
+                tell(sender, m.Answer(status(peer)))
             case m.Inquiry("program"):
                 tell(sender, m.Answer((peer.launch.program, peer.launch.source)))
             case m.PleaseLeave(leaver):
@@ -124,28 +124,3 @@ class Reception:
         return m.Redirect(
             [roster.members[each].address for each in [roster.lead, *roster.staying()]]
         )
-
-    def _status(self) -> dict[str, Any]:
-        peer = self._peer
-        roster, signature = peer.roster, peer.calls.signature
-        sizes = peer.post.router.ownership.sizes() if peer.active else {}
-        peers = [
-            {
-                "id": member.id,
-                "host": member.host,
-                "pid": member.pid,
-                "address": show_address(member.address),
-                "share": sizes.get(member.id, 0) / SPACE,
-                "leaving": member.id in roster.leaving,
-            }
-            for member in roster.members.values()
-        ]
-        return {
-            "peers": peers,
-            "lead": roster.lead,
-            "started": peer.active,
-            "program": peer.launch.program.name,
-            "arguments": list(peer.launch.program.arguments),
-            "finished_calls": peer.calls.record.length,
-            "call": str(signature) if signature else None,
-        }
