@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from phoenix.errors import (
+        CheckpointError,
         DeadlockError,
         JobError,
         JoinError,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ANY",
+    "CheckpointError",
     "Comm",
     "DeadlockError",
     "JobError",

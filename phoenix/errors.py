@@ -25,6 +25,10 @@ class JoinError(PhoenixError):
     """This process could not become a member. The job is unharmed."""
 
 
+class CheckpointError(PhoenixError):
+    """A checkpoint is damaged, or cannot be resumed by this program or release."""
+
+
 class JobError(PhoenixError):
     """The job ended early, for a cause outside this peer's own code."""
 

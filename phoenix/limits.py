@@ -77,3 +77,8 @@ PANEL_BYTES = 96 * MIB
 TASK_FLOPS = 4_000_000_000
 # Matrices are loaded, saved and redistributed in stripes of about this size, a few at a time.
 STRIPE_BYTES = 8 * MIB
+
+# Older checkpoints on disk are removed. The disk needs room for one more, which is being written.
+KEPT_CHECKPOINTS = 2
+# A checkpoint whose manifest is larger counts as damaged.
+MANIFEST_BYTES = 16 * MIB
