@@ -7,6 +7,17 @@ from typing import Protocol
 from phoenix.wire.frame import Address, Frame, Lane
 
 
+class Exited(str):
+    """The reason for a loss, when the peer's process is known to have ended.
+
+    Any other reason leaves it open that the peer still runs, out of reach.
+    """
+
+
+class Dropped(str):
+    """The reason for a loss, when the peer itself says that it has given this one up."""
+
+
 class Receiver(Protocol):
     """Called with the network's lock held, on trio's thread or on the stand-in's."""
 
@@ -14,7 +25,7 @@ class Receiver(Protocol):
         """A whole frame arrived. Its buffers are writable and belong to the receiver."""
 
     def on_lost(self, peer: int, reason: str) -> None:
-        """A link could not be made, or ended without a goodbye."""
+        """A link could not be made, or made again. `reason` may be `Exited` or `Dropped`."""
 
     def on_goodbye(self, peer: int) -> None:
         """The other end closed a link in good order, after all its frames."""
@@ -61,6 +72,15 @@ class Network(Protocol):
 
     def disconnect(self, peer: int) -> None:
         """Send what is queued, say goodbye, and forget `peer`."""
+
+    def drop(self, peer: int) -> None:
+        """Cut the link without a goodbye or a callback, and never accept `peer` again."""
+
+    def relayed(self) -> dict[int, list[int]]:
+        """The peers whose links pass through others, and through which."""
+
+    def traffic(self) -> dict[int, tuple[int, int]]:
+        """Bytes sent to and received from each peer that has a link."""
 
     def poll(self, attentive: bool) -> bool:
         """Move what bytes can move now, and say whether any did.

@@ -32,6 +32,15 @@ class Solitude:
     def disconnect(self, peer: int) -> None:
         raise _no_others()
 
+    def drop(self, peer: int) -> None:
+        raise _no_others()
+
+    def relayed(self) -> dict[int, list[int]]:
+        return {}
+
+    def traffic(self) -> dict[int, tuple[int, int]]:
+        return {}
+
     def poll(self, attentive: bool) -> bool:
         return False
 

@@ -49,6 +49,8 @@ class TcpNetwork:
         listener_fd: int | None = None,
         listen: Address | None = None,
         advertise: Address | None = None,
+        tls: bool = True,
+        dead_after_s: float = 30.0,
     ) -> None:
         self.lock: AbstractContextManager[object] = RLock()
         self._token, self._listen, self._advertise = token, listen, advertise
@@ -95,6 +97,18 @@ class TcpNetwork:
         self._addresses.pop(peer, None)
         if link := self._links.get(peer):
             link.disconnect()
+
+    def drop(self, peer: int) -> None:
+        self._addresses.pop(peer, None)
+        if link := self._links.get(peer):
+            link.closing = True
+            link.end(None)
+
+    def relayed(self) -> dict[int, list[int]]:
+        return {}
+
+    def traffic(self) -> dict[int, tuple[int, int]]:
+        return {}
 
     def poll(self, attentive: bool) -> bool:
         hunch = self._poller.hunch
