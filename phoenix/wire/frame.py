@@ -12,6 +12,7 @@ Address: TypeAlias = tuple[str, int]
 PROTOCOL: Final = 0  # between runtimes; phase and dest are 0
 USER: Final = 1  # P_send and P_broadcast
 CALL: Final = 2  # private to the job-wide call numbered `phase`; dest -1 is its senior peer
+DIRECT: Final = 3  # between the ranks of the MPI face, whose own header is in phase and dest
 HANDED: Final = 4  # alone, a piece of moving state; added to USER or CALL, a message that moves
 
 # (kind, phase, dest, body, buffers). `phase` counts the job-wide calls that the sender had
