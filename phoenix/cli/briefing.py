@@ -7,7 +7,8 @@ from typing import Any
 from phoenix.cli.contact import Contact
 from phoenix.cli.options import Options
 from phoenix.cli.script import Script
-from phoenix.wire.frame import Address
+
+_ADDRESSES = ("listen", "advertise", "metrics")
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,12 @@ def decode_briefing(line: bytes) -> Briefing:
     contact = Contact(**fields.pop("contact"))
     script.update(arguments=tuple(script["arguments"]), source=script["source"].encode("latin-1"))
     return Briefing(
-        replace(options, listen=_address(options.listen), advertise=_address(options.advertise)),
+        replace(options, **{name: _address(getattr(options, name)) for name in _ADDRESSES}),
         Script(**script),
         replace(contact, addresses=[(host, port) for host, port in contact.addresses]),
         **fields,
     )
 
 
-def _address(pair: Any) -> Address | None:
+def _address(pair: Any) -> Any:
     return (pair[0], pair[1]) if pair else None

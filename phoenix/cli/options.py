@@ -2,11 +2,12 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from phoenix.cli.addresses import LAST_PORT, is_wildcard, parse_address
+from phoenix.cli.addresses import LAST_PORT, LOOPBACK, is_wildcard, parse_address
 from phoenix.cli.cores import usable_cores
 from phoenix.runtime.launch import Launch
 from phoenix.wire.frame import Address
@@ -26,6 +27,18 @@ class Options:
     weight: float = Launch.weight
     allow_pickle: bool = False
     tag_output: bool = False
+    recover: bool = False
+    checkpoint_every: float = Launch.checkpoint_every_s
+    checkpoint_dir: str | None = None
+    resume: bool = False
+    no_tls: bool = False
+    dead_after: float = Launch.dead_after_s
+    evict_after: float | None = None
+    mpi4py: bool = False
+    profile: bool = False
+    trace: str | None = None
+    metrics: Address | None = None
+    verbose: int = 0
 
 
 def _count(text: str) -> int:
@@ -58,12 +71,24 @@ def _switch(text: str) -> bool:
     return text.lower() in ("1", "true", "yes", "on")
 
 
+def _level(text: str) -> int:
+    return int(text) if text.isdecimal() else _switch(text)
+
+
+def _local_address(text: str) -> Address:
+    """[HOST:]PORT, on loopback unless a host is named."""
+    if not re.search(r"(^|:)[^:\]]*\d$", text) or (":" not in text and not text.isdecimal()):
+        raise ValueError(f"{text!r} is not PORT or HOST:PORT")
+    return parse_address(text if text.rpartition(":")[0] else f"{LOOPBACK[0]}:{text.lstrip(':')}")
+
+
 @dataclass(frozen=True)
 class _Flag:
     name: str
     metavar: str | None  # None for a switch
     parse: Callable[[str], object]
     help: str
+    short: str | None = None
 
     @property
     def spelling(self) -> str:
@@ -75,7 +100,7 @@ class _Flag:
 
 
 _FLAGS = (
-    _Flag("peers", "N", _count, "peers to start here (default: the usable cores; 1 with --join)"),
+    _Flag("peers", "N", _count, "peers to start (default: the usable cores; 1 with --join)", "-n"),
     _Flag("job_file", "FILE", _name, "join the job in FILE if it is live, or else start it there"),
     _Flag(
         "join",
@@ -98,6 +123,28 @@ _FLAGS = (
     _Flag("weight", "W", _positive, "give each peer here W times the usual share"),
     _Flag("allow_pickle", None, _switch, "pickle values that cannot be sent otherwise"),
     _Flag("tag_output", None, _switch, "begin each line of output with its peer's id"),
+    _Flag("recover", None, _switch, "survive crashes, by going back to the last checkpoint"),
+    _Flag(
+        "checkpoint_every",
+        "SECONDS",
+        _positive,
+        f"time between checkpoints ({Options.checkpoint_every:g} s)",
+    ),
+    _Flag("checkpoint_dir", "DIR", _name, "also write checkpoints to DIR, which all peers share"),
+    _Flag("resume", None, _switch, "go on from the newest checkpoint in --checkpoint-dir, if any"),
+    _Flag("no_tls", None, _switch, "do not encrypt links between machines"),
+    _Flag(
+        "dead_after",
+        "SECONDS",
+        _positive,
+        f"a host that is silent for this long is dead ({Options.dead_after:g} s)",
+    ),
+    _Flag("evict_after", "SECONDS", _positive, "treat a peer unresponsive this long as crashed"),
+    _Flag("mpi4py", None, _switch, "run a program written for mpi4py, with one rank a peer"),
+    _Flag("profile", None, _switch, "at the end, show where time and traffic went"),
+    _Flag("trace", "FILE", _name, "write a timeline that Perfetto opens"),
+    _Flag("metrics", "[HOST:]PORT", _local_address, "serve Prometheus metrics (on loopback)"),
+    _Flag("verbose", None, _level, "log joins, leaves and recoveries; twice for more", "-v"),
 )
 
 _DESCRIPTION = """\
@@ -136,12 +183,12 @@ def parse_options(argv: Sequence[str], environment: Mapping[str, str]) -> Option
             text, origin = environment.get(flag.variable) or None, flag.variable
         if text is not None:
             try:
-                values[flag.name] = flag.parse(text)
+                values[flag.name] = flag.parse(str(text))
             except ValueError as error:
                 parser.error(f"{origin}: {error}")
     values.setdefault("peers", 1 if "join" in values else usable_cores())
     options = Options(**values)
-    if conflict := _conflict(options):
+    if conflict := _conflict(options) or _recovery_conflict(options):
         parser.error(conflict)
     return options
 
@@ -162,10 +209,12 @@ def _parser() -> argparse.ArgumentParser:
         help="a Python file and its arguments; a joiner that omits them gets the job's",
     )
     for flag in _FLAGS:
-        spellings = ["-n", flag.spelling] if flag.name == "peers" else [flag.spelling]
+        spellings = [flag.short, flag.spelling] if flag.short else [flag.spelling]
         text = f"{flag.help} [{flag.variable}]"
         if flag.metavar:
             parser.add_argument(*spellings, metavar=flag.metavar, help=text)
+        elif flag.parse is _level:
+            parser.add_argument(*spellings, action="count", help=text)
         else:
             parser.add_argument(*spellings, action="store_const", const="1", help=text)
     return parser
@@ -183,7 +232,22 @@ def _conflict(options: Options) -> str | None:
     can_grow = options.join or options.job_file or options.listen
     if options.min_peers > options.peers and not can_grow:
         return "--min-peers would wait for ever; let others join with --job-file or --listen"
-    for address in filter(None, (options.listen, options.advertise)):
+    for address in filter(None, (options.listen, options.advertise, options.metrics)):
         if address[1] and address[1] + options.peers - 1 > LAST_PORT:
             return f"{options.peers} ports from {address[1]} go past {LAST_PORT}"
+    return None
+
+
+def _recovery_conflict(options: Options) -> str | None:
+    takes_checkpoints = options.recover or options.checkpoint_dir
+    if options.resume and not options.checkpoint_dir:
+        return "--resume needs --checkpoint-dir, to say where the checkpoints are"
+    has_interval = options.checkpoint_every != Options.checkpoint_every
+    if has_interval and not (takes_checkpoints or options.join):
+        return "--checkpoint-every needs --recover or --checkpoint-dir"
+    if options.mpi4py and takes_checkpoints:
+        return (
+            "the ranks of --mpi4py cannot be checkpointed; leave out --recover and "
+            "--checkpoint-dir, or turn the program's loop into a phoenix.Rank"
+        )
     return None

@@ -74,6 +74,19 @@ def _launch(briefing: Briefing, report: _Reporter) -> Launch:
         grace_s=options.grace,
         weight=options.weight,
         allow_pickle=options.allow_pickle,
+        recover=options.recover,
+        checkpoint_every_s=options.checkpoint_every,
+        # The program may change its directory.
+        checkpoint_dir=options.checkpoint_dir and os.path.abspath(options.checkpoint_dir),
+        resume=options.resume,
+        tls=not options.no_tls,
+        dead_after_s=options.dead_after,
+        evict_after_s=options.evict_after,
+        mpi4py=options.mpi4py,
+        profile=options.profile,
+        trace=options.trace and os.path.abspath(options.trace),
+        metrics=options.metrics and nth_address(options.metrics, index),
+        verbosity=options.verbose,
     )
     if briefing.listener_fd is None:
         launch.contacts = briefing.contact.live_addresses

@@ -17,6 +17,18 @@ SETTINGS = [
     ("--weight", "2.5", 2.5),
     ("--allow-pickle", None, True),
     ("--tag-output", None, True),
+    ("--recover", None, True),
+    ("--checkpoint-every", "2", 2),
+    ("--checkpoint-dir", "saved", "saved"),
+    ("--resume", None, True),
+    ("--no-tls", None, True),
+    ("--dead-after", "5", 5),
+    ("--evict-after", "90", 90),
+    ("--mpi4py", None, True),
+    ("--profile", None, True),
+    ("--trace", "t.json", "t.json"),
+    ("--metrics", "9100", ("127.0.0.1", 9100)),
+    ("--verbose", None, 1),
 ]
 
 
@@ -27,6 +39,8 @@ def variable_of(flag):
 @pytest.mark.parametrize(("flag", "text", "value"), SETTINGS)
 def test_a_flag_and_its_variable_mean_the_same(flag, text, value):
     base = {"PHOENIX_LISTEN": "0.0.0.0"}
+    if flag in ("--checkpoint-every", "--resume"):
+        base["PHOENIX_CHECKPOINT_DIR"] = "saved"
     by_flag = parse_options([flag, *filter(None, [text]), "p.py"], base)
     assert getattr(by_flag, flag[2:].replace("-", "_")) == value
     assert parse_options(["p.py"], base | {variable_of(flag): text or "1"}) == by_flag
@@ -37,7 +51,7 @@ def test_help_names_every_flag_with_its_variable(capsys):
         parse_options(["--help"], {})
     assert exited.value.code == 0
     text = capsys.readouterr().out
-    flags = re.findall(r"^  (?:-n.*)?(--[a-z-]+)", text, re.M)
+    flags = re.findall(r"^  (?:-[nvx].*?, )?(--[a-z4-]+)", text, re.M)
     assert flags == [flag for flag, _, _ in SETTINGS]
     assert all(f"[{variable_of(flag)}]" in text for flag in flags)
 
@@ -76,6 +90,10 @@ def test_all_that_follows_the_program_is_its_own():
         ("--listen :1 --advertise :1 p.py", "a host that others can dial"),
         ("-n 2 --min-peers 3 p.py", "would wait for ever"),
         ("--join a --job-file b p.py", "not both"),
+        ("--resume p.py", "--resume needs --checkpoint-dir"),
+        ("--checkpoint-every 5 p.py", "needs --recover or --checkpoint-dir"),
+        ("--mpi4py --recover p.py", "cannot be checkpointed"),
+        ("--metrics node7 p.py", "is not PORT or HOST:PORT"),
         ("--peer 2 p.py", "unrecognized arguments: --peer"),
     ],
 )
