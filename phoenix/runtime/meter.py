@@ -1,0 +1,63 @@
+"""Adds up the time in which a peer's program has nothing to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
+
+
+class Meter:
+    """A program on trio rests while it polls for a message and while trio sleeps, and is timed only
+    once somebody looks. A program on threads of its own rests while one of them is blocked."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.follows_trio = True
+        self.blocked: dict[int, str | Callable[[], str]] = {}  # by thread, what it waits for
+        self.on_turn: Callable[[float, bool], None] | None = None  # when, and whether to rest
+        self._began = perf_counter()
+        self._rested_s = 0.0
+        self._resting_since: float | None = None
+
+    def busy_s(self) -> tuple[float, float]:
+        """The time not spent at rest, and the time in all."""
+        rested_s, since, now = self._rested_s, self._resting_since, perf_counter()
+        if since is not None:
+            rested_s += now - since
+        return now - self._began - rested_s, now - self._began
+
+    def rest(self) -> None:
+        if self._resting_since is None:
+            self._resting_since = now = perf_counter()
+            if self.on_turn is not None:
+                self.on_turn(now, True)
+
+    def wake(self) -> None:
+        since = self._resting_since
+        if since is not None:
+            now = perf_counter()
+            self._resting_since = None
+            self._rested_s += now - since
+            if self.on_turn is not None:
+                self.on_turn(now, False)
+
+    def block(self, why: str | Callable[[], str]) -> None:
+        """The calling thread, which is not trio's, begins to wait."""
+        self.blocked[get_ident()] = why
+        self.rest()
+
+    def unblock(self) -> None:
+        self.blocked.pop(get_ident(), None)
+        if not self.blocked:
+            self.wake()
+
+    # As an instrument of trio.
+
+    def before_io_wait(self, timeout: float) -> None:
+        if timeout and self.follows_trio:
+            self.rest()
+
+    def after_io_wait(self, timeout: float) -> None:
+        if timeout and self.follows_trio:
+            self.wake()
