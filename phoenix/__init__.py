@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         safe_point,
     )
     from phoenix.runtime.farm import map
+    from phoenix.runtime.hooks import Operation, add_hook, remove_hook
     from phoenix.runtime.jobwide import gather, messages, once
     from phoenix.runtime.process import run
     from phoenix.runtime.store import Store
@@ -48,6 +49,7 @@ __all__ = [
     "MismatchError",
     "NotOwnedError",
     "NotSendableError",
+    "Operation",
     "P_broadcast",
     "P_get_assigned_vps",
     "P_recv",
@@ -60,6 +62,7 @@ __all__ = [
     "Store",
     "UsageError",
     "VpSet",
+    "add_hook",
     "gather",
     "leave",
     "log",
@@ -69,6 +72,7 @@ __all__ = [
     "pinned",
     "progress",
     "register_type",
+    "remove_hook",
     "run",
     "run_ranks",
     "safe_point",
@@ -82,6 +86,7 @@ _HOMES = {
     "runtime.api": [name for name in __all__ if name.startswith("P_")]
     + ["leave", "log", "pinned", "progress", "safe_point"],
     "runtime.farm": ["map"],
+    "runtime.hooks": ["Operation", "add_hook", "remove_hook"],
     "runtime.jobwide": ["gather", "messages", "once"],
     "runtime.process": ["run"],
     "runtime.store": ["Store"],

@@ -82,3 +82,14 @@ STRIPE_BYTES = 8 * MIB
 KEPT_CHECKPOINTS = 2
 # A checkpoint whose manifest is larger counts as damaged.
 MANIFEST_BYTES = 16 * MIB
+# A rank that receives more in one step cannot be saved in mid-step: checkpoints wait for its end.
+RANK_JOURNAL_BYTES = 64 * MIB
+
+# Past this many unwritten events a peer drops messages, operations and waits from the trace.
+TRACE_PENDING_EVENTS = 200_000
+# Past this only calls, moves, checkpoints and membership are added to a trace.
+TRACE_FILE_BYTES = 1 * GIB
+# A peer's further call sites are summed as "elsewhere" in the profile.
+PROFILE_ROWS = 10_000
+# A peer that has not answered `phoenix status` by then is shown as unresponsive.
+STATUS_SECONDS = 1.0
