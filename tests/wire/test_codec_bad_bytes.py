@@ -57,6 +57,12 @@ def _lying_sparse_array():
     return codec.encode(matrix)[0]
 
 
+def _sparse_pointers_that_overflow():
+    pointers = np.array([0, 2**31 - 1, -(2**31) + 9, 2], np.int32)
+    arrays = (np.ones(2), np.array([0, 1], np.int32), pointers)
+    return b"\x81" + msgpack.packb("sparse") + codec.encode(("csr_array", (3, 2), arrays))[0]
+
+
 def _lying_generator():
     state = np.random.MT19937(0).state
     state["state"]["pos"] = -5
@@ -78,6 +84,7 @@ LIES = {
     "object field": msgpack.packb({"scalar": [[[["a", "O", 0, None]], 8, 0, 0], bytes(8)]}),
     "sparse shape": msgpack.packb({"sparse": ["csr_array", [2**31, 1], [2**31, 1]]}),
     "sparse index": _lying_sparse_array(),
+    "sparse pointers": _sparse_pointers_that_overflow(),
     "generator position": _lying_generator(),
     "function": msgpack.packb({"builtins:print": ["called"]}),
     "plain class": msgpack.packb({"argparse:Namespace": []}),

@@ -83,8 +83,9 @@ def _build_sparse(parts: Sequence[Any]) -> Any:
     matrix = getattr(scipy.sparse, f"{carrier}_{kind}")(arrays, shape=shape)
     if is_compressed:
         matrix.check_format(full_check=True)
-        # The full check passes over the pointers of a matrix that claims to be empty.
-        if (np.diff(matrix.indptr) < 0).any():
+        # The full check passes over the pointers of a matrix that claims to be empty, and
+        # its differences can overflow.
+        if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
             raise ValueError("a sparse array's pointers decrease")
     return matrix.asformat(layout)
 
