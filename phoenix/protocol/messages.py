@@ -332,6 +332,7 @@ class Invited(Message):
 
     peer: int
     attempt: int
+    terms: Any = None  # for the joiner's observer
 
 
 @dataclass

@@ -77,6 +77,7 @@ class Control:
         peer = self._peer
         if peer.ending is not None:
             return
+        peer.observer.parting()
         roster = peer.roster
         tells_all = ending.own or self.coordinator is not None or roster.lead == peer.me
         audience = [roster.lead, *(roster.members if tells_all else ())]
@@ -160,11 +161,13 @@ class Control:
                 self._add(member)
             case m.Leaving(leaver):
                 roster.leaving.add(leaver)
+                peer.observer.members_changed()
             case m.Left(leaver):
                 self._remove(leaver)
             case m.NewLead(lead):
                 self.request(m.Following())
                 roster.lead = lead
+                peer.observer.members_changed()
                 self.tell(lead, m.Greeting())
                 self._check_losses_before_succession()
             case m.Succession(coordinator):

@@ -94,6 +94,7 @@ class Handoffs:
         peer = self._peer
         begin = peer.holdings.seal(give, vps, peer.calls.place)
         peer.post.router.sealed(vps, give.heir)
+        peer.observer.note("sealed", heir=give.heir, vps=vps, order=give.order)
         state: dict[str | None, list[Any]] = {None: items[::-1]}
         for name, shelf in peer.shelves.items():
             state[name] = shelf.take(vps)
@@ -118,7 +119,9 @@ class Handoffs:
                 items += values
             else:
                 peer.shelves[store].add(values)
-        peer.holdings.install(arrival.begin)
+        begin = arrival.begin
+        peer.holdings.install(begin)
+        peer.observer.note("installed", donor=arrival.donor, vps=begin.vps, order=begin.order)
         for queue in (arrival.waiting, arrival.later):
             while queue:
                 peer.mailbox.put(queue.popleft())

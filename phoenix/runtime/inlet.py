@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from phoenix.errors import ProtocolError
 from phoenix.protocol import messages as m
 from phoenix.wire import codec
-from phoenix.wire.frame import HANDED, PROTOCOL, Frame
+from phoenix.wire.frame import DIRECT, HANDED, PROTOCOL, Frame
 
 if TYPE_CHECKING:
     from phoenix.runtime.peer import Peer
@@ -18,11 +19,17 @@ class Inlet:
         self._peer = peer
         # Others may hear that this peer is in, or that the job has started, before it does.
         self._early: list[tuple[int, Frame]] = []
+        # Takes the frames of kind DIRECT, and news of written parcels, on whichever thread polls.
+        self.on_direct: Callable[[int, Frame], None] | None = None
+        self.on_direct_written: Callable[[], None] | None = None
 
     def on_frame(self, sender: int, frame: Frame) -> None:
         peer = self._peer
         kind = frame[0]
-        if kind == PROTOCOL:
+        if kind == DIRECT and sender >= 0:
+            if self.on_direct is not None:
+                self.on_direct(sender, frame)
+        elif kind == PROTOCOL:
             self._on_message(sender, frame)
         elif sender < 0:
             peer.network.disconnect(sender)
@@ -50,7 +57,7 @@ class Inlet:
             self.on_lost(sender, "it closed its connection")
 
     def on_written(self) -> None:
-        self._peer.waiting.notify()
+        (self.on_direct_written or self._peer.waiting.notify)()
 
     def on_error(self, error: Exception) -> None:
         self._peer.fail(error)

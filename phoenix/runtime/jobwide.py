@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar, overload
 import trio
 
 from phoenix.protocol import messages as m
+from phoenix.runtime import hooks
 from phoenix.runtime.current import current
 from phoenix.runtime.peer import Peer
 from phoenix.runtime.work import Call, Signal, Work, perform
@@ -51,6 +52,7 @@ class _Once(Work):
 async def once(fn: Callable[..., Awaitable[Result]], *args: object) -> Result: ...
 @overload
 async def once(fn: Callable[..., Result], *args: object) -> Result: ...
+@hooks.operation
 async def once(fn: Callable[..., Any], *args: object) -> Any:
     """Run `fn(*args)` on the longest-serving peer, and give its result to every peer."""
     _check_callable(fn, "once")
@@ -88,6 +90,10 @@ class _Gather(Work):
         self._parts = (unstarted - vps).intervals()[::-1]
         return [unstarted & vps]
 
+    def snapshot(self) -> list[Any]:
+        """One item: the vps on which the function has yet to be called."""
+        return [VpSet.from_intervals(self._parts)]
+
     def install(self, vps: VpSet, items: list[Any]) -> None:
         self._parts += items[0].intervals()
         self._arrived.set()
@@ -97,6 +103,7 @@ class _Gather(Work):
 async def gather(fn: Callable[[VpSet], Awaitable[Result]]) -> list[Result]: ...
 @overload
 async def gather(fn: Callable[[VpSet], Result]) -> list[Result]: ...
+@hooks.operation
 async def gather(fn: Callable[[VpSet], Any]) -> list[Any]:
     """Call `fn(vps)` once on each of some parts that tile the space. Results come in vp order."""
     _check_callable(fn, "gather")
@@ -106,7 +113,8 @@ async def gather(fn: Callable[[VpSet], Any]) -> list[Any]:
 class _Messages:
     def __aiter__(self) -> AsyncIterator[tuple[Any, Any]]:
         # Only the loop refers to this object, so it is freed when the loop is left.
-        return _MessageLoop(current("messages"))
+        loop = _MessageLoop(current("messages"))
+        return hooks.Steps("messages", loop) if hooks.HOOKS else loop
 
     def __iter__(self) -> NoReturn:
         raise TypeError("messages() is for a loop: async for dest, msg in phoenix.messages()")

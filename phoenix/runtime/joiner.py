@@ -112,6 +112,7 @@ class Joiner:
         peer = self._peer
         if invited.attempt == self._attempt and self._guest is not None:
             peer.take_id(invited.peer)
+            peer.observer.adopt(invited.terms)
             self._hang_up()
             self._lead, self._was_answered = lead, True
             self._send_ask()

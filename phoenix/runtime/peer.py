@@ -43,6 +43,7 @@ class Peer:
     post: Post  # set once `active`
 
     def __init__(self, launch: Launch, network: Network, machine: Machine) -> None:
+        self.observer = launch.observer
         self.launch, self.network, self.machine = launch, network, machine
         self.lock = network.lock
         self.me = -1
@@ -80,6 +81,7 @@ class Peer:
         token = PEER.set(self)
         try:
             with self.lock:
+                self.observer.began(self)
                 if self.launch.founders:
                     self._found()
                 self.network.start(self.inlet)
@@ -223,6 +225,7 @@ class Peer:
             neighbours = sum(member.host == members[self.me].host for member in members.values())
             has_a_core = len(members) > 1 and neighbours <= self.machine.cores()
             self.waiting.spin_s = self.machine.spin_s if has_a_core else 0.0
+        self.observer.members_changed()
 
     def leave(self) -> None:
         """Start to hand everything over. Any thread may call it, any number of times."""
@@ -302,6 +305,8 @@ class Peer:
                 raise
             self._exit = error
         self.has_returned = True
+        with self.lock:
+            self.observer.parting()
         await self.calls.enter(m.Signature(m.RETURN, b"", ""))
         self.calls.resting_task = self.main_task
         await self.waiting.until(lambda: False, "has returned from main")
@@ -317,6 +322,7 @@ class Peer:
         await self.waiting.until(is_clear, None, safe=False)
         with self.lock:
             if self.ending is None:
+                self.observer.parting()
                 receivers = list(self.post.router.sent) if self.active else []
                 for receiver in receivers:
                     self.control.tell(receiver, m.Flush(), DATA)

@@ -24,6 +24,7 @@ class Post:
         self.router = Router(peer.me, ownership)
         self._peer = peer
         self._network = peer.network
+        self._tap = peer.observer.tap
         self._held: dict[int, FrameQueue] = {}  # by move, until its fence has passed
 
     def send(self, vp: int, frame: Frame) -> Parcel | None:
@@ -37,6 +38,8 @@ class Post:
             self._keep(detached(frame))
             return None
         router.sent[holder] += 1
+        if self._tap is not None:
+            self._tap.sent(holder, frame)
         return self._network.send(holder, DATA, frame)
 
     def send_to_peer(self, peer: int, frame: Frame) -> Parcel | None:
@@ -44,6 +47,8 @@ class Post:
             self._keep(detached(frame))
             return None
         self.router.sent[peer] += 1
+        if self._tap is not None:
+            self._tap.sent(peer, frame)
         return self._network.send(peer, DATA, frame)
 
     def broadcast(self, target: VpSet, frame: Frame, *, borrowed: bool = True) -> list[Parcel]:
@@ -62,6 +67,8 @@ class Post:
     def arrive(self, sender: int, frame: Frame) -> None:
         router, mailbox = self.router, self._peer.mailbox
         router.received[sender] += 1
+        if self._tap is not None:
+            self._tap.arrived(sender, frame)
         dest = frame[2]
         if not isinstance(dest, int):
             self.broadcast(dest, frame, borrowed=False)

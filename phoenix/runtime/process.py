@@ -122,7 +122,11 @@ def run(main: Callable[..., Awaitable[Result]], *args: object) -> Result:
         peer = _alone() if launched is None else _under_launcher(launched)
         return await peer.run(lambda: main(*args)), peer.result
 
-    ending, result = trio.run(live)
+    try:
+        ending, result = trio.run(live)
+    finally:
+        if launched is not None:
+            launched.launch.observer.close()
     if ending.outcome == "finished" and ending.error is None:
         return result
     is_ours = ending.outcome == "finished" or (ending.own and ending.outcome == "failed")

@@ -94,7 +94,7 @@ class Reception:
                 member = replace(member, id=coordinator.new_id())
             self.applicants[member.id] = Applicant(member, guest)
             peer.network.introduce(member.id, member.address)
-            tell(member.id, m.Invited(member.id, apply.attempt))
+            tell(member.id, m.Invited(member.id, apply.attempt, peer.observer.terms()))
 
     def _answer(self, coordinator: Coordinator, applicant: Applicant, ask: m.Ask) -> bool:
         """Say whether the answer changed anything here."""

@@ -60,6 +60,26 @@ class Work:
     def install(self, vps: VpSet, items: list[Any]) -> None:
         """Take on `vps`, which began elsewhere. Their store entries are in place."""
 
+    def hold(self, on: bool) -> None:
+        """While on, a checkpoint is wanted: come to rest, and start nothing that can wait.
+
+        `deliver` goes on, and no vps move.
+        """
+
+    def is_at_rest(self) -> bool:
+        """Whether `snapshot` may be called."""
+        return not self.busy()
+
+    def stalled(self, round: int) -> None:
+        """All are held, nothing runs or is in flight, and yet some peer is not at rest."""
+
+    def snapshot(self) -> list[Any]:
+        """What `export` would give for all that is held, forgetting nothing and posting nothing.
+
+        After a crash, a fresh work begins with no vps, and these items go to its `install`.
+        """
+        return []
+
 
 class Call:
     def __init__(self, peer: Peer, work: Work, senior: int) -> None:
@@ -68,6 +88,8 @@ class Call:
         self.senior = senior  # the longest-serving peer when the call opened
         self.is_senior = senior == peer.me
         self.work = work
+        self.generation = 0  # counts recoveries
+        self.recovering = peer.launch.recover or peer.launch.checkpoint_dir is not None
         self._peer = peer
         self._scope = trio.CancelScope()
         self._ended = Signal()
@@ -183,6 +205,12 @@ class Call:
             if units is None or units >= _UNITS_TO_BALANCE * len(peer.roster.members):
                 with peer.lock:
                     peer.control.request(speed)
+
+    def rested(self) -> None:
+        """The work may have come to rest."""
+
+    def decline(self, why: str = "") -> None:
+        """Give up the checkpoint that is wanted. `why`, if given, is shown once as a warning."""
 
     # The rest is for the runtime.
 
