@@ -1,11 +1,13 @@
 """A launcher's stdout and stderr: peers' lines, its own words, and the progress bar."""
 
+import math
 import os
 import select
 import time
 from typing import TYPE_CHECKING
 
 from phoenix.cli.child import STDERR, STDOUT
+from phoenix.observe.text import plain
 
 if TYPE_CHECKING:
     from phoenix.cli.bar import Bar
@@ -41,7 +43,7 @@ class Console:
             self._open_line[place] = author
 
     def log(self, text: str) -> None:
-        self.write(STDERR, text.encode(errors="backslashreplace") + b"\n")
+        self.write(STDERR, plain(text, lines=True).encode(errors="backslashreplace") + b"\n")
 
     def say(self, text: str) -> None:
         """The launcher's own words, each once however many peers give cause."""
@@ -51,6 +53,8 @@ class Console:
 
     def progress(self, done: float, total: float) -> None:
         if STDERR not in self.terminals or os.environ.get("TERM") == "dumb":
+            return
+        if not (math.isfinite(done) and math.isfinite(total)):
             return
         if done >= total:
             self.end_progress()

@@ -232,7 +232,7 @@ def _conflict(options: Options) -> str | None:
     can_grow = options.join or options.job_file or options.listen
     if options.min_peers > options.peers and not can_grow:
         return "--min-peers would wait for ever; let others join with --job-file or --listen"
-    for address in filter(None, (options.listen, options.advertise, options.metrics)):
+    for address in filter(None, (options.listen, options.advertise)):
         if address[1] and address[1] + options.peers - 1 > LAST_PORT:
             return f"{options.peers} ports from {address[1]} go past {LAST_PORT}"
     return None

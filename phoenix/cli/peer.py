@@ -20,6 +20,8 @@ from typing import Any
 from phoenix.cli.addresses import nth_address
 from phoenix.cli.briefing import Briefing, decode_briefing
 from phoenix.cli.child import LEAVE_SIGNALS, SIGNALS
+from phoenix.mpi.hosting import hosted
+from phoenix.observe import observer_for
 from phoenix.protocol.roster import Member
 from phoenix.runtime.launch import Launch
 from phoenix.runtime.process import attach
@@ -50,9 +52,12 @@ def main() -> None:
     briefing = decode_briefing(line)
     _die_with_launcher(briefing.launcher_pid, channel)
     report = _Reporter(channel)
-    _attach(_launch(briefing, report), report)
+    launch = _launch(briefing, report)
+    launch.observer = observer_for(launch)
+    _attach(launch, report)
     try:
-        briefing.script.run_as_main()
+        with hosted(as_mpi4py=briefing.options.mpi4py):
+            briefing.script.run_as_main()
     except BaseException as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             raise
@@ -85,7 +90,7 @@ def _launch(briefing: Briefing, report: _Reporter) -> Launch:
         mpi4py=options.mpi4py,
         profile=options.profile,
         trace=options.trace and os.path.abspath(options.trace),
-        metrics=options.metrics and nth_address(options.metrics, index),
+        metrics=options.metrics,
         verbosity=options.verbose,
     )
     if briefing.listener_fd is None:

@@ -195,6 +195,8 @@ class Supervisor:
                 self._publisher.on_members(event["serial"], addresses)
             case "log":
                 self._console.log(event["text"])
+            case "say":
+                self._console.say(event["text"])
             case "progress":
                 self._console.progress(event["done"], event["total"])
             case "raised":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from phoenix.protocol.roster import Member, Program
+from phoenix.runtime.observer import Observer
 from phoenix.wire.frame import Address
 
 # Events are JSON objects, reported from any thread. By their "event":
@@ -12,6 +13,7 @@ from phoenix.wire.frame import Address
 #   member    {"id"}: this peer was admitted, under that number
 #   members   {"serial", "addresses"}: the members changed; a higher serial is newer
 #   log       {"text"}
+#   say       {"text"}: for the launcher to say once, however many peers report it
 #   progress  {"done", "total"}
 #   ended     {"outcome", "status", "cause", "own"}: always the last. `outcome` is finished, left,
 #             late (the job ended before this joiner caught up), refused (could not join),
@@ -54,3 +56,4 @@ class Launch:
     trace: str | None = None
     metrics: Address | None = None
     verbosity: int = 0
+    observer: Observer = field(default_factory=Observer)
