@@ -7,8 +7,9 @@ import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from phoenix.cli import registry
 from phoenix.cli.addresses import accepting, parse_address
 from phoenix.cli.jobfile import RUNNING, JobFile, Listing
 from phoenix.errors import PhoenixError, UsageError
@@ -17,7 +18,7 @@ from phoenix.wire.frame import Address
 
 T = TypeVar("T")
 
-# A peer that holds the GIL cannot answer, so the next is asked after this long.
+# A peer that holds the GIL cannot answer, so after this long twice as many more are asked.
 _STAGGER_SECONDS = 0.25
 
 
@@ -76,16 +77,99 @@ def ask_any(addresses: list[Address], question: Callable[[Address], T]) -> T:
 
     unasked = addresses[::-1]
     errors: list[Exception] = []
+    at_once = 1
     while len(errors) < len(addresses):
-        if unasked:
+        for _ in range(min(at_once, len(unasked))):
             threading.Thread(target=ask, args=(unasked.pop(),), daemon=True).start()
         try:
             outcome = outcomes.get(timeout=_STAGGER_SECONDS if unasked else None)
         except queue.Empty:
+            at_once *= 2
             continue
+        at_once = 1
         if isinstance(outcome, tuple):
             return outcome[0]
         if isinstance(outcome, UsageError):
             raise outcome
         errors.append(outcome)
-    raise max(errors, key=lambda e: isinstance(e, PhoenixError), default=OSError("no peer is left"))
+    raise max(errors, key=_telling, default=OSError("no peer is left"))
+
+
+def _telling(error: Exception) -> tuple[bool, bool]:
+    return isinstance(error, PhoenixError), not isinstance(error, ConnectionRefusedError)
+
+
+class JobEnded(PhoenixError):
+    pass
+
+
+class Job:
+    """A running job, as a command names it. It is followed as its peers come and go."""
+
+    def __init__(self, name: str | None) -> None:
+        variables = os.environ.get("PHOENIX_JOB_FILE") or os.environ.get("PHOENIX_JOIN")
+        self.name = name or variables or _only_job()
+        self._address = as_address(self.name)
+        self._listing: Listing | None = None
+        self._answering: list[Address] = []  # at the last look
+
+    def ask(self, topic: str) -> dict[str, Any]:
+        """The job's "status", or that with its peers' "load" or "stacks"."""
+        from phoenix.runtime import client
+
+        answer: dict[str, Any] = self.put(
+            lambda at, token: client._ask(at, token, client.m.Inquiry(topic), 5.0)
+        )
+        self._answering = [
+            parse_address(peer["address"]) for peer in answer["peers"] if peer["state"] == "running"
+        ]
+        answer["peers"].sort(key=lambda peer: peer["id"])
+        return answer
+
+    def put(self, question: Callable[[Address, str], T]) -> T:
+        """The first answer of any peer to `question(address, token)`."""
+        token, addresses = self._look_up()
+        try:
+            return ask_any(addresses, lambda address: question(address, token))
+        except OSError as error:
+            self._look_up()  # it may have ended meanwhile
+            if self._answering and isinstance(error, ConnectionRefusedError):
+                raise JobEnded(f"the job at {self.name} has ended, or moved out of reach") from None
+            reason = error.strerror or str(error)
+            if isinstance(error, TimeoutError):
+                reason += "; each is unresponsive: it holds the GIL, is stopped, or is out of reach"
+            places = ", ".join(map(show_address, addresses))
+            raise PhoenixError(f"no peer answers at {places}: {reason}") from None
+
+    def _look_up(self) -> tuple[str, list[Address]]:
+        if self._address is not None:
+            given, token = [self._address], token_for(self._address)
+        else:
+            self._listing = self._read_listing()
+            given, token = self._listing.addresses, self._listing.token
+        return token, list(dict.fromkeys([*self._answering, *given]))
+
+    def _read_listing(self) -> Listing:
+        listing, before = JobFile(self.name).read(), self._listing
+        if listing is None:
+            if before is None:
+                raise PhoenixError(f"there is no job in {self.name}")
+            return before  # a launcher that leaves takes its entry in the registry with it
+        if before is not None and listing.id != before.id:
+            raise JobEnded(f"the job in {self.name} has ended, and another has begun")
+        if listing.state != RUNNING:
+            raise JobEnded(f"the job in {self.name} has {listing.state}")
+        return listing
+
+
+def _only_job() -> str:
+    try:
+        jobs = registry.local_jobs()
+    except OSError as error:
+        raise PhoenixError(f"cannot list this user's jobs: {error}; give JOB") from None
+    if not jobs:
+        raise PhoenixError("this user runs no job on this machine; for one elsewhere, give JOB")
+    if len(jobs) > 1:
+        choices = "".join(f"\n  {path}  {listing.command}" for path, listing in jobs.items())
+        raise UsageError(f"this user runs {len(jobs)} jobs here; give one as JOB:{choices}")
+    return next(iter(jobs))

@@ -1,23 +1,20 @@
 """`phoenix`: look at a running job, change it, or measure one."""
 
 import argparse
+import contextlib
 import json
 import os
-import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-from phoenix.cli import bench, registry
-from phoenix.cli.contact import as_address, ask_any, token_for
-from phoenix.cli.jobfile import RUNNING, JobFile
+from phoenix.cli import bench
+from phoenix.cli.contact import Job
 from phoenix.errors import PhoenixError, UsageError
+from phoenix.observe import views
+from phoenix.observe.text import plain
 from phoenix.runtime import client
-from phoenix.wire.address import show_address
-from phoenix.wire.frame import Address
-
-T = TypeVar("T")
 
 _JOB_HELP = (
     "a job file, or HOST:PORT with the token in PHOENIX_TOKEN (default: PHOENIX_JOB_FILE, "
@@ -29,8 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except PhoenixError as error:
-        print(f"phoenix: {error}", file=sys.stderr)
+        print(f"phoenix: {plain(error, lines=True)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -50,8 +51,18 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     status = add("status", "list a job's peers and their shares", _status)
-    status.add_argument("--json", action="store_true", help="print one line of JSON")
-    status.add_argument("job", metavar="JOB", nargs="?", help=_JOB_HELP)
+    top = add("top", "watch a job's peers live; q quits", _top)
+    stacks = add("stacks", "show where every peer, task, rank and thread is", _stacks)
+    for command in (status, stacks):
+        command.add_argument("--json", action="store_true", help="print one line of JSON")
+    top.add_argument(
+        "--interval", metavar="SECONDS", type=_seconds, default=1.0, help="between looks (1)"
+    )
+    top.add_argument(
+        "--once", action="store_true", help="print one view, as it does when not on a terminal"
+    )
+    for command in (status, top, stacks):
+        command.add_argument("job", metavar="JOB", nargs="?", help=_JOB_HELP)
     leave = add("leave", "ask a peer to hand over its work and leave", _leave)
     leave.add_argument("peer", metavar="PEER", type=int, help="an id from `phoenix status`")
     leave.add_argument("job", metavar="JOB", nargs="?", help=_JOB_HELP)
@@ -59,64 +70,35 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.05 <= float(text) <= 3600:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0.05 to 3600")
+
+
 def _status(arguments: argparse.Namespace) -> int:
-    status = _ask(arguments.job, client.status)
-    status["peers"].sort(key=lambda peer: peer["id"])
-    print(json.dumps(status) if arguments.json else f"{_headline(status)}\n{_table(status)}")
+    status = Job(arguments.job).ask("status")
+    print(json.dumps(status) if arguments.json else views.status_text(status))
     return 0
+
+
+def _stacks(arguments: argparse.Namespace) -> int:
+    status = Job(arguments.job).ask("stacks")
+    print(json.dumps(status) if arguments.json else views.stacks_text(status))
+    return 0
+
+
+def _top(arguments: argparse.Namespace) -> int:
+    from phoenix.cli.top import top  # rich is slow to load
+
+    return top(Job(arguments.job), arguments.interval, arguments.once)
 
 
 def _leave(arguments: argparse.Namespace) -> int:
-    _ask(arguments.job, lambda address, token: client.request_leave(address, token, arguments.peer))
+    Job(arguments.job).put(lambda at, token: client.request_leave(at, token, arguments.peer))
     print(f"peer {arguments.peer} is leaving")
     return 0
-
-
-def _headline(status: dict[str, Any]) -> str:
-    command = shlex.join([status["program"], *status["arguments"]])
-    if not status["started"]:
-        return f"{command}: waiting for peers"
-    return f"{command}: in {status['call']}" if status["call"] else f"{command}: running"
-
-
-def _table(status: dict[str, Any]) -> str:
-    rows: list[tuple[str, ...]] = [("PEER", "HOST", "PID", "ADDRESS", "SHARE", "")]
-    for peer in status["peers"]:
-        note = "leaving" if peer.get("leaving") else ""
-        cells = peer["id"], peer["host"], peer["pid"], peer["address"], f"{peer['share']:.1%}", note
-        rows.append(tuple(map(str, cells)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _ask(job: str | None, question: Callable[[Address, str], T]) -> T:
-    job = job or os.environ.get("PHOENIX_JOB_FILE") or os.environ.get("PHOENIX_JOIN") or _only_job()
-    if address := as_address(job):
-        token, addresses = token_for(address), [address]
-    elif (listing := JobFile(job).read()) is None:
-        raise PhoenixError(f"there is no job in {job}")
-    elif listing.state != RUNNING:
-        raise PhoenixError(f"the job in {job} has {listing.state}")
-    else:
-        token, addresses = listing.token, listing.addresses
-    try:
-        return ask_any(addresses, lambda address: question(address, token))
-    except OSError as error:
-        places = ", ".join(map(show_address, addresses))
-        raise PhoenixError(f"no peer answers at {places}: {error.strerror or error}") from None
-
-
-def _only_job() -> str:
-    try:
-        jobs = registry.local_jobs()
-    except OSError as error:
-        raise PhoenixError(f"cannot list this user's jobs: {error}; give JOB") from None
-    if not jobs:
-        raise PhoenixError("this user runs no job on this machine; for one elsewhere, give JOB")
-    if len(jobs) > 1:
-        choices = "".join(f"\n  {path}  {listing.command}" for path, listing in jobs.items())
-        raise UsageError(f"this user runs {len(jobs)} jobs here; give one as JOB:{choices}")
-    return next(iter(jobs))
 
 
 if __name__ == "__main__":

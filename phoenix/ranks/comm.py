@@ -15,6 +15,7 @@ from phoenix.errors import MismatchError, UsageError
 from phoenix.ranks.link import Link
 from phoenix.ranks.mailbox import ANY, Pattern
 from phoenix.ranks.request import Request
+from phoenix.runtime import hooks
 from phoenix.wire import codec
 
 T = TypeVar("T")
@@ -148,8 +149,8 @@ class Comm:
         A rank whose color is None gets None.
         """
         link, channel = self._link, self._channel()
-        choices = await collectives.allgather(channel, _Choice(color, key), "auto", None)
-        strangers = [rank for rank, choice in enumerate(choices) if type(choice) is not _Choice]
+        choices = await collectives.allgather(channel, SplitChoice(color, key), "auto", None)
+        strangers = [rank for rank, choice in enumerate(choices) if type(choice) is not SplitChoice]
         if strangers:
             raise MismatchError(
                 f"rank {link.rank} called split, but rank {strangers[0]} called allgather; "
@@ -185,9 +186,13 @@ class Comm:
             args = (*map(codec.copy, args[:1]), *args[1:])
             kwargs |= {name: codec.copy(kwargs[name]) for name in kwargs.keys() & _VALUE_NAMES}
         link = comm._link
-        return link.seat.requests.start(
-            lambda port: method(Comm(link.through(port)), *args, **kwargs)
+        begin = functools.partial(
+            link.seat.requests.start, lambda port: method(Comm(link.through(port)), *args, **kwargs)
         )
+        request: Request[T] = hooks.started_here(begin) if hooks.HOOKS else begin()
+        if request._operation.running:
+            request._operation.asked = link, operation.__name__, args, kwargs
+        return request
 
     def _channel(self) -> Channel:
         return Channel(self._link, self._link.ledger)
@@ -207,8 +212,23 @@ class Comm:
         )
 
 
+def _cover(weigh: Callable[[hooks.Operation], int] | None, names: str) -> None:
+    def world_rank(comm: Comm) -> int:
+        return comm._link.seat.endpoint.rank
+
+    hooks.cover(Comm, [(n, hooks.Kind(f"Comm.{n}", weigh, world_rank)) for n in names.split()])
+
+
+_cover(None, "probe barrier split")
+_cover(lambda call: hooks.size_of(call.result), "recv")
+_cover(hooks.given(0), "send sendrecv bcast scatter gather allgather alltoall")
+_cover(hooks.given(0), "reduce allreduce reduce_scatter scan exscan")
+
+
 @dataclass(frozen=True)
-class _Choice:
+class SplitChoice:
+    """Its name can stand in a checkpoint."""
+
     color: Any
     key: Any
 

@@ -9,7 +9,9 @@ from typing import Any, SupportsIndex
 from trio.lowlevel import checkpoint_if_cancelled
 
 from phoenix.errors import UsageError
+from phoenix.runtime import hooks
 from phoenix.runtime.current import PEER, current, outside_a_job
+from phoenix.runtime.hooks import HOOKS
 from phoenix.space.vpset import SPACE, VpSet, checked_vp
 from phoenix.wire.codec import decode, encode
 from phoenix.wire.frame import USER
@@ -17,9 +19,16 @@ from phoenix.wire.frame import USER
 # Whether this task is inside pinned(). Another task's pin is something to wait for, not an error.
 _IS_PINNED = ContextVar("phoenix pinned", default=False)
 
+# These test for hooks themselves, as a wrapper's frame would show in the latency.
+_SEND = hooks.Kind("P_send", hooks.given(1))
+_BROADCAST = hooks.Kind("P_broadcast", hooks.given(1))
+_RECV = hooks.Kind("P_recv", hooks.received_pair)
+
 
 async def P_send(dest: SupportsIndex, msg: object) -> None:
     """Send `msg` to the vp `dest`. On return the caller may change `msg`."""
+    if HOOKS and hooks.is_due():
+        return await hooks.around(_SEND, P_send, dest, msg)
     peer = PEER.get(None)
     if peer is None:
         raise outside_a_job("P_send")
@@ -43,6 +52,8 @@ async def P_send(dest: SupportsIndex, msg: object) -> None:
 
 async def P_broadcast(vps: VpSet, msg: object) -> None:
     """Send `msg` to every vp of `vps`. Each owner gets one delivery for its part."""
+    if HOOKS and hooks.is_due():
+        return await hooks.around(_BROADCAST, P_broadcast, vps, msg)
     peer = current("P_broadcast")
     _check_set(vps, "P_broadcast")
     await peer.waiting.pace()
@@ -62,6 +73,8 @@ async def P_broadcast(vps: VpSet, msg: object) -> None:
 
 async def P_recv() -> tuple[Any, Any]:
     """The next `(dest, msg)` for a vp that this peer owns. A broadcast's `dest` is a VpSet."""
+    if HOOKS and hooks.is_due():
+        return await hooks.around(_RECV, P_recv)
     peer = PEER.get(None)
     if peer is None:
         raise outside_a_job("P_recv")
@@ -90,6 +103,7 @@ def P_get_assigned_vps() -> VpSet:
     return current("P_get_assigned_vps").holdings.owned
 
 
+@hooks.operation
 async def P_set_assigned_vps(vps: VpSet) -> None:
     """Own exactly `vps`. The first call turns automatic balancing off for the job.
 
@@ -113,6 +127,7 @@ async def P_set_assigned_vps(vps: VpSet) -> None:
     )
 
 
+@hooks.operation
 async def safe_point() -> None:
     """Allow vps to move to and from this peer."""
     peer = current("safe_point")
@@ -137,6 +152,7 @@ def pinned() -> Iterator[None]:
         peer.pin(-1)
 
 
+@hooks.operation
 async def leave() -> None:
     """Hand everything over and end this peer, as SIGTERM does.
 

@@ -22,6 +22,7 @@ from phoenix.errors import PhoenixError
 from phoenix.runtime.failure import LIBRARIES
 from phoenix.wire import codec
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Site: TypeAlias = tuple[str, int]
 
@@ -134,16 +135,16 @@ def is_due() -> bool:
     return True
 
 
-async def around(kind: Kind, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-    def call_back(*args: Any, **kwargs: Any) -> Awaitable[Any]:
+async def around(kind: Kind, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    def call_back(*args: Any, **kwargs: Any) -> Awaitable[T]:
         coroutine = function(*args, **kwargs)
         _thread.passes = bool(HOOKS)
         return coroutine
 
-    return await _wrapped(call_back, kind, False, is_async=True)(*args)
+    return cast(T, await _wrapped(call_back, kind, False, is_async=True)(*args))
 
 
-def started_here(start: Callable[[], Any]) -> Any:
+def started_here(start: Callable[[], T]) -> T:
     """Run `start`, whose first operation is the program's though the library calls it."""
     _thread.site = _site(sys._getframe(1))
     try:

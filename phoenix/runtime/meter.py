@@ -20,6 +20,12 @@ class Meter:
         self._rested_s = 0.0
         self._resting_since: float | None = None
 
+    def switch_on(self) -> None:
+        self.is_on = True
+        self._began, self._rested_s = perf_counter(), 0.0
+        if self._resting_since is not None:
+            self._resting_since = self._began
+
     def busy_s(self) -> tuple[float, float]:
         """The time not spent at rest, and the time in all."""
         rested_s, since, now = self._rested_s, self._resting_since, perf_counter()
@@ -50,14 +56,4 @@ class Meter:
     def unblock(self) -> None:
         self.blocked.pop(get_ident(), None)
         if not self.blocked:
-            self.wake()
-
-    # As an instrument of trio.
-
-    def before_io_wait(self, timeout: float) -> None:
-        if timeout and self.follows_trio:
-            self.rest()
-
-    def after_io_wait(self, timeout: float) -> None:
-        if timeout and self.follows_trio:
             self.wake()

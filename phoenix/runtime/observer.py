@@ -54,7 +54,6 @@ class Observer:
         self.meter = Meter()
         self.events: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED_EVENTS)
         self.checkpoint: tuple[float, int] | None = None  # the last whole one: when, and its number
-        self.generation = 0
         self._members: dict[int, Member] = {}
         self._leaving: set[int] = set()
         self._lead: int | None = None
@@ -90,7 +89,6 @@ class Observer:
         if kind == "checkpoint done":
             self.checkpoint = monotonic(), facts["number"]
         elif kind == "recovered":
-            self.generation = facts["generation"]
             number = facts["checkpoint"]
             facts["origin"] = "the beginning" if number is None else f"checkpoint {number}"
         if level == logging.INFO:

@@ -51,6 +51,7 @@ class Waiting:
         self.spin_s = 0.0
         self._peer = peer
         self._poll = peer.network.poll
+        self._meter = peer.launch.observer.meter
         self._slice_s = peer.machine.time_slice_s
         self._thread = get_ident()
         self._token = trio.lowlevel.current_trio_token()
@@ -128,6 +129,7 @@ class Waiting:
             return False
         lock, poll = self._peer.lock, self._poll
         self._attended = attending
+        is_timed = False
         try:
             # Asking trio costs more than a poll, and in an exchange the message has often come.
             with lock:
@@ -136,6 +138,9 @@ class Waiting:
                 return True
             if trio.lowlevel.current_statistics().tasks_runnable:
                 return self.events != seen
+            if self._meter.is_on and self._meter.follows_trio:
+                is_timed = True
+                self._meter.rest()
             give_up_at = perf_counter() + self.spin_s
             while True:
                 with lock:
@@ -151,6 +156,8 @@ class Waiting:
                     return False
         finally:
             self._attended = False
+            if is_timed:
+                self._meter.wake()
 
     async def sleep(self, why: Why, *, safe: bool = True, signal: Signal | None = None) -> None:
         """Sleep until `signal` is set, or perhaps just until the next event."""

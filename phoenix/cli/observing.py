@@ -1,0 +1,70 @@
+"""A launcher's part in --trace and --metrics."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from phoenix.cli.child import SIGNALS
+from phoenix.cli.contact import ask_any
+from phoenix.errors import PhoenixError, UsageError
+from phoenix.wire.address import show_address
+from phoenix.wire.frame import Address
+
+
+def check_trace(path: str) -> None:
+    """Refuse a path that the peers could not write, and leave it as it is."""
+    existed = os.path.lexists(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"--trace: {path} is not an ordinary file; name one, such as trace.json")
+    try:
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+        if not existed:
+            os.unlink(path)
+    except FileNotFoundError:
+        if not os.path.isdir(os.path.dirname(path) or "."):
+            raise UsageError(f"--trace: the folder of {path} does not exist; create it") from None
+    except OSError as error:
+        raise UsageError(
+            f"--trace: cannot write {path}: {error.strerror}; name another file"
+        ) from None
+
+
+class Metrics:
+    """Serves the whole job's status to Prometheus. Peers do nothing between scrapes."""
+
+    def __init__(self, address: Address) -> None:
+        try:
+            from phoenix.observe.metrics import Server
+        except ImportError:
+            raise UsageError(
+                "--metrics needs prometheus-client; pip install 'phoenix-runtime[metrics]'"
+            ) from None
+        try:
+            family = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0][0]
+            self._server = Server(family, address)
+        except OSError as error:
+            raise UsageError(
+                f"--metrics: cannot listen at {show_address(address)}: {error.strerror}; "
+                "give a free port, or 0 for any"
+            ) from None
+
+    def serve(
+        self, token: str, addresses: Callable[[], list[Address]], say: Callable[[str], None]
+    ) -> None:
+        def status() -> dict[str, Any] | None:
+            from phoenix.runtime import client
+
+            try:
+                return ask_any(addresses(), lambda at: client.inquire(at, token, "load"))
+            except (OSError, PhoenixError):
+                return None
+
+        def run() -> None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # they are for the main thread
+            self._server.serve(status)
+
+        threading.Thread(target=run, name="metrics", daemon=True).start()
+        say(f"metrics are at http://{show_address(self._server.address)}/metrics")
