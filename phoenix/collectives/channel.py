@@ -51,6 +51,9 @@ class Depot(Protocol):
     def take(self, ticket: Any) -> Any:
         """The ticket's value. What is not a ticket stands for itself."""
 
+    def peek(self, ticket: Any) -> Any:
+        """What `take` would give."""
+
 
 class Link(Protocol):
     """One rank's way to the others. It must deliver each envelope once, in any order, to the
@@ -133,6 +136,14 @@ class Ledger:
     def export(self) -> tuple[Any, ...]:
         """A sendable form, for a rank that moves. It has no collective open, and no tickets."""
         return self.rank, self.count, self.digest, self.recent, self.early
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """As `export`, but with the values of tickets, and giving up nothing."""
+        early = dict(self.early)
+        if (depot := self.depot) is not None:
+            for number in self._ticketed:
+                early[number] = [(*each[:5], depot.peek(each[5])) for each in early[number]]
+        return self.rank, self.count, self.digest, self.recent, early
 
     @classmethod
     def restore(cls, exported: tuple[Any, ...], depot: Depot | None = None) -> Ledger:
@@ -259,6 +270,11 @@ class Channel:
             await self._wait(None)
         self.plan = next(iter(self._arrived.values()))[4]
         return self.plan
+
+    @property
+    def awaited_rank(self) -> int | None:
+        """Whom it last waited for, if that was one rank."""
+        return None if self._awaited is None else self._awaited[0]
 
     def _wait(self, key: tuple[int, int] | None) -> Awaitable[None]:
         self._awaited = key

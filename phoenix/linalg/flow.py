@@ -58,6 +58,7 @@ class Flow(Work):
         self._outbox: list[tuple[Sequence[int], _Item]] = []
         self._has_ready = Signal()
         self._has_arrivals = False
+        self._is_held = False
 
     async def perform(self, name: str, arguments: tuple[object, ...], reports: int) -> list[Any]:
         try:
@@ -136,16 +137,20 @@ class Flow(Work):
     async def run(self) -> None:
         while True:
             self._flush()
-            if self._ready:
+            if self._ready and not self._is_held:
                 await self.call.safe_point()
             else:
                 await self.call.wait(self._has_ready, self._why)
+            if self._is_held:
+                continue
             started = time.perf_counter()
             if flops := self._run_next():
                 try:
                     await self.call.computed(flops, time.perf_counter() - started)
                 finally:
                     self._flush()  # a simulated leaver may be stopped while that time passes
+                if self._is_held:
+                    self.call.rested()
 
     def _run_next(self) -> float | None:
         while self._ready:
@@ -227,19 +232,37 @@ class Flow(Work):
             elif addressee in readers:
                 self._apply(addressee, item)
 
+    def hold(self, on: bool) -> None:
+        self._is_held = on
+        self._has_ready.set()
+
+    def is_at_rest(self) -> bool:
+        return not self._outbox
+
+    def snapshot(self) -> list[Any]:
+        return self._items(VpSet.all())
+
     def export(self, vps: VpSet) -> list[Any]:
-        def leaving(table: dict[int, dict[Any, Any]]) -> list[tuple[int, Any, Any]]:
-            going = [vp for vp in table if vp in vps]
-            return [(vp, *pair) for vp in going for pair in table.pop(vp).items()]
+        items = self._items(vps)
+        for table in (self._letters, self._counts, self._tasks):
+            for vp in [vp for vp in table if vp in vps]:
+                del table[vp]
+        return items
+
+    def _items(self, vps: VpSet) -> list[Any]:
+        """Pairs of vps and an item for each. Checkpoints hold these: see docs/matrices.md."""
+
+        def entries(table: dict[int, dict[Any, Any]]) -> list[tuple[int, Any, Any]]:
+            return [(vp, *pair) for vp in table if vp in vps for pair in table[vp].items()]
 
         shared: dict[tuple[Hashable, int], tuple[list[int], _Item]] = {}
-        for vp, key, value in leaving(self._letters):
+        for vp, key, value in entries(self._letters):
             shared.setdefault((key, id(value)), ([], (_LETTER, key, value)))[0].append(vp)
         items = list(shared.values())
-        items += [([vp], (_COUNT, key, value)) for vp, key, value in leaving(self._counts)]
+        items += [([vp], (_COUNT, key, value)) for vp, key, value in entries(self._counts)]
         items += [
             ([vp], (_TASK, task.action, (task.priority, task.arguments, task.missing)))
-            for vp, _, task in leaving(self._tasks)
+            for vp, _, task in entries(self._tasks)
         ]
         return items
 

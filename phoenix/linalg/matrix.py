@@ -19,6 +19,7 @@ from phoenix.linalg.generate import Fill, Formula, evaluate, random_formula
 from phoenix.linalg.layouts import Layout
 from phoenix.linalg.tiles import Tiles
 from phoenix.linalg.transfer import Collection, Loading, Redistribution, Saving
+from phoenix.runtime import hooks
 from phoenix.runtime.jobwide import once
 
 
@@ -62,6 +63,7 @@ class Matrix:
         raise TypeError("a Matrix is spread over the job; `await matrix.to_numpy()` collects it")
 
     @classmethod
+    @hooks.operation
     async def from_function(
         cls,
         shape: tuple[int, int],
@@ -86,6 +88,7 @@ class Matrix:
         return await _filled("from_function", fn, fn, await new_tiles(shape, dtype, block, layout))
 
     @classmethod
+    @hooks.operation
     async def random(
         cls,
         shape: tuple[int, int],
@@ -103,6 +106,7 @@ class Matrix:
         return await _filled("random", int(seed), random_formula(int(seed), dtype), tiles)
 
     @classmethod
+    @hooks.operation
     async def from_numpy(
         cls,
         array: ArrayLike,
@@ -123,6 +127,7 @@ class Matrix:
         return await _filled("from_numpy", values, pick, tiles)
 
     @classmethod
+    @hooks.operation
     async def load(
         cls,
         path: str | os.PathLike[str],
@@ -155,11 +160,13 @@ class Matrix:
             await Loading(unchanged, tiles).perform("Matrix.load", (name, *tiles.traits), 1)
         return cls(tiles)
 
+    @hooks.operation
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file where `once` runs, in the format that its name says, whole or not at all."""
         tiles, name = tiles_of(self), os.fspath(path)
         await Saving(tiles, name).perform("Matrix.save", (tiles.name, name), 1)
 
+    @hooks.operation
     async def to_numpy(self) -> Array:
         """The whole matrix, on every peer."""
         tiles = tiles_of(self)
@@ -172,6 +179,7 @@ class Matrix:
         cells = await flow.perform("Matrix.to_numpy", (tiles.name,), len(self.layout.cells))
         return flow.assemble(cells)
 
+    @hooks.operation
     async def redistribute(
         self,
         layout: str | Layout | None = None,
@@ -191,6 +199,7 @@ class Matrix:
         await Redistribution(source, target).perform("Matrix.redistribute", arguments, 1)
         return Matrix(target)
 
+    @hooks.operation
     async def free(self) -> None:
         """Give the memory back now. Freeing twice does nothing."""
         if self._fate is None:

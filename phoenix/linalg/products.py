@@ -11,6 +11,7 @@ from phoenix.linalg.files.source import working_dtype
 from phoenix.linalg.matrix import Matrix, new_tiles, tiles_of
 from phoenix.linalg.summa import Summa
 from phoenix.linalg.sums import BandSums
+from phoenix.runtime import hooks
 
 # Up to this many vectors are multiplied where the tiles of the matrix are, which then stay put.
 _FEW_VECTORS = 16
@@ -20,6 +21,7 @@ _FEW_VECTORS = 16
 async def matmul(a: Matrix, b: Matrix) -> Matrix: ...
 @overload
 async def matmul(a: Matrix, b: ArrayLike) -> Array: ...
+@hooks.operation
 async def matmul(a: Matrix, b: Matrix | ArrayLike) -> Matrix | Array:
     """`a @ b`: a Matrix with the layout and block of `a`, or an array if `b` is one."""
     tiles_of(a, "a")
@@ -68,6 +70,7 @@ def _row_sums(cell: Array, j: int) -> Array:
     return blas.column_sums(cell.T)
 
 
+@hooks.operation
 async def hpl_residual(a: Matrix, x: ArrayLike, b: ArrayLike) -> float:
     """`|Ax - b| / (eps (|A| |x| + |b|) n)` in the infinity norm. HPL passes a solve below 16.
 

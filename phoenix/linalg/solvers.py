@@ -1,5 +1,6 @@
 """Solving dense linear systems."""
 
+import sys
 import warnings
 from typing import Any, overload
 
@@ -14,6 +15,8 @@ from phoenix.linalg.lu import Factorization
 from phoenix.linalg.matrix import Matrix, give_up, new_tiles, tiles_of
 from phoenix.linalg.substitution import Substitution
 from phoenix.linalg.tiles import SPARE_COLUMNS, Tiles
+from phoenix.runtime import hooks
+from phoenix.runtime.failure import LIBRARIES
 
 
 class Factors:
@@ -34,6 +37,7 @@ class Factors:
     def __repr__(self) -> str:
         return f"<Factors of {self._matrix}>"
 
+    @hooks.operation
     async def free(self) -> None:
         """Give the memory back now."""
         await self._matrix.free()
@@ -62,6 +66,7 @@ def _right_hand_sides(b: Matrix | ArrayLike, size: int) -> Tiles | Array:
     return sides
 
 
+@hooks.operation
 async def lu_factor(a: Matrix, overwrite_a: bool = False) -> Factors:
     """Factor a square matrix, with row pivoting. `overwrite_a` saves a copy, and uses `a` up.
 
@@ -96,6 +101,7 @@ async def _factor(
 async def lu_solve(factors: Factors, b: Matrix) -> Matrix: ...
 @overload
 async def lu_solve(factors: Factors, b: ArrayLike) -> Array: ...
+@hooks.operation
 async def lu_solve(factors: Factors, b: Matrix | ArrayLike) -> Matrix | Array:
     """Solve `a @ x = b`, for a vector or for each column. `x` is of the same kind as `b`.
 
@@ -148,10 +154,18 @@ async def _finish_riders(factors: Factors, riders: Array) -> Array:
     return x[:, :-1].copy()
 
 
+def _warn(message: str) -> None:
+    """At the program's own line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARIES):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, LinAlgWarning, stacklevel=level)
+
+
 def _warn_if_overflowed(dtype: np.dtype[Any], *, is_finite: bool) -> None:
     if not is_finite:
         message = f"The solution overflowed {dtype} and holds infs or NaNs: scale the system."
-        warnings.warn(message, LinAlgWarning, stacklevel=4)
+        _warn(message)
 
 
 async def _warn_if_singular(factors: Factors, probed_norm: float) -> None:
@@ -168,13 +182,14 @@ async def _warn_if_singular(factors: Factors, probed_norm: float) -> None:
     rcond = 1 / (factors._norm * inverse_norm)
     if not rcond >= eps:
         message = f"Ill-conditioned matrix (rcond={rcond:.6g}): result may not be accurate."
-        warnings.warn(message, LinAlgWarning, stacklevel=4)
+        _warn(message)
 
 
 @overload
 async def solve(a: Matrix, b: Matrix, overwrite_a: bool = False) -> Matrix: ...
 @overload
 async def solve(a: Matrix, b: ArrayLike, overwrite_a: bool = False) -> Array: ...
+@hooks.operation
 async def solve(a: Matrix, b: Matrix | ArrayLike, overwrite_a: bool = False) -> Matrix | Array:
     """`lu_factor`, then `lu_solve`, in the higher precision of `a` and `b`."""
     sides = _right_hand_sides(b, _square_tiles(a).layout.shape[0])

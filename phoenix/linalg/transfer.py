@@ -123,7 +123,18 @@ class Redistribution(_Transfer):
             self.conduct(max(_STRIPES_IN_FLIGHT, len(self.call.peers)))
 
 
-class Loading(_Transfer):
+class _FileTransfer(_Transfer):
+    """An open file cannot be saved, so a recovery starts the whole transfer again."""
+
+    def hold(self, on: bool) -> None:
+        if on:
+            self.call.decline("")
+
+    def is_at_rest(self) -> bool:
+        return False
+
+
+class Loading(_FileTransfer):
     def __init__(self, open_file: Callable[[], Source], target: Tiles) -> None:
         super().__init__(target)
         self.open_file, self.target = open_file, target
@@ -139,7 +150,7 @@ class Loading(_Transfer):
         self.scatter(tag, rows, across.start, self.file.read(*self.stripes[tag[0]]))
 
 
-class Saving(_Transfer):
+class Saving(_FileTransfer):
     def __init__(self, source: Tiles, path: str) -> None:
         super().__init__()
         self.source, self.path = source, path

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
@@ -98,6 +99,21 @@ class Depot:
             return ticket.value
         return unpack(self._advance(ticket, True)) if type(ticket) is Spilled else ticket
 
+    def peek(self, ticket: Any) -> Any:
+        """What `take` would give."""
+        return next(self.peek_all(ticket, 0))[1]
+
+    def peek_all(self, ticket: Any, label: int) -> Iterator[tuple[int, Any]]:
+        """The ticket's values and their labels, of which `label` is the first."""
+        if type(ticket) is not Spilled:
+            yield label, ticket.value if type(ticket) is Kept else ticket
+            return
+        place = ticket.first
+        for _ in range(ticket.count):
+            place, next_label, packed = self._read(place, True)
+            yield label, unpack(packed)
+            label = next_label
+
     def drop(self, chain: Spilled) -> None:
         while chain.count:
             self._advance(chain, False)
@@ -131,16 +147,20 @@ class Depot:
         except OSError as error:
             raise _disk_error(error) from error
 
-    def _advance(self, chain: Spilled, read: bool) -> bytes:
-        number, offset = chain.first
-        file = self._files[number]
+    def _read(self, place: tuple[int, int], whole: bool) -> tuple[tuple[int, int], int, bytes]:
+        """The next value's place and label, and this value if `whole`."""
+        handle = self._files[place[0]].handle
         try:
-            file.handle.seek(offset)
-            next_number, next_offset, label, length = _HEAD.unpack(file.handle.read(_HEAD.size))
-            packed = file.handle.read(length) if read else b""
+            handle.seek(place[1])
+            next_number, next_offset, label, length = _HEAD.unpack(handle.read(_HEAD.size))
+            return (next_number, next_offset), label, handle.read(length) if whole else b""
         except OSError as error:
             raise _disk_error(error) from error
-        chain.first, chain.label = (next_number, next_offset), label
+
+    def _advance(self, chain: Spilled, read: bool) -> bytes:
+        number = chain.first[0]
+        file = self._files[number]
+        chain.first, chain.label, packed = self._read(chain.first, read)
         chain.count -= 1
         file.values -= 1
         if not file.values:

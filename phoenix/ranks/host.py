@@ -10,8 +10,10 @@ from typing import Any
 import trio
 
 from phoenix.ranks import placement
+from phoenix.ranks.journal import Journal
 from phoenix.ranks.link import Seat
-from phoenix.ranks.resident import Resident
+from phoenix.ranks.muster import Muster
+from phoenix.ranks.resident import SETUP, Resident, is_rank_class
 from phoenix.ranks.switchboard import Endpoint, Switchboard
 from phoenix.runtime.work import Call, Signal, Work
 from phoenix.space.vpset import VpSet
@@ -36,6 +38,7 @@ class Host(Work):
         self._changed = Signal()
 
     def begin(self, call: Call, vps: VpSet) -> None:
+        self._muster = Muster(call, self._residents, self._switchboard.size)
         for rank in placement.living_in(vps, self._switchboard.size):
             resident = self._admit(Endpoint(rank, self._switchboard.depot))
             self._unstarted.append((resident, partial(resident.start, self._program, self._args)))
@@ -45,13 +48,21 @@ class Host(Work):
             async with trio.open_nursery() as nursery:
                 while self._failure is None:
                     while self._unstarted:
-                        nursery.start_soon(self._stay, *self._unstarted.pop())
+                        resident, life = self._unstarted.pop()
+                        name = f"rank {resident.number}"
+                        nursery.start_soon(self._stay, resident, life, name=name)
+                        del resident, life
                     await self.call.wait(self._changed, self._remarks)
                 nursery.cancel_scope.cancel()
         raise self._failure
 
     def deliver(self, dest: int | VpSet, message: Any) -> None:
+        if message[0] is None:
+            self._muster.deliver(dest, message)
+            return
         self._switchboard.deliver(dest, message)
+        if self._muster.is_held:
+            self._muster.changed()  # a request may have closed
 
     def busy(self) -> VpSet:
         if self._occupied is None:
@@ -69,15 +80,46 @@ class Host(Work):
         return items
 
     def install(self, vps: VpSet, items: list[Any]) -> None:
-        for endpoint, steps, packed in items:
-            resident = self._admit(Endpoint.restore(endpoint, self._switchboard.depot))
-            self._unstarted.append(
-                (resident, partial(resident.resume, self._program, steps, packed))
-            )
+        for item in items:
+            resident = self._admit(self._endpoint_of(item))
+            if item[1] == SETUP:
+                life = partial(resident.start, self._program, self._args)
+            else:
+                life = partial(resident.resume, self._program, (None, *item[1:5]))
+            self._unstarted.append((resident, life))
             self._changed.set()
 
+    def hold(self, on: bool) -> None:
+        is_plain = not is_rank_class(self._program)
+        if on and is_plain and any(each.has_started for each in self._residents.values()):
+            self.call.decline("")  # a function has no boundary to stop at
+        else:
+            self._muster.hold(on)
+
+    def is_at_rest(self) -> bool:
+        return self._muster.is_at_rest()
+
+    def stalled(self, round: int) -> None:
+        self._muster.stalled()
+
+    def snapshot(self) -> list[Any]:
+        return [resident.snapshot() for resident in self._residents.values()]
+
+    def _endpoint_of(self, item: tuple[Any, ...]) -> Endpoint:
+        if len(item) == 5:
+            return Endpoint.restore(item[0], self._switchboard.depot)
+        received, sent, step = item[5]
+        journal = Journal(item[0][0], item[:5])
+        journal.resume(sent, step)
+        endpoint = Endpoint.restore(item[0], self._switchboard.depot)
+        endpoint.journal = journal
+        for message in received:
+            endpoint.deliver(message)
+        return endpoint
+
     def _admit(self, endpoint: Endpoint) -> Resident:
-        resident = Resident(Seat(self.call, self._switchboard, endpoint), self._resting)
+        seat = Seat(self.call, self._switchboard, endpoint)
+        resident = Resident(seat, self._resting, self._muster)
         self._residents[resident.number] = resident
         self._switchboard.endpoints[resident.home] = endpoint
         self._occupied = None
@@ -89,6 +131,7 @@ class Host(Work):
             del self._residents[resident.number]
             del self._switchboard.endpoints[resident.home]
             self._occupied = None
+            self._muster.changed()
 
     async def _stay(self, resident: Resident, life: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -101,6 +144,7 @@ class Host(Work):
             self._changed.set()
         else:
             self._forget(resident)
+            self._changed.set()  # its report must go, and its vp may be wanted
 
     def _remarks(self) -> str:
         """What a deadlock report needs, and no waiting rank would say."""

@@ -29,8 +29,8 @@ class Seat:
         self.call = call
         self.switchboard = switchboard
         self.endpoint = endpoint
-        self.port = TaskPort(call)
-        self.requests = Requests(call, switchboard, self.port)
+        self.port = TaskPort(call, endpoint.missed)
+        self.requests = Requests(call, switchboard, self.port, endpoint.missed)
 
     def world(self) -> Link:
         return Link(self, WORLD, range(self.switchboard.size))
@@ -49,6 +49,8 @@ class Link:
         self.name = name
         self.members = members
         self.size = len(members)
+        self._endpoint = endpoint
+        endpoint.members[name] = members
         self.ledger = endpoint.ledgers[name]
         self.rank = self.ledger.rank = members.index(endpoint.rank)
         self.port: Port = seat.port
@@ -81,7 +83,10 @@ class Link:
             await self.port.let_others_run()
 
     def find(self, source: Pattern, tag: Pattern) -> Letter | None:
-        return self._mailbox.find(source, tag, False)
+        letter = self._mailbox.find(source, tag, False)
+        if letter is None:
+            self._endpoint.missed()
+        return letter
 
     async def match(self, source: Pattern, tag: Pattern, take: bool) -> Letter:
         """Wait for a matching letter."""
@@ -103,9 +108,12 @@ class Link:
     def transmit(self, dest: int, envelope: Envelope, give: bool) -> Awaitable[None]:
         return self._carry(dest, (self.name, *envelope), give)
 
-    def transmit_to_all(self, envelope: Envelope) -> Awaitable[None]:
+    async def transmit_to_all(self, envelope: Envelope) -> None:
+        message, journal = (self.name, *envelope), self._endpoint.journal
+        if journal is not None and journal.is_repeat(-1, message):
+            return
         others = VpSet.of(home for rank, home in enumerate(self._homes) if rank != self.rank)
-        return self.port.send(others, (self.name, *envelope))
+        await self.port.send(others, message)
 
     def new_signal(self) -> Signal:
         return self.port.new_signal()
@@ -118,6 +126,9 @@ class Link:
         )
 
     async def _carry(self, dest: int, message: Message, give: bool) -> None:
+        journal = self._endpoint.journal
+        if journal is not None and journal.is_repeat(self.members[dest], message):
+            return
         home = self._homes[dest]
         if home in self._switchboard.endpoints:
             self._switchboard.deliver(home, message if give else copied(message))

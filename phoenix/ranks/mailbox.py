@@ -168,6 +168,17 @@ class Mailbox:
         letters = [(source, tag, take(ticket)) for _, source, tag, ticket in self.unmatched()]
         return self.sent, self._expected, ahead, letters
 
+    def snapshot(self) -> tuple[Any, ...]:
+        """As `export`, but with what is on disk too, and giving up nothing."""
+        depot = self._depot
+        ahead = [(*key, tag, depot.peek(ticket)) for key, (tag, ticket) in self._ahead.items()]
+        letters = sorted(
+            (arrival, source, tag, value)
+            for first, source, tag, ticket in self.unmatched()
+            for arrival, value in depot.peek_all(ticket, first)
+        )
+        return self.sent, self._expected, ahead, [letter[1:] for letter in letters]
+
     @classmethod
     def restore(cls, exported: tuple[Any, ...], depot: Depot) -> Mailbox:
         mailbox = cls(depot)

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any, Protocol
 
+import trio
+
 from phoenix.collectives import channel
 from phoenix.ranks.switchboard import Message
 from phoenix.runtime.work import Call, Signal
@@ -34,9 +36,10 @@ class TaskPort:
 
     cancellable = True
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, missed: Callable[[], None]) -> None:
         self.waited_s = 0.0
         self._call = call
+        self._missed = missed
 
     def new_signal(self) -> Signal:
         return Signal()
@@ -45,6 +48,9 @@ class TaskPort:
         started = perf_counter()
         try:
             await self._call.wait(signal, why)
+        except trio.Cancelled:
+            self._missed()
+            raise
         finally:
             self.waited_s += perf_counter() - started
 

@@ -35,6 +35,7 @@ class Request(Generic[T]):
         if self._operation.running:
             self._requests.call.poll()
         if self._operation.running:
+            self._requests.missed()
             return False
         self._requests.uncollected.discard(self)
         return True
@@ -56,6 +57,7 @@ class Operation:
         self.result = result
         self.error: Exception | None = None
         self.running = False
+        self.asked: Any = None  # while it runs: the link, and the method's name and arguments
         self.why: Callable[[], str] = str
         self.waiters: list[Signal] = []
         self._requests = requests
@@ -97,7 +99,7 @@ class Operation:
             self.result = stop.value
         except Exception as error:
             self.error = error
-        self.running = False
+        self.running, self.asked = False, None
         if self.error is None:
             del self._requests.unsettled[self]
         for waiter in self.waiters:
@@ -107,8 +109,11 @@ class Operation:
 class Requests:
     """The requests of one rank."""
 
-    def __init__(self, call: Call, switchboard: Switchboard, port: Port) -> None:
+    def __init__(
+        self, call: Call, switchboard: Switchboard, port: Port, missed: Callable[[], None]
+    ) -> None:
         self.call = call
+        self.missed = missed
         self.switchboard = switchboard
         # Running, or failed with nobody told yet. A dict keeps them in the order started.
         self.unsettled: dict[Operation, None] = {}

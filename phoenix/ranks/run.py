@@ -14,12 +14,14 @@ from phoenix.errors import UsageError
 from phoenix.ranks.host import Host
 from phoenix.ranks.rank import Rank
 from phoenix.ranks.switchboard import Switchboard
+from phoenix.runtime import hooks
 from phoenix.runtime.api import log
 from phoenix.runtime.jobwide import once
 from phoenix.runtime.work import Call, Work, perform
 from phoenix.space.vpset import VpSet
 
 
+@hooks.operation
 async def run_ranks(
     program: type[Rank] | Callable[..., Awaitable[Any]], *args: Any, size: int
 ) -> list[Any]:

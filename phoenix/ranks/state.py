@@ -6,9 +6,10 @@ where that rank is known, and travel as bytes; anywhere else, the two types are 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -29,17 +30,42 @@ Packed: TypeAlias = dict[str, tuple[bytes, list[Any]]]
 
 _ADVICE = "or name it in `transient` and rebuild it in `arrived`"
 
-# The rank that is being packed or unpacked, and the communicators made for it so far.
-_moving: ContextVar[tuple[Seat, dict[str, Comm]]] = ContextVar("moving")
+
+@dataclass
+class _Move:
+    """The rank that is being packed or unpacked."""
+
+    seat: Seat
+    receives: Sequence[Operation]  # still open, in the order started
+    requests: list[Request[Any]]  # those met in packing; in unpacking, one for each receive
+    comms: dict[str, Comm] = field(default_factory=dict)
 
 
-def pack(rank: Rank, seat: Seat) -> Packed:
+_moving: ContextVar[_Move] = ContextVar("moving")
+
+
+def pack(rank: Rank, seat: Seat, receives: Sequence[Operation] = ()) -> Packed:
     """Raises if a move would change the state. It borrows large arrays, so is a cheap check."""
+    return _pack(rank, _Move(seat, receives, []))
+
+
+def holds_open_requests(rank: Rank, seat: Seat) -> bool:
+    """Whether every open request is in an attribute that is saved."""
+    move = _Move(seat, (), [])
+    with suppress(UsageError):
+        _pack(rank, move)
+    operations = {request._operation for request in move.requests}
+    requests = seat.requests
+    return set(requests.uncollected) <= set(move.requests) and set(requests.unsettled) <= operations
+
+
+def _pack(rank: Rank, move: _Move) -> Packed:
+    seat = move.seat
     who = f"rank {seat.endpoint.rank} ({type(rank).__qualname__}) could not move"
     kept = {name: value for name, value in attributes(rank).items() if name not in rank.transient}
     packed: Packed = {}
     refusals = []
-    with _moving_with(seat):
+    with _during(move):
         for name, value in kept.items():
             try:
                 body, buffers = codec.encode(value)
@@ -57,9 +83,9 @@ def pack(rank: Rank, seat: Seat) -> Packed:
     return packed
 
 
-def unpack(kind: type[Rank], packed: Packed, seat: Seat) -> Rank:
+def unpack(kind: type[Rank], packed: Packed, seat: Seat, requests: list[Request[Any]]) -> Rank:
     rank = kind.__new__(kind)
-    with _moving_with(seat):
+    with _during(_Move(seat, (), requests)):
         for name, (body, buffers) in packed.items():
             value = codec.decode(body, [memoryview(buffer) for buffer in buffers])
             object.__setattr__(rank, name, value)
@@ -67,8 +93,8 @@ def unpack(kind: type[Rank], packed: Packed, seat: Seat) -> Rank:
 
 
 @contextmanager
-def _moving_with(seat: Seat) -> Iterator[None]:
-    token = _moving.set((seat, {}))
+def _during(move: _Move) -> Iterator[None]:
+    token = _moving.set(move)
     try:
         yield
     finally:
@@ -88,22 +114,28 @@ def _encode_comm(comm: Comm) -> tuple[str, list[int]]:
 
 def _decode_comm(encoded: tuple[str, list[int]]) -> Comm:
     name, members = encoded
-    seat, comms = _moving.get()
+    seat, comms = _moving.get().seat, _moving.get().comms
     if name not in comms:
         comms[name] = Comm(seat.world() if name == WORLD else Link(seat, name, members))
     return comms[name]
 
 
 def _encode_request(request: Request[Any]) -> Any:
-    """Only a closed request really moves, so its outcome is all that is left of it."""
+    """Its outcome; or, in a checkpoint, its place among the rank's open receives."""
     _check_moving("Request")
+    move = _moving.get()
+    move.requests.append(request)
+    if request._operation in move.receives:
+        return move.receives.index(request._operation)
     result, error = request._operation.result, request._operation.error
     return result, None if error is None else pack_exception(error, "the rank's earlier peer")
 
 
-def _decode_request(outcome: tuple[Any, Any]) -> Request[Any]:
+def _decode_request(outcome: tuple[Any, Any] | int) -> Request[Any]:
+    if isinstance(outcome, int):
+        return _moving.get().requests[outcome]
     result, error = outcome
-    requests = _moving.get()[0].requests
+    requests = _moving.get().seat.requests
     operation = Operation(requests, result)
     if error is not None:
         operation.error = cast(Exception, unpack_exception(error))

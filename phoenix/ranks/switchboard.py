@@ -10,6 +10,7 @@ from phoenix.collectives import model
 from phoenix.collectives.channel import Ledger
 from phoenix.ranks import placement
 from phoenix.ranks.depot import Depot
+from phoenix.ranks.journal import Journal
 from phoenix.ranks.mailbox import Mailbox
 from phoenix.space.vpset import SPACE, VpSet
 from phoenix.wire import codec
@@ -33,8 +34,20 @@ class Endpoint:
         self.rank = rank
         self.mailboxes: defaultdict[str, Mailbox] = defaultdict(lambda: Mailbox(depot))
         self.ledgers: defaultdict[str, Ledger] = defaultdict(lambda: Ledger(depot))
+        self.members: dict[str, Sequence[int]] = {}  # the world ranks of each communicator
+        self.journal: Journal | None = None
+        self.on_miss: Callable[[], None] | None = None
+
+    def missed(self) -> None:
+        """The rank has looked for a message, and gone on without it."""
+        if self.journal is not None:
+            self.journal.missed()
+        if self.on_miss is not None:
+            self.on_miss()
 
     def deliver(self, message: Any) -> None:
+        if self.journal is not None:
+            self.journal.received(message)
         if len(message) == _POINT_TO_POINT_LENGTH:
             name, source, number, tag, value = message
             self.mailboxes[name].deliver(source, number, tag, value)
@@ -48,6 +61,7 @@ class Endpoint:
     def discard(self) -> None:
         for mailbox in self.mailboxes.values():
             mailbox.discard()
+        self.journal = self.on_miss = None
 
     def turn_back(self) -> Iterator[Message]:
         """Give up the messages that `export` cannot hold. They must be delivered again."""
@@ -59,6 +73,12 @@ class Endpoint:
     def export(self) -> tuple[Any, ...]:
         mailboxes = {name: mailbox.export() for name, mailbox in self.mailboxes.items()}
         ledgers = {name: ledger.export() for name, ledger in self.ledgers.items()}
+        return self.rank, mailboxes, ledgers
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """As `export`, but with what is on disk too, and giving up nothing."""
+        mailboxes = {name: mailbox.snapshot() for name, mailbox in self.mailboxes.items()}
+        ledgers = {name: ledger.snapshot() for name, ledger in self.ledgers.items()}
         return self.rank, mailboxes, ledgers
 
     @classmethod

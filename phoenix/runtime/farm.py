@@ -16,6 +16,7 @@ from typing import Any, TypeVar, overload
 
 import trio
 
+from phoenix.runtime import hooks
 from phoenix.runtime.work import Call, Signal, Work, perform
 from phoenix.space.vpset import SPACE, VpSet
 
@@ -29,6 +30,7 @@ _REQUEST, _GRANT = "request", "grant"
 async def map(fn: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]: ...
 @overload
 async def map(fn: Callable[[T], R], items: Iterable[T]) -> list[R]: ...
+@hooks.operation
 async def map(fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """Call `fn(item)` once for each item, somewhere in the job, and return the results in order.
 
@@ -58,6 +60,7 @@ class _Farm(Work):
         self._items = items
         self._queue: list[int] = []  # taken from the end
         self._running = False
+        self._is_held = False
         self._asked: set[int] = set()
         # For each peer that wants work: a vp of its own, and whom it meant to ask.
         self._thieves: dict[int, tuple[int, int]] = {}
@@ -84,6 +87,10 @@ class _Farm(Work):
 
     async def _work(self) -> None:
         while True:
+            if self._is_held:
+                self.call.rested()
+                await self.call.wait(self._changed, "")
+                continue
             if not self._queue:
                 self._ask()
                 await self.call.wait(self._changed, "map waits for other peers' items")
@@ -131,6 +138,17 @@ class _Farm(Work):
             self._queue[:0] = indices
             self._thieves |= thieves
         self._share()
+
+    def hold(self, on: bool) -> None:
+        self._is_held = on
+        self._changed.set()
+
+    def is_at_rest(self) -> bool:
+        return not self._running
+
+    def snapshot(self) -> list[Any]:
+        """[(indices not yet begun, {})]. After a recovery, idle peers ask anew."""
+        return [(self._queue, {})]
 
     def _share(self) -> None:
         """Divide the queue evenly between this peer and those that want work."""
