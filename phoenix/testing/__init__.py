@@ -18,13 +18,15 @@ def run(
     peers: int = 3,
     churn: bool = False,
     seed: int = 0,
+    crashes: bool = False,
 ) -> Result:
     """Run `main(*args)` as a job of `peers` simulated peers, and return its result.
 
-    With `churn`, peers join and leave and vps move, at moments that `seed` fixes. Time is virtual,
-    so sleeping takes none. The peers share this process's globals.
+    With `churn`, peers join and leave and vps move, at moments that `seed` fixes. With `crashes`,
+    the job runs as under `--recover`, and peers are killed and replaced, one at a time. Time is
+    virtual, so sleeping takes none. The peers share this process's globals.
     """
-    simulation = Simulation(peers, churn=churn, seed=seed)
+    simulation = Simulation(peers, churn=churn, seed=seed, crashes=crashes)
     try:
         return simulation.run(main, *args)
     finally:

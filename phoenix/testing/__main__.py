@@ -8,6 +8,23 @@ from collections import Counter
 from phoenix.testing.trial import trial
 
 
+def _plain(seed: int) -> Counter[str]:
+    simulation = trial(seed)
+    return Counter(joins=simulation.joins, leaves=simulation.leaves, moves=simulation.moves)
+
+
+def _with_faults(seed: int) -> Counter[str]:
+    from phoenix.testing.ordeal import Ordeal  # it needs SciPy
+
+    ordeal = Ordeal(seed)
+    ordeal.run()
+    simulation = ordeal.simulation
+    counts = Counter(f"x {fault.kind}" for fault in ordeal.havoc.history)
+    counts.update(joins=simulation.joins, leaves=simulation.leaves)
+    counts.update({"recoveries": simulation.recoveries, f"ended with {ordeal.outcome}": 1})
+    return counts
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m phoenix.testing",
@@ -15,18 +32,23 @@ def main() -> int:
     )
     parser.add_argument("--seeds", type=int, default=1000, help="how many (default: %(default)s)")
     parser.add_argument("--first", type=int, default=0, help="the first (default: %(default)s)")
+    parser.add_argument(
+        "--faults", action="store_true", help="try recovery from crashes, resets and partitions"
+    )
     arguments = parser.parse_args()
-    totals: Counter[str] = Counter(failures=0)
+    totals: Counter[str] = Counter()
+    failed = []
     for seed in range(arguments.first, arguments.first + arguments.seeds):
         try:
-            simulation = trial(seed)
+            totals.update(_with_faults(seed) if arguments.faults else _plain(seed))
         except Exception:
             traceback.print_exc()
-            totals.update(failures=1)
-        else:
-            totals.update(joins=simulation.joins, leaves=simulation.leaves, moves=simulation.moves)
-    print(f"{arguments.seeds} seeds:", ", ".join(f"{n} {name}" for name, n in totals.items()))
-    return 1 if totals["failures"] else 0
+            failed.append(seed)
+    counts = [f"{len(failed)} failures", *(f"{n} {name}" for name, n in sorted(totals.items()))]
+    print(f"{arguments.seeds} seeds:", ", ".join(counts))
+    if failed:
+        print("failed:", *failed)
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

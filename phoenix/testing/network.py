@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
-from random import Random
 
 import trio
 import trio.testing
 
-from phoenix.runtime.network import Receiver
+from phoenix.runtime.network import Dropped, Exited, Receiver
+from phoenix.testing.fabric import End, Fabric
 from phoenix.wire.frame import (
     BULK,
     CALL,
@@ -31,67 +28,7 @@ from phoenix.wire.frame import (
 
 _FIRST_ACCEPTED_GUEST = -1000
 _HEADER_BYTES = 24
-
-
-@dataclass
-class Traffic:
-    """By sending peer. `messages` and `bytes` count the program's, not the protocol's."""
-
-    messages: Counter[int] = field(default_factory=Counter)
-    bytes: Counter[int] = field(default_factory=Counter)
-    control: Counter[int] = field(default_factory=Counter)
-
-
-class Fabric:
-    """All the wires, and the one task that moves frames along them."""
-
-    def __init__(self, random: Random, latency_s: float, bytes_per_s: float, erratic: bool) -> None:
-        self.traffic = Traffic()
-        self.listeners: dict[Address, SimulatedNetwork] = {}
-        self.bytes_per_s = bytes_per_s
-        self.on_delivery: Callable[[], None] = lambda: None
-        self._random, self._latency_s, self._erratic = random, latency_s, erratic
-        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
-        self._serial = itertools.count()
-        self._alarm = trio.CancelScope()
-
-    def slowness(self) -> float:
-        """For one lane of one link. A few are far slower, which is what lets frames overtake."""
-        return self._random.choice([0.3, 1, 1, 1, 3, 12]) if self._erratic else 1.0
-
-    def delay_s(self, slowness: float) -> float:
-        jitter = self._random.expovariate(1) if self._erratic else 1.0
-        return self._latency_s * slowness * jitter
-
-    def at(self, moment: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._agenda, (moment, next(self._serial), action))
-        if moment < self._alarm.deadline:
-            self._alarm.deadline = moment
-
-    async def run(self) -> None:
-        agenda = self._agenda
-        while True:
-            self._alarm = trio.CancelScope(deadline=agenda[0][0] if agenda else math.inf)
-            with self._alarm:
-                await trio.sleep_forever()
-            while agenda and (agenda[0][0] <= trio.current_time() or self._skip_to(agenda[0][0])):
-                heapq.heappop(agenda)[2]()
-
-    def _skip_to(self, moment: float) -> bool:
-        """Move the clock on if no task would run meanwhile, which saves three turns of trio.
-
-        A task that woke together with this one is thereby delayed, so exact timing forbids it.
-        """
-        gap_s = moment - trio.current_time()
-        if not self._erratic:
-            return False
-        statistics = trio.lowlevel.current_statistics()
-        if statistics.tasks_runnable or statistics.seconds_to_next_deadline <= gap_s:
-            return False
-        clock = trio.lowlevel.current_clock()
-        assert isinstance(clock, trio.testing.MockClock)
-        clock.jump(gap_s)
-        return True
+_DROPPED = Dropped("it has given this peer up")
 
 
 class SimulatedParcel:
@@ -106,18 +43,6 @@ class SimulatedParcel:
             self.frame, self._is_detached = detached(self.frame), True
 
 
-class End:
-    """One end of a link."""
-
-    def __init__(self, network: SimulatedNetwork, number: int) -> None:
-        self.network, self.number = network, number
-        self.other: End | None = None
-        self.is_open = True
-        self.streams: deque[Iterator[Frame]] = deque()
-        self.slowness = [network.fabric.slowness() for _ in range(3)]
-        self.arrives_at = [0.0, 0.0, 0.0]  # the last frame of each lane
-
-
 class SimulatedNetwork:
     def __init__(self, fabric: Fabric, address: Address) -> None:
         self.lock: AbstractContextManager[object] = nullcontext()
@@ -126,6 +51,7 @@ class SimulatedNetwork:
         self._me = -1
         self._receiver: Receiver | None = None
         self._addresses: dict[int, Address] = {}
+        self._dropped: set[int] = set()
         self._guests = itertools.count(_FIRST_ACCEPTED_GUEST, -1)
         self._free_at = 0.0  # when the last byte so far will have left this host
         fabric.listeners[address] = self
@@ -135,6 +61,9 @@ class SimulatedNetwork:
 
     def identify(self, peer: int) -> None:
         self._me = peer
+
+    def expect(self, whose: dict[Address, int]) -> None:
+        pass
 
     def introduce(self, peer: int, address: Address) -> None:
         self._addresses[peer] = address
@@ -159,13 +88,31 @@ class SimulatedNetwork:
     def disconnect(self, peer: int) -> None:
         self._addresses.pop(peer, None)
         if (end := self.links.pop(peer, None)) is not None:
-            self._hang_up(end, None)
+            self._hang_up(end)
+
+    def drop(self, peer: int) -> None:
+        self._addresses.pop(peer, None)
+        if peer >= 0:
+            self._dropped.add(peer)
+        if (end := self.links.pop(peer, None)) is not None:
+            end.deaf_from = -math.inf
+            end.backlog.clear()
+            self._break(end, _DROPPED)
+
+    def relayed(self) -> dict[int, list[int]]:
+        return {}
+
+    def traffic(self) -> dict[int, tuple[int, int]]:
+        return {peer: (end.bytes[0], end.bytes[1]) for peer, end in self.links.items() if peer >= 0}
 
     def poll(self, attentive: bool) -> bool:
         return False
 
     async def address_toward(self, contact: Address) -> Address:
         await trio.lowlevel.checkpoint()
+        if self.fabric.is_cut(self.address, contact):
+            await trio.sleep(self.fabric.dead_after_s)
+            raise TimeoutError("its host does not answer")
         if contact not in self.fabric.listeners:
             raise ConnectionRefusedError("connection refused")
         return self.address
@@ -174,29 +121,45 @@ class SimulatedNetwork:
         await trio.sleep_forever()
 
     async def close(self, patience_s: float) -> None:
-        self._stop(None)
+        for end in self._stop():
+            self._hang_up(end)
 
-    def crash(self) -> None:
-        self._stop("connection reset")
+    def crash(self, *, silently: bool = False) -> None:
+        """`silently`: the host vanishes, so no kernel is left to close its sockets."""
+        for end in self._stop():
+            self._break(end, None if silently else Exited("connection reset"))
+        if silently:
+            self.fabric.vanished.add(self.address)
+            self.fabric.watch_links()
 
-    def _stop(self, trouble: str | None) -> None:
-        self.fabric.listeners.pop(self.address, None)
+    def time_out(self, end: End, silent_since: float) -> None:
+        if end.silent_since == silent_since and end.is_open and self._receiver is not None:
+            self.drop(end.number)
+            self._receiver.on_lost(end.number, "its host does not answer")
+
+    def _stop(self) -> list[End]:
+        if self.fabric.listeners.get(self.address) is self:
+            del self.fabric.listeners[self.address]
         self._receiver = None
         self._addresses.clear()
-        while self.links:
-            self._hang_up(self.links.popitem()[1], trouble)
+        links, self.links = self.links, {}
+        return list(reversed(links.values()))
 
     def _end_toward(self, peer: int) -> End | None:
-        if peer not in self.links and peer in self._addresses:
-            end = self.links[peer] = End(self, peer)
-            listener = self.fabric.listeners.get(self._addresses[peer])
-            if listener is None:
-                refused_at = trio.current_time() + self.fabric.delay_s(2)
-                self.fabric.at(refused_at, partial(self._ended, end, "connection refused"))
-            else:
+        if peer not in self.links and peer in self._addresses and peer not in self._dropped:
+            fabric, address = self.fabric, self._addresses[peer]
+            end = self.links[peer] = End(self, peer, address)
+            listener = fabric.listeners.get(address)
+            if listener is not None and not (peer >= 0 and self._me in listener._dropped):
                 number = self._me if peer >= 0 else next(listener._guests)
-                end.other = listener.links[number] = End(listener, number)
+                end.other = listener.links[number] = End(listener, number, self.address)
                 end.other.other = end
+                fabric.watch(end.other)
+            elif address not in fabric.vanished:
+                refusal = Exited("connection refused") if listener is None else _DROPPED
+                refused_at = trio.current_time() + fabric.delay_s(2)
+                fabric.carry(end, refused_at, partial(self._ended, end, refusal))
+            fabric.watch(end)
         return self.links.get(peer)
 
     def _carry(self, end: End, lane: Lane, parcel: SimulatedParcel) -> float:
@@ -212,8 +175,9 @@ class SimulatedNetwork:
             written_at = self._free_at = max(written_at, self._free_at + size / fabric.bytes_per_s)
         earliest = written_at + fabric.delay_s(end.slowness[lane])
         end.arrives_at[lane] = max(earliest, end.arrives_at[lane], end.arrives_at[CONTROL])
-        if end.other is not None:
-            fabric.at(end.arrives_at[lane], partial(end.other.network._arrive, end.other, parcel))
+        end.bytes[0] += size
+        if (other := end.other) is not None:
+            fabric.carry(other, end.arrives_at[lane], partial(other.network._arrive, other, parcel))
         return written_at
 
     def _written(self, parcel: SimulatedParcel) -> None:
@@ -239,17 +203,31 @@ class SimulatedNetwork:
     def _arrive(self, end: End, parcel: SimulatedParcel) -> None:
         if (receiver := self._receiver) is not None:
             parcel.detach()
+            end.bytes[1] += size_bytes(parcel.frame) + _HEADER_BYTES
             try:
                 receiver.on_frame(end.number, parcel.frame)
             except Exception as error:
                 receiver.on_error(error)
             self.fabric.on_delivery()
+            if self.fabric.on_frame is not None:
+                self.fabric.on_frame(end, parcel.frame)
 
-    def _hang_up(self, end: End, trouble: str | None) -> None:
+    def _hang_up(self, end: End) -> None:
         end.is_open = False
         if end.other is not None:
             moment = max(trio.current_time() + self.fabric.delay_s(1), *end.arrives_at)
-            self.fabric.at(moment, partial(end.other.network._ended, end.other, trouble))
+            self.fabric.carry(end.other, moment, partial(end.other.network._ended, end.other, None))
+
+    def _break(self, end: End, trouble: str | None) -> None:
+        """The last frames may be lost. With no `trouble`, the other end hears nothing."""
+        end.is_open = False
+        if (other := end.other) is not None:
+            fabric = self.fabric
+            other.deaf_from = min(other.deaf_from, fabric.some_time_until(max(end.arrives_at)))
+            if trouble is not None:
+                moment = max(trio.current_time(), other.deaf_from) + fabric.delay_s(1)
+                ended = partial(other.network._ended, other, trouble)
+                fabric.at(moment, partial(fabric.reach, other, ended))
 
     def _ended(self, end: End, trouble: str | None) -> None:
         if not end.is_open or self._receiver is None:

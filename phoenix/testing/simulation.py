@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import os
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import trio
 
@@ -16,12 +17,17 @@ from phoenix.protocol.roster import Member, Program
 from phoenix.runtime.current import PEER
 from phoenix.runtime.failure import Ending, sole_cause
 from phoenix.runtime.launch import Launch
+from phoenix.runtime.life import Life
 from phoenix.runtime.machine import Machine
+from phoenix.runtime.network import Network
 from phoenix.runtime.peer import Peer
 from phoenix.runtime.process import check_main
+from phoenix.space.ownership import Ownership
 from phoenix.testing.churn import Churn
 from phoenix.testing.clock import run_in_virtual_time
-from phoenix.testing.network import Fabric, SimulatedNetwork, Traffic
+from phoenix.testing.fabric import Fabric, Traffic
+from phoenix.testing.faults import Faults
+from phoenix.testing.network import SimulatedNetwork
 from phoenix.wire.frame import Address
 
 Result = TypeVar("Result")
@@ -39,24 +45,36 @@ class _SimulatedMachine(Machine):
     batch_s = 0.0
 
     def __init__(self, simulation: Simulation, number: int) -> None:
-        self._simulation, self._number = simulation, number
+        self.simulation, self.number = simulation, number
 
     def identity(self) -> tuple[str, int]:
-        return "simulated", self._number
+        return self.simulation.host_of(self.number), self.number
 
     async def contacts(self, launch: Launch) -> list[Address]:
-        return self._simulation.contacts()
+        return self.simulation.contacts()
 
     async def computed(self, peer: int, amount: float, seconds: float) -> float:
-        return await self._simulation.compute(peer, amount)
+        return await self.simulation.compute(peer, amount)
+
+    async def blocking(self, fn: Callable[[], Result]) -> Result:
+        await trio.sleep(self.simulation.fabric.delay_s(4))
+        return fn()
 
     def ended(self, ending: Ending) -> None:
-        self._simulation.endings.append(ending)
+        self.simulation.endings.append(ending)
 
 
 class SimulatedPeer(Peer):
-    network: SimulatedNetwork
-    simulation: Simulation
+    generation = 0
+
+    def __init__(self, launch: Launch, network: Network, machine: Machine) -> None:
+        assert isinstance(machine, _SimulatedMachine)
+        self.simulation, self.number = machine.simulation, machine.number
+        super().__init__(launch, network, machine)
+
+    def activate(self, ownership: Ownership) -> None:
+        self.simulation.note_start(self)
+        super().activate(ownership)
 
     def take_arrivals(self) -> None:
         before = self.holdings.held
@@ -64,7 +82,7 @@ class SimulatedPeer(Peer):
         if self.holdings.held is not before:
             self.simulation.note_move(self)
         elif len(self.roster.members) == 1:  # no frames move, so churn would stand still
-            fabric = self.network.fabric
+            fabric = self.simulation.fabric
             fabric.at(trio.current_time() + fabric.delay_s(1), fabric.on_delivery)
 
 
@@ -82,6 +100,12 @@ class Simulation:
         *,
         erratic: bool | None = None,  # delays vary widely; by default, with churn
         limit_s: float = math.inf,  # a job that lasts longer is taken to hang
+        crashes: bool = False,  # at seeded moments, as many as the job must survive
+        recover: bool = False,
+        checkpoint_every_s: float | None = None,  # by default, a hundred latencies
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        dead_after_s: float = 1.0,
     ) -> None:
         if not isinstance(peers, int) or peers < 1:
             raise ValueError(f"a job needs at least 1 peer, not {peers!r}")
@@ -94,12 +118,32 @@ class Simulation:
         self.logs: list[str] = []
         self.refusals: list[str] = []
         self.endings: list[Ending] = []  # in the order in which they came
-        self.everyone: list[SimulatedPeer] = []
+        self.notices: list[str] = []  # what a launcher would say
+        self.lives: list[Life] = []  # one for each process
+        self.rosters: dict[int, set[int]] = {}  # the members that began each generation
+        self.faults = Faults(self, Random(f"faults {seed}")) if crashes else None
         self._random = Random(seed)
         self._churn = Churn(self, self._random, latency_s) if churn else None
-        self._wires = latency_s, bytes_per_s, churn if erratic is None else erratic
+        self._wires = latency_s, bytes_per_s, churn or crashes if erratic is None else erratic
         self._flops_per_s, self._limit_s = flops_per_s, limit_s
         self._violation: Violation | None = None
+        self._dead_after_s = dead_after_s
+        self._first_generations: dict[int, int] = {}  # by peer
+        self._settings: dict[str, Any] = {
+            "recover": recover or crashes,
+            "checkpoint_every_s": checkpoint_every_s or 100 * latency_s,
+            "checkpoint_dir": checkpoint_dir and os.fspath(checkpoint_dir),
+            "resume": resume,
+        }
+
+    @property
+    def everyone(self) -> list[SimulatedPeer]:
+        """The latest peer of each process. A recovery makes new ones."""
+        return [cast(SimulatedPeer, life.peer) for life in self.lives]
+
+    @property
+    def recoveries(self) -> int:
+        return sum(generation > 0 for generation in self.rosters)
 
     def run(self, main: Callable[..., Awaitable[Result]], *args: object) -> Result:
         check_main(main)
@@ -112,7 +156,8 @@ class Simulation:
         except BaseException as raised:
             error = sole_cause(raised)
             churn = self._churn is not None
-            error.add_note(f"Simulated with peers={self.peers}, churn={churn}, seed={self.seed}")
+            how = f"churn={churn}, crashes=True" if self.faults else f"churn={churn}"
+            error.add_note(f"Simulated with peers={self.peers}, {how}, seed={self.seed}")
             raise error from error.__cause__
         return result
 
@@ -122,14 +167,27 @@ class Simulation:
         return self._start(Launch("", _PROGRAM, "", self._hear))
 
     def leave(self, peer: Peer) -> None:
-        peer.leave()
+        self._life_of(peer).leave()
 
-    def crash(self, peer: SimulatedPeer) -> None:
-        peer.network.crash()
-        peer.end(Ending("crashed"))
+    def crash(self, peer: Peer, *, silently: bool = False) -> None:
+        """As SIGKILL; or `silently`, as a host that loses power."""
+        self._network_of(peer).crash(silently=silently)
+        self._life_of(peer).end(Ending("crashed"))
+
+    def partition(self, side: Iterable[Peer]) -> None:
+        """Cut these peers off from all others, until `heal`."""
+        self.fabric.partition(frozenset(self._network_of(peer).address for peer in side))
+
+    def heal(self) -> None:
+        self.fabric.partition(None)
+
+    def reset(self, one: Peer, other: Peer) -> None:
+        """Reset the connection between two peers, if they have one."""
+        if (end := self._network_of(one).links.get(other.me)) is not None:
+            self.fabric.reset(end)
 
     def running(self) -> list[SimulatedPeer]:
-        return [peer for peer in self.everyone if peer.ending is None]
+        return [cast(SimulatedPeer, life.peer) for life in self.lives if life.ending is None]
 
     def violate(self, what: str) -> None:
         """End the run, whatever the program catches."""
@@ -139,9 +197,12 @@ class Simulation:
     # For the parts of the simulation.
 
     def contacts(self) -> list[Address]:
-        addresses = [peer.network.address for peer in self.running() if peer.is_member]
+        addresses = [_address(peer.number) for peer in self.running() if peer.is_member]
         self._random.shuffle(addresses)
         return addresses
+
+    def host_of(self, number: int) -> str:
+        return f"simulated-{number}" if self._settings["recover"] else "simulated"
 
     async def compute(self, peer: int, amount: float) -> float:
         self.work[peer] += amount
@@ -154,27 +215,48 @@ class Simulation:
     def note_move(self, heir: Peer) -> None:
         self.moves += 1
         for other in self.running():
-            if other is not heir and (both := other.holdings.held & heir.holdings.held):
+            is_rival = other is not heir and other.generation == heir.generation
+            if is_rival and (both := other.holdings.held & heir.holdings.held):
                 self.violate(f"one owner: peers {other.me} and {heir.me} both hold {both}")
 
+    def note_start(self, peer: Peer) -> None:
+        """Each generation must descend from the one before: the job never goes on in two."""
+        generation = peer.generation
+        first = self._first_generations.setdefault(peer.me, generation)
+        roster = self.rosters.setdefault(generation, set(peer.roster.members))
+        if first < generation and peer.me not in roster:
+            self.violate(f"majority: peer {peer.me} goes on apart from {sorted(roster)}")
+        for earlier, members in self.rosters.items():
+            if first < earlier < generation and peer.me not in members:
+                self.violate(f"majority: peer {peer.me} is back after {sorted(members)} went on")
+
+    def _life_of(self, peer: Peer) -> Life:
+        return self.lives[cast(SimulatedPeer, peer).number]
+
+    def _network_of(self, peer: Peer) -> SimulatedNetwork:
+        return cast(SimulatedNetwork, self._life_of(peer).network)
+
     async def _run(self) -> None:
-        self._fabric = Fabric(self._random, *self._wires)
-        self._fabric.traffic = self.traffic
+        self.fabric = Fabric(self._random, *self._wires)
+        self.fabric.traffic, self.fabric.dead_after_s = self.traffic, self._dead_after_s
         founders = [
-            Member(number, _address(number), "simulated", number, "")
+            Member(number, _address(number), self.host_of(number), number, "")
             for number in range(self.peers)
         ]
         async with trio.open_nursery() as background:
-            background.start_soon(self._fabric.run)
+            background.start_soon(self.fabric.run)
             background.start_soon(self._watch_for_a_hang)
             async with trio.open_nursery() as self._peer_tasks:
                 for number in range(self.peers):
-                    self._start(Launch("", _PROGRAM, "", self._hear, None, founders, number))
+                    settings = {"founders": founders, "number": number, **self._settings}
+                    self._start(Launch("", _PROGRAM, "", self._hear, **settings))
+                if self.faults is not None:
+                    background.start_soon(self.faults.run)
                 if self._churn is not None:
-                    self._fabric.on_delivery = self._churn.step
+                    self.fabric.on_delivery = self._churn.step
                     background.start_soon(self._churn.run)
             self.seconds = trio.current_time()
-            self._fabric.on_delivery = lambda: None
+            self.fabric.on_delivery, self.fabric.on_frame = lambda: None, None
             background.cancel_scope.cancel()
 
     async def _watch_for_a_hang(self) -> None:
@@ -184,17 +266,18 @@ class Simulation:
         self.violate(f"no silent hang: peers {stuck} still run after {self._limit_s} s")
 
     def _start(self, launch: Launch) -> SimulatedPeer:
-        number = len(self.everyone)
-        network = SimulatedNetwork(self._fabric, _address(number))
-        peer = SimulatedPeer(launch, network, _SimulatedMachine(self, number))
-        peer.simulation = self
-        self.everyone.append(peer)
-        self._peer_tasks.start_soon(peer.run, self._main)
-        return peer
+        number = len(self.lives)
+        connect = partial(SimulatedNetwork, self.fabric, _address(number))
+        life = Life(launch, connect, _SimulatedMachine(self, number), SimulatedPeer)
+        self.lives.append(life)
+        self._peer_tasks.start_soon(life.run, self._main)
+        return cast(SimulatedPeer, life.peer)
 
     def _hear(self, event: dict[str, Any]) -> None:
         if event["event"] == "log":
             self.logs.append(event["text"])
+        elif event["event"] == "say" and event["text"] not in self.notices:
+            self.notices.append(event["text"])
 
     def _result(self) -> Any:
         self.joins = sum(peer.is_member for peer in self.everyone[self.peers :])
@@ -206,10 +289,11 @@ class Simulation:
             if ending.outcome in ("failed", "stopped") and ending.error is not None:
                 raise ending.error
         finished = [
-            peer for peer in self.everyone if peer.ending and peer.ending.outcome == "finished"
+            life.peer for life in self.lives if life.ending and life.ending.outcome == "finished"
         ]
         if not finished:
-            raise JobError("every peer has crashed")
+            causes = [ending.cause for ending in self.endings if ending.outcome == "expelled"]
+            raise JobError(causes[-1] if causes else "every peer has crashed")
         return min(finished, key=lambda peer: peer.me).result
 
 
