@@ -327,6 +327,13 @@ class Apply(Message):
 
 
 @dataclass
+class Named(Message):
+    """The joiner's id. It applies again under it, and can then be found behind a NAT."""
+
+    peer: int
+
+
+@dataclass
 class Invited(Message):
     """Comes over the link that the lead dialled back."""
 
@@ -364,6 +371,7 @@ class Welcome(Message):
 @dataclass
 class Redirect(Message):
     addresses: list[Address]  # the lead's first
+    peers: list[int]  # whose they are
 
 
 @dataclass

@@ -56,6 +56,13 @@ class Inlet:
         if not peer.is_member or peer.roster.lead in (sender, peer.me):
             self.on_lost(sender, "it closed its connection")
 
+    def on_stranded(self, other: int) -> None:
+        peer = self._peer
+        if peer.is_member and other == peer.roster.lead and not (peer.leaving or peer.ending):
+            cause = "it reaches the job only through a peer that is leaving"
+            peer.show({"event": "log", "text": f"{peer.roster.name(peer.me)} leaves too: {cause}"})
+            peer.leave()
+
     def on_written(self) -> None:
         (self.on_direct_written or self._peer.waiting.notify)()
 

@@ -1,6 +1,6 @@
 """A late peer's way into a job.
 
-It applies as a guest, is dialled back by the lead, and fetches the record as `main` replays it.
+It applies as a guest, is named and dialled back by the lead, and fetches the record as it replays.
 When the program first needs the job after the record's end, it asks to be a member. The answer is
 more of the record, "not until you enter the open call", or a welcome.
 """
@@ -33,6 +33,7 @@ class Joiner:
         self._peer = peer
         self.has_history = False
         self._attempt = 0
+        self._address: Address = ("", 0)
         self._guest: int | None = None  # the connection of the present attempt
         self._lead: int | None = None  # set once it has dialled back
         self._suggested: list[Address] = []
@@ -109,10 +110,8 @@ class Joiner:
             peer.show(event)
 
     def invited(self, lead: int, invited: m.Invited) -> None:
-        peer = self._peer
         if invited.attempt == self._attempt and self._guest is not None:
-            peer.take_id(invited.peer)
-            peer.observer.adopt(invited.terms)
+            self._peer.observer.adopt(invited.terms)
             self._hang_up()
             self._lead, self._was_answered = lead, True
             self._send_ask()
@@ -120,8 +119,12 @@ class Joiner:
     def receive(self, sender: int, message: m.Message) -> None:
         peer = self._peer
         match message:
-            case m.Redirect(addresses):
+            case m.Named(number):
+                peer.take_id(number)
+                self._send_application()
+            case m.Redirect(addresses, peers):
                 self._hang_up()
+                peer.network.expect(dict(zip(addresses[::-1], peers[::-1], strict=True)))
                 self._lead, self._suggested, self._was_answered = None, addresses, True
             case m.Refused(cause):
                 peer.fail(JoinError(cause))
@@ -161,11 +164,17 @@ class Joiner:
             self._attempt += 1
             self._guest = -1 - self._attempt % _GUEST_NUMBERS
             peer.network.introduce(self._guest, contact)
-            member = peer.describe(address)
-            peer.control.tell(self._guest, m.Apply(member, peer.launch.program, self._attempt))
+            self._address = address
+            self._send_application()
         await peer.waiting.until(
             lambda: peer.is_member or (self._guest is None and self._lead is None), None, safe=False
         )
+
+    def _send_application(self) -> None:
+        peer = self._peer
+        if self._guest is not None:
+            member = peer.describe(self._address)
+            peer.control.tell(self._guest, m.Apply(member, peer.launch.program, self._attempt))
 
     def _send_ask(self) -> None:
         if self._ask is not None and self._lead is not None:

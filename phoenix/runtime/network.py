@@ -30,6 +30,9 @@ class Receiver(Protocol):
     def on_goodbye(self, peer: int) -> None:
         """The other end closed a link in good order, after all its frames."""
 
+    def on_stranded(self, peer: int) -> None:
+        """The only way to `peer` is through a relay that is leaving. Said repeatedly."""
+
     def on_written(self) -> None:
         """A parcel that somebody awaits is now written."""
 
@@ -60,6 +63,9 @@ class Network(Protocol):
 
     def identify(self, peer: int) -> None:
         """Set the number by which this end names itself when it dials a peer."""
+
+    def expect(self, whose: dict[Address, int]) -> None:
+        """Say which peers guest links to these addresses are for, so that they can be relayed."""
 
     def introduce(self, peer: int, address: Address) -> None:
         """Say where `peer` listens. The link is opened on first use, as a guest if `peer` < 0."""

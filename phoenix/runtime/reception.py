@@ -6,7 +6,7 @@ on one until it is welcomed. Every method needs the network's lock.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from phoenix.protocol import messages as m
@@ -88,10 +88,10 @@ class Reception:
             tell(guest, m.Refused(cause))
         elif coordinator is None or coordinator.retiring:
             tell(guest, self._redirect())
+        elif apply.member.id < 0:
+            tell(guest, m.Named(coordinator.new_id()))
         else:
             member = apply.member
-            if member.id < 0:
-                member = replace(member, id=coordinator.new_id())
             self.applicants[member.id] = Applicant(member, guest)
             peer.network.introduce(member.id, member.address)
             tell(member.id, m.Invited(member.id, apply.attempt, peer.observer.terms()))
@@ -121,6 +121,5 @@ class Reception:
 
     def _redirect(self) -> m.Redirect:
         roster = self._peer.roster
-        return m.Redirect(
-            [roster.members[each].address for each in [roster.lead, *roster.staying()]]
-        )
+        peers = [roster.lead, *roster.staying()]
+        return m.Redirect([roster.members[each].address for each in peers], peers)

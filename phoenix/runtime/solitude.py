@@ -20,6 +20,9 @@ class Solitude:
     def identify(self, peer: int) -> None:
         pass
 
+    def expect(self, whose: dict[Address, int]) -> None:
+        pass
+
     def introduce(self, peer: int, address: Address) -> None:
         raise _no_others()
 

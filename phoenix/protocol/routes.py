@@ -1,0 +1,138 @@
+"""Who can reach whom, and by which way.
+
+Each process is a *node* with a random name, since a joiner has no id yet. It describes itself and
+its lines in an advert, which spreads from neighbour to neighbour. So a route is found here, at
+once, and a busy peer holds up no search.
+
+- Only a node changes its own advert, and each change raises its serial.
+- A line counts only while both its ends list it, so either end can strike it out.
+- Once nothing is in flight, a node has the newest advert of every node that lines lead to.
+- An advert is passed on only while its node can be reached, so those of the dead do not spread.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias
+
+Route: TypeAlias = tuple[int, ...]  # nodes, with both ends
+
+# An advert may come before the one that connects it, so this many unreachable ones are kept.
+_STRAYS: Final = 1024
+
+
+class Advert(NamedTuple):
+    node: int
+    serial: int = 0
+    peer: int = -1
+    neighbours: Sequence[int] = ()  # nodes
+    wants: Sequence[int] = ()  # peers that it cannot dial, and seeks
+    exited: Sequence[int] = ()  # peers whose lines were closed by their kernels
+    dependent: bool = False  # some link of its could not be dialled
+    withdrawing: bool = False  # it is ending, and relays only until there is another way
+
+
+class Chart:
+    def __init__(self, node: int) -> None:
+        self.node = node
+        self.adverts = {node: Advert(node)}
+        self._known: dict[int, dict[int, int]] = {}  # the serials that each neighbour has
+        self._searches: dict[bool, dict[int, Route]] = {}
+
+    @property
+    def own(self) -> Advert:
+        return self.adverts[self.node]
+
+    def declare(self, **fields: Any) -> None:
+        changed = self.own._replace(**fields)
+        if changed != self.own:
+            self._store(changed._replace(serial=changed.serial + 1))
+
+    def attach(self, neighbour: int) -> None:
+        """Call this again when a line is replaced: what was sent on the old one may be lost."""
+        self._known[neighbour] = {}
+        self.declare(neighbours=sorted(self._known))
+
+    def detach(self, neighbour: int) -> None:
+        del self._known[neighbour]
+        self.declare(neighbours=sorted(self._known))
+
+    def learn(self, neighbour: int, adverts: Iterable[Advert]) -> None:
+        known = self._known[neighbour]
+        for advert in adverts:
+            node = advert.node
+            known[node] = max(advert.serial, known.get(node, -1))
+            if node not in self.adverts or advert.serial > self.adverts[node].serial:
+                self._store(advert)
+
+    def news(self) -> dict[int, list[Advert]]:
+        """What to send to each neighbour now."""
+        reached = self._search(lasting=False)
+        for stray in [node for node in self.adverts if node not in reached][:-_STRAYS]:
+            del self.adverts[stray]
+        news = {}
+        for neighbour, known in self._known.items():
+            adverts = [self.adverts[node] for node in reached]
+            if fresh := [each for each in adverts if each.serial > known.get(each.node, -1)]:
+                news[neighbour] = fresh
+            self._known[neighbour] = {each.node: each.serial for each in adverts}
+        return news
+
+    def reachable(self, *, lasting: bool = False) -> list[Advert]:
+        """Nearest first. `lasting`: through no node that is withdrawing."""
+        return [self.adverts[node] for node in self._search(lasting)]
+
+    def route(self, peer: int) -> Route | None:
+        """The shortest lasting route, or else the shortest."""
+        for lasting in (True, False):
+            for node, route in self._search(lasting).items():
+                if self.adverts[node].peer == peer and node != self.node:
+                    return route
+        return None
+
+    def is_intact(self, route: Route) -> bool:
+        """As far as is known here: the news of a new line may be slower than its first use."""
+        return all(map(self._are_joined, route, route[1:]))
+
+    def is_lasting(self, route: Route) -> bool:
+        return all(map(self._stays, route[1:-1]))
+
+    def relays(self, route: Route) -> list[int]:
+        return [self.adverts[node].peer for node in route[1:-1] if node in self.adverts]
+
+    def has_exited(self, peer: int) -> bool:
+        return self.route(peer) is None and any(peer in each.exited for each in self.reachable())
+
+    def would_come_apart(self) -> bool:
+        """Whether peers that need relays are joined to the rest only by withdrawing nodes."""
+        staying = [each for each in self.reachable() if not each.withdrawing]
+        if not any(each.dependent for each in staying):
+            return False
+        together = self._spread(staying[0].node, self._stays)
+        return any(each.node not in together for each in staying)
+
+    def _store(self, advert: Advert) -> None:
+        self.adverts[advert.node] = advert
+        self._searches.clear()
+
+    def _stays(self, node: int) -> bool:
+        return node in self.adverts and not self.adverts[node].withdrawing
+
+    def _are_joined(self, one: int, other: int) -> bool:
+        first, second = self.adverts.get(one), self.adverts.get(other)
+        return bool(first and second and other in first.neighbours and one in second.neighbours)
+
+    def _search(self, lasting: bool) -> dict[int, Route]:
+        if lasting not in self._searches:
+            may_relay = self._stays if lasting else lambda _: True
+            self._searches[lasting] = self._spread(self.node, may_relay)
+        return self._searches[lasting]
+
+    def _spread(self, start: int, may_relay: Callable[[int], bool]) -> dict[int, Route]:
+        routes: dict[int, Route] = {start: (start,)}
+        queue = [start]
+        for node in queue:
+            for neighbour in self.adverts[node].neighbours:
+                if neighbour not in routes and self._are_joined(node, neighbour):
+                    routes[neighbour] = (*routes[node], neighbour)
+                    if may_relay(neighbour):
+                        queue.append(neighbour)
+        return routes
