@@ -1,5 +1,7 @@
 """For programs that set up a race inside a simulation."""
 
+from types import SimpleNamespace
+
 import trio
 
 from phoenix.runtime.current import PEER
@@ -31,3 +33,22 @@ async def eventually(condition):
     """Wait in virtual time, away from any safe point."""
     while not condition():
         await trio.sleep(0.001)
+
+
+def with_faults(script, peers=3, **settings):
+    """A recovering simulation, beside which `await script(simulation)` runs."""
+    defaults = {"recover": True, "checkpoint_every_s": 2e-3, "dead_after_s": 0.02, "erratic": True}
+    job = Simulation(peers, limit_s=60, **defaults | settings)
+    job.faults = SimpleNamespace(run=lambda: script(job))
+    return job
+
+
+def killing_when(condition, victim=0, **settings):
+    """A recovering simulation, one peer of which is killed as soon as `condition()` holds."""
+
+    async def script(job):
+        while not condition():
+            await trio.sleep(1e-4)
+        job.crash(job.everyone[victim])
+
+    return with_faults(script, **settings)
