@@ -1,0 +1,45 @@
+"""What Finalize does: waits for every rank, and checks that nothing was left undone."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from phoenix import collectives
+from phoenix.collectives.channel import Summary, audit
+from phoenix.errors import MismatchError
+from phoenix.mpi.context import open_context
+from phoenix.mpi.engine import Engine
+from phoenix.mpi.errors import ERR_NOT_SAME, MPIError
+from phoenix.mpi.runner import Collective
+
+
+def exchange(engine: Engine, warn: Callable[[str], None]) -> None:
+    context = open_context(engine, "farewell", range(engine.size))
+    context.where = ""
+    with engine.lock:
+        ledgers = {
+            each.number: (each.rank, each.roll.ledger.summary())
+            for each in engine.contexts.values()
+            if each.members and each is not context and not each.roll.failures
+        }
+    everybody: list[dict[int, Any]] = Collective(context).run(
+        lambda channel: collectives.allgather(channel, ledgers, "auto", None)
+    )
+    by_context: defaultdict[int, dict[int, Summary]] = defaultdict(dict)
+    for theirs in everybody:
+        for number, (rank, summary) in theirs.items():
+            by_context[number][rank] = summary
+    with engine.lock:
+        contexts = list(engine.contexts.values())
+        unread = sum(each.inbox.count_unmatched() for each in contexts)
+    if unread:
+        counted = "1 message" if unread == 1 else f"{unread} messages"
+        warn(f"warning: rank {engine.rank} never received {counted}")
+    for each in contexts:
+        if each.roll.stray is not None:
+            raise MPIError(ERR_NOT_SAME, each.roll.stray[1])
+    try:
+        for summaries in by_context.values():
+            audit(summaries)
+    except MismatchError as error:
+        raise MPIError(ERR_NOT_SAME, str(error)) from None

@@ -1,0 +1,154 @@
+"""Receives, and the mailbox that matches them with messages.
+
+Sources are world ranks here, since a message may come before its communicator is made. A message
+waits as one of these sendable values, so that the depot can put it on disk:
+
+    bytes, or an array of them    the whole of it
+    (bytes, array, ...)           a pickle and its out-of-band arrays
+    (number, size)                an offer, whose bytes are with its sender
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from phoenix.mpi import pickling
+from phoenix.mpi.activity import Activity
+from phoenix.mpi.errors import ERR_TRUNCATE, MPIError
+from phoenix.mpi.status import Status
+from phoenix.ranks.depot import Depot
+from phoenix.ranks.mailbox import ANY, Letter, Mailbox, Pattern, Watcher
+
+if TYPE_CHECKING:
+    from phoenix.mpi.buffers import Span
+    from phoenix.mpi.context import Context
+
+_UNMATCHED_IN_REPORT = 3
+
+
+class Inbox(Mailbox):
+    """These ranks never move, so messages come in order and need no numbers."""
+
+    def __init__(self, depot: Depot) -> None:
+        super().__init__(depot)
+        self.matched: Receive | None = None
+
+    def arrive(self, source: int, tag: int, value: Any) -> None:
+        self._offer(source, tag, value)
+        receive = self.matched
+        if receive is not None:
+            self.matched = None
+            receive.take(source, tag, value)
+
+    def expect(self, receive: Receive) -> None:
+        letter = self.find(receive.source, receive.tag, True) if self._unmatched else None
+        if letter is None:
+            self.watchers.append(Watcher(receive.source, receive.tag, receive, True))
+        else:
+            receive.take(letter[1], letter[2], letter[3])
+
+    def withdraw(self, receive: Receive) -> bool:
+        """Say whether the receive was still unmatched."""
+        for watcher in self.watchers:
+            if watcher.signal is receive:
+                self.watchers.remove(watcher)
+                return True
+        return False
+
+    def value_of(self, letter: Letter) -> Any:
+        """Of a letter that was found and not taken."""
+        return self._depot.peek(letter[3])
+
+
+def size_of(value: Any) -> int:
+    if type(value) is not tuple:
+        return len(value)
+    return value[1] if type(value[0]) is int else sum(map(len, value))
+
+
+def awaited(context: Context, source: Pattern, tag: Pattern) -> str:
+    whom = "any rank" if source is ANY else f"rank {source}"
+    text = f"for a message from {whom}, {'any tag' if tag is ANY else f'tag {tag}'}{context.where}"
+    letters = context.inbox.unmatched()[:_UNMATCHED_IN_REPORT]
+    if not letters:
+        return text
+    shown = "; ".join(f"rank {sender}, tag {other}" for _, sender, other, _ in letters)
+    return f"{text} ({context.inbox.count_unmatched()} unmatched, from {shown})"
+
+
+class Receive(Activity):
+    """Into `span`, or of an object if that is None. `source` and `tag` become the message's."""
+
+    done = False
+    is_cancelled = False
+    size = 0
+    value: Any = None
+
+    def __init__(
+        self, context: Context, source: Pattern, tag: Pattern, span: Span | None, room: float
+    ) -> None:
+        self.context, self.source, self.tag, self.span, self.room = context, source, tag, span, room
+
+    def set(self) -> None:
+        """The mailbox has matched it."""
+        self.context.inbox.matched = self
+
+    def take(self, source: int, tag: int, value: Any) -> None:
+        self.source, self.tag = source, tag
+        if type(value) is tuple:
+            if type(value[0]) is int:
+                self.size = value[1]
+                self.context.engine.rendezvous.accept(source, value[0], self)
+                return
+            if self.span is not None:
+                value = pickling.in_one_piece(value)
+        self.size = len(value) if type(value) is bytes else size_of(value)
+        self.fill(value)
+
+    def fill(self, value: Any) -> None:
+        if self.span is None:
+            self.value = value
+        else:
+            self.span.write(value if len(value) <= self.room else value[: int(self.room)])
+        self.done = True
+
+    def is_done(self) -> bool:
+        return self.done
+
+    def why(self) -> str:
+        return awaited(self.context, self.source, self.tag)
+
+    def cancel(self) -> None:
+        if self.context.inbox.withdraw(self):
+            self.done = self.is_cancelled = True
+
+    def describe(self, status: Status) -> None:
+        if self.is_cancelled:
+            status._fill(is_cancelled=True)
+        else:
+            assert isinstance(self.source, int) and isinstance(self.tag, int)
+            status._fill(self.context.ranks[self.source], self.tag, self.size)
+
+    def result(self) -> Any:
+        if self.size > self.room:
+            assert isinstance(self.source, int)
+            raise MPIError(
+                ERR_TRUNCATE,
+                f"rank {self.context.ranks[self.source]} sent {self.size:,} bytes with tag "
+                f"{self.tag}, and the receive has room for {self.room:,}; give it a larger buffer",
+            )
+        return pickling.unpack(self.value) if self.size and self.span is None else None
+
+
+class Match(Receive):
+    """A matched probe: takes a message as it is, for a later receive."""
+
+    def __init__(self, context: Context, source: Pattern, tag: Pattern) -> None:
+        super().__init__(context, source, tag, None, 0)
+
+    def take(self, source: int, tag: int, value: Any) -> None:
+        self.source, self.tag, self.size = source, tag, size_of(value)
+        self.fill(value)
+
+    def result(self) -> None:
+        pass

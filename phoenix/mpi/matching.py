@@ -1,0 +1,113 @@
+"""The ends of a message: checks ranks and tags, and begins sends, receives and probes."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any, Final
+
+from phoenix.mpi import attachment, pickling
+from phoenix.mpi.activity import DONE, Activity
+from phoenix.mpi.base import integer
+from phoenix.mpi.buffers import Span
+from phoenix.mpi.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
+from phoenix.mpi.context import Context
+from phoenix.mpi.errors import ERR_RANK, ERR_TAG, MPIError
+from phoenix.mpi.inbox import Receive, awaited, size_of
+from phoenix.mpi.memory import bytes_of
+from phoenix.mpi.status import Status, checked
+from phoenix.ranks.mailbox import ANY, Pattern
+
+LARGEST_TAG: Final = 2**31 - 1
+
+# Modes. A ready send is a standard one.
+STANDARD, BUFFERED, SYNCHRONOUS = range(3)
+
+
+def destination(link: Context, dest: Any, tag: Any) -> tuple[int, int] | None:
+    """The world rank and the tag, or None for PROC_NULL."""
+    if type(tag) is not int or not 0 <= tag <= LARGEST_TAG:
+        tag = integer(tag)
+        if tag < 0:
+            raise MPIError(ERR_TAG, f"a tag is 0 or more, not {tag}")
+    if type(dest) is not int:
+        dest = integer(dest)
+    if 0 <= dest < link.size:
+        return link.members[dest], tag
+    if dest == PROC_NULL:
+        return None
+    raise MPIError(
+        ERR_RANK, f"{dest} is not a rank of this communicator, which has 0 to {link.size - 1}"
+    )
+
+
+def pattern(link: Context, source: Any, tag: Any) -> tuple[Pattern, Pattern] | None:
+    """As `destination`, with wildcards."""
+    any_source, any_tag = source == ANY_SOURCE, tag == ANY_TAG
+    known = destination(link, 0 if any_source else source, 0 if any_tag else tag)
+    return known and (ANY if any_source else known[0], ANY if any_tag else known[1])
+
+
+def send_bytes(link: Context, data: bytes | memoryview, to: tuple[int, int], mode: int) -> Activity:
+    if mode == SYNCHRONOUS:
+        return link.send_synchronously(data, *to)
+    if mode == BUFFERED:
+        attachment.check_room(len(data))
+    return link.send(data, *to, mode == BUFFERED)
+
+
+def send_object(
+    link: Context, obj: Any, dest: Any, tag: Any, mode: int, returns_first: bool
+) -> Activity:
+    """`returns_first`: the caller goes on, and may change the object, before the send is done."""
+    if (to := destination(link, dest, tag)) is None:
+        return DONE
+    if mode == SYNCHRONOUS:
+        return link.send_synchronously(pickling.pickle.dumps(obj), *to)
+    packed = pickling.pack(obj)
+    if mode == BUFFERED:
+        attachment.check_room(size_of(packed))
+    return link.send_object(packed, *to, returns_first or mode == BUFFERED)
+
+
+def receive(link: Context, wanted: tuple[Pattern, Pattern], span: Span) -> Receive:
+    return post(Receive(link, *wanted, span, span.nbytes))
+
+
+def receive_object(link: Context, buf: Any, source: Any, tag: Any) -> Activity:
+    """`buf`, or the size given for it, only limits the pickle."""
+    if (wanted := pattern(link, source, tag)) is None:
+        return DONE
+    room = inf if buf is None else buf if isinstance(buf, int) else len(bytes_of(buf, True))
+    return post(Receive(link, *wanted, None, room))
+
+
+def post(receive: Receive) -> Receive:
+    context = receive.context
+    with context.engine.lock:
+        context.engine.check_open()
+        context.inbox.expect(receive)
+    return receive
+
+
+def probe(link: Context, source: Any, tag: Any, status: Status | None, block: bool) -> bool:
+    if (wanted := pattern(link, source, tag)) is None:
+        if status is not None:
+            DONE.describe(checked(status))
+        return True
+    engine, inbox = link.engine, link.inbox
+
+    def look() -> bool:
+        letter = inbox.find(*wanted, False)
+        if letter is not None and status is not None:
+            size = size_of(inbox.value_of(letter))
+            checked(status)._fill(link.ranks[letter[1]], letter[2], size)
+        return letter is not None
+
+    if status is not None:
+        checked(status)
+    if block:
+        engine.wait(look, lambda: awaited(link, *wanted))
+        return True
+    engine.progress()
+    with engine.lock:
+        return look()

@@ -1,0 +1,94 @@
+"""`Message`: one that a matched probe has taken, and that no other receive can now get."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any, Self
+
+from phoenix.mpi import matching
+from phoenix.mpi.activity import DONE, Activity
+from phoenix.mpi.base import CommBase
+from phoenix.mpi.buffers import incoming
+from phoenix.mpi.constants import ANY_SOURCE, ANY_TAG
+from phoenix.mpi.errors import ERR_REQUEST
+from phoenix.mpi.handles import Handle, predefine
+from phoenix.mpi.inbox import Match, Receive
+from phoenix.mpi.request import Request, await_
+from phoenix.mpi.status import Status
+
+__all__ = ["MESSAGE_NO_PROC", "MESSAGE_NULL", "Message"]
+
+_NO_PROC = Activity()
+
+
+class Message(Handle):
+    _ERROR, _NULL = ERR_REQUEST, "MESSAGE_NULL"
+
+    @classmethod
+    def _match(
+        cls, comm: CommBase, source: int, tag: int, status: Status | None, block: bool
+    ) -> Self | None:
+        link = comm._link
+        match = _NO_PROC
+        if (wanted := matching.pattern(link, source, tag)) is not None:
+            if not block:
+                link.engine.progress()
+            with link.engine.lock:
+                if not block and link.inbox.find(*wanted, False) is None:
+                    return None
+                match = matching.post(Match(link, *wanted))
+        await_(match, status)
+        return cls._around(match)
+
+    @classmethod
+    def Probe(
+        cls,
+        comm: CommBase,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> Self:
+        message = cls._match(comm, source, tag, status, True)
+        assert message is not None
+        return message
+
+    @classmethod
+    def Iprobe(
+        cls,
+        comm: CommBase,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> Self | None:
+        return cls._match(comm, source, tag, status, False)
+
+    probe, iprobe = Probe, Iprobe
+
+    def Recv(self, buf: Any, status: Status | None = None) -> None:
+        await_(self._receive(buf, False), status)
+
+    def Irecv(self, buf: Any) -> Request:
+        return Request._around(self._receive(buf, False))
+
+    def recv(self, status: Status | None = None) -> Any:
+        return await_(self._receive(None, True), status)
+
+    def irecv(self) -> Request:
+        return Request._around(self._receive(None, True))
+
+    def _receive(self, buf: Any, is_object: bool) -> Activity:
+        match = self._live()
+        if match is _NO_PROC:
+            self._state = _NO_PROC if self is MESSAGE_NO_PROC else None
+            return DONE
+        span = None if is_object else incoming(buf)
+        room = inf if span is None else span.nbytes
+        receive = Receive(match.context, match.source, match.tag, span, room)
+        self._state = None
+        with match.context.engine.lock:
+            receive.take(match.source, match.tag, match.value)
+        return receive
+
+
+MESSAGE_NULL = predefine(Message(), "MESSAGE_NULL")
+MESSAGE_NO_PROC = predefine(Message._around(_NO_PROC), "MESSAGE_NO_PROC")
