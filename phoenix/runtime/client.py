@@ -12,8 +12,12 @@ from phoenix.wire.frame import PROTOCOL, Address
 TIMEOUT_S = 5.0
 
 
+def inquire(address: Address, token: str, topic: str, timeout_s: float = TIMEOUT_S) -> Any:
+    return _ask(address, token, m.Inquiry(topic), timeout_s)
+
+
 def status(address: Address, token: str, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
-    answer: dict[str, Any] = _ask(address, token, m.Inquiry("status"), timeout_s)
+    answer: dict[str, Any] = inquire(address, token, "status", timeout_s)
     return answer
 
 
@@ -28,7 +32,7 @@ def request_leave(address: Address, token: str, peer: int, timeout_s: float = TI
 def fetch_program(
     address: Address, token: str, timeout_s: float = TIMEOUT_S
 ) -> tuple[Program, bytes | None]:
-    program, source = _ask(address, token, m.Inquiry("program"), timeout_s)
+    program, source = inquire(address, token, "program", timeout_s)
     return program, source
 
 

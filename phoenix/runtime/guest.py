@@ -6,10 +6,12 @@ from contextlib import suppress
 
 from phoenix import limits
 from phoenix.errors import ProtocolError
+from phoenix.runtime.tcp import sockets
+from phoenix.runtime.tcp.connection import Opened, Stream
 from phoenix.wire import framing
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import CONTROL, Address, Frame
-from phoenix.wire.handshake import Dialler
+from phoenix.wire.handshake import WANTS_TLS, WILLING, Dialler
 
 
 def ask(address: Address, token: str, frame: Frame, timeout_s: float) -> Frame:
@@ -19,9 +21,9 @@ def ask(address: Address, token: str, frame: Frame, timeout_s: float) -> Frame:
     """
     deadline_s = time.monotonic() + timeout_s
     try:
-        with socket.create_connection(address, timeout_s) as connection:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _shake_hands(connection, token, deadline_s)
+        with socket.create_connection(address, timeout_s) as raw:
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = _shake_hands(raw, token, deadline_s)
             for chunk in framing.chunks(CONTROL, frame):
                 connection.sendall(b"".join(chunk))
             try:
@@ -33,15 +35,17 @@ def ask(address: Address, token: str, frame: Frame, timeout_s: float) -> Frame:
         raise ProtocolError(f"cannot ask {show_address(address)}: {error}") from None
 
 
-def _shake_hands(connection: socket.socket, token: str, deadline_s: float) -> None:
-    handshake = Dialler(token)
+def _shake_hands(connection: socket.socket, token: str, deadline_s: float) -> Stream:
+    stance = WILLING if sockets.is_local(connection) else WANTS_TLS
+    handshake = Dialler(token, stance=stance, port=connection.getsockname()[1])
     connection.sendall(handshake.hello)
     while not handshake.proved:
         if reply := handshake.receive(_receive(connection, handshake.needed, deadline_s)):
             connection.sendall(reply)
+    return Opened(connection, handshake).connection
 
 
-def _first_frame(connection: socket.socket, deadline_s: float) -> Frame:
+def _first_frame(connection: Stream, deadline_s: float) -> Frame:
     decoder = framing.Decoder()
     while not decoder.ended:
         if frames := decoder.feed(_receive(connection, 256 * limits.KIB, deadline_s)):
@@ -49,11 +53,13 @@ def _first_frame(connection: socket.socket, deadline_s: float) -> Frame:
     raise ConnectionError("the peer said goodbye without answering")
 
 
-def _receive(connection: socket.socket, most_bytes: int, deadline_s: float) -> bytes:
+def _receive(connection: Stream, most_bytes: int, deadline_s: float) -> bytes:
     remaining_s = deadline_s - time.monotonic()
     if remaining_s <= 0:
         raise TimeoutError("timed out")
-    connection.settimeout(remaining_s)
+    (connection if isinstance(connection, socket.socket) else connection.raw).settimeout(
+        remaining_s
+    )
     if data := connection.recv(most_bytes):
         return data
     raise ConnectionError("the peer hung up without answering")

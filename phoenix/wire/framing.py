@@ -28,12 +28,14 @@ CHUNK_PIECES: Final = 256
 # Chunk types. Those up to BULK carry part of a flat frame on the lane of that number.
 _SHORT: Final = 3
 _GOODBYE: Final = 4
+_RECEIPT: Final = 5
 # Forms of `dest`.
 _VP, _NEGATIVE, _SET = range(3)
 
 _CHUNK_HEAD: Final = struct.Struct("<BI")  # type, length
 _SHORT_HEAD: Final = struct.Struct("<BIBQQ")  # type, length of the body, kind, phase, dest
 _FLAT_HEAD: Final = struct.Struct("<BBIQQQ")  # kind, form, buffers, phase, dest, length of the body
+_RECEIPT_CHUNK: Final = struct.Struct("<BIQ")  # type, length, bytes received
 _CHUNK_HEAD_BYTES: Final = _CHUNK_HEAD.size
 _SHORT_HEAD_BYTES: Final = _SHORT_HEAD.size
 _INTERVAL_BYTES: Final = 16
@@ -42,6 +44,11 @@ _pack_short: Final = _SHORT_HEAD.pack
 _unpack_short: Final = _SHORT_HEAD.unpack_from
 
 GOODBYE: Final = _CHUNK_HEAD.pack(_GOODBYE, 0)
+
+
+def receipt(received_bytes: int) -> bytes:
+    """The chunk that acknowledges the first so many bytes of a link."""
+    return _RECEIPT_CHUNK.pack(_RECEIPT, _RECEIPT_CHUNK.size - _CHUNK_HEAD_BYTES, received_bytes)
 
 
 def short(frame: Frame) -> bytes | None:
@@ -169,11 +176,12 @@ class Decoder:
     into `gap()`, and announced with `filled`.
     """
 
-    __slots__ = ("_assemblies", "_lane", "_unparsed", "ended", "owed")
+    __slots__ = ("_assemblies", "_lane", "_unparsed", "acknowledged", "ended", "owed")
 
     def __init__(self) -> None:
         self.owed = 0  # bytes still to come of the current chunk
         self.ended = False  # the goodbye has come
+        self.acknowledged = 0  # by the latest receipt; the reader may clear it
         self._lane: Lane = 0
         self._assemblies: dict[Lane, _Assembly] = {}
         self._unparsed = b""
@@ -204,6 +212,13 @@ class Decoder:
                     break
                 at = start + length
                 frames.append((kind, phase, dest, data[start:at], ()))
+            elif data[at] == _RECEIPT:
+                if at + _RECEIPT_CHUNK.size > end:
+                    break
+                _, length, self.acknowledged = _RECEIPT_CHUNK.unpack_from(data, at)
+                if _CHUNK_HEAD_BYTES + length != _RECEIPT_CHUNK.size:
+                    raise ProtocolError(f"a receipt claims {length:,} bytes")
+                at += _RECEIPT_CHUNK.size
             elif at + _CHUNK_HEAD_BYTES <= end:
                 self._begin_chunk(*_CHUNK_HEAD.unpack_from(data, at))
                 at += _CHUNK_HEAD_BYTES
@@ -233,6 +248,8 @@ class Decoder:
                 raise ProtocolError("a chunk runs past the end of its frame") from None
             del self._assemblies[self._lane]
             return [finished.value]
+        except MemoryError as error:
+            raise ProtocolError(f"a frame does not fit in memory: {error}") from None
         return []
 
     def _begin_chunk(self, chunk_type: int, length: int) -> None:

@@ -48,11 +48,11 @@ def proved_connection(address, token=TOKEN):
 
 
 class End:
-    def __init__(self, number, host="127.0.0.1", token=TOKEN):
+    def __init__(self, number, host="127.0.0.1", token=TOKEN, port=0, **options):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, 0), family=family)
+        listener = socket.create_server((host, port), family=family)
         self.number, self.address = number, listener.getsockname()[:2]
-        self.network = TcpNetwork(token, listener_fd=listener.detach())
+        self.network = TcpNetwork(token, listener_fd=listener.detach(), **options)
         self.network.identify(number)
         self.events = deque()
         self._arrivals = threading.Semaphore(0)
@@ -91,8 +91,8 @@ class End:
 
 
 @asynccontextmanager
-async def ends(count, host="127.0.0.1"):
-    made = [End(number, host) for number in range(count)]
+async def ends(count, host="127.0.0.1", **options):
+    made = [End(number, host, **options) for number in range(count)]
     for end in made:
         for other in made:
             end.call("introduce", other.number, other.address)
@@ -105,6 +105,17 @@ async def ends(count, host="127.0.0.1"):
             for end in made:
                 await end.network.close(0)
             nursery.cancel_scope.cancel()
+
+
+def pretend_hosts_differ(monkeypatch):
+    """Treat loopback as a network: links get TLS and sentinels, and refusals prove nothing."""
+    monkeypatch.setattr("phoenix.runtime.tcp.sockets.is_local", lambda _: False)
+
+
+async def until(condition):
+    with trio.fail_after(PATIENCE_S):
+        while not condition():
+            await trio.sleep(0.001)
 
 
 def in_trio(test):

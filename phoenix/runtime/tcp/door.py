@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from threading import Timer
 from typing import Final, NamedTuple
 
 from phoenix import limits
 from phoenix.runtime.tcp import sockets
-from phoenix.runtime.tcp.poller import READABLE, Poller
+from phoenix.runtime.tcp.connection import Terms
+from phoenix.runtime.tcp.poller import READABLE, Alarm, Poller
 from phoenix.runtime.tcp.sockets import SEND_FLAGS
-from phoenix.wire.handshake import Acceptor, Refusal
+from phoenix.wire.handshake import GUEST, Acceptor, Refusal
 
 _ACCEPTS_A_TURN: Final = 32
 _EXHAUSTED: Final = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -30,15 +30,17 @@ class Door:
         self,
         poller: Poller,
         listener: socket.socket,
-        new_handshake: Callable[[], Acceptor],
+        terms: Terms,
         on_proved: Callable[[socket.socket, Acceptor], None],
     ) -> None:
         self.listener = listener
-        self._poller, self._new_handshake, self._on_proved = poller, new_handshake, on_proved
+        self.number = GUEST  # of the peer that answers
+        self._poller, self._terms, self._on_proved = poller, terms, on_proved
         self._callers: dict[socket.socket, _Caller] = {}  # oldest first
-        self._alarm: Timer | None = None
+        self._alarm: Alarm | None = None
         listener.setblocking(False)
         listener.set_inheritable(False)
+        sockets.keep_from_children(listener)
         poller.watch(listener, READABLE, self._accept)
 
     def close(self) -> None:
@@ -47,6 +49,22 @@ class Door:
         for connection in list(self._callers):
             self._turn_away(connection)
         self._poller.discard(self.listener)
+
+    def admit(self, connection: socket.socket) -> None:
+        """Hear out a caller, on a connection that was accepted here or made in some other way."""
+        if len(self._callers) >= limits.UNPROVED_CONNECTIONS:
+            self._evict()
+        terms, (_, port) = self._terms, sockets.far_end(connection) or ("", 0)
+        handshake = Acceptor(terms.token, self.number, stance=terms.stance(connection), port=port)
+        self._callers[connection] = _Caller(handshake, time.monotonic() + limits.HANDSHAKE_SECONDS)
+        try:
+            sockets.tune(connection, terms.dead_after_s)
+            self._poller.watch(connection, READABLE, partial(self._listen_to, connection))
+        except OSError:
+            return self._turn_away(connection)
+        self._listen_to(connection)
+        if self._alarm is None and self._strangers():
+            self._set_alarm(limits.HANDSHAKE_SECONDS)
 
     def _accept(self, _: int) -> None:
         for _ in range(_ACCEPTS_A_TURN):
@@ -58,19 +76,7 @@ class Door:
                     self._poller.unwatch(self.listener)
                     self._set_alarm(_EXHAUSTED_PAUSE_S)
                 return
-            if len(self._callers) >= limits.UNPROVED_CONNECTIONS:
-                self._evict()
-            deadline_s = time.monotonic() + limits.HANDSHAKE_SECONDS
-            self._callers[connection] = _Caller(self._new_handshake(), deadline_s)
-            try:
-                sockets.tune(connection)
-                self._poller.watch(connection, READABLE, partial(self._listen_to, connection))
-            except OSError:
-                self._turn_away(connection)
-                continue
-            self._listen_to(connection)
-            if self._alarm is None and self._strangers():
-                self._set_alarm(limits.HANDSHAKE_SECONDS)
+            self.admit(connection)
 
     def _listen_to(self, connection: socket.socket, _: int = READABLE) -> None:
         handshake = self._callers[connection].handshake
@@ -111,9 +117,7 @@ class Door:
     def _set_alarm(self, delay_s: float) -> None:
         if self._alarm is not None:
             self._alarm.cancel()
-        self._alarm = Timer(delay_s, self._poller.call_soon, [self._on_alarm])
-        self._alarm.daemon = True
-        self._alarm.start()
+        self._alarm = self._poller.call_later(delay_s, self._on_alarm)
 
     def _on_alarm(self) -> None:
         self._alarm = None

@@ -1,14 +1,13 @@
 """The table of links.
 
-Two peers share one connection. If both dial at once, the lower number's dial wins: the lower peer
-keeps the other's call waiting, as a spare in case its own fails, and the higher drops its dial
-when the lower's arrives. No frame is written before the welcome, so none is lost either way.
+Two peers share one link. Each end of it has a name that no other end of any process has, by which
+a new connection finds the link that it is for.
 """
 
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 from itertools import count
 from threading import RLock
 from time import monotonic
@@ -20,16 +19,30 @@ from phoenix import limits
 from phoenix.errors import JoinError
 from phoenix.runtime.network import Parcel, Receiver
 from phoenix.runtime.tcp import sockets
-from phoenix.runtime.tcp.dial import Dial
+from phoenix.runtime.tcp.connection import Opened, Terms, welcome
+from phoenix.runtime.tcp.dial import OnDone
 from phoenix.runtime.tcp.door import Door
+from phoenix.runtime.tcp.keeper import Attempt, Keeper, MakeDial
 from phoenix.runtime.tcp.link import Link
 from phoenix.runtime.tcp.poller import Poller
 from phoenix.runtime.tcp.standin import StandIn
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import Address, Frame, Lane
-from phoenix.wire.handshake import GUEST, Acceptor, Dialler
+from phoenix.wire.handshake import (
+    GIVEN_UP,
+    GUEST,
+    LINK,
+    NAMELESS,
+    SENTINEL,
+    STRANGER,
+    Acceptor,
+    Greeting,
+)
 
 _FIRST_ACCEPTED_GUEST: Final = -1000
+# Kernels probe once a second at most, so a shorter silence means nothing.
+_LEAST_DEAD_AFTER_S: Final = 2.0
+_LONGEST_DEAD_AFTER_S: Final = 1e6  # the kernel counts milliseconds in 31 bits
 _EVENTS_A_POLL: Final = 32
 # Reading a link outright saves the system call that asks which is ready. This many attentive polls
 # in a row may do so, for this long, before all sockets are looked at again.
@@ -50,22 +63,26 @@ class TcpNetwork:
         listen: Address | None = None,
         advertise: Address | None = None,
         tls: bool = True,
-        dead_after_s: float = 30.0,
+        dead_after_s: float = limits.SILENT_HOST_SECONDS,
     ) -> None:
         self.lock: AbstractContextManager[object] = RLock()
-        self._token, self._listen, self._advertise = token, listen, advertise
-        self._number = GUEST
+        dead_after_s = min(max(dead_after_s, _LEAST_DEAD_AFTER_S), _LONGEST_DEAD_AFTER_S)
+        self.terms = Terms(token, tls, dead_after_s)
+        self.number = GUEST
+        self.port = 0  # at which this peer listens
+        self._listen, self._advertise = listen, advertise
         self._guest_numbers = count(_FIRST_ACCEPTED_GUEST, -1)
+        self._incarnation, self._serials = os.urandom(8), count()
         self._addresses: dict[int, Address] = {}
-        self._links: dict[int, Link] = {}
-        self._unended: set[Link] = set()  # also those that gave up their place in `_links`
-        self._dials: dict[Link, Dial] = {}
-        self._spares: dict[Link, tuple[socket.socket, Acceptor]] = {}
+        self._keepers: dict[int, Keeper] = {}
+        self._links: dict[int, Link] = {}  # the same keepers' links
+        self._unended: dict[bytes, Keeper] = {}  # by name; also those that gave up their place
+        self._dropped: set[int] = set()
         self._closing = False
         self._hunches_left, self._hunches_end_s = 0, 0.0
-        self._poller = Poller()
-        self._ready, self._handlers = self._poller.ready, self._poller.handlers
-        self._standin = StandIn(self._poller, self._stand_in)
+        self.poller = Poller()
+        self._ready, self._handlers = self.poller.ready, self.poller.handlers
+        self._standin = StandIn(self.poller, self._stand_in)
         self._door: Door | None = None
         if listener_fd is not None:
             self._open_door(socket.socket(fileno=listener_fd))
@@ -75,15 +92,23 @@ class TcpNetwork:
         self._standin.start()
 
     def identify(self, peer: int) -> None:
-        self._number = peer
+        self.number = peer
+        if self._door is not None:
+            self._door.number = peer
+
+    def expect(self, whose: dict[Address, int]) -> None:
+        pass
 
     def introduce(self, peer: int, address: Address) -> None:
         if peer < 0 and self._addresses.get(peer) != address:
             self.disconnect(peer)
-        link = self._links.get(peer)
-        if link is not None and link.closing:
-            del self._links[peer]
-        self._addresses[peer] = address
+        if keeper := self._keepers.get(peer):
+            if keeper.link.closing:
+                self._unseat(keeper)
+            else:
+                keeper.address = address
+        if peer not in self._dropped:
+            self._addresses[peer] = address
 
     def send(self, peer: int, lane: Lane, frame: Frame) -> Parcel | None:
         link = self._links.get(peer) or self._dial(peer)
@@ -100,18 +125,28 @@ class TcpNetwork:
 
     def drop(self, peer: int) -> None:
         self._addresses.pop(peer, None)
-        if link := self._links.get(peer):
-            link.closing = True
-            link.end(None)
+        if peer >= 0:
+            self._dropped.add(peer)
+        for keeper in [each for each in self._unended.values() if each.peer == peer]:
+            keeper.link.cut()
+            keeper.cancel()
+            self.ended(keeper, None)
+            self.poller.call_soon(keeper.link.give_notice)
+
+    def reset(self, peer: int, cause: str = "its connection was reset") -> None:
+        """Give up the connection of the link to `peer`, and make another."""
+        if keeper := self._keepers.get(peer):
+            keeper.reset(cause)
 
     def relayed(self) -> dict[int, list[int]]:
         return {}
 
     def traffic(self) -> dict[int, tuple[int, int]]:
-        return {}
+        links = self._links.items()
+        return {peer: (link.ledger.sent, link.received) for peer, link in links if peer >= 0}
 
     def poll(self, attentive: bool) -> bool:
-        hunch = self._poller.hunch
+        hunch = self.poller.hunch
         if hunch and attentive and self._hunches_left and monotonic() < self._hunches_end_s:
             self._hunches_left -= 1
             try:
@@ -148,7 +183,7 @@ class TcpNetwork:
     async def serve(self) -> None:
         with suppress(trio.ClosedResourceError):
             while not self._closing:
-                await trio.lowlevel.wait_readable(self._poller.fd)
+                await trio.lowlevel.wait_readable(self.poller.fd)
                 if not self._closing:
                     self._pump()
         await trio.sleep_forever()
@@ -158,29 +193,29 @@ class TcpNetwork:
             return
         self._closing = True
         self._standin.stop()
-        trio.lowlevel.notify_closing(self._poller.fd)
+        trio.lowlevel.notify_closing(self.poller.fd)
         try:
             with self.lock:
                 for peer in {*self._addresses, *self._links}:
                     self.disconnect(peer)
             self._pump()
             with trio.move_on_after(patience_s, shield=True):
-                while self._unended:
-                    await trio.lowlevel.wait_readable(self._poller.fd)
+                while not all(each.is_awaited_guest for each in self._unended.values()):
+                    await trio.lowlevel.wait_readable(self.poller.fd)
                     self._pump()
         finally:
             with self.lock:
                 self._free()
 
     def _free(self) -> None:
-        for link in list(self._unended):
-            link.closing = True
-            link.end(None)
+        for keeper in list(self._unended.values()):
+            keeper.link.closing = True
+            keeper.link.end(None)
         self._addresses.clear()
         if self._door is not None:
             self._door.close()
         self._ready = lambda *_: []
-        self._poller.close()
+        self.poller.close()
 
     def _pump(self) -> None:
         with self.lock:
@@ -200,78 +235,90 @@ class TcpNetwork:
                     self._receiver.on_error(error)
 
     def _open_door(self, listener: socket.socket) -> None:
-        self._door = Door(
-            self._poller, listener, lambda: Acceptor(self._token, self._number), self._on_proved
-        )
+        self._door = Door(self.poller, listener, self.terms, self._on_proved)
+        self._door.number, self.port = self.number, listener.getsockname()[1]
 
-    def _new_link(self, peer: int) -> Link:
-        link = self._links[peer] = Link(peer, self._poller, self._receiver, self._on_end)
-        self._unended.add(link)
-        return link
+    def _new_keeper(self, peer: int) -> Keeper:
+        name = self._incarnation + next(self._serials).to_bytes(8, "little")
+        keeper = Keeper(self, self._receiver, peer, name, self._addresses.get(peer))
+        self._keepers[peer] = self._unended[name] = keeper
+        self._links[peer] = keeper.link
+        return keeper
+
+    def _unseat(self, keeper: Keeper) -> None:
+        del self._keepers[keeper.peer], self._links[keeper.peer]
 
     def _dial(self, peer: int) -> Link | None:
         if peer not in self._addresses:
             return None
-        link = self._new_link(peer)
-        names = (GUEST, GUEST) if peer < 0 else (self._number, peer)
-        self._dials[link] = Dial(
-            self._poller,
-            self._addresses[peer],
-            partial(Dialler, self._token, *names),
-            partial(self._on_dialled, link),
+        keeper = self._new_keeper(peer)
+        keeper.dial()
+        return keeper.link
+
+    def _on_proved(self, raw: socket.socket, handshake: Acceptor) -> None:
+        greeting, source = handshake.greeting, handshake.source
+        keeper = self._find(greeting)
+        if handshake.purpose == SENTINEL and keeper is not None:
+            welcome(raw, handshake.welcome())
+            keeper.sentinel.adopt(Opened(raw, handshake))
+        elif keeper is not None:
+            keeper.take_call(raw, handshake)
+        elif greeting.partner != NAMELESS or source in self._dropped:
+            is_ours = greeting.partner == NAMELESS or greeting.partner.startswith(self._incarnation)
+            welcome(raw, handshake.welcome(Greeting(answer=GIVEN_UP if is_ours else STRANGER)))
+            raw.close()
+        elif sockets.is_readable(raw):
+            sockets.abort(raw)  # its dialler has dropped it
+        else:
+            self._take_first_call(raw, handshake)
+
+    def _find(self, greeting: Greeting) -> Keeper | None:
+        if greeting.name == NAMELESS:
+            return None
+        if greeting.partner != NAMELESS:
+            keeper = self._unended.get(greeting.partner)
+            return keeper if keeper and keeper.partner in (NAMELESS, greeting.name) else None
+        # The caller may have missed a welcome.
+        return next(
+            (each for each in self._unended.values() if each.partner == greeting.name), None
         )
-        return link
 
-    def _on_dialled(self, link: Link, outcome: socket.socket | str) -> None:
-        del self._dials[link]
-        if not isinstance(outcome, str):
-            self._drop_rivals(link)
-            link.open(outcome)
-        elif link in self._spares:
-            self._welcome(link, *self._spares.pop(link))
-        else:
-            link.end(outcome)
-
-    def _on_proved(self, connection: socket.socket, handshake: Acceptor) -> None:
+    def _take_first_call(self, raw: socket.socket, handshake: Acceptor) -> None:
         peer = handshake.source if handshake.source >= 0 else next(self._guest_numbers)
-        link = self._links.get(peer)
-        if link is None or link.said_goodbye:
-            self._welcome(self._new_link(peer), connection, handshake)
-        elif link.is_open:
-            connection.close()  # it lost a race, and its dialler has dropped it
-        elif peer < self._number:
-            self._welcome(link, connection, handshake)
+        keeper = self._keepers.get(peer)
+        if handshake.greeting.received:
+            return sockets.abort(raw)
+        if keeper is None or keeper.link.said_goodbye:
+            keeper = self._new_keeper(peer)
+            keeper.link.is_brief = handshake.purpose != LINK
+            keeper.welcome(raw, handshake)
+        elif keeper.partner == NAMELESS:
+            keeper.take_call(raw, handshake)
         else:
-            if link in self._spares:
-                self._spares[link][0].close()
-            self._spares[link] = connection, handshake
+            sockets.abort(raw)  # it will call again, when its earlier link has ended here too
 
-    def _welcome(self, link: Link, connection: socket.socket, handshake: Acceptor) -> None:
-        self._drop_rivals(link)
-        with suppress(OSError):  # reading will tell
-            connection.send(handshake.welcome(), sockets.SEND_FLAGS)
-        link.open(connection)
+    # What keepers call.
+
+    def connect(
+        self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
+    ) -> Attempt | None:
+        return None if address is None else make(peer, None, on_done)
+
+    def opened(self, keeper: Keeper, opened: Opened) -> None:
         if self._closing:
-            link.disconnect()
+            keeper.link.disconnect()
 
-    def _drop_rivals(self, link: Link) -> None:
-        if link in self._dials:
-            self._dials.pop(link).cancel()
-        if link in self._spares:
-            self._spares.pop(link)[0].close()
-
-    def _on_end(self, link: Link, reason: str | None) -> None:
-        self._drop_rivals(link)
-        self._unended.discard(link)
-        if self._links.get(link.peer) is link:
-            del self._links[link.peer]
-            self._addresses.pop(link.peer, None)
-        if link.closing:
+    def ended(self, keeper: Keeper, reason: str | None) -> None:
+        del self._unended[keeper.name]
+        if self._keepers.get(keeper.peer) is keeper:
+            self._unseat(keeper)
+            self._addresses.pop(keeper.peer, None)
+        if keeper.link.closing:
             return
         if reason is None:
-            self._receiver.on_goodbye(link.peer)
+            self._receiver.on_goodbye(keeper.peer)
         else:
-            self._receiver.on_lost(link.peer, reason)
+            self._receiver.on_lost(keeper.peer, reason)
 
 
 async def _host_toward(contact: Address) -> str:

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from phoenix import limits
 from phoenix.runtime.spill import FRAME_OVERHEAD_BYTES, FrameQueue
+from phoenix.runtime.tcp.ledger import Ledger
 from phoenix.wire import framing
 from phoenix.wire.frame import BULK, CONTROL, DATA, Frame, Lane, size_bytes
 from phoenix.wire.framing import Chunk, Piece
@@ -30,6 +31,7 @@ class QueuedParcel:
         if not self.written:
             self.chunks = deque(map(_owned, self.chunks))
             self._outbox.batch = _owned(self._outbox.batch)
+            self._outbox.ledger.own()
 
 
 def _owned(pieces: list[Piece]) -> list[Piece]:
@@ -90,12 +92,17 @@ class _LaneQueue:
 
 
 class Outbox:
-    """Call `refill`, write a prefix of `batch`, and say how much with `advance`."""
+    """Call `refill`, write a prefix of `batch`, and say how much with `advance`.
+
+    Bytes enter the ledger as they enter the batch, so the batch is always the ledger's tail.
+    """
 
     def __init__(self) -> None:
         self.batch: list[Piece] = []  # whole chunks, or the rest of them: nothing may cut in
         self.streams: deque[Iterator[Frame]] = deque()
         self.owes_notice = False  # an awaited parcel is written
+        self.ledger = Ledger()
+        self.receipt = b""  # goes ahead of all else, even when the ledger is full
         self._batch_bytes = 0
         self._finishing: list[QueuedParcel] = []  # written when the batch is
         self._lanes = [_LaneQueue(self, lane) for lane in (CONTROL, DATA, BULK)]
@@ -108,26 +115,41 @@ class Outbox:
         """Queue the rest of a chunk that stands alone. The outbox must be empty."""
         parcel = QueuedParcel(self)
         self.batch, self._batch_bytes, self._finishing = chunk, sum(map(len, chunk)), [parcel]
+        self.ledger.lend(chunk, self._batch_bytes)
         self.advance(written_bytes)
         return parcel
+
+    def rewind(self, received_bytes: int) -> None:
+        """Go on, on a new connection, from what the other end has."""
+        self.ledger.acknowledge(received_bytes)
+        self.batch = self.ledger.unacknowledged()
+        self._batch_bytes = self.ledger.sent - received_bytes
+        self.advance(0)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.batch or self.streams or any(lane.parcels for lane in self._lanes))
 
     def refill(self) -> bool:
         """Whether there is anything to write. Raises what a stream or the disk raises."""
         if not self.batch:
+            if self.receipt:
+                self._add([self.receipt])
+                self.receipt = b""
             while self._batch_bytes < _BATCH_BYTES and len(self.batch) < framing.CHUNK_PIECES:
-                queue = self._next_queue()
+                queue = self._next_queue() if self.ledger.has_room else None
                 if queue is None:
                     break
-                chunk = queue.take(self._finishing)
-                self.batch += chunk
-                self._batch_bytes += sum(map(len, chunk))
+                self._add(queue.take(self._finishing))
         return bool(self.batch)
 
     def advance(self, count: int) -> None:
         self._batch_bytes -= count
         if not self._batch_bytes:
             self.batch = []
-            self._finish(self._finishing)
+            if self._finishing:
+                self.ledger.own()
+                self._finish(self._finishing)
             return
         whole = 0
         while count >= len(self.batch[whole]):
@@ -138,10 +160,17 @@ class Outbox:
     def clear(self) -> None:
         """Drop everything. Its parcels count as written."""
         self.batch, self._batch_bytes = [], 0
+        self.ledger.acknowledge(self.ledger.sent)
         self.streams.clear()
         self._finish(self._finishing)
         for queue in self._lanes:
             self._finish(queue.clear())
+
+    def _add(self, chunk: Chunk) -> None:
+        length = sum(map(len, chunk))
+        self.batch += chunk
+        self._batch_bytes += length
+        self.ledger.lend(chunk, length)
 
     def _finish(self, parcels: list[QueuedParcel]) -> None:
         for parcel in parcels:

@@ -1,17 +1,77 @@
 """Which sockets are ready, behind one descriptor that trio or a thread can wait on."""
 
+import heapq
 import select
 import selectors
 import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Final, TypeAlias
+from threading import Condition, Thread
+from time import monotonic
+from typing import Final, Protocol, TypeAlias
 
 # As in epoll. A handler also gets other bits, for errors, and must bear being called for nothing.
 READABLE: Final = 1
 WRITABLE: Final = 4
 Handler: TypeAlias = Callable[[int], None]
+
+
+class Pollable(Protocol):
+    def fileno(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Alarm:
+    def __init__(self, due_s: float, errand: Callable[[], None]) -> None:
+        self.due_s = due_s
+        self._errand: Callable[[], None] | None = errand
+
+    def __lt__(self, other: "Alarm") -> bool:
+        return self.due_s < other.due_s
+
+    def __call__(self) -> None:
+        if self._errand is not None:
+            self._errand()
+
+    def cancel(self) -> None:
+        self._errand = None
+
+
+class _Clock:
+    """A thread, started on first use, that hands over each alarm when it is due."""
+
+    def __init__(self, on_due: Callable[[Alarm], None]) -> None:
+        self._on_due = on_due
+        self._alarms: list[Alarm] = []
+        self._changed = Condition()
+        self._thread: Thread | None = None
+        self._is_stopped = False
+
+    def add(self, alarm: Alarm) -> None:
+        with self._changed:
+            heapq.heappush(self._alarms, alarm)
+            if self._thread is None:
+                self._thread = Thread(target=self._run, name="phoenix clock", daemon=True)
+                self._thread.start()
+            elif self._alarms[0] is alarm:
+                self._changed.notify()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopped = True
+            self._changed.notify()
+
+    def _run(self) -> None:
+        with self._changed:
+            while not self._is_stopped:
+                if self._alarms and self._alarms[0].due_s <= monotonic():
+                    self._on_due(heapq.heappop(self._alarms))
+                else:
+                    self._changed.wait(
+                        self._alarms[0].due_s - monotonic() if self._alarms else None
+                    )
 
 
 class PortableEpoll:
@@ -46,12 +106,13 @@ class Poller:
         # Reads the link on which the next small frame is likeliest, and says whether bytes came.
         self.hunch: Callable[[], bool] | None = None
         self._errands: deque[Callable[[], None]] = deque()
+        self._clock = _Clock(self.call_soon)
         self._bell, self._bell_push = socket.socketpair()
         self._bell.setblocking(False)
         self._bell_push.setblocking(False)
         self.watch(self._bell, READABLE, self._run_errands)
 
-    def watch(self, sock: socket.socket, mask: int, handler: Handler) -> None:
+    def watch(self, sock: Pollable, mask: int, handler: Handler) -> None:
         fd = sock.fileno()
         if fd in self.handlers:
             self._epoll.modify(fd, mask)
@@ -59,11 +120,11 @@ class Poller:
             self._epoll.register(fd, mask)
         self.handlers[fd] = handler
 
-    def unwatch(self, sock: socket.socket) -> None:
+    def unwatch(self, sock: Pollable) -> None:
         if self.handlers.pop(sock.fileno(), None):
             self._epoll.unregister(sock.fileno())
 
-    def discard(self, sock: socket.socket) -> None:
+    def discard(self, sock: Pollable) -> None:
         self.unwatch(sock)
         sock.close()
 
@@ -72,11 +133,21 @@ class Poller:
         self._errands.append(errand)
         self.ring()
 
+    def call_later(self, delay_s: float, errand: Callable[[], None]) -> Alarm:
+        """Have the first poll after `delay_s` run `errand`, unless it is cancelled by then."""
+        alarm = Alarm(monotonic() + delay_s, errand)
+        if delay_s > 0:
+            self._clock.add(alarm)
+        else:
+            self.call_soon(alarm)
+        return alarm
+
     def ring(self) -> None:
         with suppress(OSError):  # rung enough already, or closed
             self._bell_push.send(b"\0")
 
     def close(self) -> None:
+        self._clock.stop()
         self._bell_push.close()
         self._bell.close()
         self._epoll.close()

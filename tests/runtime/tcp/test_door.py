@@ -61,8 +61,8 @@ async def test_nonsense_after_the_handshake_costs_only_that_connection():
 async def test_a_server_that_always_hangs_up_is_given_up_on():
     async with ends(1) as (a,):
         with socket.create_server(("127.0.0.1", 0)) as rude:
-            a.call("introduce", 1, rude.getsockname())
-            a.send(1, note("hello"))
+            a.call("introduce", -1, rude.getsockname())
+            a.send(-1, note("hello"))
             for _ in range(limits.DIAL_ATTEMPTS):
                 rude.accept()[0].close()
             assert "hangs up during the handshake" in a.hear()[2]

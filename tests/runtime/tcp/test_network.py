@@ -84,9 +84,12 @@ async def test_a_waiting_call_is_taken_when_the_lower_peers_own_dial_fails():
         with socket.create_server(("127.0.0.1", 0)) as silent:
             low.call("introduce", 1, silent.getsockname())
             low.send(1, note("from low"))
-            high.send(0, note("from high"))
-            while not low.network._spares:
-                await trio.lowlevel.checkpoint()
+            with silent.accept()[0] as call:
+                call.recv(1)
+                high.send(0, note("from high"))
+                while not low.network._keepers[1].spare:
+                    await trio.lowlevel.checkpoint()
+                silent.close()
         assert high.hear() == ("frame", 0, note("from low"))
         assert low.hear() == ("frame", 1, note("from high"))
 

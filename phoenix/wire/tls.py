@@ -1,0 +1,97 @@
+"""TLS 1.3 between holders of one token, over bytes in memory.
+
+Every holder derives the same key and self-signed certificate, presents it, and trusts no other.
+"""
+
+import datetime
+import os
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Final
+
+_IGNORE_DATES: Final = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` does not name
+
+
+class Cipher:
+    """Records go into `incoming` and come out of `outgoing`; `session` has the plain side."""
+
+    def __init__(self, key: bytes, *, accepting: bool) -> None:
+        self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self.session = _context(key, accepting).wrap_bio(self.incoming, self.outgoing, accepting)
+        self.is_ready = False
+
+    def shake(self, record: bytes) -> bytes:
+        """Take a record of the handshake, or a later one and give its content. Raises OSError."""
+        self.incoming.write(record)
+        try:
+            if self.is_ready:
+                return self.session.read(len(record))
+            self.session.do_handshake()
+            self.is_ready = True
+        except ssl.SSLWantReadError:
+            pass
+        return b""
+
+    def seal(self, data: bytes) -> bytes:
+        """All records that wait to be sent, ending with those of `data`."""
+        if data:
+            self.session.write(data)
+        return self.outgoing.read()
+
+
+@lru_cache(maxsize=8)
+def _context(key: bytes, accepting: bool) -> ssl.SSLContext:
+    certificate, private_key = _identity(key)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if accepting else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_flags |= _IGNORE_DATES
+    if accepting:
+        context.num_tickets = 0
+    context.load_verify_locations(cadata=certificate.decode())
+    with _as_path(certificate) as certificate_path, _as_path(private_key) as key_path:
+        context.load_cert_chain(certificate_path, key_path)
+    return context
+
+
+def _identity(key: bytes) -> tuple[bytes, bytes]:
+    """The certificate and its private key, in PEM."""
+    # These take a tenth of a second, which a job on one machine need not pay.
+    from cryptography import x509
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.hashes import SHA256
+    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    seed = HKDF(SHA256(), 32, salt=None, info=b"phoenix tls key 1").derive(key)
+    private_key = Ed25519PrivateKey.from_private_bytes(seed)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "phoenix")])
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(private_key.public_key())
+        .serial_number(1)
+        .not_valid_before(datetime.datetime(1970, 1, 1))
+        .not_valid_after(datetime.datetime(9999, 12, 31))
+        .sign(private_key, None)
+    )
+    return (
+        certificate.public_bytes(Encoding.PEM),
+        private_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
+    )
+
+
+@contextmanager
+def _as_path(content: bytes) -> Iterator[str]:
+    """`ssl` loads keys only from paths. A pipe has one, and touches no disk."""
+    reading, writing = os.pipe()
+    try:
+        with open(writing, "wb") as pipe:
+            pipe.write(content)
+        yield f"/dev/fd/{reading}"
+    finally:
+        os.close(reading)
