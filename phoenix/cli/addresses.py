@@ -106,6 +106,20 @@ def outward_host() -> str:
     raise UsageError("cannot tell by which address others reach this machine; give --advertise")
 
 
+def host_toward(other: str) -> str:
+    """How a machine at the numeric address `other` would reach this one, if any can."""
+    with contextlib.suppress(OSError, ValueError):
+        family, *_, endpoint = socket.getaddrinfo(other, 1, flags=socket.AI_NUMERICHOST)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as handle:
+            handle.connect(endpoint)  # this only consults the routes, and sends nothing
+            if not is_loopback(own := handle.getsockname()[:2]):
+                return str(own[0])
+    try:
+        return outward_host()
+    except UsageError:
+        return LOOPBACK[0]
+
+
 def _endpoints(address: Address) -> list[tuple[socket.AddressFamily, tuple[object, ...]]]:
     try:
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)

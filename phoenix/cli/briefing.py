@@ -8,8 +8,6 @@ from phoenix.cli.contact import Contact
 from phoenix.cli.options import Options
 from phoenix.cli.script import Script
 
-_ADDRESSES = ("listen", "advertise", "metrics")
-
 
 @dataclass(frozen=True)
 class Briefing:
@@ -17,27 +15,29 @@ class Briefing:
     script: Script
     contact: Contact  # for a founder, its addresses are those of all the founders, by id
     launcher: str
-    launcher_pid: int
-    index: int  # among this launcher's peers
-    listener_fd: int | None  # None for a joiner
+    index: int  # among this launcher's peers on this host
+    number: int | None  # a founder's id; None for a joiner
+    launcher_pid: int = 0  # of the peer's parent
+    listener_fd: int | None = None
 
     def encode(self) -> bytes:
         text = json.dumps(asdict(self), default=lambda source: source.decode("latin-1"))
         return text.encode() + b"\n"
 
 
-def decode_briefing(line: bytes) -> Briefing:
+def decode_briefing(line: bytes | str) -> Briefing:
     fields = json.loads(line)
-    options, script = Options(**fields.pop("options")), fields.pop("script")
+    options, script = decode_options(fields.pop("options")), fields.pop("script")
     contact = Contact(**fields.pop("contact"))
     script.update(arguments=tuple(script["arguments"]), source=script["source"].encode("latin-1"))
     return Briefing(
-        replace(options, **{name: _address(getattr(options, name)) for name in _ADDRESSES}),
+        options,
         Script(**script),
         replace(contact, addresses=[(host, port) for host, port in contact.addresses]),
         **fields,
     )
 
 
-def _address(pair: Any) -> Any:
-    return (pair[0], pair[1]) if pair else None
+def decode_options(fields: dict[str, Any]) -> Options:
+    names = "listen", "advertise", "metrics", "discover"
+    return Options(**fields | {name: fields[name] and tuple(fields[name]) for name in names})

@@ -11,11 +11,12 @@ import fcntl
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, replace
 
+from phoenix import limits
 from phoenix.cli.addresses import accepting, parse_address
-from phoenix.errors import UsageError
+from phoenix.errors import PhoenixError, UsageError
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import Address
 
@@ -24,6 +25,10 @@ RUNNING = "running"
 FINISHED = "finished"
 FAILED = "failed"
 STOPPED = "stopped"
+
+
+class JobOver(Exception):
+    """There is nothing left to join, which is nobody's fault."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,13 @@ class JobFile:
 
     def __init__(self, path: str) -> None:
         self.path = os.path.realpath(path)
-        folder, name = os.path.split(self.path)
-        self._lock_path = os.path.join(folder, f".{name}.lock")
+        self._lock_path = self.beside("lock")
         self._lock_fd: int | None = None
+
+    def beside(self, ending: str) -> str:
+        """The path of a hidden companion."""
+        folder, name = os.path.split(self.path)
+        return os.path.join(folder, f".{name}.{ending}")
 
     def read(self) -> Listing | None:
         """None if the file is missing or empty. Refuses other files, lest they be overwritten."""
@@ -74,11 +83,15 @@ class JobFile:
     def write(self, listing: Listing) -> None:
         fields = {"format": FORMAT, **asdict(listing)}
         fields["addresses"] = [show_address(address) for address in listing.addresses]
+        self.replace(self.path, json.dumps(fields, indent=2) + "\n")
+
+    def replace(self, path: str, text: str) -> None:
+        """Write this file or a companion, all at once and for this user alone."""
         draft = f"{self._lock_path}.{os.urandom(4).hex()}"
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-                file.write(json.dumps(fields, indent=2) + "\n")
-            os.replace(draft, self.path)
+                file.write(text)
+            os.replace(draft, path)
         except BaseException:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
@@ -97,10 +110,14 @@ class JobFile:
         fcntl.lockf(self._lock(), fcntl.LOCK_UN, 1, job_id)
         return False
 
-    def is_live(self, listing: Listing) -> bool:
-        """Call it locked. The addresses count too, as members need not know of this file."""
+    def is_live(self, listing: Listing, taken: Collection[Address] = ()) -> bool:
+        """Call it locked. The addresses count too, as members need not know of this file.
+
+        Those in `taken` are known to have passed to other processes.
+        """
+        addresses = [address for address in listing.addresses if address not in taken]
         return listing.state == RUNNING and (
-            self.is_attended(listing.id) or accepting(listing.addresses) is not None
+            self.is_attended(listing.id) or _has_peer(addresses, listing.token)
         )
 
     def note_members(self, job_id: int, serial: int, addresses: list[Address]) -> None:
@@ -112,6 +129,13 @@ class JobFile:
         with self.locked():
             if listing := self._running(job_id):
                 self.write(replace(listing, state=state, token="", addresses=[]))
+
+    def note_desertion(self, job_id: int) -> None:
+        """This launcher's peers are gone, and did not see the end. Were they the last?"""
+        self.close()
+        with self.locked():
+            if (listing := self._running(job_id)) and not self.is_live(listing):
+                self.write(replace(listing, state=FAILED, token="", addresses=[]))
 
     def close(self) -> None:
         if self._lock_fd is not None:
@@ -147,6 +171,22 @@ class JobFile:
         if kinds != (int, int, str) or not 0 < listing.id < 1 << 31:
             raise ValueError
         return listing
+
+
+def _has_peer(addresses: list[Address], token: str) -> bool:
+    """Another job may have taken over the ports of one that was killed."""
+    while address := accepting(addresses):
+        from phoenix.runtime import client  # founders start sooner without it
+
+        try:
+            client.fetch_program(address, token, limits.PROBE_SECONDS)
+        except TimeoutError:
+            return True  # a peer that holds the GIL
+        except (OSError, PhoenixError):
+            addresses = [other for other in addresses if other != address]
+        else:
+            return True
+    return False
 
 
 def new_job_id() -> int:

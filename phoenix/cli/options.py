@@ -3,12 +3,15 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from phoenix.cli.addresses import LAST_PORT, LOOPBACK, is_wildcard, parse_address
 from phoenix.cli.cores import usable_cores
+from phoenix.cli.hosts import parse_hosts, place, read_hostfile
+from phoenix.cli.slurm import current_task, was_requeued
 from phoenix.runtime.launch import Launch
 from phoenix.wire.frame import Address
 
@@ -39,6 +42,14 @@ class Options:
     trace: str | None = None
     metrics: Address | None = None
     verbose: int = 0
+    places: list[str] = field(default_factory=list)  # each peer's host, if not this one
+    export: dict[str, str] = field(default_factory=dict)
+    ssh: list[str] = field(default_factory=lambda: ["ssh"])
+    remote_python: str | None = None
+    remote_dir: str | None = None
+    discover: Address | None = None
+    bind_to: str = "none"
+    report_bindings: bool = False
 
 
 def _count(text: str) -> int:
@@ -80,6 +91,37 @@ def _local_address(text: str) -> Address:
     if not re.search(r"(^|:)[^:\]]*\d$", text) or (":" not in text and not text.isdecimal()):
         raise ValueError(f"{text!r} is not PORT or HOST:PORT")
     return parse_address(text if text.rpartition(":")[0] else f"{LOOPBACK[0]}:{text.lstrip(':')}")
+
+
+def _service(text: str) -> Address:
+    address = parse_address(text)
+    if is_wildcard(address) or not address[1]:
+        raise ValueError(f"{text!r} is not NAME:PORT")
+    return address
+
+
+def _command(text: str) -> list[str]:
+    return shlex.split(_name(text.strip()))
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not {' or '.join(choices)}")
+        return text
+
+    return parse
+
+
+def _exports(words: list[str], environment: Mapping[str, str]) -> dict[str, str]:
+    exports = {}
+    for name, equals, value in (word.partition("=") for word in words):
+        if not name.isidentifier():
+            raise ValueError(f"{name!r} is not the name of a variable")
+        if not equals and name not in environment:
+            raise ValueError(f"{name} is not set here; set it, or write {name}=VALUE")
+        exports[name] = value if equals else environment[name]
+    return exports
 
 
 @dataclass(frozen=True)
@@ -145,7 +187,24 @@ _FLAGS = (
     _Flag("trace", "FILE", _name, "write a timeline that Perfetto opens"),
     _Flag("metrics", "[HOST:]PORT", _local_address, "serve Prometheus metrics (on loopback)"),
     _Flag("verbose", None, _level, "log joins, leaves and recoveries; twice for more", "-v"),
+    _Flag("hosts", "HOST:N,...", parse_hosts, "start N peers on each HOST over ssh, and none here"),
+    _Flag("hostfile", "FILE", read_hostfile, "the same, from lines of HOST:N or HOST slots=N"),
+    _Flag("map_by", "block|cyclic", _one_of("block", "cyclic"), "fill each host, or take turns"),
+    _Flag("export", "VAR[=VALUE]", str, "give the peers this variable; may be repeated", "-x"),
+    _Flag("ssh", "COMMAND", _command, "how to reach a host, with any options (ssh)"),
+    _Flag("remote_python", "PATH", _name, "the hosts' Python (default: as here, or else python3)"),
+    _Flag("remote_dir", "DIR", _name, "where peers run on the hosts (default: as here, or home)"),
+    _Flag(
+        "discover",
+        "NAME:PORT",
+        _service,
+        "form one job with the launchers at all of NAME's addresses, which share PHOENIX_TOKEN",
+    ),
+    _Flag("bind_to", "core|none", _one_of("core", "none"), "bind each peer to one core (none)"),
+    _Flag("report_bindings", None, _switch, "say on which cores each peer may run"),
 )
+# A flag in one of these groups overrides the variables of all the others.
+_RIVALS = (("join", "job_file", "discover"), ("hosts", "hostfile"))
 
 _DESCRIPTION = """\
 Run a Python program on peers that can join and leave while it runs.
@@ -153,6 +212,8 @@ Run a Python program on peers that can join and leave while it runs.
   phoenix-run -n 4 program.py                     four peers on this machine
   phoenix-run --job-file job.json program.py      a job that others can join
   phoenix-run --join job.json                     lend it one more peer
+  phoenix-run --hosts a:2,b:4 program.py          six peers on two hosts, over ssh
+  srun phoenix-run --job-file j.json program.py   a peer for each of Slurm's tasks
 """
 
 _EPILOG = """\
@@ -176,21 +237,52 @@ def parse_options(argv: Sequence[str], environment: Mapping[str, str]) -> Option
     given = vars(parser.parse_args(argv))
     command = given.pop("command")
     values: dict[str, Any] = {"command": command[1:] if command[:1] == ["--"] else command}
-    names_job = given["join"] is not None or given["job_file"] is not None
+    beaten = {
+        name for names in _RIVALS if any(given[n] is not None for n in names) for name in names
+    }
     for flag in _FLAGS:
         text, origin = given[flag.name], flag.spelling
-        if text is None and not (names_job and flag.name in ("join", "job_file")):
+        if text is None and flag.name not in beaten:
             text, origin = environment.get(flag.variable) or None, flag.variable
         if text is not None:
             try:
-                values[flag.name] = flag.parse(str(text))
+                if flag.name == "export":
+                    words = text.split(",") if isinstance(text, str) else text
+                    values[flag.name] = _exports(words, environment)
+                else:
+                    values[flag.name] = flag.parse(str(text))
             except ValueError as error:
                 parser.error(f"{origin}: {error}")
-    values.setdefault("peers", 1 if "join" in values else usable_cores())
+    for names in _RIVALS:
+        if len(rivals := [f.spelling for f in _FLAGS if f.name in values.keys() & names]) > 1:
+            parser.error(f"give {rivals[0]} or {rivals[1]}, not both")
+    try:
+        _place_peers(values, given, environment)
+    except ValueError as error:
+        parser.error(str(error))
+    if "checkpoint_dir" in values and was_requeued(environment):
+        values.setdefault("resume", True)
     options = Options(**values)
     if conflict := _conflict(options) or _recovery_conflict(options):
         parser.error(conflict)
     return options
+
+
+def _place_peers(
+    values: dict[str, Any], given: dict[str, Any], environment: Mapping[str, str]
+) -> None:
+    entries = values.pop("hosts", None) or values.pop("hostfile", None)
+    is_cyclic = values.pop("map_by", None) == "cyclic"
+    if entries:
+        values["places"] = place(entries, values.get("peers"), is_cyclic)
+        values["peers"] = len(values["places"])
+        return
+    for flag in _FLAGS:
+        if flag.name in ("map_by", "ssh", "remote_python", "remote_dir") and given[flag.name]:
+            raise ValueError(f"{flag.spelling} needs --hosts or --hostfile")
+    is_one_of_many = "job_file" in values and current_task(environment)
+    is_single = is_one_of_many or "join" in values or "discover" in values
+    values.setdefault("peers", 1 if is_single else usable_cores())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -208,28 +300,52 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PROGRAM [ARGS...]",
         help="a Python file and its arguments; a joiner that omits them gets the job's",
     )
-    for flag in _FLAGS:
+    add_flags(parser, [flag.name for flag in _FLAGS])
+    return parser
+
+
+def add_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    for flag in (flag for flag in _FLAGS if flag.name in names):
         spellings = [flag.short, flag.spelling] if flag.short else [flag.spelling]
         text = f"{flag.help} [{flag.variable}]"
         if flag.metavar:
-            parser.add_argument(*spellings, metavar=flag.metavar, help=text)
+            action = "append" if flag.name == "export" else "store"
+            parser.add_argument(*spellings, action=action, metavar=flag.metavar, help=text)
         elif flag.parse is _level:
             parser.add_argument(*spellings, action="count", help=text)
         else:
             parser.add_argument(*spellings, action="store_const", const="1", help=text)
-    return parser
+
+
+def flags_given(arguments: argparse.Namespace, names: Collection[str]) -> list[str]:
+    """The words that gave `arguments` to a parser with those flags."""
+    words = []
+    for flag in (flag for flag in _FLAGS if flag.name in names):
+        if (given := getattr(arguments, flag.name)) is None:
+            continue
+        if flag.metavar:
+            texts = given if isinstance(given, list) else [given]
+            words += [f"{flag.spelling}={text}" for text in texts]
+        else:
+            words += [flag.spelling] * int(given)
+    return words
 
 
 def _conflict(options: Options) -> str | None:
-    if options.join and options.job_file:
-        return "give --join or --job-file, not both"
+    if options.discover and options.places:
+        return "--discover starts peers on this machine; leave out --hosts and --hostfile"
+    if options.advertise and len(set(options.places)) > 1:
+        return "--advertise names one host, and these peers run on several"
+    first_port = options.listen[1] if options.listen else 0
+    if options.discover and first_port and 0 <= options.discover[1] - first_port < options.peers:
+        return "--discover needs a port of its own; give --listen another"
     if not options.command and not options.join:
         return "give a PROGRAM to run, or a job to --join"
     if options.advertise and is_wildcard(options.advertise):
         return "--advertise needs a host that others can dial"
     if options.advertise and not options.listen:
         return "--advertise needs --listen, to say where the peers accept connections"
-    can_grow = options.join or options.job_file or options.listen
+    can_grow = options.join or options.job_file or options.listen or options.discover
     if options.min_peers > options.peers and not can_grow:
         return "--min-peers would wait for ever; let others join with --job-file or --listen"
     for address in filter(None, (options.listen, options.advertise)):

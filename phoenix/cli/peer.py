@@ -5,7 +5,6 @@ that ends the program, so that the launcher can show it once for all its peers.
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -20,13 +19,12 @@ from typing import Any
 from phoenix.cli.addresses import nth_address
 from phoenix.cli.briefing import Briefing, decode_briefing
 from phoenix.cli.child import LEAVE_SIGNALS, SIGNALS
+from phoenix.cli.tether import die_with_parent
 from phoenix.mpi.hosting import hosted
 from phoenix.observe import observer_for
 from phoenix.protocol.roster import Member
 from phoenix.runtime.launch import Launch
 from phoenix.runtime.process import attach
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _Reporter:
@@ -93,16 +91,16 @@ def _launch(briefing: Briefing, report: _Reporter) -> Launch:
         metrics=options.metrics,
         verbosity=options.verbose,
     )
-    if briefing.listener_fd is None:
+    if briefing.listener_fd is None or briefing.number is None:
         launch.contacts = briefing.contact.live_addresses
         launch.listen = options.listen and nth_address(options.listen, index)
         launch.advertise = options.advertise and nth_address(options.advertise, index)
         return launch
     os.set_inheritable(briefing.listener_fd, False)
-    launch.listener_fd, launch.number = briefing.listener_fd, index
+    launch.listener_fd, launch.number = briefing.listener_fd, briefing.number
     host = socket.gethostname()
     for number, address in enumerate(briefing.contact.addresses):
-        pid = os.getpid() if number == index else 0
+        pid = os.getpid() if number == briefing.number else 0
         launch.founders.append(Member(number, address, host, pid, launch.launcher, launch.weight))
     return launch
 
@@ -139,9 +137,7 @@ def _die_with_launcher(launcher_pid: int, channel: socket.socket) -> None:
             channel.recv(1)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if sys.platform == "linux":  # unlike a thread, this works while the program holds the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    else:
+    if not die_with_parent():
         threading.Thread(target=watch, daemon=True).start()
     if os.getppid() != launcher_pid:
         os._exit(1)

@@ -1,27 +1,32 @@
 """Deciding whether a launcher starts a job or joins one, and getting ready to."""
 
 import contextlib
+import math
 import os
 import shlex
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
 from phoenix.cli import addresses as net
+from phoenix.cli import tether
 from phoenix.cli.contact import Contact, as_address, ask_any, contact_of, token_for
-from phoenix.cli.jobfile import FINISHED, RUNNING, JobFile, Listing, new_job_id
+from phoenix.cli.crew import Crew
+from phoenix.cli.jobfile import FINISHED, RUNNING, JobFile, JobOver, Listing, new_job_id
+from phoenix.cli.muster import muster
 from phoenix.cli.options import Options
 from phoenix.cli.script import Script, read_script
+from phoenix.cli.slurm import Task, current_task
 from phoenix.errors import JoinError, UsageError
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import Address
 
+if TYPE_CHECKING:
+    from phoenix.cli.discovery import Beacon
+
 _POLL_SECONDS = 0.05
-
-
-class JobOver(Exception):
-    """There is nothing left to join, which is nobody's fault."""
 
 
 @dataclass
@@ -29,70 +34,90 @@ class Plan:
     script: Script
     listing: Listing
     file: JobFile | None = None
-    listeners: list[socket.socket] = field(default_factory=list)  # if the job starts here
+    first_id: int | None = None  # of this launcher's peers, if they are among the founders
+    beacon: "Beacon | None" = None
 
     @property
     def contact(self) -> Contact:
         return contact_of(self.listing, self.file.path if self.file else None)
 
 
-def make_plan(options: Options, say: Callable[[str], None]) -> Plan:
+def make_plan(options: Options, crew: Crew, say: Callable[[str], None]) -> Plan:
     if options.join:
         return _join(options.join, options, say)
     script = read_script(options.command)
+    task = current_task(os.environ)
     if options.job_file:
-        plan = _found_or_join(JobFile(options.job_file), script, options, say)
+        plan = _found_or_join(JobFile(options.job_file), script, options, crew, task, say)
+    elif options.discover:
+        plan = _discover(options.discover, script, options, crew, say)
     else:
-        plan = _found(script, options)
-    if plan.listeners and options.min_peers > options.peers:
+        if task and task.count > 1 and task.number == 0:
+            say(f"each of the {task.count} tasks runs a job of its own; --job-file makes them one")
+        plan = Plan(script, _new_listing(script, _new_token(), crew.listen()), first_id=0)
+    if plan.first_id == 0 and options.min_peers > len(plan.listing.addresses):
         say(f"the job starts once it has {options.min_peers} peers")
     return plan
 
 
 def _found_or_join(
-    file: JobFile, script: Script, options: Options, say: Callable[[str], None]
+    file: JobFile,
+    script: Script,
+    options: Options,
+    crew: Crew,
+    task: Task | None,
+    say: Callable[[str], None],
 ) -> Plan:
+    def decide(bound: list[Address] | None = None) -> dict[str, Any] | str:
+        """A new job's listing, or else the state of the old one. The file is locked."""
+        old = file.read()
+        if old and file.is_live(old, bound or ()):
+            return RUNNING
+        if old and options.no_rerun and (old.state, old.digest) == (FINISHED, script.digest):
+            return FINISHED
+        new = _new_listing(script, _new_token(), bound or crew.listen())
+        file.attend(new.id)
+        file.write(new)
+        return asdict(new)
+
     file.read()  # refuses a wrong path before a lock file is put beside it
     try:
-        with file.locked():
-            plan = _found_unless_live(file, script, options)
+        if task:
+            own = crew.listen(net.host_toward(task.origin))
+            decision, first_id = muster(file, task, script.digest, own, decide, say)
+        else:
+            with file.locked():
+                decision, first_id = decide(), 0
     except OSError as error:
         raise UsageError(f"cannot write the job file {file.path}: {error.strerror}") from None
-    return plan or Plan(script, _await_file(file, say), file)
-
-
-def _found_unless_live(file: JobFile, script: Script, options: Options) -> Plan | None:
-    listing = file.read()
-    if listing and file.is_live(listing):
-        return None
-    if (
-        listing
-        and options.no_rerun
-        and (listing.state, listing.digest) == (FINISHED, script.digest)
-    ):
+    if decision == FINISHED:
         raise JobOver(
             f"the job in {file.path} has already finished; remove that file to run it again"
         )
-    plan = _found(script, options)
-    file.attend(plan.listing.id)
-    file.write(plan.listing)
-    return replace(plan, file=file)
+    if decision == RUNNING:
+        crew.stop_listening()
+        return Plan(script, _await_file(file, say), file)
+    addresses = [(host, port) for host, port in decision["addresses"]]
+    return Plan(script, Listing(**decision | {"addresses": addresses}), file, first_id)
 
 
-def _found(script: Script, options: Options) -> Plan:
-    """Bind every founder's port here, so that all know each other from the start."""
-    listen = options.listen or net.LOOPBACK
-    listeners = [net.open_listener(net.nth_address(listen, i)) for i in range(options.peers)]
-    if options.advertise:
-        host, port = options.advertise
-    else:
-        host, port = net.outward_host() if net.is_wildcard(listen) else listen[0], 0
-    addresses = [
-        (host, port + index if port else listener.getsockname()[1])
-        for index, listener in enumerate(listeners)
-    ]
-    token = os.environ.get("PHOENIX_TOKEN") or os.urandom(32).hex()
-    return Plan(script, _new_listing(script, token, addresses), listeners=listeners)
+def _discover(
+    name: Address, script: Script, options: Options, crew: Crew, say: Callable[[str], None]
+) -> Plan:
+    from phoenix.cli.discovery import Beacon
+    from phoenix.cli.election import Election
+
+    if not os.environ.get("PHOENIX_TOKEN"):
+        raise UsageError("--discover needs the same secret in PHOENIX_TOKEN for every launcher")
+    token, quorum = _new_token(), math.ceil(options.min_peers / options.peers)
+    election = Election(os.urandom(8).hex(), quorum, tether.patience_s(options.dead_after))
+    beacon = Beacon(name, options.listen[0] if options.listen else None, token, election)
+    addresses, is_new = beacon.find(crew.listen, say)
+    return Plan(script, _new_listing(script, token, addresses), None, 0 if is_new else None, beacon)
+
+
+def _new_token() -> str:
+    return os.environ.get("PHOENIX_TOKEN") or os.urandom(32).hex()
 
 
 def _new_listing(script: Script, token: str, addresses: list[Address]) -> Listing:

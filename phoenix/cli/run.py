@@ -1,13 +1,18 @@
 """`phoenix-run`."""
 
+import contextlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from phoenix.cli.console import Console
-from phoenix.cli.options import parse_options
-from phoenix.cli.rendezvous import JobOver, make_plan
+from phoenix.cli.crew import Crew, LocalCrew
+from phoenix.cli.jobfile import JobOver
+from phoenix.cli.observing import Metrics, check_trace
+from phoenix.cli.options import Options, parse_options
+from phoenix.cli.rendezvous import make_plan
+from phoenix.cli.slurm import current_task
 from phoenix.cli.supervisor import INTERRUPTED, Supervisor
 from phoenix.errors import PhoenixError, UsageError
 
@@ -22,13 +27,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(sys.argv[1:] if argv is None else argv, os.environ)
     console = Console()
     try:
-        return Supervisor(options, make_plan(options, console.say), console).run()
+        return _launch(options, console)
     except JobOver as news:
         console.say(str(news))
         return 0
     except PhoenixError as error:
         console.say(str(error))
         return 2 if isinstance(error, UsageError) else 1
+
+
+def _launch(options: Options, console: Console) -> int:
+    if options.trace and not options.places:
+        check_trace(options.trace)
+    task = current_task(os.environ)
+    is_first = task is None or task.number == 0  # tasks may share a node, and so its ports
+    metrics = Metrics(options.metrics) if options.metrics and is_first else None
+    crew: Crew = LocalCrew(options)
+    if options.places:
+        from phoenix.cli.remote import RemoteCrew
+
+        crew = RemoteCrew(options, console.say)
+    with contextlib.closing(crew):
+        plan = make_plan(options, crew, console.say)
+        return Supervisor(options, plan, crew, console).run(metrics)
 
 
 if __name__ == "__main__":

@@ -6,61 +6,72 @@ import os
 import selectors
 import signal
 import time
-from functools import partial
 from types import FrameType
 from typing import Any
 
 from phoenix import limits
-from phoenix.cli.addresses import is_loopback
 from phoenix.cli.briefing import Briefing
-from phoenix.cli.child import SIGNALS, Child, LineReader, spawn
+from phoenix.cli.child import EVENTS, SIGNALS, STDERR, STDOUT, Child
 from phoenix.cli.console import Console
-from phoenix.cli.cores import with_thread_caps
-from phoenix.cli.jobfile import FAILED, STOPPED
+from phoenix.cli.cores import show_cpus
+from phoenix.cli.crew import Crew, Watcher
+from phoenix.cli.jobfile import FAILED, FINISHED, STOPPED
+from phoenix.cli.observing import Metrics
 from phoenix.cli.options import Options
 from phoenix.cli.publisher import Publisher
 from phoenix.cli.rendezvous import Plan
 from phoenix.cli.verdict import Verdict
-from phoenix.errors import PhoenixError
 
 INTERRUPTED = 128 + signal.SIGINT
 # On a terminal, a line that is still unfinished after this long is shown, as it may be a prompt.
 _PROMPT_SECONDS = 0.25
+_NEWS_SECONDS = 10.0
 _LONGEST_WAIT_SECONDS = 3600.0  # selectors overflow on very long ones
 
 
 class Supervisor:
-    def __init__(self, options: Options, plan: Plan, console: Console) -> None:
+    def __init__(self, options: Options, plan: Plan, crew: Crew, console: Console) -> None:
         self._options = options
         self._plan = plan
+        self._crew = crew
         self._console = console
-        self._founding = bool(plan.listeners)
+        self._founding = plan.first_id is not None
         self._launcher = os.urandom(8).hex()
         self._children: list[Child] = []
         self._verdict = Verdict(self._children, console.say, console.log)
+        self._verdict.recovers = options.recover and self._founding
         self._publisher = Publisher(plan, self._launcher, console.say)
         self._selector = selectors.DefaultSelector()
         self._prompts: dict[tuple[Child, int], float] = {}  # when to show unfinished lines
         self._interrupts = 0
         self._winding_down = False
+        self._look_at: float | None = None  # when to read the job file for news of other founders
+        self._news: str | None = None
+        self._began_at = time.monotonic()
+        if self._founding and len(plan.listing.addresses) > options.peers:
+            self._look_at = self._began_at + limits.FAILURE_SECONDS
 
-    def run(self) -> int:
+    def run(self, metrics: Metrics | None = None) -> int:
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-            self._listen_to_signals()
             self._start_peers()
+            self._listen_to_signals()
+            if metrics:
+                token = self._plan.listing.token
+                metrics.serve(token, lambda: self._publisher.addresses, self._console.say)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             while self._alive():
-                for key, _ in self._selector.select(self._run_timers()):
+                wait_s = self._run_timers()
+                for key, _ in self._selector.select(wait_s if self._alive() else 0):
                     key.data()
                 self._settle()
             self._console.end_progress()
             status = self._verdict.conclude()
             self._settle()
+            if self._verdict.is_wiped_out:
+                self._publisher.on_desertion()
             return status
         finally:
-            for child in self._alive():
-                child.kill()
             self._publisher.close()
 
     def _alive(self) -> list[Child]:
@@ -68,37 +79,19 @@ class Supervisor:
 
     def _start_peers(self) -> None:
         options, plan = self._options, self._plan
-        neighbours = 0 if self._founding else sum(map(is_loopback, plan.listing.addresses))
-        environment = with_thread_caps(os.environ, options.peers + neighbours)
-        briefings = []
-        for index in range(options.peers):
-            listener = plan.listeners[index] if self._founding else None
-            try:
-                child = spawn(plan.script.name, environment, index, listener)
-            except OSError as error:
-                raise PhoenixError(
-                    f"cannot start more than {index} peers: {error.strerror}; see `ulimit -a`"
-                ) from None
-            self._children.append(child)
-            identity = self._launcher, os.getpid(), index, listener.fileno() if listener else None
-            briefings.append(Briefing(options, plan.script, plan.contact, *identity))
-            if listener:
-                listener.close()  # or its port would outlive the peer
-        for child, briefing in zip(self._children, briefings, strict=True):
-            child.brief(briefing.encode())
-            self._watch(child.events.fd, partial(self._read_events, child))
-            for fd, reader in child.outputs.items():
-                self._watch(reader.fd, partial(self._read_output, child, fd))
-
-    def _watch(self, fd: int, on_readable: object) -> None:
-        self._selector.register(fd, selectors.EVENT_READ, on_readable)
+        shared = options, plan.script, plan.contact, self._launcher
+        briefings = [
+            Briefing(*shared, index, None if plan.first_id is None else plan.first_id + index)
+            for index in range(options.peers)
+        ]
+        watcher = Watcher(self._selector, self._on_data, self._on_exit)
+        self._children += self._crew.start(briefings, watcher)
+        for child in self._children if options.report_bindings else ():
+            cpus = f"core{'s' * (len(child.cpus) > 1)} {show_cpus(child.cpus)}"
+            binding = "is bound to" if options.bind_to == "core" else "is not bound, and may use"
+            self._console.say(f"{child} {binding} {cpus}")
 
     def _listen_to_signals(self) -> None:
-        read_end, write_end = os.pipe()
-        os.set_blocking(write_end, False)
-        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-        self._watch(read_end, partial(self._reap, read_end))
-        signal.signal(signal.SIGCHLD, lambda number, frame: None)
         for number in SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
@@ -131,6 +124,9 @@ class Supervisor:
             self._console.say("leaving; another Ctrl-C kills these peers, and with them the job")
         if self._verdict.job_state:
             self._publisher.on_end(self._verdict.job_state)
+        for child in filter(self._verdict.is_left_behind, self._alive()):
+            if not child.killed:
+                child.kill_at = child.kill_at or time.monotonic() + _NEWS_SECONDS
         if self._verdict.failed and not self._winding_down:
             self._winding_down = True
             for child in self._alive():
@@ -143,44 +139,52 @@ class Supervisor:
         now = time.monotonic()
         for child in self._alive():
             if child.kill_at is not None and child.kill_at <= now:
-                if not self._winding_down:
+                if not self._winding_down and not self._verdict.is_left_behind(child):
                     self._verdict.on_overdue(child, self._options.grace)
                 child.kill()
         for (child, fd), due in list(self._prompts.items()):
             if due <= now:
                 self._flush(child, fd)
-        times = [self._console.refresh(now), *self._prompts.values()]
+        if self._look_at is not None and self._look_at <= now:
+            self._look_for_other_founders_end(now)
+        times = [self._crew.tend(now), self._console.refresh(now), self._look_at]
+        times += self._prompts.values()
         times += [child.kill_at for child in self._alive()]
         return min([_LONGEST_WAIT_SECONDS, *(due - now for due in times if due is not None)])
 
-    def _read(self, reader: LineReader) -> bytes:
-        if reader.at_end:
-            return b""
-        lines = reader.read()
-        if reader.at_end:
-            self._selector.unregister(reader.fd)
-        return lines
+    def _look_for_other_founders_end(self, now: float) -> None:
+        """Founders wait for each other, and one that ends before it has dialled tells nobody."""
+        self._look_at = now + max(limits.FAILURE_SECONDS, (now - self._began_at) / 2)
+        waiting = [child for child in self._alive() if child.ended is None]
+        state = self._news or self._publisher.news_of_end()
+        if state == FINISHED and not any(child.running for child in waiting):
+            return  # the program may never call phoenix.run
+        if state and waiting and self._news:
+            cause = f"another launcher of this job has {state}; see its output"
+            self._kill_all(cause, os.EX_TEMPFAIL if state == STOPPED else 1, state)
+        elif state:  # if the job had begun, these peers are about to hear of its end themselves
+            self._news, self._look_at = state, now + _NEWS_SECONDS
 
-    def _read_output(self, child: Child, fd: int) -> None:
-        reader = child.outputs[fd]
-        self._pass_on(child, fd, self._read(reader))
-        if len(reader.unfinished) > limits.OUTPUT_LINE_BYTES:
-            self._flush(child, fd)
-        elif reader.unfinished and fd in self._console.terminals:
-            self._prompts.setdefault((child, fd), time.monotonic() + _PROMPT_SECONDS)
+    def _on_data(self, child: Child, stream: int, data: bytes) -> None:
+        lines = child.streams[stream]
+        if stream == EVENTS:
+            for line in lines.feed(data).splitlines():
+                with contextlib.suppress(json.JSONDecodeError):  # a forked process may write too
+                    self._on_event(child, json.loads(line))
+            return
+        self._pass_on(child, stream, lines.feed(data))
+        if len(lines.unfinished) > limits.OUTPUT_LINE_BYTES:
+            self._flush(child, stream)
+        elif lines.unfinished and stream in self._console.terminals:
+            self._prompts.setdefault((child, stream), time.monotonic() + _PROMPT_SECONDS)
 
     def _flush(self, child: Child, fd: int) -> None:
-        self._pass_on(child, fd, child.outputs[fd].take_unfinished())
+        self._pass_on(child, fd, child.streams[fd].take_unfinished())
 
     def _pass_on(self, child: Child, fd: int, data: bytes) -> None:
         if data:
             self._prompts.pop((child, fd), None)
             self._console.write(fd, data, child, child.tag if self._options.tag_output else b"")
-
-    def _read_events(self, child: Child) -> None:
-        for line in self._read(child.events).splitlines():
-            with contextlib.suppress(json.JSONDecodeError):  # a forked process may write too
-                self._on_event(child, json.loads(line))
 
     def _on_event(self, child: Child, event: dict[str, Any]) -> None:
         match event["event"]:
@@ -189,7 +193,10 @@ class Supervisor:
                 self._verdict.on_running()
             case "member":
                 child.id = event["id"]
+                self._verdict.recovers = event.get("recover", self._verdict.recovers)
                 self._publisher.on_member()
+            case "dead":
+                self._verdict.on_declared_dead(event["ids"])
             case "members":
                 addresses = [(host, port) for host, port in event["addresses"]]
                 self._publisher.on_members(event["serial"], addresses)
@@ -206,20 +213,7 @@ class Supervisor:
                 self._console.end_progress()
                 self._verdict.on_ended(child)
 
-    def _reap(self, wakeups: int) -> None:
-        os.read(wakeups, 4096)
-        by_pid = {child.pid: child for child in self._alive()}
-        with contextlib.suppress(ChildProcessError):
-            # As process 1 of a container, the launcher inherits every orphan too.
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if child := by_pid.get(found[0]):
-                    child.returncode = os.waitstatus_to_exitcode(found[1])
-                    self._on_exit(child)
-
     def _on_exit(self, child: Child) -> None:
-        """Takes what is there rather than wait for the pipes' end: its children may hold them."""
-        self._read_events(child)
-        for fd in child.outputs:
-            self._read_output(child, fd)
+        for fd in (STDOUT, STDERR):
             self._flush(child, fd)
         self._verdict.on_exit(child)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from phoenix.cli.child import Child
 from phoenix.cli.jobfile import FAILED, FINISHED, STOPPED
 
+_EXPELLED = "expelled"
+
 
 @dataclass(frozen=True)
 class _Failure:
@@ -21,7 +23,10 @@ class Verdict:
         self, children: list[Child], say: Callable[[str], None], show: Callable[[str], None]
     ) -> None:
         self.job_state: str | None = None  # set once the job is known to be over
+        self.recovers = False  # the job survives the crash of a member
         self._children = children
+        self._casualties: dict[Child, int] = {}  # that it went on without, and their statuses
+        self._declared_dead: set[int] = set()
         self._say = say
         self._show = show
         self._failure: _Failure | None = None
@@ -31,6 +36,25 @@ class Verdict:
     @property
     def failed(self) -> bool:
         return self._failure is not None
+
+    @property
+    def is_wiped_out(self) -> bool:
+        """No peer here lasted to finish or leave, so the job's fate is not known."""
+        return bool(self._casualties) and not any(
+            child.ended and child.id is not None and child not in self._casualties
+            for child in self._children
+        )
+
+    def is_left_behind(self, child: Child) -> bool:
+        """It may be stopped or hung, and never hear that the job has gone on, or ended."""
+        is_over = self.recovers and self.job_state in (FINISHED, STOPPED) and child.id is not None
+        return child.ended is None and (is_over or child.id in self._declared_dead)
+
+    def on_declared_dead(self, ids: list[int]) -> None:
+        self._declared_dead.update(ids)
+        for child in self._children:
+            if child.id in ids and child.ended is None and child.returncode is None:
+                self._casualties.setdefault(child, 1)
 
     def is_culprit(self, child: Child) -> bool:
         return bool(child.ended and child.ended.get("own"))
@@ -48,6 +72,8 @@ class Verdict:
         if outcome == FAILED and child.id is not None:
             self._fail(cause, child.ended["status"], child if self.is_culprit(child) else None)
             return
+        if outcome == _EXPELLED:
+            self._casualties[child] = child.ended["status"] or 1
         if outcome in (FINISHED, STOPPED) and child.id is not None:
             self.job_state = self.job_state or outcome
         if cause:
@@ -55,8 +81,14 @@ class Verdict:
 
     def on_exit(self, child: Child) -> None:
         if child.killed:
+            if child.ended is None and self.is_left_behind(child) and not self._stop:
+                self._casualties.setdefault(child, 1)
+                self._say(f"{child} was no longer part of the job, and was killed")
             return
-        if child.ended is None and child.id is not None:
+        if child.ended is None and child.id is not None and self._survives(child):
+            self._casualties[child] = child.status or 1
+            self._say(f"{child.describe_exit()}; the job goes on without it if it can")
+        elif child.ended is None and child.id is not None:
             if child.returncode or child.running:
                 self._fail(child.describe_exit(), child.status or 1, child)
             self.on_running()
@@ -71,7 +103,10 @@ class Verdict:
     def on_overdue(self, child: Child, grace_s: float) -> None:
         """The launcher is about to kill `child`."""
         cause = f"{child} did not leave within the grace of {grace_s:g} s, and was killed"
-        if child.ended is None and child.id is not None:
+        if child.ended is None and child.id is not None and self._survives(child):
+            self._casualties[child] = 1
+            self._say(cause)
+        elif child.ended is None and child.id is not None:
             self._fail(cause, 1, child)
         elif not self.failed:
             self._say(cause)
@@ -92,7 +127,9 @@ class Verdict:
         if self._failure is None:
             if not any(child.running or child.id is None for child in self._children):
                 self.job_state = FINISHED
-            return next((child.status for child in self._children if child.status), 0)
+            if self.is_wiped_out:
+                return next(iter(self._casualties.values()))
+            return next((child.status for child in self._children if self._counts(child)), 0)
         self._say(self._failure.cause)
         for child in self._children:
             self._show_traceback(child)
@@ -100,6 +137,15 @@ class Verdict:
         # A program may catch the error from phoenix.run, and choose its own status.
         chosen = culprit.status if culprit and not culprit.killed else 0
         return chosen or self._failure.status
+
+    def _survives(self, child: Child) -> bool:
+        """Before `phoenix.run`, the other founders would wait for it for ever."""
+        return self.recovers and child.running and not self.failed and not self._stop
+
+    def _counts(self, child: Child) -> bool:
+        """Whether its status is an error, and should be the launcher's."""
+        is_crashed_joiner = self.recovers and child.id is None and (child.returncode or 0) < 0
+        return bool(child.status) and child not in self._casualties and not is_crashed_joiner
 
     def _fail(self, cause: str, status: int, culprit: Child | None) -> None:
         if self._stop:

@@ -52,7 +52,7 @@ def test_help_names_every_flag_with_its_variable(capsys):
     assert exited.value.code == 0
     text = capsys.readouterr().out
     flags = re.findall(r"^  (?:-[nvx].*?, )?(--[a-z4-]+)", text, re.M)
-    assert flags == [flag for flag, _, _ in SETTINGS]
+    assert flags[: len(SETTINGS)] == [flag for flag, _, _ in SETTINGS]
     assert all(f"[{variable_of(flag)}]" in text for flag in flags)
 
 

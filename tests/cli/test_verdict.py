@@ -11,7 +11,7 @@ from phoenix.cli.verdict import Verdict
 class Launcher:
     def __init__(self, *ids):
         self.lines = []
-        self.children = [Child(100, None, None, {}, peer, running=True) for peer in ids]
+        self.children = [Child(100, "node", print, peer, running=True) for peer in ids]
         self.verdict = Verdict(self.children, self.say, self.lines.append)
 
     def say(self, text):
