@@ -1,6 +1,6 @@
 """alltoall: rank j gets every rank's j-th item."""
 
-from functools import partial
+from collections.abc import Awaitable
 from typing import Any
 
 from phoenix.collectives.algorithms import AUTO, Algorithms, Run, by_halves, per_pair
@@ -20,11 +20,17 @@ ALLTOALL = Algorithms("alltoall")
 
 async def alltoall(channel: Channel, items: Any, algorithm: str = AUTO, out: Out = None) -> Any:
     with channel:
-        run = begin(channel, ALLTOALL, algorithm, out).run
+        begin(channel, ALLTOALL, algorithm, out)
         items = checked_items(channel, "alltoall", items)
-        if algorithm == AUTO and run is not all_at_once:
-            run = partial(_large_items_directly, relay=run)
-        return results(channel, await run(channel, items), out)
+        return results(channel, await exchange(channel, items, algorithm), out)
+
+
+def exchange(channel: Channel, items: list[Any], algorithm: str = AUTO) -> Awaitable[Any]:
+    """The items, over a channel that is already signed. This rank's own is not copied."""
+    run = ALLTOALL.choose(algorithm, channel.size, 0, channel.network).run
+    if algorithm == AUTO and run is not all_at_once:
+        return _large_items_directly(channel, items, run)
+    return run(channel, items)
 
 
 def _pairwise_cost(p: int, n: float) -> Cost:

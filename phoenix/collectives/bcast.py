@@ -37,21 +37,27 @@ async def bcast(
     with channel:
         root = checked_root(channel, root)
         begin(channel, BCAST, algorithm, out, f"root={root}, ")
-        if channel.rank != root:
-            name, layout = await channel.learn_plan()
-            run = BCAST.by_name[name].run
-            if layout is None:
-                return result(channel, await run(channel, None, root), out)
-            data = packing.room(layout)
-            await run(channel, data, root)
-            return result(channel, packing.unpack(layout, data), out)
-        if channel.size > 1:
-            nbytes = bytes_of(obj) if algorithm == AUTO and channel.size > 2 else 0
-            chosen = BCAST.choose(algorithm, channel.size, nbytes, channel.network)
-            layout, data = packing.pack(obj) if chosen.run in _IN_PIECES else (None, obj)
-            channel.plan = chosen.name, layout
-            await chosen.run(channel, data, root)
-        return result(channel, obj, out, is_input=True)
+        value = await spread(channel, obj, root, algorithm)
+        return result(channel, value, out, is_input=channel.rank == root)
+
+
+async def spread(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Any:
+    """The root's value, over a channel that is already signed. The root gets `obj` itself."""
+    if channel.rank != root:
+        name, layout = await channel.learn_plan()
+        run = BCAST.by_name[name].run
+        if layout is None:
+            return await run(channel, None, root)
+        data = packing.room(layout)
+        await run(channel, data, root)
+        return packing.unpack(layout, data)
+    if channel.size > 1:
+        nbytes = bytes_of(obj) if algorithm == AUTO and channel.size > 2 else 0
+        chosen = BCAST.choose(algorithm, channel.size, nbytes, channel.network)
+        layout, data = packing.pack(obj) if chosen.run in _IN_PIECES else (None, obj)
+        channel.plan = chosen.name, layout
+        await chosen.run(channel, data, root)
+    return obj
 
 
 async def _down(channel: Channel, tree: Tree, value: Any) -> Any:

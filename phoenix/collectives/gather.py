@@ -1,5 +1,6 @@
 """gather: the root gets every rank's item."""
 
+from collections.abc import Awaitable
 from typing import Any
 
 from phoenix.collectives.algorithms import AUTO, Algorithms, per_rank
@@ -17,11 +18,17 @@ async def gather(
     with channel:
         root = checked_root(channel, root)
         out = out if channel.rank == root else None
-        run = begin(channel, GATHER, algorithm, out, f"root={root}, ").run
-        if algorithm == AUTO and run is binomial:
-            run = _large_items_directly
-        items = await run(channel, obj, root)
+        begin(channel, GATHER, algorithm, out, f"root={root}, ")
+        items = await collect(channel, obj, root, algorithm)
         return results(channel, items, out) if channel.rank == root else None
+
+
+def collect(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Awaitable[Any]:
+    """The items, over a channel that is already signed. The root's own is not copied."""
+    run = GATHER.choose(algorithm, channel.size, 0, channel.network).run
+    if algorithm == AUTO and run is binomial:
+        run = _large_items_directly
+    return run(channel, obj, root)
 
 
 @GATHER.add(flat_cost, per_rank)

@@ -17,7 +17,7 @@ from phoenix.collectives.operations import (
     room_for,
 )
 from phoenix.collectives.phases import halve, halving_cost
-from phoenix.collectives.schedules import binomial_tree, cube_counts, hypercube
+from phoenix.collectives.schedules import Tree, binomial_tree, cube_counts, hypercube
 
 REDUCE = Algorithms("reduce")
 
@@ -48,7 +48,11 @@ async def binomial(channel: Channel, vector: Vector, op: Operation, root: int, o
     Hockney  lg p (a + nb + ny)
     LogGP    lg p (L + 2o + nG + ny)
     """
-    parent, children, _ = binomial_tree(channel.rank, channel.size, root)
+    return await up(channel, binomial_tree(channel.rank, channel.size, root), vector, op, out)
+
+
+async def up(channel: Channel, tree: Tree, vector: Vector, op: Operation, out: Out) -> Vector:
+    parent, children, _ = tree
     for child in reversed(children):
         is_last = parent is None and child == children[0]
         into = room_for(vector, out) if out is not None and is_last else None

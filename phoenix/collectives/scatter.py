@@ -19,13 +19,19 @@ async def scatter(
         begin(channel, SCATTER, algorithm, out, f"root={root}, ")
         if channel.rank == root:
             items = checked_items(channel, "scatter", items)
-            matters = algorithm == AUTO and channel.size > 3
-            nbytes = sum(map(bytes_of, items)) // channel.size if matters else 0
-            channel.plan = SCATTER.choose(algorithm, channel.size, nbytes, channel.network).name
-        else:
-            await channel.learn_plan()
-        item = await SCATTER.by_name[channel.plan].run(channel, items, root)
+        item = await deal(channel, items, root, algorithm)
         return result(channel, item, out, channel.rank == root)
+
+
+async def deal(channel: Channel, items: Any, root: int, algorithm: str = AUTO) -> Any:
+    """This rank's item, over a channel that is already signed. The root's is not copied."""
+    if channel.rank == root:
+        matters = algorithm == AUTO and channel.size > 3
+        nbytes = sum(map(bytes_of, items)) // channel.size if matters else 0
+        channel.plan = SCATTER.choose(algorithm, channel.size, nbytes, channel.network).name
+    else:
+        await channel.learn_plan()
+    return await SCATTER.by_name[channel.plan].run(channel, items, root)
 
 
 def flat_cost(p: int, n: float) -> Cost:
