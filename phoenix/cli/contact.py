@@ -6,7 +6,7 @@ import queue
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from phoenix.cli import registry
@@ -24,7 +24,7 @@ _STAGGER_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Contact:
-    token: str
+    token: str = field(repr=False)
     addresses: list[Address]
     job_id: int
     job_file: str | None = None
@@ -117,9 +117,7 @@ class Job:
         """The job's "status", or that with its peers' "load" or "stacks"."""
         from phoenix.runtime import client
 
-        answer: dict[str, Any] = self.put(
-            lambda at, token: client._ask(at, token, client.m.Inquiry(topic), 5.0)
-        )
+        answer: dict[str, Any] = self.put(lambda at, token: client.inquire(at, token, topic))
         self._answering = [
             parse_address(peer["address"]) for peer in answer["peers"] if peer["state"] == "running"
         ]

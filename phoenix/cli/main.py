@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from phoenix.cli import add as adding
 from phoenix.cli import bench
 from phoenix.cli.contact import Job
 from phoenix.errors import PhoenixError, UsageError
@@ -66,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     leave = add("leave", "ask a peer to hand over its work and leave", _leave)
     leave.add_argument("peer", metavar="PEER", type=int, help="an id from `phoenix status`")
     leave.add_argument("job", metavar="JOB", nargs="?", help=_JOB_HELP)
+    adding.add_arguments(add("add", "start peers on another host over ssh, to join a job", _add))
     bench.add_arguments(add("bench", "measure latency, bandwidth and collectives", bench.run))
     return parser
 
@@ -93,6 +95,10 @@ def _top(arguments: argparse.Namespace) -> int:
     from phoenix.cli.top import top  # rich is slow to load
 
     return top(Job(arguments.job), arguments.interval, arguments.once)
+
+
+def _add(arguments: argparse.Namespace) -> int:
+    return adding.run(arguments, Job(arguments.job).name)
 
 
 def _leave(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ import resource
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic, perf_counter
 from typing import TYPE_CHECKING, Any
@@ -187,13 +187,16 @@ class Lookout(Observer):
         self._start_meter()
         self._count_traffic()
         mailbox = self.peer.mailbox
+        waiting = len(mailbox.ready) + len(mailbox.parked) + len(mailbox.private)
+        with suppress(RuntimeError):  # the ranks' tables may change under this thread
+            waiting += self.backlog()
         busy_s, timed_s = self.meter.busy_s()
         return {
             "busy_s": busy_s,
             "timed_s": timed_s,
             "cpu_s": time.process_time(),
             "memory_bytes": _resident_bytes(),
-            "mailbox": len(mailbox.ready) + len(mailbox.parked) + len(mailbox.private),
+            "mailbox": waiting,
             "sent_bytes": sum(sent for sent, _ in self._traffic.values()),
             "received_bytes": sum(received for _, received in self._traffic.values()),
         }

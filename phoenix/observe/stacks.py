@@ -31,7 +31,8 @@ def stacks(peer: Peer, meter: Meter, trio_thread: int) -> list[dict[str, Any]]:
     """For each task and thread of the program: its "name", "doing", and "frames" of its own."""
     for _ in range(_ATTEMPTS):
         try:
-            return _tasks(peer, trio_thread) + _threads(meter, trio_thread)
+            tasks = _tasks(peer, trio_thread) if meter.follows_trio else []
+            return tasks + _threads(meter, trio_thread)
         except Exception as error:
             trouble = repr(error)
     return [{"name": "its tasks", "doing": f"change too fast to be read ({trouble})", "frames": []}]

@@ -8,6 +8,8 @@ import json
 import os
 import time
 
+from phoenix.observe.timeline import FIRST_PID
+
 _END = b"\n]}\n"
 _LOCK_PATIENCE_S = 2.0
 _LONGEST_LINE_BYTES = 1 << 16
@@ -18,7 +20,7 @@ class TraceFile:
         self.path = path
         self.size_bytes = 0
         # Every later event then starts with a comma.
-        first = {"ph": "M", "name": "phoenix_job", "pid": 0, "args": {"job": job}}
+        first = {"ph": "M", "name": "phoenix_job", "pid": FIRST_PID, "args": {"job": job}}
         self._head = f'{{"traceEvents":[{json.dumps(first)}'.encode()
 
     def add(self, lines: bytes, *, claim: bool) -> bool:

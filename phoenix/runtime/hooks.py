@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeAlias, TypeVar, cast
 
 from phoenix.errors import PhoenixError
@@ -26,8 +24,10 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Site: TypeAlias = tuple[str, int]
 
-# Operations that these folders call are parts of their own.
-_COMPOSERS = tuple(f"{Path(__file__).parents[1] / name}{os.sep}" for name in ("linalg", "mpi"))
+# Operations that these packages call are parts of their own.
+_COMPOSERS = ("phoenix.linalg", "phoenix.mpi")
+# Except from these functions, which only pass on a call of the program's.
+PASSAGES: set[CodeType] = set()
 _VALUE_NAMES = ("msg", "obj", "items", "x")
 
 
@@ -37,7 +37,7 @@ class Operation:
     A hook may change `args` and `kwargs` before the call, and `result` after it.
     """
 
-    __slots__ = ("_weigh", "args", "comm", "kwargs", "name", "rank", "result", "site")
+    __slots__ = ("_weigh", "args", "kwargs", "name", "owner", "rank", "result", "site")
 
     def __init__(
         self, kind: Kind, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
@@ -45,7 +45,7 @@ class Operation:
         self.name = kind.name  # "P_send", "once", "Comm.allreduce", "MPI.Comm.Send", ...
         self.args, self.kwargs = args, kwargs
         self.site = site  # the program's file and line
-        self.comm = owner  # the object whose method this is, if any
+        self.owner = owner  # the object whose method this is, if any
         self.rank = kind.rank(owner) if kind.rank else None  # among all the ranks
         self.result: Any = None
         self._weigh = kind.weigh
@@ -213,8 +213,10 @@ def _wrapped(
         if not HOOKS or _thread.in_hook:
             return None
         caller = sys._getframe(2)
+        if caller.f_code in PASSAGES:
+            caller = sys._getframe(3)
         site, _thread.site = _thread.site, None
-        if site is None and caller.f_code.co_filename.startswith(_COMPOSERS):
+        if site is None and caller.f_globals.get("__package__") in _COMPOSERS:
             return None
         owner = args[0] if is_method else None
         return _Wrapping(Operation(kind, owner, args[skip:], kwargs, site or _site(caller)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -52,6 +53,7 @@ class Observer:
     def __init__(self) -> None:
         self.tap: Tap | None = None
         self.meter = Meter()
+        self.backlog: Callable[[], int] = int  # counts messages that ranks have yet to receive
         self.events: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED_EVENTS)
         self.checkpoint: tuple[float, int] | None = None  # the last whole one: when, and its number
         self._members: dict[int, Member] = {}
