@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from phoenix.mpi import environment as _environment
+from phoenix.mpi.absent import *
 from phoenix.mpi.attachment import *
 from phoenix.mpi.buffers import *
 from phoenix.mpi.comm import *
@@ -18,5 +19,7 @@ from phoenix.mpi.pickling import *
 from phoenix.mpi.predefined import *
 from phoenix.mpi.request import *
 from phoenix.mpi.status import *
+from phoenix.mpi.topology import *
+from phoenix.mpi.window import *
 
 _environment.initialize_as_told()

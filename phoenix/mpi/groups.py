@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self
+from weakref import WeakValueDictionary
 
 from phoenix.mpi.constants import IDENT, PROC_NULL, SIMILAR, UNDEFINED, UNEQUAL
 from phoenix.mpi.datatypes import integers
@@ -21,6 +22,8 @@ class _Members(State):
 
 
 _NOBODY = _Members(())
+# By the identity of the tuple, so that a communicator's group is equal to itself.
+_made: WeakValueDictionary[int, _Members] = WeakValueDictionary()
 
 
 class Group(Handle):
@@ -29,7 +32,7 @@ class Group(Handle):
     @classmethod
     def _of(cls, members: Iterable[int]) -> Self:
         members = tuple(members)
-        return cls._around(_Members(members) if members else _NOBODY)
+        return cls._around(_made.setdefault(id(members), _Members(members)) if members else _NOBODY)
 
     @property
     def _members(self) -> tuple[int, ...]:
@@ -61,7 +64,7 @@ class Group(Handle):
         return IDENT if mine == theirs else SIMILAR if set(mine) == set(theirs) else UNEQUAL
 
     def Dup(self) -> Self:
-        return self._of(self._members)
+        return self._of(iter(self._members))
 
     @classmethod
     def Union(cls, group1: Group, group2: Group) -> Self:

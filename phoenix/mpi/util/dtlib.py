@@ -1,0 +1,76 @@
+"""`mpi4py.util.dtlib`: between NumPy's dtypes and MPI's datatypes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from phoenix.mpi.datatypes import Datatype
+from phoenix.mpi.errors import unsupported
+
+
+def from_numpy_dtype(dtype: DTypeLike) -> Datatype:
+    """A new datatype, which the caller commits and frees."""
+    dtype = np.dtype(dtype)
+    if dtype.hasobject or not dtype.isnative:
+        raise ValueError(f"MPI has no datatype for {dtype}, which holds objects or swapped bytes")
+    if dtype.fields is not None:
+        fields = [dtype.fields[name] for name in dtype.names or ()]
+        types = [from_numpy_dtype(field[0]) for field in fields]
+        struct = Datatype.Create_struct([1] * len(fields), [field[1] for field in fields], types)
+        return struct.Create_resized(0, dtype.itemsize)
+    if dtype.subdtype is not None:
+        item, shape = from_numpy_dtype(dtype.subdtype[0]), dtype.subdtype[1]
+        if len(shape) == 1:
+            return item.Create_contiguous(shape[0])
+        return item.Create_subarray(shape, shape, [0] * len(shape))
+    item = Datatype.fromcode("B" if dtype.kind == "V" else dtype.char)
+    count = dtype.itemsize // item.size
+    return item.Dup() if count == 1 else item.Create_contiguous(count)
+
+
+def to_numpy_dtype(datatype: Datatype) -> np.dtype[Any]:
+    if not datatype:
+        raise ValueError("a null datatype has no NumPy dtype")
+    old, combiner, given = datatype.decode()
+    if combiner == "NAMED":
+        return np.dtype(_aligned(datatype._state.dtype))
+    if combiner == "STRUCT":
+        items = list(map(to_numpy_dtype, given["datatypes"]))
+        return _fields(items, given["blocklengths"], given["displacements"], datatype)
+    item = to_numpy_dtype(old)
+    if combiner == "DUP":
+        return item
+    if combiner == "CONTIGUOUS":
+        count = given["count"]
+        is_text = item.kind in "SU" and old.typechar != "V"
+        return np.dtype(f"{item.kind}{count}" if is_text else (item, (count,)))
+    if combiner == "SUBARRAY" and given["sizes"] == given["subsizes"]:
+        return np.dtype((item, tuple(given["sizes"][:: -1 if given["order"] else 1])))
+    if combiner == "RESIZED" and item.fields is None:
+        return _fields([item], [1], [0], datatype)
+    if combiner == "RESIZED":
+        items, offsets = zip(*(item.fields[name][:2] for name in item.fields), strict=True)  # type: ignore[index, union-attr]
+        return _fields(items, [1] * len(items), offsets, datatype)
+    if combiner in ("SUBARRAY", "DARRAY"):
+        raise unsupported("to_numpy_dtype for a part of an array")
+    places = given.get("displacements")
+    if places is None:
+        places = [index * given["stride"] for index in range(given["count"])]
+    lengths = given.get("blocklengths") or [given.get("blocklength")] * len(places)
+    unit = 1 if combiner.startswith("H") else old.extent
+    return _fields([item] * len(places), lengths, [at * unit for at in places], datatype)
+
+
+def _aligned(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """A pair is stored packed."""
+    return np.dtype([("", dtype[0]), ("", dtype[1])], align=True) if dtype.names else dtype
+
+
+def _fields(items: Any, lengths: Any, offsets: Any, datatype: Datatype) -> np.dtype[Any]:
+    if datatype.lb < 0 or datatype.ub < datatype.true_ub:
+        raise ValueError(f"{datatype!r} reaches outside its extent, as no NumPy dtype can")
+    formats = [item if n == 1 else (item, (n,)) for item, n in zip(items, lengths, strict=True)]
+    names = [f"f{index}" for index in range(len(formats))]
+    layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": datatype.ub}
+    return np.dtype(layout)  # type: ignore[call-overload, no-any-return]
