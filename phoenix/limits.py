@@ -22,6 +22,8 @@ SET_INTERVALS = 1 << 22
 
 # A connection that has not proved the token by then is closed.
 HANDSHAKE_SECONDS = 10.0
+# A longer handshake of TLS is refused. Up to it, every message has a fixed size.
+HANDSHAKE_BYTES = 8 * KIB
 # Past this many unproved connections, the oldest is closed.
 UNPROVED_CONNECTIONS = 256
 
@@ -37,11 +39,13 @@ TIDYING_FRACTION = 0.24
 FRAME_BUFFERS = 1 << 22
 # Freed receive buffers are kept for reuse up to this; older ones go back to the system.
 SPARE_BUFFER_BYTES = 64 * MIB
-# An address that does not answer a dial by then is unreachable. A busy peer's kernel answers.
+# A joiner's first dial fails after this. A busy peer's kernel answers.
 CONNECT_SECONDS = 20
 # A dial that is hung up on this many times in a row, each time promptly, fails.
 DIAL_ATTEMPTS = 4
-# The host of an idle link is dead once it has answered no keepalive probe for about this long.
+# A link writes no more past this, until the other end says what it has received.
+UNACKNOWLEDGED_BYTES = 64 * MIB
+# The default of --dead-after: a peer whose kernel is silent this long is dead.
 SILENT_HOST_SECONDS = 30
 
 # A larger array or bytes object travels beside the encoded body, uncopied, rather than inside it.

@@ -1,0 +1,152 @@
+"""The decoders of untrusted bytes. Each may refuse only with our own error, in bounded memory."""
+
+import io
+import os
+import tracemalloc
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import scipy.sparse
+
+from phoenix import limits
+from phoenix.errors import CheckpointError, ProtocolError
+from phoenix.space.vpset import VpSet
+from phoenix.wire import checkpoint, codec, framing, handshake
+from phoenix.wire.frame import BULK, CALL, DATA, USER
+from tests.support.values import Point, Slotted
+
+TOKEN = "4f1d0c7be2a94358a6c1d07e93b5f268"
+# A small object costs Python a few hundred bytes, and the wire one.
+SLACK_BYTES, BYTES_PER_BYTE = 4 << 20, 1000
+
+
+@dataclass
+class Target:
+    decode: Callable[[bytes], None]
+    samples: Callable[[], list[bytes]]
+
+    def warm_up(self, data):
+        """Have the decoder import what it needs, which must not count as its memory."""
+        with suppress(ProtocolError):
+            self.decode(data)
+
+    def accepts(self, data):
+        tracemalloc.start()
+        try:
+            self.decode(data)
+            return True
+        except (ProtocolError, CheckpointError):
+            return False
+        finally:
+            _, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+            assert peak < SLACK_BYTES + BYTES_PER_BYTE * len(data), f"it took {peak:,} bytes"
+
+
+def decode_frames(data):
+    """The first byte says how the rest is cut."""
+    decoder, step = framing.Decoder(), 1 + sum(data[:1])
+    for at in range(1, len(data), step):
+        if not decoder.ended:
+            decoder.feed(data[at : at + step])
+
+
+def frame_samples():
+    frames = [
+        (DATA, (USER, 1, 2**63, b"short", ())),
+        (DATA, (CALL, 2, -1, b"body", [memoryview(b"abc"), memoryview(b"")])),
+        (BULK, (USER, 3, VpSet.of([1, 5]), b"set", [memoryview(bytes(40))])),
+    ]
+    streams = [b"".join(map(b"".join, framing.chunks(*each))) for each in frames]
+    ending = framing.receipt(7) + framing.GOODBYE
+    return [b"\x06" + stream for stream in [*streams, b"".join(streams) + ending]]
+
+
+def _ends(stance):
+    dialler = handshake.Dialler(TOKEN, 1, 2, stance=stance)
+    return dialler, handshake.Acceptor(TOKEN, 2, stance=stance)
+
+
+def _tell(end, data):
+    reply = b""
+    while data and not end.proved:
+        size = end.needed
+        assert 0 < size <= limits.HANDSHAKE_BYTES
+        reply, data = reply + end.receive(data[:size]), data[size:]
+    return reply
+
+
+# With fixed nonces a recorded exchange is valid, as far as the keys of TLS.
+@mock.patch.object(os, "urandom", bytes)
+def decode_handshake(data):
+    """The first byte chooses the end, and its stance on TLS."""
+    stance, end = divmod(sum(data[:1]) % 6, 2)
+    _tell(_ends(stance)[end], data[1:])
+
+
+@mock.patch.object(os, "urandom", bytes)
+def handshake_samples():
+    samples = []
+    for stance in (handshake.NO_TLS, handshake.WILLING, handshake.WANTS_TLS):
+        dialler, acceptor = _ends(stance)
+        question, asked, answered = dialler.hello, b"", b""
+        while question:
+            answer = _tell(acceptor, question)
+            asked, answered = asked + question, answered + answer
+            question = _tell(dialler, answer)
+        assert acceptor.proved
+        samples.append(bytes([2 * stance]) + answered + acceptor.welcome())
+        samples.append(bytes([2 * stance + 1]) + asked)
+    return samples
+
+
+def decode_value(data):
+    """The first byte says whether a buffer comes with the body."""
+    buffers = [memoryview(bytearray(16_000))] * (sum(data[:1]) % 2)
+    with warnings.catch_warnings(action="ignore"):
+        codec.decode(data[1:], buffers)
+
+
+def value_samples():
+    values = [
+        {(1, "a"): {2**70, 1j}, None: [1.5, frozenset([b"x"])]},
+        Point(VpSet.range(3, 9), Slotted(True, -1)),
+        np.ones(2, [("a", ">i2", (2,)), ("b", "M8[s]")]),
+        np.ones((40, 50), order="F"),
+        np.array(["ab", "c"]),
+        [np.float32(1), np.float64(2), np.int64(3)],
+        np.random.default_rng(0),
+        np.random.Generator(np.random.Philox(0)),
+        *(scipy.sparse.csr_array(np.eye(2)).asformat(name) for name in SPARSE_FORMATS),
+    ]
+    return [bytes([len(buffers)]) + body for body, buffers in map(codec.encode, values)]
+
+
+SPARSE_FORMATS = ["csr", "csc", "coo", "bsr", "dia", "lil", "dok"]
+
+
+def decode_checkpoint(data):
+    """A line of manifest, which is sealed here so as to pass its checksum, and then a part."""
+    line, _, part = data.partition(b"\n")
+    _, parts = checkpoint.decode_manifest(checkpoint.seal(line))
+    for receipt in parts.values():
+        list(checkpoint.read_blocks(io.BytesIO(part), receipt))
+
+
+def checkpoint_samples():
+    part = io.BytesIO()
+    receipt = checkpoint.write_blocks(part, [b"one", b"", bytes(30)])
+    line = checkpoint.encode_manifest({"calls": 3}, {"a": receipt}).partition(b"\n")[0]
+    return [line + b"\n" + part.getvalue()]
+
+
+TARGETS = {
+    "frame": Target(decode_frames, frame_samples),
+    "handshake": Target(decode_handshake, handshake_samples),
+    "value": Target(decode_value, value_samples),
+    "checkpoint": Target(decode_checkpoint, checkpoint_samples),
+}
