@@ -11,7 +11,10 @@
 from dataclasses import dataclass, field
 
 from phoenix.protocol import messages as m
+from phoenix.protocol import saving as s
+from phoenix.protocol.checkpoints import Checkpoints
 from phoenix.protocol.moves import Moves
+from phoenix.protocol.plan import Plan
 from phoenix.protocol.quiet import Quiet
 from phoenix.protocol.roster import Member, Roster
 from phoenix.protocol.speeds import Speeds
@@ -19,6 +22,7 @@ from phoenix.protocol.tally import Tally
 from phoenix.space.ownership import Ownership
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: schedulers take it as "run me again"
+STOPPING = "every peer is leaving, so the job stops unfinished"
 _WAITS_SHOWN = 40
 
 
@@ -41,12 +45,28 @@ class Coordinator:
     backlog: list[tuple[int, m.Request]] = field(default_factory=list)
     door_held: bool = False  # no call opens, so that a joiner can catch up
     over: bool = False
+    saving: Checkpoints | None = None  # set if the job takes checkpoints
 
     @staticmethod
-    def found(founders: list[Member], min_peers: int) -> "Coordinator":
+    def found(
+        founders: list[Member], min_peers: int, terms: s.Terms | None = None
+    ) -> "Coordinator":
         members = {member.id: member for member in founders}
         roster = Roster(members, lead=founders[0].id)
-        return Coordinator(roster, min_peers, set(members), max(members) + 1)
+        saving = Checkpoints(terms, must_resume=terms.resume) if terms and terms.saves else None
+        return Coordinator(roster, min_peers, set(members), max(members) + 1, saving=saving)
+
+    def follow(self, plan: Plan) -> list[m.Effect]:
+        """Have the members that were just found go on from `plan`, once they have all replayed."""
+        assert self.saving is not None
+        self.saving = Checkpoints.after(plan, self.saving.terms)
+        self.next_id, self.roster.serial = plan.next_id, plan.serial
+        if plan.started:
+            self.min_peers = 1
+        if plan.manifest is not None:
+            self.moves = Moves(plan.ownership, plan.manifest.manual)
+            self.tally.number = plan.manifest.call
+        return self.saving.mend(self.roster)
 
     @property
     def retiring(self) -> bool:
@@ -87,8 +107,10 @@ class Coordinator:
 
     def admit(self, member: Member, signature: m.Signature | None) -> list[m.Effect] | None:
         """Answer a joiner that has the whole record. None: ask again after the next event."""
-        tally = self.tally
+        tally, saving = self.tally, self.saving
         if self.over or self.retiring or self.absent or tally.outcome is not None:
+            return None
+        if saving is not None and (saving.is_saving or saving.is_last):
             return None
         if signature is not None and signature.name == m.RETURN and tally.name != m.RETURN:
             return [((member.id,), m.Over())]
@@ -96,7 +118,8 @@ class Coordinator:
             return [((member.id,), m.NotYet())]
         if signature and (cause := tally.disagreement(signature, f"the joining {member}")):
             return [((member.id,), m.Refused(cause))]
-        effects = [self._to_all(m.Joined(member))]
+        effects = saving.release(self.roster) if saving else []
+        effects.append(self._to_all(m.Joined(member)))
         self.roster.add(member)
         self.door_held = False
         if signature is not None:
@@ -110,15 +133,19 @@ class Coordinator:
             self.moves.ownership if self.moves else None,
             tally.senior,
         )
-        return self._advance([*effects, ((member.id,), welcome), *self._rebalance()])
+        effects.append(((member.id,), welcome))
+        effects += saving.admitted(member.id, self.roster) if saving else []
+        return self._advance(effects + self._rebalance())
 
     def _apply(self, sender: int, request: m.Request) -> list[m.Effect]:
         match request:
             case m.Present(member):
                 return self._note_presence(member)
             case m.WantsOut():
-                self.roster.leaving.add(sender)
-                return [self._to_all(m.Leaving(sender)), *self._rebalance()]
+                return self._note_leaver(sender)
+            case s.SavingRequest():
+                assert self.saving is not None
+                return self.saving.handle(sender, request, self.roster, self.tally)
             case m.Farewell(flushing):
                 self.unflushed[sender] = set(flushing)
             case m.Flushed(leaver):
@@ -176,21 +203,46 @@ class Coordinator:
 
     def _note_presence(self, member: Member) -> list[m.Effect]:
         self.absent.discard(member.id)
-        if member != self.roster.members[member.id]:
+        if member != self.roster.members[member.id] or member.id == self.roster.lead:
             self.roster.members[member.id] = member
             self.changed.append(member)
-        return [] if self.absent else [self._to_all(m.Assembled(self.changed))]
+        if self.absent:
+            return []
+        effects = [self._to_all(m.Assembled(self.changed))]
+        if self.moves is not None:  # from a checkpoint
+            effects += [self._to_all(m.Started(self.moves.ownership)), *self._rebalance()]
+        return effects
+
+    def _note_leaver(self, peer: int) -> list[m.Effect]:
+        roster, saving = self.roster, self.saving
+        if saving is not None and saving.is_last:
+            return []
+        roster.leaving.add(peer)
+        effects = [self._to_all(m.Leaving(peer)), *self._rebalance()]
+        if saving is not None and roster.staying():
+            effects += [] if saving.is_saving else saving.release(roster)
+            effects += saving.mend(roster)
+        return effects
 
     def _advance(self, effects: list[m.Effect]) -> list[m.Effect]:
         """Add to `effects` whatever has become possible."""
         if self.absent or self.over:
             return effects
+        if (saving := self.saving) is not None:
+            effects += self._stop_if_none_would_remain(saving)
+            if saving.last_words is not None:
+                cause = f"{STOPPING}; {saving.last_words}"
+                return effects + self._abort("stopped", STOPPED_STATUS, cause)
+            if saving.has_last:
+                return effects
         if self.roster.leaving:
             effects += self._see_off_leavers()
             if self.over or self.retiring:
                 return effects
         if self.moves is None:
             return effects + self._start()
+        if saving is not None and self.tally.outcome is not None:
+            effects += saving.release(self.roster)
         effects += self._advance_call(self.moves)
         if effects:
             self.quiet.disturb()
@@ -200,10 +252,21 @@ class Coordinator:
             return self._advance(self._conclude_from_quiet())
         return effects + self.quiet.probe(self.roster.members)
 
+    def _stop_if_none_would_remain(self, saving: Checkpoints) -> list[m.Effect]:
+        roster = self.roster
+        if saving.is_last or saving.terms.folder is None or self.moves is None:
+            return []
+        if len(roster.leaving | saving.warned) < len(roster.members):
+            return []
+        saving.stop()
+        roster.leaving = set(self.dismissed)  # the rest work on as if they stayed
+        self.moves.wishes.clear()
+        return [self._to_all(s.Stopping())]
+
     def _see_off_leavers(self) -> list[m.Effect]:
         roster = self.roster
         if len(roster.leaving) == len(roster.members):
-            cause = "every peer is leaving, so the job stops unfinished; no checkpoint was written"
+            cause = f"{STOPPING}; no checkpoint was written"
             return self._abort("stopped", STOPPED_STATUS, cause)
         if roster.lead in roster.leaving:
             roster.lead = roster.staying()[0]
@@ -213,6 +276,9 @@ class Coordinator:
         while leaver := next(filter(self._is_flushed, self.unflushed.items()), None):
             effects.append(self._to_all(m.Left(leaver[0])))
             self._remove(leaver[0])
+            effects += self.saving.forget(leaver[0], roster) if self.saving else []
+        if self.saving is not None and self.saving.needs_leavers:
+            return effects
         for peer in sorted(roster.leaving - self.dismissed):
             if self.moves is None or not self.moves.involves(peer):
                 self.dismissed.add(peer)
@@ -237,6 +303,9 @@ class Coordinator:
         hints = self._hints()
         if len(hints) < self.min_peers:
             return []
+        if self.saving is not None and self.saving.must_resume:
+            self.over = not self.saving.unagreed
+            return [((self.roster.lead,), s.Resume())] if self.over else []
         self.moves = Moves(Ownership.equal(list(hints), list(hints.values())))
         return [self._to_all(m.Started(self.moves.ownership))]
 
@@ -252,6 +321,17 @@ class Coordinator:
             self.speeds = Speeds(self.speeds.measured)
             closed = self._to_all(m.Closed(tally.outcome))
             return [closed] if self.over else [closed, *moves.plan(self.roster, self._heir_for)]
+        saving = self.saving
+        if saving is not None and saving.cut is not None:
+            # Peers that are held in messages() can still trade vps, and a claim may need them to.
+            may_move = tally.name == m.MESSAGES and not saving.is_saving
+            effects = moves.plan(self.roster, self._heir_for) if may_move else []
+            return effects + saving.advance(self.roster, tally, moves)
+        wanted = saving if saving and all_entered and saving.wants(self.roster, tally) else None
+        if wanted and (tally.senior is not None or tally.ends_when_quiet):
+            if moves.orders and tally.senior is not None:
+                return moves.recall_all(at_once=False)
+            return wanted.hold(self.roster, tally)
         if not all_entered or tally.senior is not None or tally.ends_when_quiet or self.door_held:
             return moves.plan(self.roster, self._heir_for)
         effects = []
@@ -261,6 +341,8 @@ class Coordinator:
             effects = moves.plan(self.roster, self._heir_for)
         if moves.orders:
             return effects + moves.recall_all(at_once=False)
+        if wanted:
+            return effects + wanted.hold(self.roster, tally)
         tally.senior = self.roster.lead
         opened = self._to_all(m.Opened(tally.senior))
         return [*effects, opened, *moves.plan(self.roster, self._heir_for)]

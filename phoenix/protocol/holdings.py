@@ -52,11 +52,12 @@ class Holdings:
     def has_news(self) -> bool:
         return bool(self.orders or self._unadopted or self._grant)
 
-    def install(self, begin: m.Begin) -> None:
+    def install(self, begin: m.Begin, owned: VpSet | None = None) -> None:
+        """`owned`: the part to adopt, if not all."""
         self.held |= begin.vps
         # Balancing may have sent these before the lead heard of this peer's claim.
         if begin.adopt and not self.claims_made:
-            self._unadopted.append((begin.place, begin.vps))
+            self._unadopted.append((begin.place, begin.vps if owned is None else owned))
 
     def claim(self, vps: VpSet) -> m.Claim:
         self.claims_made += 1

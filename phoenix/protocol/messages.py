@@ -19,6 +19,7 @@ Effect: TypeAlias = tuple[tuple[int, ...], Message]
 # Two calls never open: they end when the job is quiet.
 MESSAGES: Final = "messages"
 RETURN: Final = "return from main"
+ONCE: Final = "once"
 
 
 @dataclass
@@ -183,6 +184,7 @@ class Following(Request):
 class Lost(Request):
     peer: int
     cause: str
+    exited: bool = False
 
 
 @dataclass
@@ -324,6 +326,7 @@ class Apply(Message):
     member: Member  # with the id that an earlier lead gave it, or -1
     program: Program
     attempt: int
+    generation: int = 0  # in which it was given its id
 
 
 @dataclass
@@ -331,6 +334,7 @@ class Named(Message):
     """The joiner's id. It applies again under it, and can then be found behind a NAT."""
 
     peer: int
+    generation: int
 
 
 @dataclass
@@ -339,7 +343,10 @@ class Invited(Message):
 
     peer: int
     attempt: int
-    terms: Any = None  # for the joiner's observer
+    terms: Any  # for the joiner's observer
+    saving: Any  # the job's saving.Terms
+    generation: int
+    addresses: list[Address]  # of the members, in case the lead crashes
 
 
 @dataclass

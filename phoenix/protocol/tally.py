@@ -55,6 +55,13 @@ class Tally:
         if self.weight == self.signature.total:
             self.decide([self.values[key] for key in sorted(self.values)])
 
+    def so_far(self) -> list[tuple[int, int, bytes]]:
+        """Reports that would bring a fresh tally to this point."""
+        return [
+            (key, 0 if index else self.weight, value)
+            for index, (key, value) in enumerate(self.values.items())
+        ]
+
     def decide(
         self, values: list[bytes], error: bytes | None = None, *, cut_short: bool = False
     ) -> None:

@@ -163,6 +163,7 @@ async def leave() -> None:
         raise UsageError("leave() moves vps, which pinned() forbids; call it outside")
     peer.leave()
     if peer.calls.call is None:
+        peer.park()
         await peer.waiting.until(lambda: False, "waits to hand over its vps")
 
 

@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from phoenix.protocol import messages as m
+from phoenix.protocol import saving as s
 from phoenix.protocol.coordinator import Coordinator
+from phoenix.protocol.election import Loss
 from phoenix.protocol.roster import Member
 from phoenix.runtime.failure import Ending, aborted
+from phoenix.runtime.network import Exited
 from phoenix.wire import codec
 from phoenix.wire.frame import CONTROL, PROTOCOL, Lane
 
@@ -61,16 +64,19 @@ class Control:
         self._drain()
 
     def lost(self, peer: int, reason: str) -> None:
-        roster = self._peer.roster
+        """Take a member for dead. The job ends, or recovers."""
+        roster, life = self._peer.roster, self._peer.life
         if peer not in roster.members:
             return
-        cause = f"{roster.name(peer)} was lost: {reason}"
-        if peer == roster.lead:
+        cause, exited = f"{roster.name(peer)} was lost: {reason}", isinstance(reason, Exited)
+        if life.terms.recover and (peer == roster.lead or peer not in roster.leaving):
+            life.recovery.declare_dead(peer, Loss(cause, exited))
+        elif peer == roster.lead:
             self._abort_for_loss(cause)
         else:
             # The lead may know better: that the peer has left, or what made it fail.
             self._lost[peer] = cause
-            self.request(m.Lost(peer, cause))
+            self.request(m.Lost(peer, cause, exited))
 
     def abort(self, ending: Ending, abort: m.Abort, *, told_by: int | None = None) -> None:
         """End this peer, and see to it that every member hears why."""
@@ -113,6 +119,9 @@ class Control:
         peer = self._peer
         if (handler := self.handlers.get(type(message))) is not None:
             handler(sender, message)
+        elif isinstance(message, m.Lost) and peer.life.terms.recover:
+            if message.peer in peer.roster.members:
+                peer.life.recovery.declare_dead(message.peer, Loss(message.cause, message.exited))
         elif isinstance(message, m.Request):
             if self.coordinator is None:
                 self._too_early.append((sender, message))
@@ -176,6 +185,10 @@ class Control:
                 too_early, self._too_early = self._too_early, []
                 for sender, request in too_early:
                     self._handle(sender, request)
+            case s.Agreed():
+                peer.life.recovery.has_vote = True
+            case s.Resume():
+                peer.life.recovery.halt()
             case m.PleaseLeave():
                 peer.leave()
             case m.Evicted(cause, job_is_over):
@@ -228,6 +241,9 @@ class Control:
         peer.roster.add(member)
         peer.network.introduce(member.id, member.address)
         peer.members_changed()
+        if peer.life.terms.saves:
+            peer.life.recovery.next_id = max(peer.life.recovery.next_id, member.id + 1)
+            self.request(s.Noted(member.id))
 
     def _remove(self, leaver: int) -> None:
         peer = self._peer

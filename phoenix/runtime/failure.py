@@ -61,7 +61,11 @@ def _traceback(error: BaseException) -> str:
     return "".join(lines).rstrip()
 
 
-def aborted(abort: Abort) -> Ending:
+def judged(outcome: str, cause: str) -> Ending:
+    return Ending(outcome, 1, cause, error=JobError(cause))
+
+
+def aborted(abort: Abort, *, own: bool = False) -> Ending:
     kind = {"deadlock": DeadlockError, "mismatch": MismatchError}.get(abort.reason, JobError)
     outcome = "stopped" if abort.reason == "stopped" else "failed"
-    return Ending(outcome, abort.status, abort.cause, error=kind(abort.cause))
+    return Ending(outcome, abort.status, abort.cause, own, kind(abort.cause))

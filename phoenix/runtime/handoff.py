@@ -9,22 +9,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from phoenix import limits
 from phoenix.errors import NotSendableError
 from phoenix.protocol import messages as m
 from phoenix.protocol.holdings import is_open, may_install
+from phoenix.runtime import parts
+from phoenix.runtime.parts import Block
 from phoenix.runtime.spill import FrameQueue
 from phoenix.space.vpset import VpSet
 from phoenix.wire import codec
-from phoenix.wire.frame import HANDED, PROTOCOL, Frame, size_bytes
+from phoenix.wire.frame import HANDED, PROTOCOL, Frame
 
 if TYPE_CHECKING:
     from phoenix.runtime.peer import Peer
-
-# Encoding a piece keeps other traffic waiting.
-_MOST_IN_A_PIECE = 1024
 
 
 @dataclass
@@ -35,6 +34,8 @@ class Arrival:
     waiting: FrameQueue = field(default_factory=FrameQueue)  # were in the donor's mailbox
     later: FrameQueue = field(default_factory=FrameQueue)  # came after the seal
     complete: bool = False
+    saved: list[Block] | None = None  # a part of a checkpoint, in place of the pieces
+    shared: bool = False  # it is still one
 
 
 class Handoffs:
@@ -112,6 +113,12 @@ class Handoffs:
     def _install(self, arrival: Arrival) -> None:
         peer = self._peer
         items: list[Any] = []
+        owned = None
+        if arrival.saved is not None:
+            contents = parts.restore(peer, arrival.saved, arrival.waiting, shared=arrival.shared)
+            items, owned = contents.items, contents.owned
+            if contents.reports:
+                peer.control.request(m.Reported(arrival.begin.place // 3, contents.reports))
         arrival.pieces.reverse()
         while arrival.pieces:
             store, values = codec.decode(*arrival.pieces.pop()[3:])
@@ -120,7 +127,7 @@ class Handoffs:
             else:
                 peer.shelves[store].add(values)
         begin = arrival.begin
-        peer.holdings.install(begin)
+        peer.holdings.install(begin, owned)
         peer.observer.note("installed", donor=arrival.donor, vps=begin.vps, order=begin.order)
         for queue in (arrival.waiting, arrival.later):
             while queue:
@@ -132,28 +139,18 @@ class Handoffs:
 
 def _frames(state: dict[str | None, list[Any]], waiting: FrameQueue) -> Iterator[Frame]:
     for store, values in state.items():
-        count = 1
-        while values:
-            # Taken off the list, so that what has been sent can be freed.
-            frame = _piece(store, [values.pop() for _ in range(min(count, len(values)))])
-            fitting = count * limits.PIECE_BYTES // size_bytes(frame)
-            count = max(1, min(fitting, 4 * count, _MOST_IN_A_PIECE))
-            yield frame
+        for body, buffers in parts.batches(values, partial(_piece, store)):
+            yield HANDED, 0, 0, body, buffers
     while waiting:
         frame = waiting.popleft()
         yield (frame[0] + HANDED, *frame[1:])
     yield (PROTOCOL, 0, 0, *codec.encode(m.End()))
 
 
-def _piece(store: str | None, values: list[Any]) -> Frame:
+def _piece(store: str | None, values: list[Any]) -> Block:
     try:
-        return (HANDED, 0, 0, *codec.encode((store, values)))
+        return codec.encode((store, values))
     except NotSendableError:
-        for vp, value in values if store is not None else ():
-            try:
-                codec.encode(value)
-            except NotSendableError as error:
-                raise NotSendableError(
-                    f"the entry of store {store!r} at vp {vp} must move to another peer: {error}"
-                ) from None
+        if store is not None:
+            parts.name_the_unsendable(store, values, "move to another peer")
         raise

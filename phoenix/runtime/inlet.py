@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from phoenix.errors import ProtocolError
 from phoenix.protocol import messages as m
+from phoenix.protocol.saving import Spare
+from phoenix.runtime.network import Exited
 from phoenix.wire import codec
 from phoenix.wire.frame import DIRECT, HANDED, PROTOCOL, Frame
 
@@ -33,6 +35,8 @@ class Inlet:
             self._on_message(sender, frame)
         elif sender < 0:
             peer.network.disconnect(sender)
+        elif kind == HANDED and sender in peer.saver.incoming:
+            peer.saver.collect(sender, frame)
         elif not peer.active:
             self._early.append((sender, frame))
         elif kind < HANDED:
@@ -54,7 +58,7 @@ class Inlet:
         # Between other members, the lead's word of why one has gone may still be on its way.
         peer = self._peer
         if not peer.is_member or peer.roster.lead in (sender, peer.me):
-            self.on_lost(sender, "it closed its connection")
+            self.on_lost(sender, Exited("it closed its connection"))
 
     def on_stranded(self, other: int) -> None:
         peer = self._peer
@@ -65,9 +69,6 @@ class Inlet:
 
     def on_written(self) -> None:
         (self.on_direct_written or self._peer.waiting.notify)()
-
-    def on_error(self, error: Exception) -> None:
-        self._peer.fail(error)
 
     def replay(self) -> None:
         early, self._early = self._early, []
@@ -93,6 +94,8 @@ class Inlet:
                 peer.handoffs.begin(sender, message)
             else:
                 peer.handoffs.end(sender)
+        elif isinstance(message, Spare) and sender >= 0:
+            peer.saver.expect(sender, message)
         elif peer.is_member:
             peer.control.receive(sender, message)
         elif isinstance(message, m.Invited):

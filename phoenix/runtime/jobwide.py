@@ -56,7 +56,7 @@ async def once(fn: Callable[..., Result], *args: object) -> Result: ...
 async def once(fn: Callable[..., Any], *args: object) -> Any:
     """Run `fn(*args)` on the longest-serving peer, and give its result to every peer."""
     _check_callable(fn, "once")
-    [result] = await perform("once", (fn, *args), _Once(fn, args), total=1)
+    [result] = await perform(m.ONCE, (fn, *args), _Once(fn, args), total=1)
     return result
 
 
@@ -65,13 +65,14 @@ class _Gather(Work):
         self._peer, self._fn = peer, fn
         self._parts: list[tuple[int, int]] = []  # not yet started; the last goes first
         self._arrived = Signal()
+        self._is_held = False
 
     def begin(self, call: Call, vps: VpSet) -> None:
         self._parts = vps.intervals()[::-1]
 
     async def run(self) -> None:
         while True:
-            while self._parts:
+            while self._parts and not self._is_held:
                 # One interval at a time, or results could not come in vp order.
                 lo, hi = self._parts.pop()
                 self._peer.part_in_hand = VpSet.range(lo, hi)
@@ -89,6 +90,10 @@ class _Gather(Work):
         unstarted = VpSet.from_intervals(self._parts)
         self._parts = (unstarted - vps).intervals()[::-1]
         return [unstarted & vps]
+
+    def hold(self, on: bool) -> None:
+        self._is_held = on
+        self._arrived.set()
 
     def snapshot(self) -> list[Any]:
         """One item: the vps on which the function has yet to be called."""
@@ -147,7 +152,7 @@ class _MessageLoop:
                     break
                 if peer.attention:
                     peer.settle(until_closed=True)
-                if mailbox.ready and not (peer.leaving and peer.is_frozen()):
+                if mailbox.ready and not ((peer.leaving or peer.is_held) and peer.is_paused()):
                     with peer.lock:
                         frame = mailbox.ready.popleft()
                     return frame[2], codec.decode(frame[3], frame[4])

@@ -37,6 +37,7 @@ class Joiner:
         self._guest: int | None = None  # the connection of the present attempt
         self._lead: int | None = None  # set once it has dialled back
         self._suggested: list[Address] = []
+        self._named_in = 0  # the generation that gave this peer its id
         self._was_answered = False
         self._trouble = ""
         self._ask: m.Ask | None = m.Ask(0, ready=False, signature=None)  # unanswered
@@ -55,9 +56,10 @@ class Joiner:
     async def keep_in_touch(self) -> None:
         peer = self._peer
         fruitless = 0
+        self._was_answered = bool(peer.life.acquaintances)
         while not peer.is_member:
             self._trouble = ""
-            contacts = self._suggested or await peer.machine.contacts(peer.launch)
+            contacts = self._suggested or await self._contacts()
             was_suggested, self._suggested = bool(self._suggested), []
             for contact in contacts:
                 await self._apply_at(contact)
@@ -101,6 +103,18 @@ class Joiner:
         else:
             self._frames.append(detached(what))
 
+    def activate(self, share: VpSet) -> VpSet:
+        """The job has started for this peer. Say how much of its share it holds at once."""
+        return share
+
+    def stuck(self, waits: list[str]) -> None:
+        """The replay waits for what will never come."""
+        cause = (
+            f"this peer cannot catch up with the job: it {'; it '.join(waits)}, but messages that "
+            "the job has already received are not replayed; receive them in messages() instead"
+        )
+        self._peer.fail(JoinError(cause))
+
     def send_deferred(self) -> None:
         peer = self._peer
         peer.post.send_all(self._frames)
@@ -111,6 +125,9 @@ class Joiner:
 
     def invited(self, lead: int, invited: m.Invited) -> None:
         if invited.attempt == self._attempt and self._guest is not None:
+            life = self._peer.life
+            life.adopt(invited.saving, invited.generation)
+            life.acquaintances = invited.addresses if invited.saving.saves else []
             self._peer.observer.adopt(invited.terms)
             self._hang_up()
             self._lead, self._was_answered = lead, True
@@ -119,7 +136,8 @@ class Joiner:
     def receive(self, sender: int, message: m.Message) -> None:
         peer = self._peer
         match message:
-            case m.Named(number):
+            case m.Named(number, generation):
+                self._named_in = generation
                 peer.take_id(number)
                 self._send_application()
             case m.Redirect(addresses, peers):
@@ -147,11 +165,18 @@ class Joiner:
         peer.waiting.notify()
 
     def lost(self, sender: int, reason: str) -> None:
-        if sender == self._lead:
+        if sender == self._lead and self._peer.life.terms.saves:
+            self._peer.life.start_over()
+        elif sender == self._lead:
             self._end_late()  # a lead that merely leaves sends its applicants on first
         elif sender == self._guest:
             self._guest, self._trouble = None, reason
             self._peer.waiting.notify()
+
+    async def _contacts(self) -> list[Address]:
+        peer = self._peer
+        contacts = await peer.machine.contacts(peer.launch)
+        return contacts and list(dict.fromkeys([*contacts, *peer.life.acquaintances]))
 
     async def _apply_at(self, contact: Address) -> None:
         peer = self._peer
@@ -174,7 +199,8 @@ class Joiner:
         peer = self._peer
         if self._guest is not None:
             member = peer.describe(self._address)
-            peer.control.tell(self._guest, m.Apply(member, peer.launch.program, self._attempt))
+            apply = m.Apply(member, peer.launch.program, self._attempt, self._named_in)
+            peer.control.tell(self._guest, apply)
 
     def _send_ask(self) -> None:
         if self._ask is not None and self._lead is not None:

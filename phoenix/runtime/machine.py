@@ -2,13 +2,18 @@
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import trio
 
+from phoenix.runtime.cores import within_quota
 from phoenix.runtime.failure import Ending
 from phoenix.runtime.launch import Launch
 from phoenix.wire.frame import Address
+
+Result = TypeVar("Result")
 
 
 class Machine:
@@ -24,19 +29,26 @@ class Machine:
         if hasattr(os, "sched_getaffinity"):
             # A peer bound to one core shares the host with peers bound to the others.
             with suppress(OSError):
-                return len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
-        return os.cpu_count() or 1
+                usable = os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid())
+                return within_quota(len(usable))
+        return within_quota(os.cpu_count() or 1)
 
     def identity(self) -> tuple[str, int]:
         return socket.gethostname(), os.getpid()
 
     async def contacts(self, launch: Launch) -> list[Address]:
         assert launch.contacts is not None
-        return await trio.to_thread.run_sync(launch.contacts, abandon_on_cancel=True)
+        return await self.blocking(launch.contacts)
+
+    async def blocking(self, fn: Callable[[], Result]) -> Result:
+        return await trio.to_thread.run_sync(fn, thread_name="phoenix disk", abandon_on_cancel=True)
 
     async def computed(self, peer: int, amount: float, seconds: float) -> float:
         """The time to count for `amount` of work that took `seconds` by the wall clock."""
         return seconds
+
+    def tidy(self) -> None:
+        """A generation has ended, and its state is garbage."""
 
     def began_leaving(self) -> None:
         """Called from any thread."""

@@ -4,9 +4,11 @@ The network's lock guards all state that the stand-in thread can reach. What the
 vps and stores) changes only on trio's thread, in `settle`.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -14,6 +16,7 @@ from phoenix.errors import JoinError
 from phoenix.protocol import messages as m
 from phoenix.protocol.coordinator import Coordinator
 from phoenix.protocol.holdings import Holdings
+from phoenix.protocol.plan import Plan
 from phoenix.protocol.roster import Member, Roster
 from phoenix.runtime.calls import Calls
 from phoenix.runtime.control import Control
@@ -28,6 +31,7 @@ from phoenix.runtime.mailbox import Mailbox
 from phoenix.runtime.network import Network
 from phoenix.runtime.post import Post
 from phoenix.runtime.reception import Reception
+from phoenix.runtime.saver import Saver
 from phoenix.runtime.store import Shelf
 from phoenix.runtime.waiting import Waiting
 from phoenix.runtime.watch import Watch
@@ -35,11 +39,12 @@ from phoenix.space.ownership import Ownership
 from phoenix.space.vpset import VpSet
 from phoenix.wire.frame import DATA, Address
 
-_PATIENCE_S = 10.0
-_PATIENCE_AFTER_FAILURE_S = 0.5
+if TYPE_CHECKING:
+    from phoenix.runtime.life import Life
 
 
 class Peer:
+    life: Life  # set by it, at once
     post: Post  # set once `active`
 
     def __init__(self, launch: Launch, network: Network, machine: Machine) -> None:
@@ -54,10 +59,14 @@ class Peer:
         self.pins = 0
         self.leaving = False
         self.dismissed = False
+        self.is_held = False  # for a checkpoint
+        self.is_parked = False  # in leave(), for good
+        self.is_replaying = False  # a member on its way back to a checkpoint
         self.has_received = False
         self.has_returned = False
         self.is_stopping = False  # `main` is being cancelled
         self.result: Any = None
+        self.exit: SystemExit | None = None  # how `main` ended, if not by returning
         self.ending: Ending | None = None
         self.farewell = Ending("left")
         self.main_task: trio.lowlevel.Task | None = None
@@ -72,26 +81,49 @@ class Peer:
         self.reception = Reception(self)
         self.joiner = Joiner(self)
         self.watch = Watch(self)
+        self.saver = Saver(self)
         self.inlet = Inlet(self)
         self._main_scope = trio.CancelScope()
         self._has_other_launchers = False
-        self._exit: SystemExit | None = None
 
-    async def run(self, main: Callable[[], Awaitable[Any]]) -> Ending:
+    @property
+    def generation(self) -> int:
+        """How often the job has recovered."""
+        return max(self.life.generation - self.life.terms.resume, 0)
+
+    def begin(self, plan: Plan | None = None) -> None:
+        """Take a place among the founders, or the members of `plan`. Needs the lock."""
+        self.observer.began(self)
+        members = plan.members if plan else self.launch.founders
+        if not members:
+            return
+        if plan is None:
+            self.take_id(self.launch.number)
+        self._become_member(members, members[0].id, is_news=plan is None)
+        if plan is not None:
+            self.roster.serial = plan.serial
+            self.members_changed()
+            if self.generation or plan.manifest:
+                number = plan.manifest.number if plan.manifest else None
+                self.observer.note("recovered", generation=self.generation, checkpoint=number)
+        if self.me == self.roster.lead:
+            lead = Coordinator.found(members, self.launch.min_peers, self.life.terms)
+            self.control.coordinator = lead
+            self.control.emit(lead.follow(plan) if plan else [])
+            if self.life.terms.recover:  # or a founder could die unseen before it reports in
+                self.control.emit([(tuple(self.roster.members), m.Greeting())])
+        if plan is None or plan.manifest is None:
+            self.report_in()
+        else:
+            self.is_replaying = True
+        if self.leaving:
+            self.control.request(m.WantsOut())
+
+    async def run(self, main: Callable[[], Awaitable[Any]]) -> None:
         token = PEER.set(self)
         try:
-            with self.lock:
-                self.observer.began(self)
-                if self.launch.founders:
-                    self._found()
-                self.network.start(self.inlet)
-                if self.is_member:
-                    address = self.roster.members[self.me].address
-                    self.control.request(m.Present(self.describe(address)))
-                    if self.leaving:
-                        self.control.request(m.WantsOut())
             async with trio.open_nursery() as helpers:
-                for helper in (self.network.serve, self.watch.tick, self.watch.report_rest):
+                for helper in (self.watch.tick, self.watch.report_rest, self.saver.run):
                     helpers.start_soon(helper)
                 if not self.is_member:
                     helpers.start_soon(self.joiner.keep_in_touch)
@@ -101,15 +133,10 @@ class Peer:
         except (Exception, KeyboardInterrupt, BaseExceptionGroup) as raised:
             if is_cancellation(raised):
                 raise
-            self.fail(sole_cause(raised))
+            self.life.fail(sole_cause(raised))
         finally:
             self.is_stopping = True
-            await self._close()
             PEER.reset(token)
-        assert self.ending is not None
-        if self.ending.outcome == "finished":
-            self.ending.error = self._exit
-        return self.ending
 
     # At safe points.
 
@@ -121,6 +148,8 @@ class Peer:
         with self.lock:
             if self.is_stopping or not self.is_member or (until_closed and calls.is_closed):
                 return
+            if calls.call is not None:
+                calls.call.release()
             if not calls.may_move():
                 return
             self.attention = False
@@ -155,7 +184,18 @@ class Peer:
 
     def is_frozen(self) -> bool:
         """A leaver stays at the first safe point that it reaches outside a call's work."""
-        return self.leaving and not self.pins and self.calls.call is None
+        if not self.leaving or self.is_replaying or (self.saver.is_last and not self.dismissed):
+            return False
+        return not self.pins and self.calls.call is None
+
+    def is_paused(self) -> bool:
+        """Whether messages() must keep its next message back."""
+        return (self.is_held and not self.pins) or self.is_frozen()
+
+    def park(self) -> None:
+        with self.lock:
+            self.is_parked = True
+            self.saver.note_parking()
 
     def visible(self) -> VpSet:
         return self.holdings.owned | self.part_in_hand
@@ -174,7 +214,7 @@ class Peer:
 
     def show(self, event: dict[str, Any]) -> None:
         with self.lock:
-            if self.is_member:
+            if self.is_member and not self.is_replaying:
                 # Not by way of the lead, or the last words before a failure could be lost.
                 self.launch.report(event)
                 if self._has_other_launchers:
@@ -187,6 +227,9 @@ class Peer:
     def describe(self, address: Address) -> Member:
         host, pid = self.machine.identity()
         return Member(self.me, address, host, pid, self.launch.launcher, self.launch.weight)
+
+    def report_in(self) -> None:
+        self.control.request(m.Present(self.describe(self.roster.members[self.me].address)))
 
     def take_id(self, peer: int) -> None:
         self.me = peer
@@ -206,9 +249,10 @@ class Peer:
 
     def activate(self, ownership: Ownership) -> None:
         self.post = Post(self, ownership)
-        self.holdings = Holdings(ownership.held_by(self.me))
+        self.holdings = Holdings(self.joiner.activate(ownership.held_by(self.me)))
         self.mailbox.own(self.holdings.owned)
-        self.active = True
+        self.active, self.is_replaying = True, False
+        self.saver.wake()
         self.joiner.send_deferred()
         self.inlet.replay()
         self.alert()
@@ -232,7 +276,7 @@ class Peer:
         with self.lock:
             if self.leaving or self.ending is not None:
                 return
-            self.leaving = True
+            self.leaving = self.life.leaving = True
             self.machine.began_leaving()
             if self.is_member:
                 self.control.request(m.WantsOut())
@@ -257,25 +301,39 @@ class Peer:
 
     def end(self, ending: Ending) -> None:
         if self.ending is None:
+            self.life.end(ending)
+
+    def halt(self) -> None:
+        """End this generation, but not the process."""
+        if (lead := self.control.coordinator) is not None:
+            self.life.recovery.next_id = max(self.life.recovery.next_id, lead.next_id)
+        self.reception.hang_up()
+        self.stop(Ending("halted"))
+        self.life.wake()
+
+    def stop(self, ending: Ending) -> None:
+        if self.ending is None:
             self.ending = ending
-            self.machine.ended(ending)
             self.waiting.on_trio_thread(self._stop_main)
             self.waiting.notify()
 
-    def _found(self) -> None:
-        launch = self.launch
-        self.take_id(launch.number)
-        self._become_member(launch.founders, launch.founders[0].id)
-        if self.me == self.roster.lead:
-            self.control.coordinator = Coordinator.found(launch.founders, launch.min_peers)
+    def discard_state(self) -> None:
+        """After a halt, once `main` has unwound."""
+        for shelf in self.shelves.values():
+            shelf.entries.clear()
+        self.handoffs.arrivals.clear()
+        self.mailbox.close()
 
-    def _become_member(self, members: list[Member], lead: int) -> None:
+    def _become_member(self, members: list[Member], lead: int, *, is_news: bool = True) -> None:
         self.roster = Roster({member.id: member for member in members}, lead)
         for member in members:
             if member.id != self.me:
                 self.network.introduce(member.id, member.address)
         self.is_member = True
-        self.launch.report({"event": "member", "id": self.me})
+        if is_news:
+            self.launch.report(
+                {"event": "member", "id": self.me, "recover": self.life.terms.recover}
+            )
 
     # The life of `main`.
 
@@ -291,11 +349,10 @@ class Peer:
             self.fail(sole_cause(raised))
 
     async def _live(self, main: Callable[[], Awaitable[Any]]) -> None:
-        await self.waiting.until(
-            lambda: self.active or (self.joiner.has_history and not self.is_member),
-            None,
-            safe=False,
-        )
+        def may_start() -> bool:
+            return self.active or (self.is_replaying if self.is_member else self.joiner.has_history)
+
+        await self.waiting.until(may_start, None, safe=False)
         self.main_task = trio.lowlevel.current_task()
         try:
             self.result = await main()
@@ -303,7 +360,7 @@ class Peer:
             error = sole_cause(raised)
             if not isinstance(error, SystemExit) or error.code not in (0, None):
                 raise
-            self._exit = error
+            self.exit = error
         self.has_returned = True
         with self.lock:
             self.observer.parting()
@@ -328,10 +385,3 @@ class Peer:
                     self.control.tell(receiver, m.Flush(), DATA)
                 self.control.request(m.Farewell(receivers))
         await self.waiting.until(lambda: self.ending is not None, None, safe=False)
-
-    async def _close(self) -> None:
-        went_well = self.ending is not None and self.ending.status == 0
-        with trio.CancelScope(shield=True):
-            await self.network.close(_PATIENCE_S if went_well else _PATIENCE_AFTER_FAILURE_S)
-        self.mailbox.close()
-        self.calls.record.close()

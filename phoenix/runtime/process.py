@@ -1,11 +1,13 @@
 """`phoenix.run`: makes this process a peer, under a launcher or as a job of its own."""
 
+import gc
 import inspect
 import os
 import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -16,13 +18,16 @@ from phoenix.protocol.roster import Member, Program
 from phoenix.runtime.current import PEER
 from phoenix.runtime.failure import Ending
 from phoenix.runtime.launch import Launch
+from phoenix.runtime.life import Life
 from phoenix.runtime.machine import Machine
-from phoenix.runtime.network import Network
 from phoenix.runtime.peer import Peer
 from phoenix.runtime.solitude import Solitude
 from phoenix.wire import codec
 
 Result = TypeVar("Result")
+
+# With --checkpoint-dir a leaver first waits to see if all are leaving, as then nothing need move.
+_FOREWARNING_S = 0.2
 
 
 class _Launched(Machine):
@@ -30,7 +35,6 @@ class _Launched(Machine):
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.peer: Peer | None = None
         self.is_used = False
         self.is_signalled = False
         self._requests: SimpleQueue[None] = SimpleQueue()  # safe to use in a signal handler
@@ -38,11 +42,15 @@ class _Launched(Machine):
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._on_signal)
 
-    def serve(self, peer: Peer) -> None:
-        self.peer = peer
-        threading.Thread(target=self._see_off, args=[peer], name="leave", daemon=True).start()
+    def serve(self, life: Life) -> None:
+        thread = threading.Thread(target=self._see_off, args=[life], name="phoenix leave")
+        thread.daemon = True
+        thread.start()
         if self.is_signalled:
-            peer.leave()
+            life.leave()
+
+    def tidy(self) -> None:
+        gc.collect()
 
     def began_leaving(self) -> None:
         self._requests.put(None)
@@ -56,17 +64,16 @@ class _Launched(Machine):
         self.is_signalled = True
         self._requests.put(None)
 
-    def _see_off(self, peer: Peer) -> None:
+    def _see_off(self, life: Life) -> None:
         self._requests.get()
-        peer.leave()
-        if self._has_ended.wait(self.launch.grace_s):
+        grace_s = self.launch.grace_s
+        if life.forewarn():
+            self._has_ended.wait(pause_s := min(_FOREWARNING_S, grace_s / 10))
+            grace_s -= pause_s
+        life.leave()
+        if self._has_ended.wait(grace_s):
             return
-        peer.fail(
-            SystemExit(
-                f"it could not hand over within {self.launch.grace_s:g} s, because "
-                f"{_blocker(peer)}; reach a safe point more often, or raise --grace"
-            )
-        )
+        life.overdue(_blocker(life.peer))
         if threading.main_thread().is_alive():
             threading.main_thread().join(1.0)
             os._exit(1)
@@ -75,12 +82,16 @@ class _Launched(Machine):
 def _blocker(peer: Peer) -> str:
     with peer.lock:
         holdings = peer.holdings
+        if peer.ending is not None or peer.is_replaying:
+            return f"the job is recovering{_where()}"
         if peer.pins:
             return "it is inside pinned()"
         if not (holdings.held or peer.handoffs.arrivals or peer.dismissed):
             return "its state is still on its way, or other peers have not answered"
         if peer.calls.call is not None:
             return f"it is busy in {peer.calls.signature}{_where()}"
+        if peer.saver.is_last:
+            return "it is still being written" if peer.is_held else f"it is between calls{_where()}"
         if not holdings.orders and not peer.dismissed:
             return f"{peer.roster.name(peer.roster.lead)} has not answered"
         return f"it has not reached a safe point{_where()}"
@@ -119,8 +130,8 @@ def run(main: Callable[..., Awaitable[Result]], *args: object) -> Result:
         raise UsageError("a peer can call phoenix.run only once; put all the work in one main")
 
     async def live() -> tuple[Ending, Result]:
-        peer = _alone() if launched is None else _under_launcher(launched)
-        return await peer.run(lambda: main(*args)), peer.result
+        life = _alone() if launched is None else _under_launcher(launched)
+        return await life.run(lambda: main(*args)), life.peer.result
 
     try:
         ending, result = trio.run(live)
@@ -149,28 +160,31 @@ def _is_plain(function: Any) -> bool:
     return not (is_indirect or inspect.iscoroutinefunction(function))
 
 
-def _under_launcher(launched: _Launched) -> Peer:
+def _under_launcher(launched: _Launched) -> Life:
     from phoenix.runtime.tcp import TcpNetwork  # a job of one peer needs no sockets
 
     launched.is_used = True
     launch = launched.launch
     launch.report({"event": "running"})
-    network: Network = TcpNetwork(
+    connect = partial(
+        TcpNetwork,
         launch.token,
         listener_fd=launch.listener_fd,
         listen=launch.listen,
         advertise=launch.advertise,
+        tls=launch.tls,
+        dead_after_s=launch.dead_after_s,
     )
-    peer = Peer(launch, network, launched)
-    launched.serve(peer)
-    return peer
+    life = Life(launch, connect, launched)
+    launched.serve(life)
+    return life
 
 
-def _alone() -> Peer:
+def _alone() -> Life:
     def report(event: dict[str, Any]) -> None:
         if event["event"] == "log":
             print(event["text"], file=sys.stderr, flush=True)
 
     founder = Member(0, ("", 0), "", 0, "")
     launch = Launch("", Program("", "", ()), "", report, founders=[founder])
-    return Peer(launch, Solitude(), Machine())
+    return Life(launch, Solitude, Machine())

@@ -72,6 +72,12 @@ class Reception:
             )
             self._peer.control.tell(applicant.guest, m.Refused(cause))
 
+    def hang_up(self) -> None:
+        """The generation has ended, so its applicants must start over."""
+        for applicant in self.applicants.values():
+            self._peer.network.disconnect(applicant.member.id)
+            self._peer.network.disconnect(applicant.guest)
+
     def tick(self) -> None:
         control = self._peer.control
         if control.coordinator is not None and control.coordinator.door_held:
@@ -88,13 +94,15 @@ class Reception:
             tell(guest, m.Refused(cause))
         elif coordinator is None or coordinator.retiring:
             tell(guest, self._redirect())
-        elif apply.member.id < 0:
-            tell(guest, m.Named(coordinator.new_id()))
+        elif apply.member.id < 0 or apply.generation != peer.life.generation:
+            tell(guest, m.Named(coordinator.new_id(), peer.life.generation))
         else:
             member = apply.member
             self.applicants[member.id] = Applicant(member, guest)
             peer.network.introduce(member.id, member.address)
-            tell(member.id, m.Invited(member.id, apply.attempt, peer.observer.terms()))
+            addresses = [each.address for each in peer.roster.members.values()]
+            job = peer.observer.terms(), peer.life.terms, peer.life.generation, addresses
+            tell(member.id, m.Invited(member.id, apply.attempt, *job))
 
     def _answer(self, coordinator: Coordinator, applicant: Applicant, ask: m.Ask) -> bool:
         """Say whether the answer changed anything here."""

@@ -41,7 +41,7 @@ class Record:
 
     def __init__(self, memory_bytes: int = limits.RECORD_MEMORY_BYTES) -> None:
         self.length = 0
-        self._room_bytes = memory_bytes
+        self._memory_bytes = self._room_bytes = memory_bytes
         self._in_memory: list[Outcome] = []
         self._file: IO[bytes] | None = None
         self._offsets = array("Q", [0])
@@ -75,6 +75,14 @@ class Record:
             if room_bytes <= 0:
                 break
         return outcomes
+
+    def truncate(self, length: int) -> None:
+        assert length <= self.length
+        del self._offsets[max(length - len(self._in_memory), 0) + 1 :]
+        del self._in_memory[length:]
+        if len(self._offsets) == 1:
+            self._room_bytes = self._memory_bytes - sum(map(size_bytes, self._in_memory))
+        self.length, self._last = length, None
 
     def close(self) -> None:
         if self._file is not None:

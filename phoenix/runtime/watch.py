@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import Task
 
-from phoenix.errors import JoinError
 from phoenix.protocol import messages as m
 from phoenix.runtime.failure import LIBRARIES
 
 if TYPE_CHECKING:
     from phoenix.runtime.peer import Peer
+    from phoenix.runtime.work import Call
 
 # A peer between two messages of a stream is not worth reporting.
 _REST_S = 0.001
@@ -40,6 +40,22 @@ class Watch:
         if not unchanged:
             self._peer.waiting.notify()  # forwarding wakes no task, and a new report needs one
         return m.Still(probe.round, unchanged)
+
+    def is_stalled(self, call: Call) -> bool:
+        """Whether every task of the call's work waits for another peer."""
+        waiting = self._peer.waiting
+        tasks = [(call.task, call.outer_nurseries)]
+        while tasks:
+            task, outer = tasks.pop()
+            inner = task.child_nurseries[outer:]
+            children = [(child, 0) for each in inner for child in each.child_tasks]
+            tasks += children
+            if (sleeper := waiting.sleepers.get(task)) is not None:
+                if sleeper.why is None:
+                    return False
+            elif not (children and _waits_for_children(task)):
+                return False
+        return waiting.is_calm
 
     def progress_is_due(self, is_last: bool) -> bool:
         if not is_last and monotonic() < self._progress_at:
@@ -75,7 +91,7 @@ class Watch:
                     continue
                 waits = self._waits()
                 if waits is not None and not peer.active:
-                    peer.fail(JoinError(_cannot_catch_up(waits)))
+                    peer.joiner.stuck(waits)
                 elif waits is not None or (self._is_resting() and before != self._reported):
                     self._report(waits)
 
@@ -120,6 +136,8 @@ class Watch:
         peer = self._peer
         if peer.main_task is None or peer.is_stopping or not peer.waiting.is_calm:
             return None
+        if peer.is_held:  # for a checkpoint, which ends by itself
+            return None
         waits = []
         tasks = [peer.main_task]
         while tasks:
@@ -154,10 +172,3 @@ def _call_site(task: Task) -> str:
         if not frame.f_code.co_filename.startswith(LIBRARIES)
     ]
     return sites[-1] if sites else ""
-
-
-def _cannot_catch_up(waits: list[str]) -> str:
-    return (
-        f"this peer cannot catch up with the job: it {'; it '.join(waits)}, but messages that the "
-        "job has already received are not replayed; receive them in messages() instead"
-    )

@@ -88,8 +88,12 @@ class Call:
         self.senior = senior  # the longest-serving peer when the call opened
         self.is_senior = senior == peer.me
         self.work = work
-        self.generation = 0  # counts recoveries
-        self.recovering = peer.launch.recover or peer.launch.checkpoint_dir is not None
+        self.generation = peer.life.generation  # rises with each recovery, and on resuming
+        self.recovering = peer.life.terms.saves  # the job takes checkpoints
+        self.task = trio.lowlevel.current_task()
+        self.outer_nurseries = len(self.task.child_nurseries)  # the program's, around the call
+        self.reports_made = 0
+        self._held_for = 0  # the attempt at a checkpoint, while the work is held
         self._peer = peer
         self._scope = trio.CancelScope()
         self._ended = Signal()
@@ -140,6 +144,7 @@ class Call:
         packed = pack(value)
         if not self._reports:
             self._report_at = perf_counter() + self._peer.machine.batch_s
+        self.reports_made += 1
         self._reports.append((key, weight, packed))
         self._report_bytes += len(packed) + 50
         if self._report_bytes >= limits.PIECE_BYTES:
@@ -208,9 +213,14 @@ class Call:
 
     def rested(self) -> None:
         """The work may have come to rest."""
+        if self._held_for:
+            self._peer.saver.wake()
 
     def decline(self, why: str = "") -> None:
         """Give up the checkpoint that is wanted. `why`, if given, is shown once as a warning."""
+        with self._peer.lock:
+            if self._held_for == self._peer.saver.attempt:
+                self._peer.saver.give_up(why)
 
     # The rest is for the runtime.
 
@@ -250,6 +260,27 @@ class Call:
 
     def install(self, vps: VpSet, items: list[Any]) -> None:
         self._guarded(self.work.install, vps, items)
+
+    def hold(self, attempt: int) -> None:
+        if not self._held_for:
+            self._held_for = attempt
+            self._guarded(self.work.hold, True)
+
+    def release(self) -> None:
+        """End the work's hold, if the lead has."""
+        if self._held_for not in (0, self._peer.saver.attempt):
+            self._held_for = 0
+            self._guarded(self.work.hold, False)
+
+    def is_at_rest(self) -> bool:
+        return not self._reports and bool(self._guarded(self.work.is_at_rest))
+
+    def stalled(self, round: int) -> None:
+        self._guarded(self.work.stalled, round)
+
+    def snapshot(self) -> list[Any] | None:
+        items: list[Any] | None = self._guarded(self.work.snapshot)
+        return items
 
     def _post(self, dest: int | VpSet, message: object) -> list[Parcel]:
         body, buffers = codec.encode(message)
