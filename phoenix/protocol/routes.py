@@ -11,6 +11,7 @@ once, and a busy peer holds up no search.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any, Final, NamedTuple, TypeAlias
 
 Route: TypeAlias = tuple[int, ...]  # nodes, with both ends
@@ -26,6 +27,7 @@ class Advert(NamedTuple):
     neighbours: Sequence[int] = ()  # nodes
     wants: Sequence[int] = ()  # peers that it cannot dial, and seeks
     exited: Sequence[int] = ()  # peers whose lines were closed by their kernels
+    silent: Sequence[int] = ()  # nodes whose lines it gave up for lack of an answer
     dependent: bool = False  # some link of its could not be dialled
     withdrawing: bool = False  # it is ending, and relays only until there is another way
 
@@ -33,7 +35,7 @@ class Advert(NamedTuple):
 class Chart:
     def __init__(self, node: int) -> None:
         self.node = node
-        self.adverts = {node: Advert(node)}
+        self.adverts = {node: Advert(node, wants=[])}
         self._known: dict[int, dict[int, int]] = {}  # the serials that each neighbour has
         self._searches: dict[bool, dict[int, Route]] = {}
 
@@ -49,7 +51,8 @@ class Chart:
     def attach(self, neighbour: int) -> None:
         """Call this again when a line is replaced: what was sent on the old one may be lost."""
         self._known[neighbour] = {}
-        self.declare(neighbours=sorted(self._known))
+        silent = [node for node in self.own.silent if node != neighbour]
+        self.declare(neighbours=sorted(self._known), silent=silent)
 
     def detach(self, neighbour: int) -> None:
         del self._known[neighbour]
@@ -89,8 +92,13 @@ class Chart:
         return None
 
     def is_intact(self, route: Route) -> bool:
-        """As far as is known here: the news of a new line may be slower than its first use."""
         return all(map(self._are_joined, route, route[1:]))
+
+    def has_fallen_silent(self, route: Route) -> bool:
+        hops = pairwise(route)
+        return any(
+            here in self.adverts and there in self.adverts[here].silent for here, there in hops
+        )
 
     def is_lasting(self, route: Route) -> bool:
         return all(map(self._stays, route[1:-1]))

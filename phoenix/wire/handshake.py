@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 VERSION: Final = 2
 GUEST: Final = -1  # in a hello, from: not a peer; to: whoever listens there
 LINE: Final = -2  # in a hello, from: a peer that calls about relaying
-HANDSHAKE_BYTES: Final = 8 * limits.KIB
+LEG: Final = b"\x8a"  # in place of a hello: a relay's ticket follows
+LEG_BYTES: Final = 33
 NAMELESS: Final = bytes(16)
 
 # Purposes: a connection that stands alone, one that carries a link, and a link's sentinel.
@@ -100,8 +101,8 @@ class _End:
         if len(self._record) == _RECORD_HEAD.size and data:
             self._record_bytes += _RECORD_HEAD.unpack(self._record)[0]
             self._tls_bytes += self._record_bytes
-            if self._tls_bytes > HANDSHAKE_BYTES:
-                raise Refusal(f"its handshake is longer than {HANDSHAKE_BYTES:,} bytes")
+            if self._tls_bytes > limits.HANDSHAKE_BYTES:
+                raise Refusal(f"its handshake is longer than {limits.HANDSHAKE_BYTES:,} bytes")
         if self.needed:
             return b""
         record, self._record, self._record_bytes = self._record, b"", _RECORD_HEAD.size
@@ -255,7 +256,7 @@ class Acceptor(_End):
         if not self._is_signed(b"hello", message):
             raise Refusal("it has another token", self._preamble + _WRONG_TOKEN)
         _, self.source, target, self.purpose, stance, port = _HELLO.unpack_from(message)
-        if GUEST not in (target, self._number) and target != self._number:
+        if target not in (GUEST, self._number):
             raise Refusal(f"it wants peer {target}", self._preamble + _WRONG_PEER)
         if self.purpose > SENTINEL or stance > WANTS_TLS:
             raise Refusal("its terms are unknown")

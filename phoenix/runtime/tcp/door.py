@@ -13,7 +13,7 @@ from phoenix.runtime.tcp import sockets
 from phoenix.runtime.tcp.connection import Terms
 from phoenix.runtime.tcp.poller import READABLE, Alarm, Poller
 from phoenix.runtime.tcp.sockets import SEND_FLAGS
-from phoenix.wire.handshake import GUEST, Acceptor, Refusal
+from phoenix.wire.handshake import GUEST, LEG, LEG_BYTES, Acceptor, Refusal
 
 _ACCEPTS_A_TURN: Final = 32
 _EXHAUSTED: Final = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -23,6 +23,7 @@ _EXHAUSTED_PAUSE_S: Final = 0.1
 class _Caller(NamedTuple):
     handshake: Acceptor
     deadline_s: float
+    opening: bytearray  # its first bytes
 
 
 class Door:
@@ -32,10 +33,12 @@ class Door:
         listener: socket.socket,
         terms: Terms,
         on_proved: Callable[[socket.socket, Acceptor], None],
+        on_leg: Callable[[socket.socket, bytes], None],
     ) -> None:
         self.listener = listener
         self.number = GUEST  # of the peer that answers
         self._poller, self._terms, self._on_proved = poller, terms, on_proved
+        self._on_leg = on_leg
         self._callers: dict[socket.socket, _Caller] = {}  # oldest first
         self._alarm: Alarm | None = None
         listener.setblocking(False)
@@ -56,7 +59,8 @@ class Door:
             self._evict()
         terms, (_, port) = self._terms, sockets.far_end(connection) or ("", 0)
         handshake = Acceptor(terms.token, self.number, stance=terms.stance(connection), port=port)
-        self._callers[connection] = _Caller(handshake, time.monotonic() + limits.HANDSHAKE_SECONDS)
+        deadline_s = time.monotonic() + limits.HANDSHAKE_SECONDS
+        self._callers[connection] = _Caller(handshake, deadline_s, bytearray())
         try:
             sockets.tune(connection, terms.dead_after_s)
             self._poller.watch(connection, READABLE, partial(self._listen_to, connection))
@@ -79,13 +83,16 @@ class Door:
             self.admit(connection)
 
     def _listen_to(self, connection: socket.socket, _: int = READABLE) -> None:
-        handshake = self._callers[connection].handshake
+        handshake, opening = self._callers[connection].handshake, self._callers[connection].opening
+        is_leg = opening.startswith(LEG)
         try:
-            while not handshake.proved:
-                data = connection.recv(handshake.needed)
+            while len(opening) < LEG_BYTES if is_leg else not handshake.proved:
+                data = connection.recv(LEG_BYTES - len(opening) if is_leg else handshake.needed)
                 if not data:
                     return self._turn_away(connection)
-                if reply := handshake.receive(data):
+                opening += data[: LEG_BYTES - len(opening)]
+                is_leg = opening.startswith(LEG)
+                if not is_leg and (reply := handshake.receive(data)):
                     connection.send(reply, SEND_FLAGS)
         except BlockingIOError:
             return
@@ -98,6 +105,8 @@ class Door:
             return self._turn_away(connection)
         del self._callers[connection]
         self._poller.unwatch(connection)
+        if is_leg:
+            return self._on_leg(connection, bytes(opening))
         self._on_proved(connection, handshake)
 
     def _strangers(self) -> list[socket.socket]:

@@ -116,11 +116,12 @@ class Keeper:
         else:
             self.welcome(raw, handshake)
 
-    def reset(self, cause: str) -> None:
-        """Give up the connection, and make another."""
+    def reset(self, cause: str, silent_s: float = 0.0) -> None:
+        """Give up the connection, on which the peer was last heard `silent_s` ago, for another."""
         if self.link.is_open and not self.link.is_brief:
             self.link.hang_up()
             self._on_broken(cause, False)
+            self._heard_at_s -= min(silent_s, self._dead_after_s * 3 / 4)
 
     def cancel(self, *, in_order: bool = False) -> None:
         self._stop_dialling()
@@ -309,13 +310,12 @@ class Keeper:
             call = self._call(self.peer, SENTINEL)
             self.sentinel.post(partial(Dial, owner.poller, owner.terms, last.far_end, call))
         quiet_s, beside_s = sockets.quiet_s(last.raw), self.sentinel.quiet_s()
-        silent_s = max(sockets.silence_s(last.raw), min(quiet_s, beside_s or 0))
-        patience_s = max(self._dead_after_s / 3, 1.5)
+        silent_s = max(sockets.silence_s(last.raw), beside_s or 0)
+        patience_s = max(self._dead_after_s / 3, min(self._dead_after_s * 3 / 4, 2.5))
         is_silent = silent_s > patience_s
         # The kernel of a process that has ended may still be sending its last frames.
         overdue_s = now_s - (self._exit_at_s or math.inf)
         is_left = overdue_s > (0 if quiet_s > _LAST_WORD_S else patience_s)
         # Another path may work, and TCP alone would be slow to notice that this one has healed.
         if (is_left or is_silent) and not sockets.is_readable(last.raw):
-            self.reset("its host stopped answering")
-            self._heard_at_s = now_s - min(silent_s, self._dead_after_s * 3 / 4)
+            self.reset("its host stopped answering", silent_s)

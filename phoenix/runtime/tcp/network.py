@@ -25,12 +25,14 @@ from phoenix.runtime.tcp.door import Door
 from phoenix.runtime.tcp.keeper import Attempt, Keeper, MakeDial
 from phoenix.runtime.tcp.link import Link
 from phoenix.runtime.tcp.poller import Poller
+from phoenix.runtime.tcp.relays import Relays
 from phoenix.runtime.tcp.standin import StandIn
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import Address, Frame, Lane
 from phoenix.wire.handshake import (
     GIVEN_UP,
     GUEST,
+    LINE,
     LINK,
     NAMELESS,
     SENTINEL,
@@ -84,20 +86,24 @@ class TcpNetwork:
         self._ready, self._handlers = self.poller.ready, self.poller.handlers
         self._standin = StandIn(self.poller, self._stand_in)
         self._door: Door | None = None
+        self._near_host: str | None = None
+        self._relays = Relays(self, self._admit, lambda peer: self._receiver.on_stranded(peer))
         if listener_fd is not None:
             self._open_door(socket.socket(fileno=listener_fd))
 
     def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
+        self._relays.diallable.update(self._addresses)  # founders, whose ports one launcher opened
         self._standin.start()
 
     def identify(self, peer: int) -> None:
         self.number = peer
+        self._relays.identify(peer)
         if self._door is not None:
             self._door.number = peer
 
     def expect(self, whose: dict[Address, int]) -> None:
-        pass
+        self._relays.expect(whose)
 
     def introduce(self, peer: int, address: Address) -> None:
         if peer < 0 and self._addresses.get(peer) != address:
@@ -109,6 +115,7 @@ class TcpNetwork:
                 keeper.address = address
         if peer not in self._dropped:
             self._addresses[peer] = address
+            self._relays.introduce(peer, address)
 
     def send(self, peer: int, lane: Lane, frame: Frame) -> Parcel | None:
         link = self._links.get(peer) or self._dial(peer)
@@ -120,11 +127,13 @@ class TcpNetwork:
 
     def disconnect(self, peer: int) -> None:
         self._addresses.pop(peer, None)
+        self._relays.forget(peer)
         if link := self._links.get(peer):
             link.disconnect()
 
     def drop(self, peer: int) -> None:
         self._addresses.pop(peer, None)
+        self._relays.forget(peer)
         if peer >= 0:
             self._dropped.add(peer)
         for keeper in [each for each in self._unended.values() if each.peer == peer]:
@@ -133,13 +142,15 @@ class TcpNetwork:
             self.ended(keeper, None)
             self.poller.call_soon(keeper.link.give_notice)
 
-    def reset(self, peer: int, cause: str = "its connection was reset") -> None:
+    def reset(
+        self, peer: int, cause: str = "its connection was reset", silent_s: float = 0
+    ) -> None:
         """Give up the connection of the link to `peer`, and make another."""
         if keeper := self._keepers.get(peer):
-            keeper.reset(cause)
+            keeper.reset(cause, silent_s)
 
     def relayed(self) -> dict[int, list[int]]:
-        return {}
+        return self._relays.relayed()
 
     def traffic(self) -> dict[int, tuple[int, int]]:
         links = self._links.items()
@@ -163,7 +174,9 @@ class TcpNetwork:
         return bool(events)
 
     async def address_toward(self, contact: Address) -> Address:
-        near_host = await _host_toward(contact)
+        if self._near_host is None or contact not in self._relays.expected:
+            self._near_host = await _host_toward(contact)  # one that is expected may be relayed
+        near_host = self._near_host
         if self._door is None:
             wanted = self._listen or (near_host, 0)
             try:
@@ -196,11 +209,14 @@ class TcpNetwork:
         trio.lowlevel.notify_closing(self.poller.fd)
         try:
             with self.lock:
+                self._relays.withdraw()
                 for peer in {*self._addresses, *self._links}:
                     self.disconnect(peer)
             self._pump()
             with trio.move_on_after(patience_s, shield=True):
-                while not all(each.is_awaited_guest for each in self._unended.values()):
+                while self._relays.is_needed or not all(
+                    each.is_awaited_guest for each in self._unended.values()
+                ):
                     await trio.lowlevel.wait_readable(self.poller.fd)
                     self._pump()
         finally:
@@ -212,6 +228,7 @@ class TcpNetwork:
             keeper.link.closing = True
             keeper.link.end(None)
         self._addresses.clear()
+        self._relays.close()
         if self._door is not None:
             self._door.close()
         self._ready = lambda *_: []
@@ -235,8 +252,13 @@ class TcpNetwork:
                     self._receiver.on_error(error)
 
     def _open_door(self, listener: socket.socket) -> None:
-        self._door = Door(self.poller, listener, self.terms, self._on_proved)
+        on_leg = self._relays.mesh.chains.on_leg
+        self._door = Door(self.poller, listener, self.terms, self._on_proved, on_leg)
         self._door.number, self.port = self.number, listener.getsockname()[1]
+
+    def _admit(self, leg: socket.socket) -> None:
+        assert self._door is not None  # nobody knows of a process that does not listen
+        self._door.admit(leg)
 
     def _new_keeper(self, peer: int) -> Keeper:
         name = self._incarnation + next(self._serials).to_bytes(8, "little")
@@ -258,7 +280,10 @@ class TcpNetwork:
     def _on_proved(self, raw: socket.socket, handshake: Acceptor) -> None:
         greeting, source = handshake.greeting, handshake.source
         keeper = self._find(greeting)
-        if handshake.purpose == SENTINEL and keeper is not None:
+        if source == LINE:
+            welcome(raw, handshake.welcome())
+            self._relays.mesh.add(Opened(raw, handshake))
+        elif handshake.purpose == SENTINEL and keeper is not None:
             welcome(raw, handshake.welcome())
             keeper.sentinel.adopt(Opened(raw, handshake))
         elif keeper is not None:
@@ -302,9 +327,10 @@ class TcpNetwork:
     def connect(
         self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
     ) -> Attempt | None:
-        return None if address is None else make(peer, None, on_done)
+        return self._relays.connect(peer, address, make, on_done)
 
     def opened(self, keeper: Keeper, opened: Opened) -> None:
+        self._relays.opened(keeper.peer, opened)
         if self._closing:
             keeper.link.disconnect()
 
@@ -313,6 +339,7 @@ class TcpNetwork:
         if self._keepers.get(keeper.peer) is keeper:
             self._unseat(keeper)
             self._addresses.pop(keeper.peer, None)
+            self._relays.ended(keeper.peer)
         if keeper.link.closing:
             return
         if reason is None:

@@ -110,12 +110,12 @@ def is_local(connection: socket.socket) -> bool:
     """Whether the other end of this very connection is on this machine."""
     try:
         host = connection.getpeername()[0]
-        return _is_loopback(host) or host == connection.getsockname()[0]
+        return is_loopback(host) or host == connection.getsockname()[0]
     except OSError:
         return False
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     return host.startswith(("127.", "::ffff:127.")) or host == "::1"
 
 
