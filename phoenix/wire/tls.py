@@ -19,7 +19,9 @@ class Cipher:
 
     def __init__(self, key: bytes, *, accepting: bool) -> None:
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self.session = _context(key, accepting).wrap_bio(self.incoming, self.outgoing, accepting)
+        self.session = make_context(key, accepting).wrap_bio(
+            self.incoming, self.outgoing, accepting
+        )
         self.is_ready = False
 
     def shake(self, record: bytes) -> bytes:
@@ -42,7 +44,7 @@ class Cipher:
 
 
 @lru_cache(maxsize=8)
-def _context(key: bytes, accepting: bool) -> ssl.SSLContext:
+def make_context(key: bytes, accepting: bool) -> ssl.SSLContext:
     certificate, private_key = _identity(key)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if accepting else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3

@@ -144,7 +144,7 @@ def test_a_dialler_that_wants_tls_takes_no_less():
 
 @pytest.mark.parametrize("impostor", ["dialler", "acceptor"])
 def test_tls_itself_refuses_the_key_of_another_token(impostor, monkeypatch):
-    real = tls._context
+    real = tls.make_context
 
     def context(key, accepting):
         if accepting != (impostor == "acceptor"):
@@ -153,7 +153,7 @@ def test_tls_itself_refuses_the_key_of_another_token(impostor, monkeypatch):
         gullible.load_verify_locations(cadata=tls._identity(key)[0].decode())
         return gullible
 
-    monkeypatch.setattr(tls, "_context", context)
+    monkeypatch.setattr(tls, "make_context", context)
     with pytest.raises(ProtocolError, match="certificate verify failed"):
         shake(Dialler(TOKEN, stance=WANTS_TLS), Acceptor(TOKEN))
 

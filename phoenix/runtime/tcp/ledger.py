@@ -14,7 +14,6 @@ from phoenix.errors import ProtocolError
 from phoenix.wire.framing import Piece
 from phoenix.wire.memory import copy_of
 
-UNACKNOWLEDGED_BYTES: Final = 64 * limits.MIB
 # Smaller pieces are run together, which costs less than an object for each.
 _SMALL_BYTES: Final = 16 * limits.KIB
 
@@ -35,7 +34,7 @@ class Ledger:
 
     @property
     def has_room(self) -> bool:
-        return self._held_bytes + len(self.recent) < UNACKNOWLEDGED_BYTES
+        return self._held_bytes + len(self.recent) < limits.UNACKNOWLEDGED_BYTES
 
     def lend(self, pieces: list[Piece], size_bytes: int) -> None:
         """Record `pieces` as sent, without copying them yet."""

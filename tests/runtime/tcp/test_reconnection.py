@@ -8,7 +8,6 @@ import pytest
 
 from phoenix import limits
 from phoenix.runtime.network import Dropped, Exited
-from phoenix.runtime.tcp import ledger
 from phoenix.wire import landing
 from phoenix.wire.frame import BULK, CONTROL, DATA, USER
 from tests.support.proxy import Proxy
@@ -127,7 +126,7 @@ async def test_a_guest_keeps_its_number_through_a_reset(tls):
 
 @in_trio
 async def test_unacknowledged_bytes_are_bounded_and_the_link_goes_on_at_the_bound(monkeypatch):
-    monkeypatch.setattr(ledger, "UNACKNOWLEDGED_BYTES", limits.MIB)
+    monkeypatch.setattr(limits, "UNACKNOWLEDGED_BYTES", limits.MIB)
     async with proxied(tls=False) as (a, b, proxy):
         greet(a, b)
         proxy.is_swallowing = True
