@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from phoenix.ranks.link import Seat
 from phoenix.ranks.muster import Muster
 from phoenix.ranks.resident import SETUP, Resident, is_rank_class
 from phoenix.ranks.switchboard import Endpoint, Switchboard
+from phoenix.runtime.current import current
 from phoenix.runtime.work import Call, Signal, Work
 from phoenix.space.vpset import VpSet
 
@@ -44,7 +45,10 @@ class Host(Work):
             self._unstarted.append((resident, partial(resident.start, self._program, self._args)))
 
     async def run(self) -> None:
-        with closing(self._switchboard.depot):
+        observer = current("run_ranks").observer
+        observer.backlog = self._count_unmatched
+        with closing(self._switchboard.depot), ExitStack() as stack:
+            stack.callback(setattr, observer, "backlog", int)
             async with trio.open_nursery() as nursery:
                 while self._failure is None:
                     while self._unstarted:
@@ -145,6 +149,10 @@ class Host(Work):
         else:
             self._forget(resident)
             self._changed.set()  # its report must go, and its vp may be wanted
+
+    def _count_unmatched(self) -> int:
+        endpoints = self._switchboard.endpoints.values()
+        return sum(box.count_unmatched() for each in endpoints for box in each.mailboxes.values())
 
     def _remarks(self) -> str:
         """What a deadlock report needs, and no waiting rank would say."""

@@ -23,7 +23,7 @@ def awaited(seat: Seat, stands_by: bool) -> tuple[list[int], list[Sequence[int] 
         for name, ledger in endpoint.ledgers.items()
         for channel in ledger.open.values()
     ]
-    in_the_background = []
+    in_the_background: list[tuple[str, int | None]] = []
     for name, mailbox in () if stands_by else endpoint.mailboxes.items():
         for watcher in mailbox.watchers:
             is_idle = isinstance(watcher.signal, Operation) and not watcher.signal.waiters

@@ -69,7 +69,14 @@ class Faults:
 
     def is_whole(self) -> bool:
         """Whether the job has got over every fault, and has a peer to spare."""
-        return False
+        simulation = self._simulation
+        members = [peer for peer in simulation.running() if peer.is_member]
+        numbers = {peer.number for peer in members}
+        return sum(not peer.leaving for peer in members) > 1 and all(
+            simulation.lives[peer.number].is_protected
+            and {member.pid for member in peer.roster.members.values()} == numbers
+            for peer in members
+        )
 
     def kill(self, peer: SimulatedPeer, *, silently: bool = False) -> None:
         self.note("vanish" if silently else "kill", [peer])

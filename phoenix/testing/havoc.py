@@ -23,12 +23,11 @@ class Havoc(Faults):
     def __init__(self, simulation: Simulation, random: Random) -> None:
         super().__init__(simulation, random)
         self._left = random.choice([1, 1, 2, 2, 3, 4, 6])
-        self._heals_at: float | None = None
         # Of the present burst, by process:
         self._killed: set[int] = set()
-        self._out_of_reach: set[int] = set()  # vanished, or on the far side of a partition
+        self._vanished: set[int] = set()
         self._sides: list[set[int]] = []
-        self._views: list[set[int]] = []  # who the members were, as any of them saw it
+        self._views: list[list[int]] = []  # who the members were, as any of them saw it
 
     def strike(self, involved: list[SimulatedPeer]) -> None:
         simulation, random = self._simulation, self._random
@@ -36,8 +35,8 @@ class Havoc(Faults):
         if not self._left or len(running) < 2:
             return
         self._left -= 1
-        if self.is_whole():
-            self._killed, self._out_of_reach, self._sides, self._views = set(), set(), [], []
+        if self.is_whole() and simulation.fabric.side is None:
+            self._killed, self._vanished, self._sides, self._views = set(), set(), [], []
         self._note_views()
         [kind] = random.choices(list(_KINDS), list(_KINDS.values()))
         victim = random.choice([peer for peer in involved if peer in running] or running)
@@ -51,7 +50,7 @@ class Havoc(Faults):
         if kind == "partition":
             self._split([victim, *random.sample(others, random.choice([0, len(running) // 2 - 1]))])
         else:
-            (self._killed if kind == "kill" else self._out_of_reach).add(victim.number)
+            (self._killed if kind == "kill" else self._vanished).add(victim.number)
             self.kill(victim, silently=kind == "vanish")
             if random.random() < 0.4:
                 simulation.join()
@@ -78,15 +77,39 @@ class Havoc(Faults):
 
     def _note_views(self) -> None:
         for peer in self._simulation.running():
-            view = {member.pid for member in peer.roster.members.values()}
-            if view and view not in self._views:
-                self._views.append(view)
+            roster = peer.roster
+            staying = [
+                each.pid for each in roster.members.values() if each.id not in roster.leaving
+            ]
+            for view in ([each.pid for each in roster.members.values()], staying):
+                if view and view not in self._views:
+                    self._views.append(view)
 
     def excuses_lost_copies(self) -> bool:
-        self._note_views()
-        lost = self._killed | self._out_of_reach
-        cut_off = sum(max(len(side), len(self._views[0] - side)) for side in self._sides)
-        return len(lost) + cut_off >= min(_COPIES, *map(len, self._views))
+        """Whether the burst took as many members as there were copies."""
+        return any(
+            len(view) - len(survivors) >= min(_COPIES, len(view))
+            for view in self._views
+            for survivors in self._groups(view)
+        )
 
     def excuses_no_majority(self) -> bool:
-        return True
+        """Whether the burst left no group of members that was entitled to go on."""
+        return any(
+            not any(self._is_majority(group, view) for group in self._groups(view))
+            for view in self._views
+        )
+
+    def _groups(self, view: list[int]) -> list[list[int]]:
+        """The members that still run, by whom they could reach."""
+        groups: dict[tuple[bool, ...], list[int]] = {}
+        for number in view:
+            if number not in self._killed | self._vanished:
+                groups.setdefault(tuple(number in side for side in self._sides), []).append(number)
+        return list(groups.values()) or [[]]
+
+    def _is_majority(self, group: list[int], view: list[int]) -> bool:
+        # News of an exit does not cross a partition.
+        counted = [number for number in view if self._sides or number not in self._killed]
+        margin = 2 * len(group) - len(counted)
+        return bool(group) and (margin > 0 or (margin == 0 and counted[0] in group))

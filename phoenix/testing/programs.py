@@ -101,7 +101,7 @@ class Lockstep(_Stepper):
         await self.arrived()
 
     async def arrived(self) -> None:
-        self.weight = lambda number: number % 1000
+        self.weight: Callable[[int], int] = lambda number: number % 1000
 
     async def exchange(self) -> None:
         rank, size = self.comm.rank, self.comm.size

@@ -65,8 +65,6 @@ class _SimulatedMachine(Machine):
 
 
 class SimulatedPeer(Peer):
-    generation = 0
-
     def __init__(self, launch: Launch, network: Network, machine: Machine) -> None:
         assert isinstance(machine, _SimulatedMachine)
         self.simulation, self.number = machine.simulation, machine.number

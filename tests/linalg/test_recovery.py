@@ -1,0 +1,120 @@
+"""Matrix operations go on from a checkpoint in their middle."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+from phoenix import limits
+from phoenix.linalg import Matrix, lu_factor, lu_solve, matmul, solve
+from phoenix.linalg.flow import Flow
+from phoenix.linalg.lu import Factorization
+from phoenix.linalg.substitution import Substitution
+from phoenix.linalg.summa import Summa
+from phoenix.linalg.tiles import Tiles
+from phoenix.linalg.transfer import Loading, Redistribution, Saving
+from phoenix.runtime.current import PEER
+from tests.support.matrices import assert_close, sample
+from tests.support.simulated import killing_when
+
+A, B = sample((32, 32), float), sample((32, 9), float)
+
+
+@pytest.fixture
+def crash_in(monkeypatch):
+    """Runs `main`, and kills a peer when `kind` has done most of its tasks."""
+    monkeypatch.setattr(limits, "STRIPE_BYTES", 1)
+
+    def run(kind, main, resumes=True, **settings):
+        tasks, starts, run_next, begin = [], [], Flow._run_next, Flow.begin
+
+        def count(flow):
+            tasks.extend([None] * (type(flow) is kind))
+            return run_next(flow)
+
+        def note(flow, call, vps):
+            starts.extend([call.generation] * (type(flow) is kind and bool(vps)))
+            begin(flow, call, vps)
+
+        monkeypatch.setattr(Flow, "_run_next", count)
+        monkeypatch.setattr(Flow, "begin", note)
+        settings |= {"flops_per_s": 1e6, "checkpoint_every_s": 3e-4}
+        killing_when(lambda: False, **settings).run(main)
+        most = 0.8 * len(tasks)
+        tasks.clear()
+        job = killing_when(lambda: len(tasks) > most, **settings)
+        result = job.run(main)
+        assert job.recoveries == 1
+        assert any(starts) != resumes
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("layout", ["cyclic", "cyclic-2d"])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_factorisation(crash_in, layout, overwrite):
+    async def main():
+        a = await Matrix.from_numpy(A, block=4, layout=layout)
+        return await solve(a, B[:, 0], overwrite_a=overwrite)
+
+    assert_close(crash_in(Factorization, main, victim=overwrite), np.linalg.solve(A, B[:, 0]))
+
+
+@pytest.mark.parametrize("layout", ["cyclic", "cyclic-2d"])
+def test_a_substitution(crash_in, layout):
+    async def main():
+        factors = await lu_factor(await Matrix.from_numpy(A, block=8, layout=layout))
+        return await (await lu_solve(factors, await Matrix.from_numpy(B, block=3))).to_numpy()
+
+    assert_close(crash_in(Substitution, main), np.linalg.solve(A, B))
+
+
+def test_a_product(crash_in):
+    async def main():
+        a = await Matrix.from_numpy(A, block=8, layout="cyclic-2d")
+        return await (await matmul(a, a)).to_numpy()
+
+    assert_close(crash_in(Summa, main), A @ A)
+
+
+def test_a_redistribution(crash_in):
+    async def main():
+        a = await Matrix.from_numpy(A, block=1, layout="cyclic")
+        return await (await a.redistribute("block", block=5)).to_numpy()
+
+    assert np.array_equal(crash_in(Redistribution, main), A)
+
+
+@pytest.mark.parametrize("kind", [Saving, Loading])
+def test_a_file_is_read_or_written_again(crash_in, tmp_path, kind):
+    async def main():
+        await (await Matrix.from_numpy(A, block=16)).save(tmp_path / "a.npy")
+        return await (await Matrix.load(tmp_path / "a.npy", block=16)).to_numpy()
+
+    assert np.array_equal(crash_in(kind, main, resumes=False, victim=1), A)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.npy"]
+
+
+def test_the_cells_of_before_a_recovery_are_freed(monkeypatch):
+    cells, allocate = [], Tiles.allocate
+
+    def note(tiles, vps):
+        vps = list(vps)
+        allocate(tiles, vps)
+        if PEER.get().me and not PEER.get().generation:
+            cells.extend(weakref.ref(tiles.entries[vp]) for vp in vps)
+
+    async def main():
+        factors = await lu_factor(await Matrix.from_numpy(A, block=4, layout="cyclic"))
+        return factors.shape, sum(cell() is not None for cell in cells)
+
+    monkeypatch.setattr(Tiles, "allocate", note)
+    job = killing_when(lambda: len(cells) > 8, flops_per_s=1e6)
+    gc.disable()  # large arrays are few objects, so the collector may not run for a long time
+    try:
+        assert job.run(main) == (A.shape, 0)
+    finally:
+        gc.enable()
+    assert job.recoveries == 1
