@@ -74,6 +74,8 @@ class _Agent:
         while any(child.returncode is None for child in self._children):
             for key, _ in watcher.selector.select():
                 key.data()
+        if any(child.status > 128 for child in self._children):
+            self._end_all()  # a peer that was killed could not end its own children
 
     def _on_data(self, child: Child, stream: int, data: bytes) -> None:
         self._write(tether.packet_of(stream, self._children.index(child), data))

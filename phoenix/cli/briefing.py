@@ -39,5 +39,6 @@ def decode_briefing(line: bytes | str) -> Briefing:
 
 
 def decode_options(fields: dict[str, Any]) -> Options:
-    names = "listen", "advertise", "metrics", "discover"
-    return Options(**fields | {name: fields[name] and tuple(fields[name]) for name in names})
+    for name in ("listen", "advertise", "metrics", "discover"):
+        fields[name] = fields[name] and tuple(fields[name])
+    return Options(**fields)

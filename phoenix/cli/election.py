@@ -54,7 +54,7 @@ class Election:
         answers = {host: answer for host, answer in survey.items() if answer}
         names = {answer.name for answer in answers.values()}
         if silent := sorted(survey.keys() - answers.keys()):
-            return f"no launcher answers at {', '.join(silent)}"
+            return f"no launcher with this token answers at {', '.join(silent)}"
         if not any(host in listed and answer.name == self.name for host, answer in answers.items()):
             return "this machine is not among its addresses"
         if len(names) < self.quorum:

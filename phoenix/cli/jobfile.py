@@ -12,7 +12,7 @@ import json
 import os
 import stat
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from phoenix import limits
 from phoenix.cli.addresses import accepting, parse_address
@@ -34,7 +34,7 @@ class JobOver(Exception):
 @dataclass(frozen=True)
 class Listing:
     id: int  # tells apart the jobs that have used one file; positive
-    token: str
+    token: str = field(repr=False)
     addresses: list[Address]
     host: str  # where the job began
     command: str  # for people

@@ -138,7 +138,7 @@ def _die_with_launcher(launcher_pid: int, channel: socket.socket) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
     if not die_with_parent():
-        threading.Thread(target=watch, daemon=True).start()
+        threading.Thread(target=watch, name="phoenix launcher", daemon=True).start()
     if os.getppid() != launcher_pid:
         os._exit(1)
 

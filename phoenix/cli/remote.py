@@ -161,7 +161,8 @@ class RemoteCrew:
 
     def _answers(self, hosts: list[_Host]) -> dict[_Host, dict[str, Any]]:
         """The next news from each of `hosts`. Raises with the trouble of all that have any."""
-        answers, troubles, began = {}, [], time.monotonic()
+        troubles: list[str] = []
+        answers, began = {}, time.monotonic()
         waiting, is_usage = list(hosts), True
         while waiting:
             for key, _ in self._watcher.selector.select(tether.BEAT_SECONDS):

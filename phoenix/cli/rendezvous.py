@@ -22,6 +22,7 @@ from phoenix.cli.slurm import Task, current_task
 from phoenix.errors import JoinError, UsageError
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import Address
+from phoenix.wire.token import check_token
 
 if TYPE_CHECKING:
     from phoenix.cli.discovery import Beacon
@@ -117,7 +118,9 @@ def _discover(
 
 
 def _new_token() -> str:
-    return os.environ.get("PHOENIX_TOKEN") or os.urandom(32).hex()
+    if token := os.environ.get("PHOENIX_TOKEN"):
+        check_token(token, origin="PHOENIX_TOKEN")
+    return token or os.urandom(32).hex()
 
 
 def _new_listing(script: Script, token: str, addresses: list[Address]) -> Listing:

@@ -1,5 +1,6 @@
 """What Slurm's variables say about this process."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ def current_task(environment: Mapping[str, str]) -> Task | None:
     number, count = _number(environment, "PROCID"), _number(environment, "STEP_NUM_TASKS")
     if number is None or count is None or number >= count:
         return None
+    if "SLURM_PTY_PORT" in environment and os.isatty(0):
+        return None  # typed into the shell of `srun --pty`, which no other task has
     step = ".".join(
         str(_number(environment, n) or 0) for n in ("JOB_ID", "RESTART_COUNT", "STEP_ID")
     )

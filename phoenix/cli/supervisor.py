@@ -197,6 +197,8 @@ class Supervisor:
                 self._publisher.on_member()
             case "dead":
                 self._verdict.on_declared_dead(event["ids"])
+                for dead in filter(self._verdict.is_left_behind, self._alive()):
+                    dead.kill_at = time.monotonic() + limits.FAILURE_SECONDS
             case "members":
                 addresses = [(host, port) for host, port in event["addresses"]]
                 self._publisher.on_members(event["serial"], addresses)

@@ -10,21 +10,23 @@ from phoenix.wire.frame import Address
 
 # Events are JSON objects, reported from any thread. By their "event":
 #   running   phoenix.run was called
-#   member    {"id"}: this peer was admitted, under that number
+#   member    {"id", "recover"}: this peer was admitted, to a job that survives crashes or not
+#   dead      {"ids"}: the job goes on without these peers
 #   members   {"serial", "addresses"}: the members changed; a higher serial is newer
 #   log       {"text"}
 #   say       {"text"}: for the launcher to say once, however many peers report it
 #   progress  {"done", "total"}
 #   ended     {"outcome", "status", "cause", "own"}: always the last. `outcome` is finished, left,
 #             late (the job ended before this joiner caught up), refused (could not join),
-#             stopped (no peer would remain) or failed. `status` is what this process should exit
-#             with. `own` says that the cause arose in this process.
+#             stopped (no peer would remain), expelled (the job may go on without this peer) or
+#             failed. `status` is what this process should exit with. `own` says that the cause
+#             arose in this process.
 Report: TypeAlias = Callable[[dict[str, Any]], None]
 
 
 @dataclass
 class Launch:
-    token: str
+    token: str = field(repr=False)
     program: Program
     launcher: str  # unique to the launcher; each gets one copy of logs and progress
     report: Report

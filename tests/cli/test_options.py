@@ -56,6 +56,17 @@ def test_help_names_every_flag_with_its_variable(capsys):
     assert all(f"[{variable_of(flag)}]" in text for flag in flags)
 
 
+def test_the_flags_for_other_hosts_and_their_variables_mean_the_same():
+    settings = {"--hosts": "a:2,b", "--map-by": "cyclic", "--ssh": "ssh -F 'my config'"}
+    settings |= {"--remote-python": "py", "--remote-dir": "d", "--bind-to": "core"}
+    words = [f"{flag}={text}" for flag, text in settings.items()]
+    options = parse_options([*words, "-x", "A", "-x", "B=2", "p.py"], {"A": "1"})
+    assert (options.peers, options.places) == (3, ["a", "b", "a"])
+    assert (options.ssh, options.export) == (["ssh", "-F", "my config"], {"A": "1", "B": "2"})
+    environment = {variable_of(flag): text for flag, text in settings.items()}
+    assert parse_options(["p.py"], environment | {"PHOENIX_EXPORT": "A,B=2", "A": "1"}) == options
+
+
 def test_defaults():
     assert parse_options(["p.py"], {}) == Options(usable_cores(), ["p.py"], grace=25)
     assert parse_options(["--join", "job.json"], {}).peers == 1
@@ -94,6 +105,15 @@ def test_all_that_follows_the_program_is_its_own():
         ("--checkpoint-every 5 p.py", "needs --recover or --checkpoint-dir"),
         ("--mpi4py --recover p.py", "cannot be checkpointed"),
         ("--metrics node7 p.py", "is not PORT or HOST:PORT"),
+        ("--hosts a --hostfile /dev/null p.py", "names no host"),
+        ("--hosts=-oX p.py", "is not [USER@]HOST"),
+        ("--map-by cyclic p.py", "--map-by needs --hosts"),
+        ("--hosts a --map-by node p.py", "is not block or cyclic"),
+        ("--hosts a,b --listen :1 --advertise a p.py", "names one host"),
+        ("-x UNSET p.py", "UNSET is not set here"),
+        ("--discover peers p.py", "is not NAME:PORT"),
+        ("--discover peers:7400 --listen :7400 p.py", "a port of its own"),
+        ("--discover peers:7400 --job-file j p.py", "not both"),
         ("--peer 2 p.py", "unrecognized arguments: --peer"),
     ],
 )

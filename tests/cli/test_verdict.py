@@ -74,3 +74,38 @@ def test_a_founder_that_skips_run_fails_the_job_whenever_it_exits(exit_comes_fir
     launcher.verdict.on_running()
     assert launcher.verdict.conclude() == 1
     assert launcher.lines[0].endswith("exited without calling phoenix.run")
+
+
+def recovering(*ids):
+    launcher = Launcher(*ids)
+    launcher.verdict.recovers = True
+    return launcher
+
+
+def test_a_job_that_recovers_and_finishes_has_not_failed():
+    launcher = recovering(0, 1, 2, 3, None)
+    launcher.exits(0, -signal.SIGKILL)
+    launcher.ends(1, "expelled", "peer 1 was evicted")
+    launcher.exits(1, 1)
+    launcher.verdict.on_overdue(launcher.children[2], 25)
+    launcher.children[2].kill()
+    launcher.exits(2, -signal.SIGKILL)
+    launcher.exits(4, -signal.SIGKILL)
+    assert (launcher.verdict.failed, launcher.verdict.job_state) == (False, None)
+    launcher.ends(3, "finished", status=0)
+    launcher.exits(3, 0)
+    assert launcher.verdict.conclude() == 0
+    assert "killed by SIGKILL" in launcher.lines[0] and "within the grace" in launcher.lines[2]
+
+
+def test_a_launcher_whose_peers_all_crashed_does_not_speak_for_the_job():
+    launcher = recovering(0)
+    launcher.exits(0, -signal.SIGKILL)
+    assert (launcher.verdict.conclude(), launcher.verdict.job_state) == (137, None)
+
+
+def test_a_founder_that_crashes_before_it_runs_cannot_be_recovered_from():
+    launcher = recovering(0, 1)
+    launcher.children[0].running = False
+    launcher.exits(0, -signal.SIGKILL)
+    assert launcher.verdict.failed

@@ -1,0 +1,57 @@
+# One job, with a peer in each pod. See docs/deployment.md.
+#
+#   kubectl patch job phoenix --patch '{"spec": {"parallelism": 6}}'    grow or shrink it
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: phoenix
+spec:
+  parallelism: 3
+  backoffLimit: 6
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: phoenix
+    spec:
+      restartPolicy: Never
+      # Longer than --grace.
+      terminationGracePeriodSeconds: 30
+      # A Service's variables could begin with PHOENIX_.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      containers:
+        - name: peer
+          # Built from the Dockerfile, and pushed to your own registry.
+          image: registry.example.com/phoenix:0.1.0
+          args:
+            - --discover=phoenix-peers:7399
+            - --listen=0.0.0.0:7400
+            # Keep it above half of the first `parallelism`.
+            - --min-peers=3
+            - --grace=25
+            - --recover
+            - examples/lu.py
+            - --size=12288
+          env:
+            - name: PHOENIX_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: phoenix-token
+                  key: token
+          ports:
+            - name: discovery
+              containerPort: 7399
+            - name: peer
+              containerPort: 7400
+          resources:
+            # The limit on CPU sets the number of BLAS threads.
+            limits:
+              cpu: "1"
+              memory: 4Gi
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault

@@ -1,0 +1,24 @@
+#!/bin/bash
+# One job, with a peer for each task. See docs/deployment.md.
+#
+#   sbatch deploy/slurm.sbatch program.py ARGS    start it, from a folder that all nodes share
+#   sbatch --ntasks=8 deploy/slurm.sbatch         from the same folder: lend it eight more peers
+#   scancel JOBID                                 that allocation's peers hand over and leave
+#
+#SBATCH --job-name=phoenix
+#SBATCH --ntasks=4
+#SBATCH --cpus-per-task=1
+# A requeued job goes on from its checkpoint, and adds to its output.
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Leave a minute before the time limit.
+#SBATCH --signal=TERM@60
+
+if [ $# -eq 0 ]; then
+    job=(--join job.json)
+else
+    job=(--job-file job.json --checkpoint-dir checkpoints --recover "$@")
+fi
+
+# Slurm's KillWait (30 s by default) must be longer than --grace.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" phoenix-run --grace 25 "${job[@]}"

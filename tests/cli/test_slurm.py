@@ -1,0 +1,37 @@
+"""Slurm's variables, without Slurm. tests/clusters has the real one."""
+
+import pytest
+
+from phoenix.cli.options import parse_options
+from phoenix.cli.slurm import current_task
+
+
+def variables(**values):
+    return {f"SLURM_{name.upper()}": str(value) for name, value in values.items()}
+
+
+def test_a_batch_script_is_no_task():
+    assert current_task(variables(procid=0, ntasks=4, job_id=7)) is None
+
+
+@pytest.mark.parametrize(("node", "cores"), [(0, 4), (2, 4), (3, 8)])
+def test_a_task_has_its_share_of_the_nodes_cores(node, cores):
+    step = variables(procid=0, step_num_tasks=7, step_tasks_per_node="2(x3),1", cpus_on_node=8)
+    assert current_task(step | variables(nodeid=node)).cores == cores
+    assert current_task(step | variables(cpus_per_task=3)).cores == 3
+
+
+def test_a_task_has_one_peer_and_a_requeue_resumes():
+    words = ["--job-file", "j", "--checkpoint-dir", "d", "p.py"]
+    first = parse_options(words, variables(procid=1, step_num_tasks=2))
+    assert (first.peers, first.resume) == (1, False)
+    assert parse_options(words, variables(restart_count=1)).resume
+    assert not parse_options(["p.py"], variables(restart_count=1)).resume
+
+
+def test_tasks_with_different_arguments_are_refused(jobs):
+    flags = "--job-file", jobs.job_file, "--listen", "127.0.0.1", jobs.program("")
+    tasks = [jobs.start(*flags, n, env=variables(procid=n, step_num_tasks=2)) for n in range(2)]
+    assert [task.wait() for task in tasks] == [2, 2]
+    assert all("different programs or arguments" in task.stderr for task in tasks)
+    assert not jobs.job_file.exists() and not list(jobs.folder.glob(".*step*"))

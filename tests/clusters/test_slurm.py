@@ -1,0 +1,79 @@
+"""Jobs under a real Slurm, with two nodes of two CPUs."""
+
+import pytest
+
+from tests.support.checkout import ROOT
+from tests.support.hosts import Hosts
+from tests.support.jobs import wait_until
+from tests.support.programs import COUNTER
+from tests.support.slurm import Slurm
+
+pytestmark = pytest.mark.slow
+SAMPLE = ROOT / "deploy" / "slurm.sbatch"
+
+
+@pytest.fixture
+def slurm(jobs):
+    with Hosts(jobs) as hosts, Slurm(jobs, hosts) as slurm:
+        yield slurm
+    for path in jobs.folder.glob("slurm-*.out"):
+        print(path.name, path.read_text(), sep="\n")
+
+
+def output_of(jobs):
+    return "".join(path.read_text() for path in sorted(jobs.folder.glob("slurm-*.out")))
+
+
+def hosts_of(slurm, members):
+    return [peer["host"] for peer in slurm.head.wait_for_members(members)["peers"]]
+
+
+def test_a_job_grows_by_allocations_and_drains_when_they_are_taken_away(jobs, slurm):
+    program = jobs.program(COUNTER)
+    task = "phoenix-run", "--job-file", jobs.job_file, program
+    first = slurm.head.spawn("srun", "--nodes=2", "--ntasks=2", "--job-name=first", *task)
+    first.wait_for("began")
+    assert hosts_of(slurm, 2) == ["node1", "node2"]
+    assert not list(jobs.folder.glob(".job.json.step*"))
+
+    spare = slurm.submit("--partition=spare", "--ntasks=2", SAMPLE)
+    hosts_of(slurm, 4)
+    slurm.ask("srun", "--partition=urgent", "--ntasks=2", "true")
+    assert slurm.state(spare) == "PREEMPTED"
+    assert hosts_of(slurm, 2) == ["node1", "node2"]
+
+    last = slurm.head.spawn("srun", "--ntasks=2", *task)
+    hosts_of(slurm, 4)
+    slurm.ask("scancel", "--name=first")
+    first.wait()
+    assert min(peer["id"] for peer in slurm.head.wait_for_members(2)["peers"]) == 4
+    (jobs.folder / "stop").touch()
+    assert (last.wait(), last.stdout) == (0, "counts agree\n"), last
+    assert first.stdout == "began\n"
+
+
+def test_a_requeued_job_goes_on_from_its_checkpoint(jobs, slurm):
+    job = slurm.submit("--ntasks=3", SAMPLE, jobs.program(COUNTER))
+    wait_until(lambda: "began" in output_of(jobs), "the start")
+    hosts_of(slurm, 3)
+    slurm.ask("scontrol", "requeue", job)
+    wait_until(lambda: slurm.state(job) == "PENDING", "the requeue")
+    (jobs.folder / "stop").touch()
+    slurm.ask("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_until(lambda: slurm.state(job) == "COMPLETED", "the end")
+    assert (output_of(jobs).count("began"), output_of(jobs).count("counts agree")) == (1, 1)
+
+
+def test_ranks_follow_the_tasks_and_one_that_fails_early_ends_them_all(jobs, slurm):
+    program = jobs.program("""
+        if os.environ.get("FAIL") == os.environ["SLURM_PROCID"]:
+            sys.exit(3)
+        from mpi4py import MPI
+        tasks = MPI.COMM_WORLD.gather(os.environ["SLURM_PROCID"])
+        if MPI.COMM_WORLD.rank == 0:
+            print(*tasks)
+    """)
+    task = "phoenix-run", "--mpi4py", "--job-file", jobs.job_file, program
+    assert slurm.ask("srun", "--ntasks=4", "--distribution=cyclic", *task) == "0 1 2 3"
+    failing = slurm.head.spawn("srun", "--ntasks=2", *task, env={"FAIL": "1"})
+    assert failing.wait() == 3 and "exited with status 3" in failing.stderr

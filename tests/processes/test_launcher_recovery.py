@@ -1,0 +1,59 @@
+"""The launcher's part in --recover and --resume."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support.jobs import wait_until
+from tests.support.programs import join, start_counter
+from tests.support.sshd import free_port
+
+pytestmark = pytest.mark.slow
+
+
+def listing(jobs):
+    return json.loads(jobs.job_file.read_text())
+
+
+def test_launchers_outlive_their_peers_and_keep_the_job_file_right(jobs):
+    first = start_counter(
+        jobs, 2, "--recover", "--checkpoint-dir", "saved", "--checkpoint-every", 0.2
+    )
+    second = join(jobs, "-n", 2)
+    jobs.wait_for_members(4)
+    lone = join(jobs)
+    peers = jobs.wait_for_members(5)
+    for victim, left in ((0, 4), (2, 3), (4, 2)):
+        os.kill(peers[victim]["pid"], signal.SIGKILL)
+        addresses = {peer["address"] for peer in jobs.wait_for_members(left)}
+        wait_until(lambda now=addresses: set(listing(jobs)["addresses"]) == now, "the job file")
+    assert lone.wait() == 137 and listing(jobs)["state"] == "running"
+    (jobs.folder / "stop").touch()
+    assert (first.wait(), second.wait()) == (0, 0), (first, second)
+    assert "counts agree" in first.stdout and listing(jobs)["state"] == "finished"
+    assert all("was killed by SIGKILL" in each.stderr for each in (first, second, lone))
+
+
+def test_a_stopped_peer_that_was_evicted_does_not_keep_its_launcher(jobs):
+    launcher = start_counter(jobs, 3, "--recover", "--evict-after", 5)
+    os.kill(jobs.wait_for_members(3)[2]["pid"], signal.SIGSTOP)
+    launcher.wait_for("peer 2 .* was killed")
+    (jobs.folder / "stop").touch()
+    assert launcher.wait() == 0 and "counts agree" in launcher.stdout
+
+
+def test_the_file_of_a_killed_job_does_not_block_resuming_though_its_port_is_taken(jobs):
+    listen = "--listen", f"127.0.0.1:{free_port()}"
+    killed = start_counter(jobs, 1, *listen, "--checkpoint-dir", "saved", "--checkpoint-every", 0.1)
+    wait_until(lambda: len(list(jobs.folder.glob("saved/*"))) > 1, "a checkpoint")
+    killed.kill()
+    killed.wait()
+    jobs.start("-n", 1, *listen, "program.py").wait_for("began")
+    assert listing(jobs)["state"] == "running"
+    flags = "--job-file", jobs.job_file, "--checkpoint-dir", "saved", "--resume"
+    resumed = jobs.start("-n", 2, *flags, jobs.folder / "program.py")
+    jobs.wait_for_members(2)
+    (jobs.folder / "stop").touch()
+    assert (resumed.wait(), resumed.stdout) == (0, "counts agree\n"), resumed
