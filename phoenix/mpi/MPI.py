@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from phoenix.mpi import environment as _environment
+from phoenix.mpi import hooks as _hooks
 from phoenix.mpi.absent import *
 from phoenix.mpi.attachment import *
 from phoenix.mpi.buffers import *
@@ -22,4 +23,5 @@ from phoenix.mpi.status import *
 from phoenix.mpi.topology import *
 from phoenix.mpi.window import *
 
+_hooks.cover()
 _environment.initialize_as_told()

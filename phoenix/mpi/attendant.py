@@ -39,7 +39,7 @@ _LAST_RITES_S = 5.0
 
 
 class _Survey(Work):
-    """Numbers the ranks: host by host, in the order in which the peers came."""
+    """Numbers the ranks as their launcher did; or, if some joined, host by host."""
 
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
@@ -49,8 +49,9 @@ class _Survey(Work):
             return
         with self._peer.lock:
             members = sorted((each.id, each.host) for each in self._peer.roster.members.values())
-        firsts = {host: number for number, host in reversed(members)}
-        members.sort(key=lambda member: firsts[member[1]])
+        if len(members) != len(self._peer.launch.founders):
+            firsts = {host: number for number, host in reversed(members)}
+            members.sort(key=lambda member: firsts[member[1]])
         call.report(0, (members, model.job_parameters()))
 
 
@@ -147,6 +148,7 @@ class Attendant:
             engine = self._engine = Engine(peer.network, members, peer.me, parameters)
             engine.sent, engine.received = peer.post.router.sent, peer.post.router.received
             engine.meter, engine.tap = peer.observer.meter, peer.observer.tap
+            peer.observer.backlog = engine.count_unmatched
             engine.has_a_core = peer.waiting.spin_s > 0
             engine.on_change = self._on_change
             peer.inlet.on_direct = engine.on_frame

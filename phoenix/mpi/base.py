@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from phoenix import collectives
 from phoenix.collectives.channel import Channel
@@ -33,6 +33,9 @@ class CommState(State):
 
 class CommBase(Attributes):
     _ERROR, _NULL = ERR_COMM, "COMM_NULL"
+    # Of every new communicator, as `rc.errors` says. None: its parent's.
+    _first_errhandler: ClassVar[Errhandler | None] = ERRORS_RETURN
+    _errhandler: Errhandler = ERRORS_RETURN
 
     def __new__(cls, comm: Any = None, *_: Any, **__: Any) -> Self:
         self = super().__new__(cls, comm)
@@ -101,7 +104,7 @@ class CommBase(Attributes):
         state.link = open_context(self._link.engine, f"{self._link.number:x}/{label}", members)
         child = cls.__new__(cls)
         child._state = state
-        child._set_errhandler(self._state.errhandler)
+        child._set_errhandler(CommBase._first_errhandler or self._state.errhandler)
         return child
 
     def _inherit(self, original: Any) -> None:
@@ -113,8 +116,6 @@ class CommBase(Attributes):
         state.errhandler = self._errhandler
         if state.link is not None:
             state.link.on_error = interpose.reporter(self)
-
-    _errhandler: Errhandler = ERRORS_RETURN
 
 
 def integer(value: Any) -> int:

@@ -13,6 +13,7 @@ from phoenix.mpi.collectives import Collectives, Scans
 from phoenix.mpi.constants import (
     ANY_SOURCE,
     APPNUM,
+    CART,
     COMM_TYPE_HW_GUIDED,
     COMM_TYPE_HW_UNGUIDED,
     COMM_TYPE_SHARED,
@@ -37,8 +38,6 @@ __all__ = ["COMM_NULL", "COMM_SELF", "COMM_WORLD", "Comm", "Intracomm"]
 
 
 class Comm(PointToPoint, Collectives):
-    _topology = UNDEFINED
-
     def Get_size(self) -> int:
         return self._link.size
 
@@ -56,8 +55,7 @@ class Comm(PointToPoint, Collectives):
         return True
 
     def Get_topology(self) -> int:
-        self._live()
-        return self._topology
+        return UNDEFINED if self._live().topology is None else CART
 
     def Get_info(self) -> Info:
         """Hints change nothing here, but are kept."""

@@ -279,9 +279,12 @@ class Engine:
         self._quiet_since = frames, now
         is_settled = all([each.on_quiet() for each in list(self.collectives)])  # noqa: C419
         if self.sleepers:
-            self.rendezvous.pull_offers(at_any_cost=bool(self.rendezvous.sends))
+            self.rendezvous.pull_offers(at_any_cost=True)
         self.on_written()
         self.is_stuck = is_settled and threads.are_all_among(self.sleepers.keys())
+
+    def count_unmatched(self) -> int:
+        return sum(context.inbox.count_unmatched() for context in self.contexts.values())
 
     def describe_waits(self) -> str:
         sleepers = self.sleepers.items()

@@ -7,7 +7,7 @@ import warnings
 from importlib import metadata
 
 from phoenix.mpi import life
-from phoenix.mpi.base import integer
+from phoenix.mpi.base import CommBase, integer
 from phoenix.mpi.comm import COMM_SELF, COMM_WORLD
 from phoenix.mpi.constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
 from phoenix.mpi.context import WORLD, open_context
@@ -35,7 +35,7 @@ __all__ = [
 _LEVELS = {"single": 0, "funneled": 1, "serialized": 2, "multiple": 3}
 _HANDLERS = {
     "exception": ERRORS_RETURN,
-    "default": ERRORS_ARE_FATAL,
+    "default": None,
     "fatal": ERRORS_ARE_FATAL,
     "abort": ERRORS_ABORT,
 }
@@ -59,8 +59,9 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
     COMM_WORLD._state.link = open_context(engine, WORLD, range(engine.size))
     COMM_SELF._state.link = open_context(engine, "self", [engine.rank])
     errhandler = _HANDLERS[_choice("errors", list(_HANDLERS), "exception")]
-    COMM_WORLD.Set_errhandler(errhandler)
-    COMM_SELF.Set_errhandler(errhandler)
+    CommBase._first_errhandler = errhandler
+    for comm in (COMM_WORLD, COMM_SELF):
+        comm.Set_errhandler(errhandler or ERRORS_ARE_FATAL)
     return level
 
 

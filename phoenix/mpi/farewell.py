@@ -31,7 +31,7 @@ def exchange(engine: Engine, warn: Callable[[str], None]) -> None:
             by_context[number][rank] = summary
     with engine.lock:
         contexts = list(engine.contexts.values())
-        unread = sum(each.inbox.count_unmatched() for each in contexts)
+        unread = engine.count_unmatched()
     if unread:
         counted = "1 message" if unread == 1 else f"{unread} messages"
         warn(f"warning: rank {engine.rank} never received {counted}")

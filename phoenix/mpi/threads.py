@@ -9,6 +9,7 @@ from types import FrameType
 
 from phoenix.runtime.failure import LIBRARIES
 
+_PACKAGE = os.path.dirname(__file__)
 _OUR_NAMES = ("phoenix", "Trio thread", "leave")
 
 
@@ -45,8 +46,9 @@ def call_of(thread: int) -> tuple[str, str]:
     frame = sys._current_frames().get(thread)
     operation = "MPI"
     while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
-        if not frame.f_code.co_name.startswith("_"):
-            operation = frame.f_code.co_name
+        code = frame.f_code
+        if code.co_filename.startswith(_PACKAGE) and not code.co_name.startswith("_"):
+            operation = code.co_name
         frame = frame.f_back
     if frame is None:
         return operation, ""
