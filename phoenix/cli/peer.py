@@ -88,7 +88,6 @@ def _launch(briefing: Briefing, report: _Reporter) -> Launch:
         mpi4py=options.mpi4py,
         profile=options.profile,
         trace=options.trace and os.path.abspath(options.trace),
-        metrics=options.metrics,
         verbosity=options.verbose,
     )
     if briefing.listener_fd is None or briefing.number is None:

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _launch(options: Options, console: Console) -> int:
-    if options.trace and not options.places:
+    if options.trace:
         check_trace(options.trace)
     task = current_task(os.environ)
     is_first = task is None or task.number == 0  # tasks may share a node, and so its ports

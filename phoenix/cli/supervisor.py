@@ -13,14 +13,16 @@ from phoenix import limits
 from phoenix.cli.briefing import Briefing
 from phoenix.cli.child import EVENTS, SIGNALS, STDERR, STDOUT, Child
 from phoenix.cli.console import Console
+from phoenix.cli.contact import ask_any
 from phoenix.cli.cores import show_cpus
 from phoenix.cli.crew import Crew, Watcher
 from phoenix.cli.jobfile import FAILED, FINISHED, STOPPED
-from phoenix.cli.observing import Metrics
+from phoenix.cli.observing import Metrics, add_to_trace
 from phoenix.cli.options import Options
 from phoenix.cli.publisher import Publisher
 from phoenix.cli.rendezvous import Plan
 from phoenix.cli.verdict import Verdict
+from phoenix.errors import PhoenixError
 
 INTERRUPTED = 128 + signal.SIGINT
 # On a terminal, a line that is still unfinished after this long is shown, as it may be a prompt.
@@ -68,7 +70,9 @@ class Supervisor:
             self._console.end_progress()
             status = self._verdict.conclude()
             self._settle()
-            if self._verdict.is_wiped_out:
+            if self._verdict.recovers and self._founding and self._interrupts:
+                self._stop_survivors()
+            elif self._verdict.has_deserted:
                 self._publisher.on_desertion()
             return status
         finally:
@@ -100,7 +104,7 @@ class Supervisor:
         """Acts at once, but prints nothing: the loop may be blocked in a write."""
         self._interrupts += number == signal.SIGINT
         if self._interrupts > (0 if self._founding else 1):
-            self._kill_all("interrupted", INTERRUPTED, FAILED)
+            self._kill_all("interrupted", INTERRUPTED, FAILED if self._founding else None)
         elif self._founding and not any(child.running for child in self._children):
             self._kill_all("stopped before the job began", os.EX_TEMPFAIL, STOPPED)
         else:
@@ -109,19 +113,34 @@ class Supervisor:
                 child.send_signal(signal.SIGTERM)
                 child.kill_at = child.kill_at or overdue
 
-    def _kill_all(self, cause: str, status: int, job_state: str) -> None:
+    def _kill_all(self, cause: str, status: int, job_state: str | None = None) -> None:
+        """Without `job_state`, these are crashes like any other."""
+        if not self._verdict.recovers:
+            job_state = job_state or FAILED
         self._verdict.on_stopped(cause, status, job_state)
         for child in self._alive():
             child.kill()
 
+    def _stop_survivors(self) -> None:
+        """Other launchers' peers would recover from the killing of these."""
+        from phoenix.runtime import client
+
+        token, cause = self._plan.listing.token, "the job's first launcher was interrupted"
+        with contextlib.suppress(OSError, PhoenixError):
+            ask_any(
+                self._publisher.addresses,
+                lambda address: client.request_stop(address, token, INTERRUPTED, cause),
+            )
+
     def _settle(self) -> None:
         """Act on what the last events have shown."""
         if isinstance(error := self._console.write_error, BrokenPipeError):
-            self._kill_all("", 128 + signal.SIGPIPE, FAILED)
+            self._kill_all("", 128 + signal.SIGPIPE)
         elif error:
-            self._kill_all(f"cannot write the output: {error.strerror}", 1, FAILED)
+            self._kill_all(f"cannot write the output: {error.strerror}", 1)
         if self._interrupts and not self._founding:
-            self._console.say("leaving; another Ctrl-C kills these peers, and with them the job")
+            harm = "" if self._verdict.recovers else ", and with them the job"
+            self._console.say(f"leaving; another Ctrl-C kills these peers{harm}")
         if self._verdict.job_state:
             self._publisher.on_end(self._verdict.job_state)
         for child in filter(self._verdict.is_left_behind, self._alive()):
@@ -206,6 +225,8 @@ class Supervisor:
                 self._console.log(event["text"])
             case "say":
                 self._console.say(event["text"])
+            case "trace" if self._options.trace:
+                add_to_trace(self._options.trace, event, self._console.say)
             case "progress":
                 self._console.progress(event["done"], event["total"])
             case "raised":

@@ -45,6 +45,10 @@ class Verdict:
             for child in self._children
         )
 
+    @property
+    def has_deserted(self) -> bool:
+        return self.job_state is None and (self.is_wiped_out or self._stop is not None)
+
     def is_left_behind(self, child: Child) -> bool:
         """It may be stopped or hung, and never hear that the job has gone on, or ended."""
         is_over = self.recovers and self.job_state in (FINISHED, STOPPED) and child.id is not None
@@ -111,7 +115,7 @@ class Verdict:
         elif not self.failed:
             self._say(cause)
 
-    def on_stopped(self, cause: str, status: int, job_state: str) -> None:
+    def on_stopped(self, cause: str, status: int, job_state: str | None) -> None:
         """The launcher is about to kill all its peers. Safe in a signal handler."""
         if self._stop is None and not self.failed:
             self._stop = _Failure(cause, status, None)

@@ -15,9 +15,10 @@ from phoenix.wire.frame import Address
 #   members   {"serial", "addresses"}: the members changed; a higher serial is newer
 #   log       {"text"}
 #   say       {"text"}: for the launcher to say once, however many peers report it
+#   trace     {"job", "lines"}: for the launcher to add to the file
 #   progress  {"done", "total"}
-#   ended     {"outcome", "status", "cause", "own"}: always the last. `outcome` is finished, left,
-#             late (the job ended before this joiner caught up), refused (could not join),
+#   ended     {"outcome", "status", "cause", "own"}: only output follows. `outcome` is finished,
+#             left, late (the job ended before this joiner caught up), refused (could not join),
 #             stopped (no peer would remain), expelled (the job may go on without this peer) or
 #             failed. `status` is what this process should exit with. `own` says that the cause
 #             arose in this process.
@@ -56,6 +57,5 @@ class Launch:
     mpi4py: bool = False
     profile: bool = False
     trace: str | None = None
-    metrics: Address | None = None
     verbosity: int = 0
     observer: Observer = field(default_factory=Observer)

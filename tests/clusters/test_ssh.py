@@ -200,3 +200,17 @@ def test_mpi_ranks_follow_the_mapping(jobs):
         for mapping, names in [("block", "b b desk\n"), ("cyclic", "b desk b\n")]:
             ran = desk.start("--mpi4py", "--hosts", "b:2,desk", "--map-by", mapping, program)
             assert (ran.wait(), ran.stdout) == (0, names), ran
+
+
+@pytest.mark.slow
+def test_a_job_recovers_from_a_lost_connection_and_its_trace_comes_home(jobs, ssh):
+    flags = "--hosts", "a:2,b", "--remote-dir", jobs.folder, "--job-file", jobs.job_file
+    launcher = jobs.start(*flags, "--recover", "--trace", "t.json", jobs.program(COUNTER))
+    jobs.wait_for_members(3)
+    [client] = [pid for pid in launcher.peer_pids() if "b" in psutil.Process(pid).cmdline()]
+    os.kill(client, signal.SIGKILL)
+    jobs.wait_for_members(2)
+    (jobs.folder / "stop").touch()
+    assert launcher.wait() == 0 and "counts agree" in launcher.stdout, launcher
+    assert "the connection to b ended" in launcher.stderr
+    assert "gather" in (jobs.folder / "t.json").read_text()

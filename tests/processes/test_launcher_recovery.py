@@ -57,3 +57,19 @@ def test_the_file_of_a_killed_job_does_not_block_resuming_though_its_port_is_tak
     jobs.wait_for_members(2)
     (jobs.folder / "stop").touch()
     assert (resumed.wait(), resumed.stdout) == (0, "counts agree\n"), resumed
+
+
+def test_ctrl_c_still_stops_the_job_but_only_where_it_began(jobs):
+    first = start_counter(jobs, 1, "--recover")
+    stayer = join(jobs, "-n", 2)
+    jobs.wait_for_members(3)
+    impatient = join(jobs)
+    os.kill(jobs.wait_for_members(4)[3]["pid"], signal.SIGSTOP)
+    impatient.press_ctrl_c()
+    impatient.wait_for("leaving")
+    impatient.press_ctrl_c()
+    assert impatient.wait() == 130
+    jobs.wait_for_members(3)
+    first.press_ctrl_c()
+    assert (first.wait(), stayer.wait()) == (130, 130), stayer
+    assert "was interrupted" in stayer.stderr and listing(jobs)["state"] == "failed"
