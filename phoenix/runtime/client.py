@@ -29,6 +29,10 @@ def request_leave(address: Address, token: str, peer: int, timeout_s: float = TI
         )
 
 
+def request_stop(address: Address, token: str, status: int, cause: str) -> None:
+    _ask(address, token, m.Abort("error", status, cause), TIMEOUT_S)
+
+
 def fetch_program(
     address: Address, token: str, timeout_s: float = TIMEOUT_S
 ) -> tuple[Program, bytes | None]:
