@@ -96,6 +96,9 @@ class Election:
         margin = 2 * len(self.alive) - len(counted)
         return margin > 0 or (margin == 0 and counted[0] not in self.losses)
 
+    def has_exited(self, peer: int) -> bool:
+        return peer in self.losses and self.losses[peer].exited
+
     def begin(self, losses: Losses) -> list[m.Effect]:
         self._adopt(losses)
         effects = self._act()
@@ -136,8 +139,7 @@ class Election:
         )
 
     def _counted(self) -> list[int]:
-        exited = {peer for peer, loss in self.losses.items() if loss.exited}
-        return [peer for peer in self.members if peer not in exited]
+        return [peer for peer in self.members if not self.has_exited(peer)]
 
     def _adopt(self, losses: Losses) -> bool:
         news = {

@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Final
 
+from phoenix.errors import ProtocolError
 from phoenix.protocol import messages as m
+from phoenix.runtime.failure import aborted
 from phoenix.runtime.network import Exited, Network, Parcel
 from phoenix.runtime.status import status
 from phoenix.wire import codec
@@ -111,11 +113,21 @@ class Gate:
     def _from_guest(self, guest: int, frame: Frame) -> None:
         life = self._life
         if life.peer.ending is None:
-            life.peer.inlet.on_frame(guest, frame)
-        elif life.ending is not None:
-            return
-        elif frame == (PROTOCOL, 0, 0, codec.encode(m.Inquiry("status"))[0], frame[4]):
-            # An election can take as long as it takes to give a host up.
-            life.peer.control.tell(guest, m.Answer(status(life.peer)))
-        else:
-            self._early.append((guest, frame))
+            return life.peer.inlet.on_frame(guest, frame)
+        if life.ending is not None or not life.peer.is_member:
+            return None
+        try:
+            message = codec.decode(frame[3], frame[4])
+        except ProtocolError:
+            return life.network.disconnect(guest)
+        # An election can take as long as it takes to give a host up, and these two cannot wait.
+        match message:
+            case m.Inquiry("status"):
+                life.peer.control.tell(guest, m.Answer(status(life.peer)))
+            case m.Abort():
+                life.peer.control.tell(guest, m.Answer(None))
+                life.recovery.abort(message)
+                life.end(aborted(message))
+            case _:
+                self._early.append((guest, frame))
+        return None

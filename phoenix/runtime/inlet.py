@@ -102,5 +102,7 @@ class Inlet:
             peer.joiner.invited(sender, message)
         elif peer.joiner.is_talking_to(sender):
             peer.joiner.receive(sender, message)
+        elif isinstance(message, m.Apply):
+            peer.network.disconnect(sender)  # this one was a member, and has had to start over
         else:
             self._early.append((sender, frame))

@@ -141,7 +141,7 @@ class Life:
                 if isinstance(error, CheckpointError):
                     ending = judged("failed", f"{peer.roster.name(peer.me)}: {error}")
                 if not self.is_starting_over:
-                    self.recovery.fail(ending.cause)
+                    self.recovery.abort(m.Abort("error", ending.status, ending.cause))
                 self.end(ending)
 
     def end(self, ending: Ending) -> None:

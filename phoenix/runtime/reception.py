@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from phoenix.protocol import messages as m
 from phoenix.protocol.coordinator import Coordinator
 from phoenix.protocol.roster import Member
+from phoenix.runtime.failure import aborted
 from phoenix.runtime.status import status
 from phoenix.wire.address import show_address
 
@@ -49,6 +50,9 @@ class Reception:
                 tell(sender, m.Answer(None if is_member else list(peer.roster.members)))
                 if is_member:
                     tell(leaver, message)
+            case m.Abort():
+                tell(sender, m.Answer(None))
+                peer.control.abort(aborted(message), message)
             case m.Apply():
                 self._consider(sender, message)
             case m.Ask() if sender in self.applicants:

@@ -78,6 +78,7 @@ class Recovery:
         if peer.dismissed and self.plan is None:
             return life.end(peer.farewell)
         if peer.ending is None:
+            self._discount_novices()
             peer.halt()
         self._election = e.Election(self._stock(), self.members.values())
         return self._emit(self._election.begin(self._losses))
@@ -88,9 +89,9 @@ class Recovery:
         alarm = e.Alarm(self._life.generation, {me: e.Loss(cause, exited=True)})
         self._tell_all(alarm)
 
-    def fail(self, cause: str) -> None:
+    def abort(self, abort: m.Abort) -> None:
         """End the job, while it has no generation that could say so."""
-        self._tell_all(e.Verdict("failed", cause))
+        self._tell_all(abort)
 
     def receive(self, sender: int, message: m.Message) -> None:
         life = self._life
@@ -163,6 +164,12 @@ class Recovery:
             if lead not in self._finished:
                 self._tell_all(e.Finished())
 
+    def _discount_novices(self) -> None:
+        """Only the lead can give a joiner its vote, so it knows who will never have one."""
+        lead = self._life.peer.control.coordinator
+        for joiner in lead.saving.unagreed if lead and lead.saving else ():
+            self._losses[joiner] = e.Loss(f"peer {joiner} had not finished joining", exited=True)
+
     def _stock(self) -> Stock:
         life, peer, vault = self._life, self._life.peer, self._life.vault
         self._started |= peer.active
@@ -192,6 +199,8 @@ class Recovery:
         life = self._life
         if isinstance(decision, e.Verdict):
             life.end(judged(decision.outcome, decision.cause))
+        elif isinstance(decision, m.Abort):
+            life.end(aborted(decision))
         elif isinstance(decision, Plan) and self._election is not None:
             self._adopt(decision, self._election)
 
@@ -206,8 +215,8 @@ class Recovery:
         for peer in dead:
             send_timeless(life.network, peer, e.Expelled())
             life.network.drop(peer)
-        if dead:
-            life.launch.report({"event": "dead", "ids": dead})
+        if may_still_run := [peer for peer in dead if not election.has_exited(peer)]:
+            life.launch.report({"event": "dead", "ids": may_still_run})
         life.say(plan.news)
         self._losses = {peer: loss for peer, loss in election.losses.items() if peer in members}
         if self._losses:
