@@ -15,11 +15,14 @@ from phoenix.cli.jobfile import RUNNING, JobFile, Listing
 from phoenix.errors import PhoenixError, UsageError
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import Address
+from phoenix.wire.token import check_token
 
 T = TypeVar("T")
 
 # A peer that holds the GIL cannot answer, so after this long twice as many more are asked.
 _STAGGER_SECONDS = 0.25
+_SURVEY_ATTEMPTS = 3
+_ADDRESSES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,13 @@ def as_address(job: str) -> Address | None:
 
 
 def token_for(address: Address) -> str:
+    """For joining. A command that only asks leaves it to the job to refuse a weak token."""
+    token = _given_token(address)
+    check_token(token)
+    return token
+
+
+def _given_token(address: Address) -> str:
     if token := os.environ.get("PHOENIX_TOKEN"):
         return token
     raise UsageError(
@@ -99,7 +109,27 @@ def _telling(error: Exception) -> tuple[bool, bool]:
     return isinstance(error, PhoenixError), not isinstance(error, ConnectionRefusedError)
 
 
+def survey(addresses: list[Address], token: str, topic: str) -> dict[str, Any]:
+    """The job's status with its peers' "health", "load" or "stacks".
+
+    Only the first peer that shows life gathers these, since it needs a link to every other.
+    """
+    from phoenix.runtime import client
+
+    for _ in range(_SURVEY_ATTEMPTS):
+        at, status = ask_any(addresses, lambda at: (at, client.status(at, token)))
+        if status["recovering"]:
+            break
+        with contextlib.suppress(OSError):  # it has left, or fallen silent, in between
+            return dict(client.inquire(at, token, topic))
+    return status
+
+
 class JobEnded(PhoenixError):
+    pass
+
+
+class Unresponsive(PhoenixError):
     pass
 
 
@@ -113,35 +143,46 @@ class Job:
         self._listing: Listing | None = None
         self._answering: list[Address] = []  # at the last look
 
-    def ask(self, topic: str) -> dict[str, Any]:
-        """The job's "status", or that with its peers' "load" or "stacks"."""
-        from phoenix.runtime import client
+    @property
+    def has_answered(self) -> bool:
+        return bool(self._answering)
 
-        answer: dict[str, Any] = self.put(lambda at, token: client.inquire(at, token, topic))
+    def ask(self, topic: str) -> dict[str, Any]:
+        """As `survey`."""
+        answer = self._reach(lambda addresses, token: survey(addresses, token, topic))
         self._answering = [
-            parse_address(peer["address"]) for peer in answer["peers"] if peer["state"] == "running"
+            parse_address(peer["address"])
+            for peer in answer["peers"]
+            if peer["state"] != "unresponsive"
         ]
         answer["peers"].sort(key=lambda peer: peer["id"])
         return answer
 
     def put(self, question: Callable[[Address, str], T]) -> T:
         """The first answer of any peer to `question(address, token)`."""
+        return self._reach(lambda each, token: ask_any(each, lambda at: question(at, token)))
+
+    def _reach(self, ask: Callable[[list[Address], str], T]) -> T:
         token, addresses = self._look_up()
         try:
-            return ask_any(addresses, lambda address: question(address, token))
+            return ask(addresses, token)
         except OSError as error:
             self._look_up()  # it may have ended meanwhile
             if self._answering and isinstance(error, ConnectionRefusedError):
                 raise JobEnded(f"the job at {self.name} has ended, or moved out of reach") from None
-            reason = error.strerror or str(error)
+            places = ", ".join(map(show_address, addresses[:_ADDRESSES_SHOWN]))
+            if len(addresses) > _ADDRESSES_SHOWN:
+                places += f" or {len(addresses) - _ADDRESSES_SHOWN} more"
             if isinstance(error, TimeoutError):
-                reason += "; each is unresponsive: it holds the GIL, is stopped, or is out of reach"
-            places = ", ".join(map(show_address, addresses))
-            raise PhoenixError(f"no peer answers at {places}: {reason}") from None
+                raise Unresponsive(
+                    f"no peer answers at {places}: each is unresponsive, as it holds the GIL, is "
+                    "stopped, or is out of reach"
+                ) from None
+            raise PhoenixError(f"no peer answers at {places}: {error.strerror or error}") from None
 
     def _look_up(self) -> tuple[str, list[Address]]:
         if self._address is not None:
-            given, token = [self._address], token_for(self._address)
+            given, token = [self._address], _given_token(self._address)
         else:
             self._listing = self._read_listing()
             given, token = self._listing.addresses, self._listing.token

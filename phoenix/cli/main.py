@@ -24,7 +24,7 @@ _JOB_HELP = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -37,6 +37,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse gives up on JOB once it has seen an earlier word and then a flag.
+    if len(rest) == 1 and not rest[0].startswith("-") and getattr(arguments, "job", "") is None:
+        arguments.job = rest.pop()
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,7 +91,7 @@ def _seconds(text: str) -> float:
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    status = Job(arguments.job).ask("status")
+    status = Job(arguments.job).ask("health")
     print(json.dumps(status) if arguments.json else views.status_text(status))
     return 0
 

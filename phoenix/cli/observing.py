@@ -3,33 +3,43 @@
 import os
 import signal
 import socket
+import tempfile
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from phoenix.cli.child import SIGNALS
-from phoenix.cli.contact import ask_any
+from phoenix.cli.contact import survey
 from phoenix.errors import PhoenixError, UsageError
+from phoenix.observe.tracefile import TraceFile
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import Address
 
 
 def check_trace(path: str) -> None:
-    """Refuse a path that the peers could not write, and leave it as it is."""
-    existed = os.path.lexists(path)
-    if os.path.exists(path) and not os.path.isfile(path):
+    """Refuse a path that cannot be written, and leave it as it is."""
+    folder = os.path.dirname(os.path.realpath(path))
+    if path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
         raise UsageError(f"--trace: {path} is not an ordinary file; name one, such as trace.json")
     try:
-        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
-        if not existed:
-            os.unlink(path)
-    except FileNotFoundError:
-        if not os.path.isdir(os.path.dirname(path) or "."):
-            raise UsageError(f"--trace: the folder of {path} does not exist; create it") from None
+        try:
+            os.close(os.open(path, os.O_RDWR))
+        except FileNotFoundError:
+            if not os.path.isdir(folder):
+                raise UsageError(f"--trace: the folder of {path} does not exist") from None
+            tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UsageError(
             f"--trace: cannot write {path}: {error.strerror}; name another file"
         ) from None
+
+
+def add_to_trace(path: str, event: dict[str, Any], say: Callable[[str], None]) -> None:
+    """Write the lines that a starting peer has reported, wherever that peer runs."""
+    try:
+        TraceFile(path, event["job"]).add(event["lines"].encode(), claim=True)
+    except OSError as error:
+        say(f"the trace is incomplete: cannot write {path}: {error.strerror}; the job goes on")
 
 
 class Metrics:
@@ -55,10 +65,8 @@ class Metrics:
         self, token: str, addresses: Callable[[], list[Address]], say: Callable[[str], None]
     ) -> None:
         def status() -> dict[str, Any] | None:
-            from phoenix.runtime import client
-
             try:
-                return ask_any(addresses(), lambda at: client.inquire(at, token, "load"))
+                return survey(addresses(), token, "load")
             except (OSError, PhoenixError):
                 return None
 

@@ -55,6 +55,7 @@ class Clock:
         """The lead read `told` between `asked` and `now`. Says whether to ask again at once."""
         self._samples.append(((now - asked) / 2, told - (asked + now) / 2))
         if len(self._samples) < _SAMPLES:
+            self.guess(min(self._samples)[1])
             return True
         (error_s, offset), self._samples = min(self._samples), []
         if error_s <= self._error_s + _DRIFT * (now - self._error_at):

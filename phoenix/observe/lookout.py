@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from time import monotonic, perf_counter
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -19,6 +19,7 @@ from phoenix.runtime import hooks
 from phoenix.runtime.launch import Launch
 from phoenix.runtime.meter import Meter
 from phoenix.runtime.observer import Observer
+from phoenix.runtime.status import history
 
 if TYPE_CHECKING:
     from phoenix.observe.profile import Profiler
@@ -126,8 +127,7 @@ class Lookout(Observer):
     def _start_tracing(self, path: str, job: str, job_time: float | None) -> None:
         from phoenix.observe.trace import Tracer
 
-        is_founder = job == self._launch.launcher and job_time is None
-        self._tracer = tracer = Tracer(self, path, job, is_founder)
+        self._tracer = tracer = Tracer(self, path, job, is_founder=job_time is None)
         if job_time is not None:
             tracer.clock.guess(job_time - perf_counter())
         self._parts.append(tracer)
@@ -168,11 +168,7 @@ class Lookout(Observer):
         return {other: sent for other, (sent, _) in self._traffic.items()}
 
     def _facts(self, topic: str) -> dict[str, Any]:
-        peer, now = self.peer, monotonic()
-        job: dict[str, Any] = {"recoveries": getattr(peer, "generation", 0)}
-        if self.checkpoint is not None:
-            job["checkpoint"] = {"number": self.checkpoint[1], "age_s": now - self.checkpoint[0]}
-        job["events"] = [{"age_s": now - when, "text": text} for when, text in self.events]
+        peer = self.peer
         signature = peer.calls.signature
         own: dict[str, Any] = {"call": str(signature) if signature else None}
         if topic == "load":
@@ -181,7 +177,7 @@ class Lookout(Observer):
             from phoenix.observe.stacks import stacks
 
             own["stacks"] = stacks(peer, self.meter, self._trio_thread)
-        return {"job": job, "own": own, "relayed": peer.network.relayed()}
+        return {"job": history(peer), "own": own, "relayed": peer.network.relayed()}
 
     def _load(self) -> dict[str, Any]:
         self._start_meter()

@@ -20,7 +20,7 @@ from phoenix.runtime.status import status
 if TYPE_CHECKING:
     from phoenix.runtime.peer import Peer
 
-TOPICS = ("status", "load", "stacks")
+TOPICS = ("health", "load", "stacks")
 
 
 @dataclass
@@ -116,15 +116,12 @@ class Survey:
     def _answer(self, round_: _Round) -> dict[str, Any]:
         peer, now = self._peer, monotonic()
         answer = status(peer)
-        answer.update(relayed=[], checkpoint=None, recoveries=0, events=[])
         # The longest-serving come last, and have the longest memory.
         for entry in reversed(answer["peers"]):
             facts = round_.replies.get(entry["id"])
             if facts is None and entry["id"] in self._silent_since:
                 entry.update(state="unresponsive", silent_s=now - self._silent_since[entry["id"]])
-                continue
-            entry["state"] = "leaving" if entry["leaving"] else "running"
-            if facts is not None:
+            elif facts is not None:
                 answer.update(facts["job"])
                 entry.update(facts["own"])
                 answer["relayed"] += [

@@ -11,11 +11,11 @@ from time import perf_counter
 from typing import Any
 
 from phoenix import limits
+from phoenix.observe.tracefile import FIRST_PID
 from phoenix.runtime.hooks import Operation
 from phoenix.wire.frame import Frame, size_bytes
 
-# Perfetto gives process 0 a meaning of its own, and wants every thread's number to differ.
-FIRST_PID = 1000
+# Perfetto wants the numbers of all threads to differ.
 _TRACKS = 4096
 # A longer stretch of computing or waiting is written in parts, so that a crash cannot lose it.
 _LONGEST_STRETCH_S = 1.0
@@ -29,7 +29,6 @@ class Timeline:
     """Is the `Tap` of its peer. `drain` is for one thread at a time."""
 
     def __init__(self, at: Callable[[float], float]) -> None:
-        self.is_sparing = False  # only rare events are noted
         self._at = at
         self._pending: deque[_Event] = deque()
         self._dropped = 0
@@ -92,9 +91,8 @@ class Timeline:
             method, *arguments = self._pending.popleft()
             yield from method(*arguments)
         now = perf_counter()
-        if dropped or self.is_sparing:
-            self._stretch = None
         if dropped:
+            self._stretch = None
             yield from self._mark(me, f"{dropped} events were left out", now)
         if self._stretch is not None and not self._pending:
             since, is_resting = self._stretch
@@ -102,8 +100,6 @@ class Timeline:
                 yield from self._turn(now, is_resting)
 
     def _has_room(self, is_rare: bool = False) -> bool:
-        if self.is_sparing and not is_rare:
-            return False
         has_room = len(self._pending) < limits.TRACE_PENDING_EVENTS * (2 if is_rare else 1)
         self._dropped += not has_room
         return has_room
@@ -127,9 +123,8 @@ class Timeline:
         self, track: str, name: str, site: tuple[str, int], size: int, start: float, end: float
     ) -> Iterator[str]:
         facts = f',"args":{{"site":{_quoted_site(site)},"bytes":{size}}}'
-        yield from self._slice(
-            self._lane(track, start, end), f'"{name}"', "call", start, end, facts
-        )
+        lane, kind = self._lane(track, start, end), "call" if track == "calls" else "operation"
+        yield from self._slice(lane, f'"{name}"', kind, start, end, facts)
 
     def _span(self, track: str, name: str, start: float, end: float) -> Iterator[str]:
         yield from self._slice(self._lane(track, start, end), json.dumps(name), track, start, end)

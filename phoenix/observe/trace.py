@@ -1,7 +1,8 @@
 """`--trace`: brings every peer's timeline into one file, while the job runs.
 
-A peer that can see the file adds to it. Any other sends its lines to the lead, which begins the
-file where it finds none. So a crash loses only the last moment of the peer that crashed.
+The launcher that began the job owns the file, and its peers report their lines to it. A joiner
+that can see the file adds to it. Any other sends its lines to the lead, which begins a file if it
+too is a joiner that sees none. So a crash loses only the last moment of the peer that crashed.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ from itertools import islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from phoenix import limits
 from phoenix.observe.clock import Clock, clock_identity
 from phoenix.observe.timeline import Timeline
 from phoenix.observe.tracefile import TraceFile
@@ -38,7 +38,7 @@ class Lines(m.Message):
 
 @dataclass
 class LinesTaken(m.Message):
-    is_full: bool
+    pass
 
 
 @dataclass
@@ -64,15 +64,13 @@ class Tracer:
         self._file = TraceFile(path, job)
         self._identity = clock_identity()
         self._sees_the_file = False
-        self._has_failed = False
+        self._said: set[str] = set()
         self._batches: deque[bytes] = deque()  # this peer's own, and what others have sent it
         self._in_flight = 0
         self._draining = threading.Lock()  # its holder never waits for the network's lock
         self._asked_at = -math.inf
         self._lead: int | None = None
         self._checkpoints: dict[str, float] = {}
-        if is_founder:
-            self.clock.set(0.0, 0.0)
 
     def terms(self) -> tuple[str, str, float]:
         return self._file.path, self._job, self.clock.at(perf_counter())
@@ -91,7 +89,7 @@ class Tracer:
 
     def members_changed(self) -> None:
         peer = self._observer.peer
-        self.timeline.generation = getattr(peer, "generation", 0)  # a joiner learns it late
+        self.timeline.generation = peer.generation  # a joiner learns it late
         if self._lead != peer.roster.lead and peer.me in peer.roster.members:
             # The new lead may have to begin a new file.
             self._lead, self._in_flight = peer.roster.lead, 0
@@ -165,29 +163,32 @@ class Tracer:
                 batch = self._batches.popleft()
             except IndexError:
                 return
+            if self._is_founder:
+                event = {"event": "trace", "job": self._job, "lines": batch.decode()}
+                self._observer.peer.launch.report(event)
+                continue
             try:
                 self._sees_the_file = self._file.add(batch, claim=self._may_claim())
             except BlockingIOError:
                 self._batches.appendleft(batch)
                 return
             except OSError as error:
-                self._give_up(error)
+                trouble = f"cannot write {self._place()}: {error.strerror}"
+                self._say_once(f"the trace is incomplete: {trouble}; the job goes on")
                 continue
             if not self._sees_the_file:
                 self._batches.appendleft(batch)
                 return
-            self.timeline.is_sparing |= self._file.size_bytes > limits.TRACE_FILE_BYTES
+            if self._file.was_begun_here:
+                self._say_once(f"the trace goes on in {self._place()}, as the lead is now there")
 
-    def _give_up(self, error: OSError) -> None:
-        self.timeline.is_sparing = True
-        if not self._has_failed:
-            self._has_failed = True
-            peer = self._observer.peer
-            text = (
-                f"the trace is incomplete: cannot write {self._file.path} on "
-                f"{peer.machine.identity()[0]}: {error.strerror}; the job goes on"
-            )
-            peer.launch.report({"event": "say", "text": text})
+    def _place(self) -> str:
+        return f"{self._file.path} on {self._observer.peer.machine.identity()[0]}"
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._observer.peer.launch.report({"event": "say", "text": text})
 
     def _send(self, most_in_flight: float) -> None:
         peer = self._observer.peer
@@ -204,18 +205,17 @@ class Tracer:
             self._batches.append(lines.text)
         else:
             self.timeline.mark(sender, "events were left out")
-        self._observer.peer.control.tell(sender, LinesTaken(self.timeline.is_sparing))
+        self._observer.peer.control.tell(sender, LinesTaken())
 
     def _on_lines_taken(self, sender: int, taken: LinesTaken) -> None:
         self._in_flight = max(self._in_flight - 1, 0)
-        self.timeline.is_sparing |= taken.is_full
 
     def _ask_the_time(self) -> None:
         peer = self._observer.peer
         self._asked_at = now = perf_counter()
         if peer.roster.lead == peer.me:
             self.clock.set(self.clock.at(now) - now, now)
-        elif not self._is_founder:
+        else:
             peer.control.tell(peer.roster.lead, WhatTime(now))
 
     def _on_what_time(self, sender: int, question: WhatTime) -> None:

@@ -1,16 +1,21 @@
 """The trace's file: Chrome's JSON trace format, one event a line, and whole after every addition.
 
-Its first line names the job. Any peer that finds that line adds to the file itself, under a lock.
+Its first line names the job. Any process that finds that line may add to the file, under a lock.
 """
 
 import fcntl
 import json
 import os
+import re
 import time
 
-from phoenix.observe.timeline import FIRST_PID
+from phoenix import limits
+
+# Perfetto gives process 0 a meaning of its own.
+FIRST_PID = 1000
 
 _END = b"\n]}\n"
+_FREQUENT = re.compile(rb',\n\{"ph":"[Xsf]",[^\n]*?"cat":"(?:message|operation|compute|wait)".*\}')
 _LOCK_PATIENCE_S = 2.0
 _LONGEST_LINE_BYTES = 1 << 16
 
@@ -18,7 +23,7 @@ _LONGEST_LINE_BYTES = 1 << 16
 class TraceFile:
     def __init__(self, path: str, job: str) -> None:
         self.path = path
-        self.size_bytes = 0
+        self.was_begun_here = False
         # Every later event then starts with a comma.
         first = {"ph": "M", "name": "phoenix_job", "pid": FIRST_PID, "args": {"job": job}}
         self._head = f'{{"traceEvents":[{json.dumps(first)}'.encode()
@@ -38,8 +43,11 @@ class TraceFile:
         try:
             _lock(fd)
             if os.pread(fd, len(self._head), 0) == self._head:
-                self._write(fd, lines, self._end_of_events(fd))
+                end = self._end_of_events(fd)
+                is_full = end > limits.TRACE_FILE_BYTES
+                self._write(fd, _FREQUENT.sub(b"", lines) if is_full else lines, end)
             elif claim:
+                self.was_begun_here = True
                 os.ftruncate(fd, 0)
                 self._write(fd, self._head, 0)
                 self._write(fd, lines, len(self._head))
@@ -70,7 +78,6 @@ class TraceFile:
                 os.ftruncate(fd, start + len(_END))
                 os.pwrite(fd, _END, start)
             raise
-        self.size_bytes = place
 
 
 def _lock(fd: int) -> None:

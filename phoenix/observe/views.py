@@ -11,6 +11,8 @@ Status: TypeAlias = dict[str, Any]
 
 def headline(status: Status) -> str:
     command = shlex.join([status["program"], *status["arguments"]])
+    if status["recovering"]:
+        return plain(f"{command}: recovering from a crash")
     if not status["started"]:
         return plain(f"{command}: waiting for peers")
     return plain(f"{command}: in {status['call']}" if status["call"] else f"{command}: running")
@@ -67,7 +69,7 @@ def stacks_text(status: Status) -> str:
 
 def _silence(peer: dict[str, Any]) -> list[str]:
     if peer["state"] != "unresponsive":
-        return ["  has only just joined; ask again"]
+        return ["  was not asked, as the members were changing; ask again"]
     return [
         f"  is unresponsive: no answer for {show_seconds(peer['silent_s'])}. It holds the GIL, is "
         "stopped, or is cut off.",

@@ -30,7 +30,7 @@ _NOTES = {
     "left": (logging.INFO, "{name} left"),
     "lost": (logging.INFO, "{name} was lost"),
     "lead": (logging.INFO, "peer {peer} leads"),
-    "recovered": (logging.INFO, "recovery {generation}: the job goes on from {origin}"),
+    "recovered": (logging.INFO, "the job goes on from {origin} (recoveries: {generation})"),
     "sealed": (logging.DEBUG, "peer {me} gives {vps} to peer {heir}"),
     "installed": (logging.DEBUG, "peer {me} takes {vps} from peer {donor}"),
     "checkpoint began": (logging.DEBUG, "checkpoint {number} begins"),

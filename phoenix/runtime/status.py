@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from phoenix.space.vpset import SPACE
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def status(peer: Peer) -> dict[str, Any]:
+    """What this peer knows without asking the others."""
     roster, signature = peer.roster, peer.calls.signature
     sizes = peer.post.router.ownership.sizes() if peer.active else {}
     peers = [
@@ -22,6 +24,7 @@ def status(peer: Peer) -> dict[str, Any]:
             "address": show_address(member.address),
             "share": sizes.get(member.id, 0) / SPACE,
             "leaving": member.id in roster.leaving,
+            "state": "leaving" if member.id in roster.leaving else "running",
         }
         for member in roster.members.values()
     ]
@@ -33,4 +36,17 @@ def status(peer: Peer) -> dict[str, Any]:
         "arguments": list(peer.launch.program.arguments),
         "finished_calls": peer.calls.record.length,
         "call": str(signature) if signature else None,
+        "recovering": peer.ending is not None,
+        "relayed": [],
+        **history(peer),
+    }
+
+
+def history(peer: Peer) -> dict[str, Any]:
+    observer, now = peer.observer, monotonic()
+    last = observer.checkpoint
+    return {
+        "checkpoint": last and {"number": last[1], "age_s": now - last[0]},
+        "recoveries": peer.generation,
+        "events": [{"age_s": now - when, "text": text} for when, text in observer.events],
     }

@@ -71,3 +71,16 @@ def test_events_past_the_limit_are_counted_and_later_arrows_still_meet(monkeypat
     sender.sent(1, frame)
     receiver.arrived(0, frame)
     assert drained(sender, 0)[-1]["id"] == drained(receiver, 1)[-1]["id"]
+
+
+def test_a_full_trace_takes_only_rare_events(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "TRACE_FILE_BYTES", 1)
+    path, timeline = tmp_path / "trace.json", Timeline(float)
+    file = TraceFile(str(path), "job")
+    file.add(b"", claim=True)
+    timeline.turned(0.0, False)
+    timeline.sent(1, (1, 0, 0, b"x", ()))
+    timeline.mark(0, "left")
+    timeline.arrived(1, (1, 0, 0, b"x", ()))
+    file.add(",\n".join(["", *timeline.drain(0, to_the_end=True)]).encode(), claim=False)
+    assert [name for name in names(path) if name != "thread_name"] == ["left"]

@@ -30,6 +30,7 @@ def status(count, seconds=2.0, word="word"):
     return {
         **{"peers": peers, "program": word, "arguments": [word], "started": True, "call": word},
         **{"finished_calls": 1, "recoveries": 2, "checkpoint": {"number": 7, "age_s": 4.2}},
+        "recovering": False,
         "relayed": [{"from": 0, "to": 2, "via": [1, 3]}],
         "events": [{"age_s": 1, "text": f"{word} joined"}] * 9,
         "space": [((n << 64) // count, n) for n in range(count)],

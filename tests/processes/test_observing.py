@@ -13,6 +13,7 @@ import urllib.request
 
 import pytest
 
+from tests.support.hosts import Hosts
 from tests.support.jobs import PATIENCE_S, SCRIPTS, wait_until
 from tests.support.programs import finish, join, start_counter
 
@@ -31,6 +32,18 @@ STUCK = """
         async with trio.open_nursery() as nursery:
             nursery.start_soon(dawdle)
             await phoenix.run_ranks(program, size=3)
+    phoenix.run(main)
+"""
+
+CHATTER = """
+    async def chat(vps):
+        for eighth in range(8):
+            await P_send(eighth << 61, None)
+
+    async def main():
+        while True:
+            await phoenix.once(trio.sleep, 0.1)
+            await phoenix.gather(chat)
     phoenix.run(main)
 """
 
@@ -181,3 +194,22 @@ def test_a_bad_trace_path_or_a_taken_port_is_refused_before_the_program_runs(job
             refused = jobs.run("-n", 1, *flags, program, status=2)
             assert words in refused.stderr and refused.stdout == ""
     assert (jobs.folder / "old.json").read_text() == "precious"
+
+
+@pytest.mark.slow
+def test_a_peer_out_of_reach_is_asked_through_the_job_and_its_relay_is_shown(jobs):
+    with Hosts(jobs) as hosts:
+        first, walled = hosts.add(), [hosts.add(), hosts.add()]
+        flags = "--job-file", jobs.job_file, "--listen", first.address
+        launchers = [first.start("-n", 1, *flags, jobs.program(CHATTER))]
+        for host in walled:
+            host.firewall()
+            launchers.append(host.start("--join", jobs.job_file))
+
+        def relayed():
+            status = first.status()
+            return status and status["relayed"] and status
+
+        status = wait_until(relayed, "a relayed link")
+        assert status["relayed"] == [{"from": 1, "to": 2, "via": [0]}]
+        assert [peer["state"] for peer in status["peers"]] == ["running"] * 3

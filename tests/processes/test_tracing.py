@@ -11,6 +11,7 @@ import pytest
 from tests.support import perfetto
 from tests.support.jobs import SCRIPTS, wait_until
 from tests.support.programs import finish, join, start_counter
+from tests.support.sshd import Ssh
 
 # Ranks pass 8000 bytes round a ring until the file `stop` appears.
 RING = """
@@ -156,3 +157,62 @@ def test_checkpoints_a_crash_of_the_lead_and_the_recovery_are_in_the_trace(jobs)
     assert len(re.findall(r"^ +[012] +\S+ m?s +\d+%", launcher.stderr, re.MULTILINE)) == 3
     troubles = "select name from stats where value > 0 and severity != 'info'"
     assert perfetto.query(path, troubles) == [[]]
+
+
+@pytest.mark.slow
+def test_the_mpi_face_is_profiled_traced_and_hooked_and_its_threads_have_stacks(jobs):
+    (jobs.folder / "out").mkdir()
+    program = jobs.program("""
+        import contextlib, threading
+        import numpy as np
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD.Dup()
+        comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)
+
+        @phoenix.add_hook
+        @contextlib.contextmanager
+        def line_up(call):
+            if call.name == "MPI.Comm.Allreduce":
+                call.owner.Barrier()
+                print("hooked", call.rank)
+            yield
+
+        comm.Allreduce(MPI.IN_PLACE, np.ones(1000))
+        comm.Sendrecv([np.ones(9), 5, MPI.DOUBLE], 1 - comm.rank, recvbuf=np.ones(5))
+        if comm.rank:
+            helper = threading.Thread(target=lambda: comm.recv(source=0, tag=3), name="helper")
+            helper.start()
+            helper.join()
+        else:
+            while not Path("stop").exists():
+                time.sleep(0.01)
+            comm.send(b"x" * 5000, 1, 3)
+    """)
+    launcher = jobs.start("-n", 2, "--mpi4py", *FLAGS, program)
+    assert sorted(launcher.wait_for(r"hooked (\d)", 2)) == ["0", "1"]
+    waiting = r"thread helper: .* in recv.*tag 3.*\n +File .*program.py"
+    wait_until(lambda: re.search(waiting, jobs.phoenix("stacks").stdout), "the thread's wait")
+    (jobs.folder / "stop").touch()
+    assert launcher.wait() == 0
+    rows = re.findall(r"^MPI.Comm.(\w+) +program.py:\d+ +(\d) +(-|\S+ k?B)", launcher.stderr, re.M)
+    assert sorted(rows) == [
+        ("Allreduce", "2", "16 kB"),
+        ("Dup", "2", "-"),
+        ("Sendrecv", "2", "80 B"),
+        ("recv", "1", "5.02 kB"),
+        ("send", "1", "5.02 kB"),
+    ]
+    assert min(flights_us(events_in(jobs))) > 0
+
+
+@pytest.mark.slow
+def test_over_ssh_the_trace_is_written_where_the_command_was_typed(jobs):
+    (jobs.folder / "out").mkdir()
+    (jobs.folder / "far").mkdir()
+    program = jobs.program(RING)
+    (jobs.folder / "far/stop").touch()
+    with Ssh(jobs) as ssh:
+        ssh.serve("a", "b")
+        ran = jobs.run("--hosts", "a:1,b:1", "--remote-dir", jobs.folder / "far", *FLAGS, program)
+    assert "Comm.sendrecv" in ran.stderr
+    assert sum(each["name"] == "Comm.sendrecv" for each in events_in(jobs)) == 6

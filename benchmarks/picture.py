@@ -1,0 +1,153 @@
+"""The README's picture: trace a real LU while peers come and go, and draw the trace.
+
+python benchmarks/picture.py [--size N] [--trace FILE] [--out FILE]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+import harness
+import matplotlib
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+FIRST_PID = 1000
+FOUNDERS = 2
+COLOURS = "#4c8fd1", "#f2a154", "#5fb36b", "#d9667f", "#9b7fd1"
+PAUSE_S = 2.0
+
+
+def run(size: int, trace: str) -> dict:
+    """Gives what the LU printed."""
+    with ExitStack() as cleanup:
+        job = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "job.json")
+
+        def launch(peers, *arguments):
+            launcher = subprocess.Popen(
+                harness.phoenix_command(peers, *arguments),
+                stdout=subprocess.PIPE,
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+            )
+            cleanup.enter_context(launcher)
+            cleanup.callback(launcher.kill)
+            launchers.append(launcher)
+
+        def phoenix(*arguments):
+            command = [harness.script("phoenix"), *arguments, job]
+            return subprocess.run(command, capture_output=True, text=True).stdout
+
+        def wait_for(owners):
+            while any(each.poll() is None for each in launchers):
+                status = json.loads(phoenix("status", "--json") or '{"peers": [], "call": null}')
+                is_factoring = (status["call"] or "").startswith("lu_factor")
+                if is_factoring and [p["id"] for p in status["peers"] if p["share"]] == owners:
+                    return time.sleep(PAUSE_S)
+                time.sleep(0.2)
+            sys.exit("the LU ended before the story did; try a larger --size")
+
+        launchers = []
+        lu = ROOT / "examples/lu.py", "--size", size, "--json"
+        launch(FOUNDERS, "--job-file", job, "--trace", trace, *lu)
+        wait_for([0, 1])
+        launch(1, "--join", job)
+        wait_for([0, 1, 2])
+        phoenix("leave", "0")
+        wait_for([1, 2])
+        launch(1, "--join", job)
+        wait_for([1, 2, 3])
+        phoenix("leave", "1")
+        return harness.last_report(b"".join(each.communicate()[0] for each in launchers).decode())
+
+
+def draw(events: list[dict], title: str, out: Path) -> None:
+    matplotlib.use("agg")
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10})
+    from matplotlib import pyplot
+    from matplotlib.patches import Patch
+
+    calls = [each for each in events if each["name"] == "lu_factor"]
+    origin = min(each["ts"] for each in calls)
+    end = (max(each["ts"] + each["dur"] for each in calls) - origin) / 1e6
+    by_kind = defaultdict(list)
+    for each in events:
+        if "ts" in each:
+            each |= {"s": (each["ts"] - origin) / 1e6, "peer": each["pid"] - FIRST_PID}
+            by_kind[each["cat"], each["ph"]].append(each)
+    peers = sorted({each["peer"] for each in calls})
+    marks = {(each["peer"], each["name"]): each["s"] for each in by_kind["peer", "i"]}
+
+    figure, (above, below) = pyplot.subplots(
+        2, figsize=(9, 4.4), sharex=True, height_ratios=(1, 1.15), layout="constrained"
+    )
+    times, shares = [0.0], [np.array([(peer < FOUNDERS) / FOUNDERS for peer in peers])]
+    for each in sorted(by_kind["move", "X"], key=lambda each: each["s"]):
+        if each["name"].startswith("move from"):
+            change = np.zeros(len(peers))
+            change[[each["peer"], int(each["name"].split()[-1])]] = 1, -1
+            times.append(each["s"])
+            shares.append(shares[-1] + change * each["args"]["share"])
+    above.stackplot(
+        [*times, end], 100 * np.transpose([*shares, shares[-1]]), colors=COLOURS, step="post"
+    )
+    above.set(ylim=(100, 0), xlim=(0, end), yticks=[], ylabel="share of\nthe matrix")
+    for (peer, what), when in marks.items():
+        if 0 < when < end:
+            words = f"peer {peer} {'joins' if what == 'joined' else 'leaves'}"
+            above.annotate(
+                words, (when, 0), (0, 9), textcoords="offset points", ha="center",
+                arrowprops={"arrowstyle": "-", "linewidth": 0.8},
+            )  # fmt: skip
+
+    for peer in peers:
+        since, until = marks[peer, "joined"], marks.get((peer, "left"), end)
+        for kind, colour in (("compute", COLOURS[peer]), ("wait", "#d8d8d8")):
+            spans = [
+                (each["s"], each["dur"] / 1e6)
+                for each in by_kind[kind, "X"]
+                if each["peer"] == peer and since <= each["s"] <= until and each["dur"] > 1000
+            ]
+            below.broken_barh(spans, (peer - 0.3, 0.6), color=colour, linewidth=0)
+    starts = {each["id"]: each for each in by_kind["move", "s"]}
+    for each in by_kind["move", "f"]:
+        start = starts[each["id"]]
+        arrow = {"arrowstyle": "->", "linewidth": 0.9, "shrinkA": 0, "shrinkB": 0}
+        below.annotate("", (each["s"], each["peer"]), (start["s"], start["peer"]), arrowprops=arrow)
+    below.set(ylim=(len(peers) - 0.5, -0.5), xlabel="seconds")
+    below.set_yticks(peers, [f"peer {peer}" for peer in peers])
+    below.tick_params(axis="y", length=0)
+    key = [
+        Patch(color=COLOURS[0], label="computes"),
+        Patch(color="#d8d8d8", label="waits"),
+        pyplot.Line2D(
+            [], [], color="black", marker=r"$\rightarrow$", ms=12, ls="", label="tiles move"
+        ),
+    ]
+    below.legend(handles=key, loc="lower left", frameon=False, ncols=3, columnspacing=1)
+    for axes in (above, below):
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    figure.suptitle(title)
+    figure.savefig(out, metadata={"Date": None} if out.suffix == ".svg" else None)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--size", type=int, default=14_000, help="of the matrix")
+    parser.add_argument("--trace", help="keep the trace in this file")
+    parser.add_argument("--out", type=Path, default=ROOT / "docs/figures/peers.svg")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        trace = given.trace or os.path.join(folder, "trace.json")
+        result = run(given.size, trace)
+        if not result["passed"]:
+            sys.exit(f"the LU is wrong: {result}")
+        title = f"One LU factorisation (n = {given.size:,}) ends on peers that did not see it start"
+        draw(json.loads(Path(trace).read_text())["traceEvents"], title, given.out)
+    print(harness.hardware(), result)
