@@ -99,6 +99,7 @@ class Control:
                 self._abort_for_loss(cause)
         self._overdue, self._lost = self._lost, {}
         self._peer.reception.tick()
+        self._peer.eviction.tick()
 
     def _drain(self) -> None:
         if self._handling:

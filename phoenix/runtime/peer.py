@@ -21,6 +21,7 @@ from phoenix.protocol.roster import Member, Roster
 from phoenix.runtime.calls import Calls
 from phoenix.runtime.control import Control
 from phoenix.runtime.current import PEER
+from phoenix.runtime.eviction import Eviction
 from phoenix.runtime.failure import Ending, is_cancellation, own_failure, sole_cause
 from phoenix.runtime.handoff import Handoffs
 from phoenix.runtime.inlet import Inlet
@@ -82,6 +83,7 @@ class Peer:
         self.joiner = Joiner(self)
         self.watch = Watch(self)
         self.saver = Saver(self)
+        self.eviction = Eviction(self)
         self.inlet = Inlet(self)
         self._main_scope = trio.CancelScope()
         self._has_other_launchers = False
