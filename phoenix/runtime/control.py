@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from phoenix.protocol import messages as m
@@ -22,6 +23,8 @@ from phoenix.wire.frame import CONTROL, PROTOCOL, Lane
 
 if TYPE_CHECKING:
     from phoenix.runtime.peer import Peer
+
+_WATCHED_SENIORS = 64
 
 
 class Control:
@@ -69,6 +72,8 @@ class Control:
         if peer not in roster.members:
             return
         cause, exited = f"{roster.name(peer)} was lost: {reason}", isinstance(reason, Exited)
+        if life.vault.on_disk and not life.terms.recover:
+            cause += f"; --resume will go on from {life.vault.on_disk[-1]}"
         if life.terms.recover and (peer == roster.lead or peer not in roster.leaving):
             life.recovery.declare_dead(peer, Loss(cause, exited))
         elif peer == roster.lead:
@@ -167,6 +172,8 @@ class Control:
             case m.Assembled(founders):
                 roster.members.update((member.id, member) for member in founders)
                 peer.members_changed()
+                if peer.life.terms.recover:
+                    self._watch_seniors()
             case m.Joined(member):
                 self._add(member)
             case m.Leaving(leaver):
@@ -188,6 +195,8 @@ class Control:
                     self._handle(sender, request)
             case s.Agreed():
                 peer.life.recovery.has_vote = True
+                if peer.life.terms.recover:
+                    self._watch_seniors()
             case s.Resume():
                 peer.life.recovery.halt()
             case m.PleaseLeave():
@@ -232,6 +241,15 @@ class Control:
         for _, request in self._too_early if roster.lead == self._peer.me else ():
             if isinstance(request, m.Lost) and request.peer in roster.members:
                 self._abort_for_loss(request.cause)
+
+    def _watch_seniors(self) -> None:
+        """Open links to other hosts, since only a link can tell that a peer there has exited."""
+        roster, me = self._peer.roster, self._peer.me
+        for member in islice(roster.members.values(), _WATCHED_SENIORS):
+            if member.id == me:
+                break
+            if member.host != roster.members[me].host and member.id not in roster.leaving:
+                self.tell(member.id, m.Greeting())
 
     def _abort_for_loss(self, cause: str) -> None:
         abort = m.Abort("error", 1, cause)

@@ -1,0 +1,89 @@
+"""Real peers that are killed, stopped and resumed."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support.jobs import wait_until
+from tests.support.programs import finish, join, start_counter
+
+OFTEN = ("--checkpoint-every", 0.05)
+
+
+def wait_for_a_checkpoint(jobs):
+    def has_one():
+        asked = jobs.phoenix("status", "--json", jobs.job_file, status=None)
+        return asked.status == 0 and json.loads(asked.stdout)["checkpoint"]
+
+    wait_until(has_one, "a checkpoint")
+
+
+def test_a_job_outlives_all_its_founders_and_its_file_and_status_stay_right(jobs):
+    first = start_counter(jobs, 2, "--recover", *OFTEN)
+    wait_for_a_checkpoint(jobs)
+    founders = jobs.wait_for_members(2)
+    os.kill(founders[0]["pid"], signal.SIGKILL)
+    first.wait_for("recovered on 1 peer, from checkpoint")
+    second = join(jobs, "-n", 2)
+    jobs.wait_for_members(3)
+    os.kill(founders[1]["pid"], signal.SIGTERM)
+    joiners = jobs.wait_for_members(2)
+    os.kill(joiners[0]["pid"], signal.SIGKILL)
+    second.wait_for("recovered on 1 peer, from checkpoint")
+    [last] = jobs.wait_for_members(1)
+    assert (last["id"], last["share"]) == (joiners[1]["id"], 1)
+    finish(jobs, first, second)
+
+
+def test_sigterm_to_all_writes_a_checkpoint_that_only_the_same_program_resumes(jobs):
+    folder = ("--checkpoint-dir", "saved")
+    first = start_counter(jobs, 3, *folder)
+    first.signal(signal.SIGTERM)
+    assert first.wait() == 75, first
+    assert "a checkpoint was written to" in first.stderr
+    other = jobs.run("-n", 1, *folder, "--resume", "program.py", "other", status=1)
+    assert "resume it with the same program and arguments" in other.stderr
+    second = jobs.start("-n", 2, *folder, "--resume", "program.py")
+    second.wait_for("resumed on 2 peers")
+    (jobs.folder / "stop").touch()
+    assert (second.wait(), second.stdout) == (0, "counts agree\n"), second
+
+
+STUBBORN = """
+async def main():
+    await phoenix.once(print, "began")
+    if 0 in P_get_assigned_vps() and not Path("once").exists():
+        Path("once").touch()
+        os.kill(os.getpid(), signal.SIGTERM)
+        await trio.sleep_forever()
+    await phoenix.once(print, "ended")
+
+phoenix.run(main)
+"""
+
+
+def test_a_leaver_past_its_grace_names_its_blocker_and_counts_as_crashed(jobs):
+    job = jobs.run("-n", 2, "--recover", "--grace", 0.3, jobs.program(STUBBORN))
+    assert job.stdout.count("ended") == 1
+    assert "it has not reached a safe point" in job.stderr
+    assert "recovered on 1 peer" in job.stderr
+
+
+@pytest.mark.slow
+def test_a_last_peer_that_reaches_no_checkpoint_in_its_grace_says_so(jobs):
+    flags = "--checkpoint-dir", "saved", "--grace", 0.3
+    job = jobs.run("-n", 1, *flags, jobs.program(STUBBORN), status=75)
+    assert "no checkpoint was written" in job.stderr
+
+
+@pytest.mark.slow
+def test_a_killed_job_resumes_from_its_newest_periodic_checkpoint(jobs):
+    first = start_counter(jobs, 2, "--checkpoint-dir", "saved", *OFTEN)
+    wait_for_a_checkpoint(jobs)
+    os.kill(first.peer_pids()[0], signal.SIGKILL)
+    assert first.wait() != 0
+    (jobs.folder / "stop").touch()
+    second = jobs.run("-n", 3, "--checkpoint-dir", "saved", "--resume", "program.py")
+    assert second.stdout == "counts agree\n"
