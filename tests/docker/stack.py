@@ -35,14 +35,29 @@ class Stack:
         return self.compose("logs", "--no-log-prefix")
 
 
+def status_in(container):
+    """Empty if the job does not answer."""
+    status = ["docker", "exec", container, "phoenix", "status", "--json"]
+    asked = subprocess.run(status, capture_output=True, timeout=PATIENCE_S)
+    return {} if asked.returncode else json.loads(asked.stdout)
+
+
+def wait_for_a_checkpoint(container):
+    """Wait for one that begins after now."""
+
+    def number():
+        return (status_in(container).get("checkpoint") or {"number": 0})["number"]
+
+    before = number()
+    wait_until(lambda: number() > before + 1, "a new checkpoint", PATIENCE_S)
+
+
 def wait_for_members(containers):
     """Wait until the job's peers are exactly those in `containers`, and each has a share."""
     hosts = sorted(container[:12] for container in containers)
-    status = ["docker", "exec", containers[0], "phoenix", "status", "--json"]
 
     def settled():
-        asked = subprocess.run(status, capture_output=True, timeout=PATIENCE_S)
-        peers = [] if asked.returncode else json.loads(asked.stdout)["peers"]
+        peers = status_in(containers[0]).get("peers", [])
         return sorted(p["host"] for p in peers) == hosts and all(p["share"] for p in peers)
 
     wait_until(settled, f"members on {hosts}", PATIENCE_S)

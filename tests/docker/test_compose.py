@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.docker.stack import exit_statuses, wait_for_members
+from tests.docker.stack import exit_statuses, wait_for_a_checkpoint, wait_for_members
 from tests.support.checkout import output_of
 from tests.support.jobs import wait_until
 
@@ -140,3 +140,22 @@ def test_a_killed_container_ends_the_job_and_the_next_up_starts_afresh(stack, ro
     rounds.stop()
     assert exit_statuses(stack.scale(2)) == [0, 0]
     assert rounds.notes().count("finished") == 1
+
+
+def test_with_recover_the_job_outlives_docker_kill_of_its_first_containers(stack, rounds):
+    stack.env["PROGRAM"] = f"--recover --checkpoint-every 1 {stack.env['PROGRAM']}"
+    (founder,) = stack.scale(1)
+    wait_for_members([founder])
+    living = [founder, *(set(stack.scale(3)) - {founder})]
+    while len(living) > 1:
+        wait_for_members(living)
+        wait_for_a_checkpoint(living[0])
+        killed = living.pop(0)
+        output_of("docker", "kill", killed)
+        assert exit_statuses([killed]) == [137]
+        rounds.wait_for_another()
+
+    rounds.stop()
+    assert exit_statuses(living) == [0]
+    notes = rounds.notes()  # a recovery may repeat some
+    assert (sum(note.startswith("started") for note in notes), notes[-1]) == (1, "finished")

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.network.job import Chatter
 from tests.support.hosts import Hosts
 
 
@@ -7,3 +8,10 @@ from tests.support.hosts import Hosts
 def hosts(jobs):
     with Hosts(jobs) as hosts:
         yield hosts
+
+
+@pytest.fixture
+def job(jobs, hosts):
+    job = Chatter(jobs)
+    yield job
+    print(job)

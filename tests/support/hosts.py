@@ -23,7 +23,7 @@ import pytest
 from tests.support.jobs import PATIENCE_S, SCRIPTS, wait_until
 
 _TABLE = "table inet faults { chain input { type filter hook input priority 0; }; }"
-DROP, REJECT = "drop", "meta l4proto tcp reject with tcp reset"
+DROP, REJECT = "drop", "tcp flags & rst == 0 reject with tcp reset"
 
 
 def require(*programs):

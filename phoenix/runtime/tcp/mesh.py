@@ -2,9 +2,10 @@
 
 Lines are few. A joiner dials one to its first contact, and a peer that has ever had one keeps a
 route to the lowest id, so the lines mostly form a star. Others are dialled only while some peer is
-sought that no route leads to. A job that nobody joins, and in which no dial fails, has none.
+sought that no route leads to. A job on loopback that nobody joins has none.
 """
 
+import math
 import os
 import socket
 from collections.abc import Callable, Iterable
@@ -24,6 +25,7 @@ from phoenix.wire.handshake import GUEST, LINE
 
 # While a peer is sought, twice as many others are dialled after each such pause.
 _WIDEN_S: Final = 0.2
+_WIDEN_WHILE_BUSY_S: Final = 2.0  # if its kernel has answered
 _REDIAL_S: Final = 1.0
 # The kernel sends its tries ever further apart, and would be slow to find a partition healed.
 _CONNECT_S: Final = 3.0
@@ -43,12 +45,21 @@ class Mesh:
         self.silent_s = max(terms.dead_after_s / 3, 1.5)  # then a line is given up
         self.addresses: dict[int, Address] = {}
         self.lines: list[Line] = []
+        self.shunned: set[int] = set()  # given up by the job, and so no use as relays
+        self.is_applying = True  # it knows no members yet
+        self._contact: Address | None = None
+        self._anchor: Line | None = None
         self._poller, self._terms, self._on_change = poller, terms, on_change
-        self.is_awake = False  # it has had a line
+        self.is_awake = False  # it keeps a route to the lowest id
         self._alarm: Alarm | None = None
         self._dials: dict[int, Dial] = {}
         self._dialled_s: dict[int, float] = {}
-        self._widened_s, self._width = 0.0, 1
+        self._widened_s, self._width = math.inf, 1
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether a line would be made, were its other end not busy."""
+        return any(dial.connected for dial in self._dials.values())
 
     def forget(self, peer: int) -> None:
         self.addresses.pop(peer, None)
@@ -60,15 +71,18 @@ class Mesh:
         """Make this joiner findable by way of whoever listens at `address`."""
         is_alone = all(each.withdrawing for each in self.chart.reachable()[1:])
         if is_alone:
+            self._contact = address
             self._dial(GUEST, address)
 
-    def add(self, opened: Opened) -> None:
+    def add(self, opened: Opened, *, is_anchor: bool = False) -> None:
         try:
             line = Line(self._poller, opened, self._hear, self._on_end)
         except OSError:
             return sockets.abort(opened.raw)
         self.is_awake = True
         self.lines.append(line)
+        if is_anchor:
+            self._anchor = line
         if self._alarm is None:
             self._check_hosts()
         line.say("hello", self.chart.node)
@@ -78,6 +92,8 @@ class Mesh:
         """Dial what lines are missing, and spread the news. Say whether to call again soon."""
         chart, now_s = self.chart, monotonic()
         chart.declare(wants=sorted(wants))
+        for line in [each for each in self.lines if self._peer_at(each) in self.shunned]:
+            line.abort()
         is_seeking = self._seek(now_s)
         for neighbour, adverts in chart.news().items():
             if line := self._line_to(neighbour):
@@ -121,17 +137,26 @@ class Mesh:
         asked_for = [peer for each in everyone[1:] for peer in each.wants if peer in outsiders]
         for peer in (*sought, *callers, *asked_for):
             self._try(peer, now_s)
+        is_answered = all(peer in self._dials and self._dials[peer].connected for peer in sought)
         if not sought:
-            self._width, self._widened_s = 1, now_s
-        elif now_s - self._widened_s > _WIDEN_S:
+            self._width, self._widened_s = 1, math.inf
+        elif self._widened_s == math.inf:
+            self._widened_s = now_s
+        elif now_s - self._widened_s > (_WIDEN_WHILE_BUSY_S if is_answered else _WIDEN_S):
             for peer in outsiders[: self._width]:
                 self._try(peer, now_s)
             self._width, self._widened_s = min(2 * self._width, len(outsiders) + 1), now_s
-        return bool(sought or asked_for)
+        # The first contact may be a tunnel or a forwarded port, which no roster lists.
+        is_adrift = self._contact is not None and not (self._anchor and self._anchor.is_open)
+        is_adrift &= len(everyone) == 1 if self.is_applying else bool(sought)
+        if is_adrift:
+            self._try(GUEST, now_s)
+        return bool(sought or asked_for or is_adrift)
 
     def _try(self, peer: int, now_s: float) -> None:
-        if peer in self.addresses and now_s - self._dialled_s.get(peer, -_REDIAL_S) >= _REDIAL_S:
-            self._dial(peer, self.addresses[peer])
+        address = self._contact if peer == GUEST else self.addresses.get(peer)
+        if address and now_s - self._dialled_s.get(peer, -_REDIAL_S) >= _REDIAL_S:
+            self._dial(peer, address)
 
     def _dial(self, peer: int, address: Address) -> None:
         if peer not in self._dials:
@@ -143,7 +168,13 @@ class Mesh:
         del self._dials[peer]
         if isinstance(outcome, Opened):
             self._dialled_s[peer] = monotonic()
-            self.add(outcome)
+            self.add(outcome, is_anchor=peer == GUEST)
+        elif peer == GUEST:
+            self._on_change()
+
+    def _peer_at(self, line: Line) -> int:
+        advert = None if line.node is None else self.chart.adverts.get(line.node)
+        return advert.peer if advert else GUEST
 
     def _line_to(self, node: int) -> Line | None:
         return next((line for line in self.lines if line.node == node), None)
@@ -169,7 +200,7 @@ class Mesh:
                 chart.attach(line.node)
             else:
                 chart.detach(line.node)
-            peer, exited = chart.adverts.get(line.node, Advert(0)).peer, chart.own.exited
+            peer, exited = self._peer_at(line), chart.own.exited
             if closed and line.is_direct and peer >= 0 and peer not in exited:
                 chart.declare(exited=[*exited, peer][-_REMEMBERED:])
         self.chains.lose(line, closed)

@@ -93,7 +93,7 @@ class TcpNetwork:
 
     def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
-        self._relays.diallable.update(self._addresses)  # founders, whose ports one launcher opened
+        self._relays.start()
         self._standin.start()
 
     def identify(self, peer: int) -> None:
@@ -133,7 +133,7 @@ class TcpNetwork:
 
     def drop(self, peer: int) -> None:
         self._addresses.pop(peer, None)
-        self._relays.forget(peer)
+        self._relays.drop(peer)
         if peer >= 0:
             self._dropped.add(peer)
         for keeper in [each for each in self._unended.values() if each.peer == peer]:
@@ -190,8 +190,11 @@ class TcpNetwork:
                 self._open_door(listener)
         assert self._door is not None
         host, port = self._door.listener.getsockname()[:2]
+        host = near_host if host in ("0.0.0.0", "::") else host
+        if contact == (host, port) and contact not in self._relays.expected:
+            raise OSError("this peer itself listens there")  # behind a NAT, as another does
         told_host, told_port = self._advertise or ("", 0)
-        return told_host or (near_host if host in ("0.0.0.0", "::") else host), told_port or port
+        return told_host or host, told_port or port
 
     async def serve(self) -> None:
         with suppress(trio.ClosedResourceError):

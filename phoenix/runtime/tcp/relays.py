@@ -28,6 +28,7 @@ _TICK_S: Final = 0.1
 _SETTLE_S: Final = 0.5
 # With no other route after this long, there is taken to be none.
 _STRANDED_S: Final = 3.0
+_STRANDED_WHILE_BUSY_S: Final = 8.0  # if a peer that might offer one is yet to answer
 
 
 class Host(Protocol):
@@ -69,6 +70,12 @@ class Relays:
         """Whether others would lose their way if this process ended now."""
         return self.mesh.chains.is_carrying or self.mesh.chart.would_come_apart()
 
+    def start(self) -> None:
+        """The peers known so far are founders. One on another host may be able only to dial out."""
+        self.diallable.update(filter(self.is_on_loopback, self.mesh.addresses))
+        self.mesh.is_awake = len(self.diallable) < len(self.mesh.addresses)
+        self._review_if_awake()
+
     def identify(self, peer: int) -> None:
         self.mesh.chart.declare(peer=peer)
         self._review_if_awake()
@@ -81,13 +88,19 @@ class Relays:
     def introduce(self, peer: int, address: Address) -> None:
         if peer >= 0:
             self._forget_expected()
-            self.mesh.addresses[peer] = address
+            self.mesh.addresses[peer], self.mesh.is_applying = address, False
             self._review_if_awake()
 
     def forget(self, peer: int) -> None:
         # An ending process still has its last frames to deliver, by whatever way.
         if not self.mesh.chart.own.withdrawing:
             self.mesh.forget(peer)
+
+    def drop(self, peer: int) -> None:
+        self.forget(peer)
+        if peer >= 0:
+            self.mesh.shunned.add(peer)
+            self._review_if_awake()
 
     def is_on_loopback(self, peer: int) -> bool:
         return sockets.is_loopback(self.mesh.addresses.get(peer, ("", 0))[0])
@@ -190,7 +203,8 @@ class Relays:
             return False
         way.poor_since_s = min(way.poor_since_s, now_s)
         if not chart.is_lasting(best):
-            if now_s - way.poor_since_s > _STRANDED_S:
+            patience_s = _STRANDED_WHILE_BUSY_S if self.mesh.awaits_answer else _STRANDED_S
+            if now_s - way.poor_since_s > patience_s:
                 self._on_stranded(peer)
         elif now_s - way.poor_since_s > _SETTLE_S:
             self._reset(peer, "its relay was replaced")
