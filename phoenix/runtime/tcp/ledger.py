@@ -33,6 +33,10 @@ class Ledger:
         return self.acknowledged + self._held_bytes + len(self.recent)
 
     @property
+    def lent_bytes(self) -> int:
+        return sum(map(len, self._lent))
+
+    @property
     def has_room(self) -> bool:
         return self._held_bytes + len(self.recent) < limits.UNACKNOWLEDGED_BYTES
 

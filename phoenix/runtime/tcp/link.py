@@ -16,6 +16,7 @@ from phoenix.errors import PhoenixError, ProtocolError
 from phoenix.runtime.network import Parcel, Receiver
 from phoenix.runtime.tcp import sockets
 from phoenix.runtime.tcp.connection import Opened, Stream
+from phoenix.runtime.tcp.linger import RECEIPT_BYTES, Linger
 from phoenix.runtime.tcp.outbox import Outbox
 from phoenix.runtime.tcp.poller import READABLE, WRITABLE, Poller
 from phoenix.runtime.tcp.secure import SecureSocket
@@ -28,8 +29,8 @@ _READ_BYTES: Final = 64 * limits.KIB
 _DIRECT_BYTES: Final = 4 * limits.KIB
 # What one link may move each way before the others, and the program, get their turn.
 _TURN_BYTES: Final = 512 * limits.KIB
-# The other end is told of each such amount received. Small frames look at the ledger as seldom.
-_RECEIPT_BYTES: Final = 512 * limits.KIB
+# In mid-frame a receipt is put off, as one at the frame's end may do.
+_RECEIPT_DELAY_BYTES: Final = 1536 * limits.KIB
 _MOST_PIECES: Final = 1024  # in one `sendmsg`
 
 
@@ -55,7 +56,7 @@ class Link:
         self.closing = False  # this end has disconnected
         self.said_goodbye = False
         self.received = 0
-        self._receipt_due_at = _RECEIPT_BYTES
+        self._receipt_due_at = RECEIPT_BYTES
         self._idle = False  # open, with room in the ledger, nothing lent to it and nothing to write
         self._mute = False  # nothing more will be queued
         self._jammed = False  # a write to this connection has failed
@@ -67,6 +68,7 @@ class Link:
         self.ledger = self._outbox.ledger
         self._recent = self.ledger.recent
         self._decoder = Decoder()
+        self._linger = Linger(poller, self._outbox, lambda: self.received, self._on_given_back)
 
     def open(self, opened: Opened) -> None:
         """The ledger must be able to resume from what the other end says that it has received."""
@@ -74,6 +76,7 @@ class Link:
         self.raw, self._socket, self.is_open = opened.raw, opened.connection, True
         self._secure = self._socket if isinstance(self._socket, SecureSocket) else None
         sockets.unpace_if_local(self.raw)
+        self._linger.is_allowed = opened.is_local and opened.is_direct and not self.is_brief
         self._outbox.rewind(opened.greeting.received)
         self._watch(READABLE | WRITABLE)
 
@@ -88,7 +91,11 @@ class Link:
 
     def send(self, lane: Lane, frame: Frame) -> Parcel | None:
         if not self._idle:
-            return None if self._mute or self.closing else self._outbox.put(lane, frame)
+            if self._mute or self.closing:
+                return None
+            if self._outbox.lingering:
+                self._want_to_write()
+            return self._outbox.put(lane, frame)
         data = short(frame)
         if data is None:
             return self._send_flat(lane, frame)
@@ -98,7 +105,7 @@ class Link:
             count = 0
         if count == len(data):
             self._recent += data
-            if len(self._recent) > _RECEIPT_BYTES:
+            if len(self._recent) > RECEIPT_BYTES:
                 self._rest()
             return None
         self._want_to_write()
@@ -114,12 +121,16 @@ class Link:
             count = self._socket.sendmsg(chunk, (), SEND_FLAGS)
         except OSError:
             count = 0
-        if count == sum(map(len, chunk)):
+        if count < sum(map(len, chunk)):
+            self._want_to_write()
+            return self._outbox.put_chunk(chunk, count)
+        if count < RECEIPT_BYTES:
             self.ledger.lend(chunk, count)
-            self._rest()
-            return None
-        self._want_to_write()
-        return self._outbox.put_chunk(chunk, count)
+        elif not (parcel := self._outbox.put_chunk(chunk, count)).written:
+            self._idle = False
+            return parcel
+        self._rest()
+        return None
 
     def stream(self, frames: Iterator[Frame]) -> None:
         if not self._mute and not self.closing:
@@ -148,11 +159,16 @@ class Link:
         self.hang_up(in_order=in_order)
         self.is_over = self._mute = True
         self._outbox.clear()
+        self._linger.stop()
 
     def give_notice(self) -> None:
         if self._outbox.owes_notice:
             self._outbox.owes_notice = False
             self._receiver.on_written()
+
+    def _on_given_back(self) -> None:
+        self._rest()
+        self.give_notice()
 
     def _on_ready(self, mask: int) -> None:
         if mask != WRITABLE:
@@ -219,22 +235,15 @@ class Link:
             self._want_to_write()
 
     def _send_receipt(self) -> None:
-        self._receipt_due_at = self.received + _RECEIPT_BYTES
+        if self._decoder.assembling and self.received < self._receipt_due_at + _RECEIPT_DELAY_BYTES:
+            return
+        self._receipt_due_at = self.received + RECEIPT_BYTES
         if self.is_brief or self.said_goodbye:
             return
-        data = receipt(self.received)
-        if not self._idle:
-            self._outbox.receipt = data
-            return self._want_to_write()
-        try:
-            count = self._socket.send(data, SEND_FLAGS)
-        except OSError:
-            count = 0
-        if count == len(data):
-            self._recent += data
-        else:
-            self._want_to_write()
-            self._outbox.put_chunk([data], count)
+        self._outbox.receipt = receipt(self.received)
+        if self._watching == READABLE:
+            self._write()
+            self.give_notice()
 
     def _is_settled(self) -> bool:
         return self.ledger.acknowledged == self.ledger.sent and not self.is_brief
@@ -274,12 +283,15 @@ class Link:
             outbox.advance(count)
             budget = 0 if outbox.batch else budget - count
         if self.is_open:
-            if outbox.is_empty and not (self._mute or self._jammed or self.closing):
-                self._rest()
+            self._rest()
             self._watch(READABLE)
 
     def _rest(self) -> None:
-        """All that there was is written."""
+        """Let frames go straight to the kernel, if all that there was is written."""
+        outbox = self._outbox
+        is_stopped = self._mute or self._jammed or self.closing or not self.is_open
+        if is_stopped or outbox.lingering or outbox.receipt or not outbox.is_empty:
+            return
         if self.is_brief:
             self.ledger.acknowledge(self.ledger.sent)
         self.ledger.own()

@@ -1,7 +1,7 @@
 """What waits to go on one link, and in which order. No sockets."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Final
 from weakref import WeakValueDictionary
 
@@ -103,6 +103,9 @@ class Outbox:
         self.owes_notice = False  # an awaited parcel is written
         self.ledger = Ledger()
         self.receipt = b""  # goes ahead of all else, even when the ledger is full
+        # Parcels that are wholly with the kernel, and keep their buffers in the hope of a receipt.
+        self.lingering: list[QueuedParcel] = []
+        self.is_worth_lingering: Callable[[int], bool] = lambda lent_bytes: False
         self._batch_bytes = 0
         self._finishing: list[QueuedParcel] = []  # written when the batch is
         self._lanes = [_LaneQueue(self, lane) for lane in (CONTROL, DATA, BULK)]
@@ -140,6 +143,8 @@ class Outbox:
                 queue = self._next_queue() if self.ledger.has_room else None
                 if queue is None:
                     break
+                if self.lingering:
+                    self.give_back()
                 self._add(queue.take(self._finishing))
         return bool(self.batch)
 
@@ -148,8 +153,10 @@ class Outbox:
         if not self._batch_bytes:
             self.batch = []
             if self._finishing:
-                self.ledger.own()
-                self._finish(self._finishing)
+                self.lingering += self._finishing
+                self._finishing.clear()
+                if not (self.is_empty and self.is_worth_lingering(self.ledger.lent_bytes)):
+                    self.give_back()
             return
         whole = 0
         while count >= len(self.batch[whole]):
@@ -157,11 +164,16 @@ class Outbox:
             whole += 1
         self.batch[: whole + 1] = [memoryview(self.batch[whole])[count:]]
 
+    def give_back(self) -> None:
+        self.ledger.own()
+        self._finish(self.lingering)
+
     def clear(self) -> None:
         """Drop everything. Its parcels count as written."""
         self.batch, self._batch_bytes = [], 0
         self.ledger.acknowledge(self.ledger.sent)
         self.streams.clear()
+        self._finish(self.lingering)
         self._finish(self._finishing)
         for queue in self._lanes:
             self._finish(queue.clear())

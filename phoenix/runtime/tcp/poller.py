@@ -106,6 +106,7 @@ class Poller:
         # Reads the link on which the next small frame is likeliest, and says whether bytes came.
         self.hunch: Callable[[], bool] | None = None
         self._errands: deque[Callable[[], None]] = deque()
+        self._chores: dict[Callable[[], None], None] = {}
         self._clock = _Clock(self.call_soon)
         self._bell, self._bell_push = socket.socketpair()
         self._bell.setblocking(False)
@@ -142,6 +143,17 @@ class Poller:
             self.call_soon(alarm)
         return alarm
 
+    def add_chore(self, chore: Callable[[], None]) -> None:
+        """Have every poll run `chore`, and nobody sleep. For waits too short for an alarm."""
+        if not self._chores:
+            self.watch(self._bell_push, WRITABLE, self._run_chores)
+        self._chores[chore] = None
+
+    def remove_chore(self, chore: Callable[[], None]) -> None:
+        self._chores.pop(chore, None)
+        if not self._chores:
+            self.unwatch(self._bell_push)
+
     def ring(self) -> None:
         with suppress(OSError):  # rung enough already, or closed
             self._bell_push.send(b"\0")
@@ -151,6 +163,10 @@ class Poller:
         self._bell_push.close()
         self._bell.close()
         self._epoll.close()
+
+    def _run_chores(self, _: int) -> None:
+        for chore in list(self._chores):
+            chore()
 
     def _run_errands(self, _: int) -> None:
         with suppress(BlockingIOError):

@@ -69,7 +69,7 @@ class SecureSocket:
         while not done and (self.is_buffering or self._pull()):
             try:
                 while done < size:
-                    count: int = read(size - done, gap[done:])  # type: ignore[assignment,arg-type]
+                    count: int = read(size - done, gap[done:])  # type: ignore[assignment]
                     if not count:
                         return done
                     done += count

@@ -14,7 +14,7 @@ amounts = st.integers(1, 40) | st.integers(1, 3 * CHUNK_BYTES)
 steps = st.one_of(
     st.tuples(st.just("send"), st.integers(0, 2), sizes),
     st.tuples(st.sampled_from(["write", "arrive"]), amounts),
-    st.tuples(st.sampled_from(["take_back", "note_receipt", "hear_receipt", "reset"])),
+    st.tuples(st.sampled_from(["take_back", "give_back", "note_receipt", "hear_receipt", "reset"])),
 )
 
 
@@ -23,6 +23,7 @@ class Channel:
 
     def __init__(self):
         self.outbox, self.decoder = Outbox(), Decoder()
+        self.outbox.is_worth_lingering = lambda lent_bytes: lent_bytes > 50_000
         self.in_flight, self.received, self.receipts = bytearray(), 0, []
         self.lent, self.sent, self.heard = [], [[], [], []], [[], [], []]
 
@@ -42,6 +43,10 @@ class Channel:
 
     def take_back(self):
         self._scribble(lambda parcel: parcel.detach() or True)
+
+    def give_back(self):
+        self.outbox.give_back()
+        self._scribble(lambda parcel: parcel.written)
 
     def arrive(self, count):
         data, self.in_flight = bytes(self.in_flight[:count]), self.in_flight[count:]
@@ -78,6 +83,7 @@ def test_any_order_of_writes_receipts_and_resets_delivers_each_frame_once(script
     channel.reset()
     channel.write(1 << 40)
     channel.arrive(1 << 40)
+    channel.give_back()
     is_same = channel.heard == channel.sent  # too long to show
     assert is_same
     assert all(parcel.written for parcel, _ in channel.lent)

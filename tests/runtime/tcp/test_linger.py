@@ -1,0 +1,52 @@
+import pytest
+
+from phoenix import limits
+from phoenix.runtime.tcp import linger
+from phoenix.wire.frame import USER
+from tests.support.tcp import ends, in_trio, note, until
+
+SIZE = 600 * limits.KIB
+
+
+def link_up(a, b):
+    a.send(1, note("open"))
+    b.hear()
+
+
+@in_trio
+async def test_a_buffer_whose_receipt_comes_in_time_is_never_copied(monkeypatch):
+    monkeypatch.setattr(linger, "_COPY_BYTES_A_SECOND", 1)
+    monkeypatch.setattr("phoenix.runtime.tcp.ledger.copy_of", pytest.fail)
+    async with ends(2) as (a, b):
+        link_up(a, b)
+        parcel = a.send(1, (USER, 0, 0, b"", [memoryview(bytearray(SIZE))]))
+        assert len(b.hear()[2][4][0]) == SIZE
+        await until(lambda: parcel.written)
+        assert not a.events
+
+
+@in_trio
+async def test_a_send_does_not_wait_for_a_receiver_that_is_busy():
+    async with ends(2) as (a, b):
+        link_up(a, b)
+        lent = bytearray(b"x" * SIZE)
+        with b.network.lock:
+            parcel = a.send(1, (USER, 0, 0, b"", [memoryview(lent)]))
+            await until(lambda: parcel.written)
+            lent[:] = bytes(SIZE)
+            b.call("reset", 0)
+        assert b.hear()[2][4][0] == b"x" * SIZE
+
+
+@in_trio
+async def test_a_frame_sent_during_the_wait_ends_it(monkeypatch):
+    monkeypatch.setattr(linger, "_COPY_BYTES_A_SECOND", 1)
+    async with ends(2) as (a, b):
+        link_up(a, b)
+        with b.network.lock:
+            first = a.send(1, (USER, 0, 0, b"", [memoryview(bytearray(SIZE))]))
+            await until(lambda: a.network._links[1]._outbox.lingering)
+            second = a.send(1, note("next"))
+            await until(lambda: first.written and second.written)
+        b.hear()
+        assert b.hear() == ("frame", 0, note("next"))
