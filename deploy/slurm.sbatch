@@ -21,4 +21,6 @@ else
 fi
 
 # Slurm's KillWait (30 s by default) must be longer than --grace.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" phoenix-run --grace 25 "${job[@]}"
+# Whatever the site's defaults, one task that leaves or crashes must not end the others.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 \
+    phoenix-run --grace 25 "${job[@]}"
