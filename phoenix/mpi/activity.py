@@ -60,6 +60,8 @@ class Exchange(Activity):
 
     def __init__(self, send: Activity, receive: Activity) -> None:
         self._send, self._receive = send, receive
+        if send is not DONE or receive is not DONE:
+            self.context = (send if receive is DONE else receive).context
 
     def is_done(self) -> bool:
         return self._receive.is_done() and self._send.is_done()

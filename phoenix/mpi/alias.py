@@ -1,10 +1,11 @@
 """Makes `import mpi4py` mean `phoenix.mpi`, in this process only."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import NoReturn
 
 _PRESENT = {
     "mpi4py": "phoenix.mpi",
@@ -33,9 +34,23 @@ class _Finder:
         elif name in _PRESENT:
             sys.modules[name] = import_module(_PRESENT[name])
         else:
-            raise ImportError(
-                f"{name} is not supported by Phoenix; docs/mpi-support.md lists what is", name=name
-            )
+            raise left_out(name)
+
+
+def left_out(name: str) -> ImportError:
+    text = f"phoenix.mpi leaves out {name}; docs/mpi-support.md has the table of what is supported"
+    return ImportError(text, name=name)
+
+
+def refuser(package: str, *names: str) -> Callable[[str], NoReturn]:
+    """A package's `__getattr__`, so that `from mpi4py import futures` says why it fails."""
+
+    def refuse(name: str) -> NoReturn:
+        if name in names:
+            raise left_out(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return refuse
 
 
 def install() -> None:

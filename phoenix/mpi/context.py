@@ -62,10 +62,10 @@ class Context:
         self.network = model.network(self.size, self.engine.cost_parameters)
 
     def free(self) -> None:
-        """Operations under way still complete."""
+        """Operations under way still complete, and persistent ones can still be started."""
         with self.engine.lock:
-            if not (self.inbox.watchers or self.roll.running or self.roll.stray):
-                self.inbox.discard()
+            if not (self.inbox.watchers or self.inbox.count_unmatched() or self.roll.stray):
+                self.engine.freed[self.number] = self
                 self.engine.contexts.pop(self.number, None)
 
     @cached_property
@@ -79,12 +79,21 @@ class Context:
 
     # Point to point. `dest` is a world rank.
 
-    def send(self, data: bytes | memoryview, dest: int, tag: int, at_once: bool) -> Activity:
+    def send(self, data: Any, dest: int, tag: int, at_once: bool) -> Activity:
         """`at_once`: however large it is, copy it rather than wait for the receiver."""
         engine, header = self.engine, tag << PURPOSE_BITS | EAGER
         with engine.lock:
             if len(data) <= SHORT_BODY_BYTES:
-                engine.post(dest, (DIRECT, header, self.number, bytes(data), ()))
+                engine.post(
+                    dest,
+                    (
+                        DIRECT,
+                        header,
+                        self.number,
+                        data if type(data) is bytes else data.tobytes(),
+                        (),
+                    ),
+                )
             elif len(data) > EAGER_BYTES and not at_once:
                 return engine.rendezvous.offer(self, dest, tag, memoryview(data), False)
             elif parcel := engine.post(
@@ -104,7 +113,7 @@ class Context:
                 return self.send(packed, dest, tag, True)
             purpose, buffers = EAGER, [memoryview(packed)]
         else:
-            purpose, buffers = OBJECT, list(map(memoryview, packed))
+            purpose, buffers = OBJECT, [memoryview(part) for part in packed]
         with self.engine.lock:
             frame = DIRECT, tag << PURPOSE_BITS | purpose, self.number, b"", buffers
             parcel = self.engine.post(dest, frame)

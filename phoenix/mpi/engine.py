@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic, perf_counter
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 from phoenix.errors import DeadlockError
 from phoenix.mpi import threads
@@ -37,6 +38,7 @@ TICK_S = 0.1
 # A waiter polls flat out for the first stretch, and for the second gives way between polls. Then it
 # sleeps, since waking costs less than the wait already has.
 _EAGER_S = 0.0001
+_BURST = range(4)  # polls between two looks at the clock
 _PATIENT_S = 0.003
 _PATIENT_IN_A_CROWD_S = 0.0003
 
@@ -63,6 +65,7 @@ class Engine:
         self.cost_parameters = cost_parameters
         self.depot = Depot()
         self.contexts: dict[int, Context] = {}
+        self.freed: WeakValueDictionary[int, Context] = WeakValueDictionary()  # held by requests
         self.rendezvous = Rendezvous(self)
         self.collectives: dict[Collective, None] = {}  # those under way
         self.sleepers: dict[int, _Sleeper] = {}  # by thread
@@ -86,7 +89,7 @@ class Engine:
 
     def context(self, number: int) -> Context:
         """Messages may come before this rank has made their communicator."""
-        context = self.contexts.get(number)
+        context = self.contexts.get(number) or self.freed.get(number)
         if context is None:
             context = self.contexts[number] = Context(self, number)
         return context
@@ -180,14 +183,14 @@ class Engine:
 
     def wait(self, done: Callable[[], object], why: Why) -> None:
         """Block this thread until `done`, which is called with the lock, on any thread."""
-        if not self.meter.is_on and self._spin(done):
-            return
-        self.meter.block(partial(self._describe, threading.get_ident(), why))
-        try:
-            if not (self.meter.is_on and self._spin(done)):
-                self._sleep(done, why)
-        finally:
-            self.meter.unblock()
+        meter = self.meter
+        if meter.is_on or not self._spin(done):
+            meter.block(partial(self._describe, threading.get_ident(), why))
+            try:
+                if not (meter.is_on and self._spin(done)):
+                    self._sleep(done, why)
+            finally:
+                meter.unblock()
 
     def _spin(self, done: Callable[[], object]) -> bool:
         """Poll for a while, unless another thread does. Say whether the wait is over."""
@@ -196,15 +199,18 @@ class Engine:
         lock, poll = self.lock, self._poll
         self._is_polled = True
         try:
-            stirred_at = perf_counter()
+            stirred_at = 0.0
             while True:
                 with lock:
                     if done():
                         return True
-                    moved_bytes = poll(True)
-                    if moved_bytes and done():
-                        return True
-                if moved_bytes:
+                    for _ in _BURST:
+                        if poll(True):
+                            if done():
+                                return True
+                            stirred_at = 0.0
+                            break
+                if not stirred_at:
                     stirred_at = perf_counter()
                     continue
                 idle_s = perf_counter() - stirred_at
@@ -279,6 +285,7 @@ class Engine:
         self._quiet_since = frames, now
         is_settled = all([each.on_quiet() for each in list(self.collectives)])  # noqa: C419
         if self.sleepers:
+            is_settled &= not self.rendezvous.has_pullable
             self.rendezvous.pull_offers(at_any_cost=True)
         self.on_written()
         self.is_stuck = is_settled and threads.are_all_among(self.sleepers.keys())

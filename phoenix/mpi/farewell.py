@@ -13,16 +13,20 @@ from phoenix.mpi.errors import ERR_NOT_SAME, MPIError
 from phoenix.mpi.runner import Collective
 
 
+class _Farewell(Collective):
+    def why(self) -> str:
+        return super().why().partition(" in collective")[0]
+
+
 def exchange(engine: Engine, warn: Callable[[str], None]) -> None:
     context = open_context(engine, "farewell", range(engine.size))
-    context.where = ""
     with engine.lock:
         ledgers = {
             each.number: (each.rank, each.roll.ledger.summary())
             for each in engine.contexts.values()
             if each.members and each is not context and not each.roll.failures
         }
-    everybody: list[dict[int, Any]] = Collective(context).run(
+    everybody: list[dict[int, Any]] = _Farewell(context).run(
         lambda channel: collectives.allgather(channel, ledgers, "auto", None)
     )
     by_context: defaultdict[int, dict[int, Summary]] = defaultdict(dict)

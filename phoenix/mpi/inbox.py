@@ -10,19 +10,23 @@ waits as one of these sendable values, so that the depot can put it on disk:
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from phoenix.mpi import pickling
 from phoenix.mpi.activity import Activity
+from phoenix.mpi.buffers import Span
 from phoenix.mpi.errors import ERR_TRUNCATE, MPIError
 from phoenix.mpi.status import Status
 from phoenix.ranks.depot import Depot
-from phoenix.ranks.mailbox import ANY, Letter, Mailbox, Pattern, Watcher
+from phoenix.ranks.mailbox import ANY, Letter, Mailbox, Pattern
 
 if TYPE_CHECKING:
-    from phoenix.mpi.buffers import Span
     from phoenix.mpi.context import Context
 
+Sink: TypeAlias = memoryview | Span
+
+UNLIMITED = sys.maxsize  # the room for an object
 _UNMATCHED_IN_REPORT = 3
 
 
@@ -34,26 +38,31 @@ class Inbox(Mailbox):
         self.matched: Receive | None = None
 
     def arrive(self, source: int, tag: int, value: Any) -> None:
+        watchers = self.watchers
+        if watchers:
+            first: Any = watchers[0]
+            if first.source == source and (first.tag is ANY or first.tag == tag):
+                del watchers[0]  # the usual case, without the general way's calls
+                first.take(source, tag, value)
+                return
         self._offer(source, tag, value)
         receive = self.matched
         if receive is not None:
             self.matched = None
             receive.take(source, tag, value)
 
-    def expect(self, receive: Receive) -> None:
+    def expect(self, receive: Any) -> None:
         letter = self.find(receive.source, receive.tag, True) if self._unmatched else None
         if letter is None:
-            self.watchers.append(Watcher(receive.source, receive.tag, receive, True))
+            self.watchers.append(receive)
         else:
             receive.take(letter[1], letter[2], letter[3])
 
-    def withdraw(self, receive: Receive) -> bool:
+    def withdraw(self, receive: Any) -> bool:
         """Say whether the receive was still unmatched."""
-        for watcher in self.watchers:
-            if watcher.signal is receive:
-                self.watchers.remove(watcher)
-                return True
-        return False
+        if was_waiting := receive in self.watchers:
+            self.watchers.remove(receive)
+        return was_waiting
 
     def value_of(self, letter: Letter) -> Any:
         """Of a letter that was found and not taken."""
@@ -77,39 +86,61 @@ def awaited(context: Context, source: Pattern, tag: Pattern) -> str:
 
 
 class Receive(Activity):
-    """Into `span`, or of an object if that is None. `source` and `tag` become the message's."""
+    """Into `sink`, or of an object if that is None. `source` and `tag` become the message's.
 
-    done = False
+    To the mailbox it is a `Watcher`, and that one's signal.
+    """
+
+    claims = takes = True
+    claimed: Letter | None = None
     is_cancelled = False
-    size = 0
     value: Any = None
 
     def __init__(
-        self, context: Context, source: Pattern, tag: Pattern, span: Span | None, room: float
+        self, context: Context, source: Pattern, tag: Pattern, sink: Sink | None, room: int
     ) -> None:
-        self.context, self.source, self.tag, self.span, self.room = context, source, tag, span, room
+        self.context = context
+        self.source = source
+        self.tag = tag
+        self.sink = sink
+        self.room = room
+        self.size = 0
+        self.done = False
+
+    @property
+    def signal(self) -> Receive:
+        return self
 
     def set(self) -> None:
-        """The mailbox has matched it."""
         self.context.inbox.matched = self
 
     def take(self, source: int, tag: int, value: Any) -> None:
-        self.source, self.tag = source, tag
-        if type(value) is tuple:
-            if type(value[0]) is int:
-                self.size = value[1]
-                self.context.engine.rendezvous.accept(source, value[0], self)
+        self.source = source
+        self.tag = tag
+        if type(value) is not tuple:
+            self.size = size = len(value)
+            sink = self.sink
+            if type(sink) is memoryview and size <= self.room:
+                sink[:size] = value
+                self.done = True
                 return
-            if self.span is not None:
-                value = pickling.in_one_piece(value)
-        self.size = len(value) if type(value) is bytes else size_of(value)
+        elif type(value[0]) is int:
+            self.size = value[1]
+            self.context.engine.rendezvous.accept(source, value[0], self)
+            return
+        else:
+            value = value if self.sink is None else pickling.in_one_piece(value)
+            self.size = size_of(value)
         self.fill(value)
 
     def fill(self, value: Any) -> None:
-        if self.span is None:
+        sink = self.sink
+        if sink is None:
             self.value = value
+        elif isinstance(sink, memoryview):
+            sink[: len(value)] = value[: self.room]
         else:
-            self.span.write(value if len(value) <= self.room else value[: int(self.room)])
+            sink.write(memoryview(value)[: self.room])
         self.done = True
 
     def is_done(self) -> bool:
@@ -137,7 +168,7 @@ class Receive(Activity):
                 f"rank {self.context.ranks[self.source]} sent {self.size:,} bytes with tag "
                 f"{self.tag}, and the receive has room for {self.room:,}; give it a larger buffer",
             )
-        return pickling.unpack(self.value) if self.size and self.span is None else None
+        return pickling.unpack(self.value) if self.size and self.sink is None else None
 
 
 class Match(Receive):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from math import inf
 from typing import Any, Final
 
 from phoenix.mpi import attachment, pickling
 from phoenix.mpi.activity import DONE, Activity
 from phoenix.mpi.base import integer
-from phoenix.mpi.buffers import Span
+from phoenix.mpi.buffers import incoming, outgoing
 from phoenix.mpi.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from phoenix.mpi.context import Context
 from phoenix.mpi.errors import ERR_RANK, ERR_TAG, MPIError
-from phoenix.mpi.inbox import Receive, awaited, size_of
+from phoenix.mpi.inbox import UNLIMITED, Receive, Sink, awaited, size_of
 from phoenix.mpi.memory import bytes_of
+from phoenix.mpi.plain import plain_bytes
 from phoenix.mpi.status import Status, checked
 from phoenix.ranks.mailbox import ANY, Pattern
 
@@ -42,9 +42,24 @@ def destination(link: Context, dest: Any, tag: Any) -> tuple[int, int] | None:
 
 def pattern(link: Context, source: Any, tag: Any) -> tuple[Pattern, Pattern] | None:
     """As `destination`, with wildcards."""
+    if type(source) is int and type(tag) is int and ANY_TAG <= tag <= LARGEST_TAG:
+        if 0 <= source < link.size:
+            return link.members[source], ANY if tag < 0 else tag
+        if source == ANY_SOURCE:
+            return ANY, ANY if tag < 0 else tag
     any_source, any_tag = source == ANY_SOURCE, tag == ANY_TAG
     known = destination(link, 0 if any_source else source, 0 if any_tag else tag)
     return known and (ANY if any_source else known[0], ANY if any_tag else known[1])
+
+
+def data_of(buf: Any) -> memoryview:
+    view = plain_bytes(buf)
+    return outgoing(buf) if view is None else view
+
+
+def sink_of(buf: Any) -> Sink:
+    view = plain_bytes(buf)
+    return incoming(buf) if view is None or view.readonly else view
 
 
 def send_bytes(link: Context, data: bytes | memoryview, to: tuple[int, int], mode: int) -> Activity:
@@ -52,7 +67,7 @@ def send_bytes(link: Context, data: bytes | memoryview, to: tuple[int, int], mod
         return link.send_synchronously(data, *to)
     if mode == BUFFERED:
         attachment.check_room(len(data))
-    return link.send(data, *to, mode == BUFFERED)
+    return link.send(data, to[0], to[1], mode == BUFFERED)
 
 
 def send_object(
@@ -66,25 +81,24 @@ def send_object(
     packed = pickling.pack(obj)
     if mode == BUFFERED:
         attachment.check_room(size_of(packed))
-    return link.send_object(packed, *to, returns_first or mode == BUFFERED)
+    return link.send_object(packed, to[0], to[1], returns_first or mode == BUFFERED)
 
 
-def receive(link: Context, wanted: tuple[Pattern, Pattern], span: Span) -> Receive:
-    return post(Receive(link, *wanted, span, span.nbytes))
+def receive(link: Context, wanted: tuple[Pattern, Pattern], sink: Sink) -> Receive:
+    return post(Receive(link, wanted[0], wanted[1], sink, sink.nbytes))
 
 
 def receive_object(link: Context, buf: Any, source: Any, tag: Any) -> Activity:
     """`buf`, or the size given for it, only limits the pickle."""
     if (wanted := pattern(link, source, tag)) is None:
         return DONE
-    room = inf if buf is None else buf if isinstance(buf, int) else len(bytes_of(buf, True))
-    return post(Receive(link, *wanted, None, room))
+    room = UNLIMITED if buf is None else buf if isinstance(buf, int) else len(bytes_of(buf, True))
+    return post(Receive(link, wanted[0], wanted[1], None, room))
 
 
 def post(receive: Receive) -> Receive:
     context = receive.context
     with context.engine.lock:
-        context.engine.check_open()
         context.inbox.expect(receive)
     return receive
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from math import inf
 from typing import Any, Self
 
 from phoenix.mpi import matching
 from phoenix.mpi.activity import DONE, Activity
 from phoenix.mpi.base import CommBase
-from phoenix.mpi.buffers import incoming
 from phoenix.mpi.constants import ANY_SOURCE, ANY_TAG
 from phoenix.mpi.errors import ERR_REQUEST
 from phoenix.mpi.handles import Handle, predefine
-from phoenix.mpi.inbox import Match, Receive
+from phoenix.mpi.inbox import UNLIMITED, Match, Receive
 from phoenix.mpi.request import Request, await_
 from phoenix.mpi.status import Status
 
@@ -81,9 +79,9 @@ class Message(Handle):
         if match is _NO_PROC:
             self._state = _NO_PROC if self is MESSAGE_NO_PROC else None
             return DONE
-        span = None if is_object else incoming(buf)
-        room = inf if span is None else span.nbytes
-        receive = Receive(match.context, match.source, match.tag, span, room)
+        sink = None if is_object else matching.sink_of(buf)
+        room = UNLIMITED if sink is None else sink.nbytes
+        receive = Receive(match.context, match.source, match.tag, sink, room)
         self._state = None
         with match.context.engine.lock:
             receive.take(match.source, match.tag, match.value)

@@ -2,6 +2,7 @@
 
 import pickle as standard
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ __all__ = ["Pickle", "pickle"]
 Packed: TypeAlias = bytes | tuple[Any, ...]
 
 _OUT_OF_BAND_PROTOCOL = 5
+_WITHOUT_BUFFERS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Pickle:
@@ -60,16 +62,15 @@ class Pickle:
         protocol = self._protocol or 0
         if self._dumps is not standard.dumps or 0 <= protocol < _OUT_OF_BAND_PROTOCOL:
             return self.dumps(obj), []
-        buffers = []
+        buffers: list[memoryview] = []
+        sort = None if type(obj) in _WITHOUT_BUFFERS else partial(self._stays_in_band, buffers)
+        return standard.dumps(obj, protocol, buffer_callback=sort), buffers
 
-        def stays_in_band(buffer: standard.PickleBuffer) -> bool:
-            view = buffer.raw()
-            if len(view) < self._threshold:
-                return True
+    def _stays_in_band(self, buffers: list[memoryview], buffer: standard.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if len(view) >= self._threshold:
             buffers.append(view)
-            return False
-
-        return standard.dumps(obj, protocol, buffer_callback=stays_in_band), buffers
+        return len(view) < self._threshold
 
     def loads_oob(self, data: Any, buffers: Iterable[Any]) -> Any:
         buffers = list(buffers)

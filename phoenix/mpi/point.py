@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from phoenix.mpi.activity import DONE, Activity, Exchange
 from phoenix.mpi.base import CommBase
-from phoenix.mpi.buffers import incoming, outgoing, span
+from phoenix.mpi.buffers import span
 from phoenix.mpi.constants import ANY_SOURCE, ANY_TAG
 from phoenix.mpi.matching import (
     BUFFERED,
     STANDARD,
     SYNCHRONOUS,
+    data_of,
     destination,
     pattern,
     probe,
@@ -20,6 +21,7 @@ from phoenix.mpi.matching import (
     receive_object,
     send_bytes,
     send_object,
+    sink_of,
 )
 from phoenix.mpi.message import Message
 from phoenix.mpi.request import Prequest, Request, await_
@@ -31,14 +33,16 @@ class PointToPoint(CommBase):
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
         link = self._link
         if to := destination(link, dest, tag):
-            send = link.send(outgoing(buf), to[0], to[1], False)
+            send = link.send(data_of(buf), to[0], to[1], False)
             if send is not DONE:
                 await_(send)
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        await_(self._receive(buf, source, tag), status)
+        link = self._link
+        wanted = pattern(link, source, tag)
+        await_(DONE if wanted is None else receive(link, wanted, sink_of(buf)), status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         return Request._around(self._receive(buf, source, tag))
@@ -46,7 +50,7 @@ class PointToPoint(CommBase):
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
         if (wanted := pattern(self._link, source, tag)) is None:
             return Prequest._beginning(lambda: DONE)
-        return Prequest._beginning(partial(receive, self._link, wanted, incoming(buf)))
+        return Prequest._beginning(partial(receive, self._link, wanted, sink_of(buf)))
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         return Request._around(self._send(buf, dest, tag, STANDARD))
@@ -197,7 +201,7 @@ class PointToPoint(CommBase):
 
     def _send(self, buf: Any, dest: int, tag: int, mode: int) -> Activity:
         to = destination(self._link, dest, tag)
-        return DONE if to is None else send_bytes(self._link, outgoing(buf), to, mode)
+        return DONE if to is None else send_bytes(self._link, data_of(buf), to, mode)
 
     def _send_init(self, buf: Any, dest: int, tag: int, mode: int) -> Prequest:
         link = self._link
@@ -209,7 +213,7 @@ class PointToPoint(CommBase):
     def _receive(self, buf: Any, source: int, tag: int) -> Activity:
         link = self._link
         wanted = pattern(link, source, tag)
-        return DONE if wanted is None else receive(link, wanted, incoming(buf))
+        return DONE if wanted is None else receive(link, wanted, sink_of(buf))
 
     def _exchange(
         self,
@@ -223,9 +227,11 @@ class PointToPoint(CommBase):
     ) -> Activity:
         link = self._link
         to, wanted = destination(link, dest, sendtag), pattern(link, source, recvtag)
-        room = None if wanted is None else incoming(recvbuf)
+        sink = None if wanted is None else sink_of(recvbuf)
         send = DONE
         if to is not None:
-            data = outgoing(sendbuf)
+            data = data_of(sendbuf)
             send = send_bytes(link, copy_of(data) if copy else data, to, STANDARD)
-        return Exchange(send, receive(link, wanted, room) if wanted and room else DONE)
+        return Exchange(
+            send, DONE if wanted is None or sink is None else receive(link, wanted, sink)
+        )

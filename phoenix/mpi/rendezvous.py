@@ -33,7 +33,7 @@ class Send(Activity):
 
     def __init__(self, context: Context, dest: int, tag: int, data: memoryview | None) -> None:
         self.data = data  # None once it is with the network
-        self._context, self._dest, self._tag = context, dest, tag
+        self.context, self._dest, self._tag = context, dest, tag
         self._parcel: Parcel | None = None
 
     def went(self, parcel: Parcel | None) -> None:
@@ -45,7 +45,7 @@ class Send(Activity):
         return self.data is None and (self._parcel is None or self._parcel.written)
 
     def why(self) -> str:
-        return f"for rank {self._dest} to receive tag {self._tag}{self._context.where}"
+        return f"for rank {self._dest} to receive tag {self._tag}{self.context.where}"
 
 
 @dataclass(slots=True)
@@ -67,6 +67,10 @@ class Rendezvous:
         self._numbers = count()
         self._offers: dict[tuple[int, int], _Offer] = {}  # unmatched
         self._pullable: dict[tuple[int, int], _Offer] = {}
+
+    @property
+    def has_pullable(self) -> bool:
+        return bool(self._pullable)
 
     def offer(
         self, context: Context, dest: int, tag: int, data: memoryview, is_synchronous: bool
@@ -99,8 +103,8 @@ class Rendezvous:
         elif offer.is_pulled:
             offer.receive = receive
         else:
-            size = int(min(offer.size, receive.room))
-            view = None if receive.span is None else receive.span.view
+            size, sink = min(offer.size, receive.room), receive.sink
+            view = sink if sink is None or isinstance(sink, memoryview) else sink.view
             if view is None:
                 view = allocate(size)
                 self._answer(offer, view, partial(receive.fill, view))

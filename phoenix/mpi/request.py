@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 from phoenix.mpi import life
-from phoenix.mpi.activity import Activity, Condition
+from phoenix.mpi.activity import DONE, Activity, Condition
 from phoenix.mpi.constants import UNDEFINED
 from phoenix.mpi.engine import Why
 from phoenix.mpi.errors import ERR_IN_STATUS, ERR_REQUEST, SUCCESS, MPIError
@@ -31,10 +31,11 @@ class _Persistent(State):
 def await_(activity: Activity, status: Status | None = None) -> Any:
     """Block until it is done, and give its result."""
     if not activity.is_done():
+        engine = activity.context.engine
         try:
-            life.engine().wait(activity.is_done, activity.why)
+            engine.wait(activity.is_done, activity.why)
         except BaseException:
-            with life.engine().lock:  # a signal handler has raised
+            with engine.lock:  # a signal handler has raised
                 activity.cancel()
             raise
     if status is not None:
@@ -46,6 +47,12 @@ class Request(Handle):
     """The upper-case methods give no values, and the lower-case ones the objects received."""
 
     _ERROR, _NULL = ERR_REQUEST, "REQUEST_NULL"
+
+    @classmethod
+    def _around(cls, state: State | None) -> Self:
+        request = object.__new__(cls)
+        request._state = Activity() if state is DONE else state  # so that no two are equal
+        return request
 
     @classmethod
     def _when(

@@ -19,7 +19,10 @@ def of_the_program() -> list[threading.Thread]:
 
 def are_all_among(waiters: Collection[int]) -> bool:
     """Whether nothing but another rank can make the program go on, while `waiters` wait for one."""
-    if not waiters or signal.getitimer(signal.ITIMER_REAL)[0]:
+    has_timeout = (
+        callable(signal.getsignal(signal.SIGALRM)) and signal.getitimer(signal.ITIMER_REAL)[0]
+    )
+    if not waiters or has_timeout:
         return False
     frames = sys._current_frames()
     return all(

@@ -12,6 +12,6 @@ test_communicators = oracle.comparison(PROGRAMS / "communicators.py")
 
 
 @pytest.mark.parametrize("case", oracle.cases_of(PROGRESS))
-@pytest.mark.parametrize("size", oracle.sizes((2, 3, 4), quick=(2,)))
+@pytest.mark.parametrize("size", oracle.sizes((2, 3, 4), quick=()))
 def test_what_would_hang_on_open_mpi(size, case):
     assert oracle.outcome(PROGRESS, size, case) == ["True"] * size

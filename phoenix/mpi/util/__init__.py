@@ -1,1 +1,5 @@
 """`mpi4py.util`."""
+
+from phoenix.mpi.alias import refuser as _refuser
+
+__getattr__ = _refuser("mpi4py.util", "pool", "sync")

@@ -36,7 +36,7 @@ def to_numpy_dtype(datatype: Datatype) -> np.dtype[Any]:
     if combiner == "NAMED":
         return np.dtype(_aligned(datatype._state.dtype))
     if combiner == "STRUCT":
-        items = list(map(to_numpy_dtype, given["datatypes"]))
+        items = tuple(map(to_numpy_dtype, given["datatypes"]))
         return _fields(items, given["blocklengths"], given["displacements"], datatype)
     item = to_numpy_dtype(old)
     if combiner == "DUP":
@@ -50,7 +50,7 @@ def to_numpy_dtype(datatype: Datatype) -> np.dtype[Any]:
     if combiner == "RESIZED" and item.fields is None:
         return _fields([item], [1], [0], datatype)
     if combiner == "RESIZED":
-        items, offsets = zip(*(item.fields[name][:2] for name in item.fields), strict=True)  # type: ignore[index, union-attr]
+        items, offsets = zip(*(field[:2] for field in (item.fields or {}).values()), strict=True)
         return _fields(items, [1] * len(items), offsets, datatype)
     if combiner in ("SUBARRAY", "DARRAY"):
         raise unsupported("to_numpy_dtype for a part of an array")

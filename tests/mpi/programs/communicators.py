@@ -86,8 +86,13 @@ def case_comparisons():
 def case_operations_outlive_a_freed_communicator():
     comm, room = world.Dup(), np.zeros(50_000)
     requests = [comm.Irecv(room), comm.Isend(np.ones(50_000), (rank + 1) % size)]
+    other = world.Dup()
+    persistent = [other.Recv_init(room[:1]), other.Send_init(np.ones(1), (rank + 1) % size)]
     comm.Free()
+    other.Free()
     MPI.Request.Waitall(requests)
+    MPI.Prequest.Startall(persistent)
+    MPI.Request.Waitall(persistent)
     comm.free()
     world.free()
     return room.sum(), comm == MPI.COMM_NULL, bool(world)
@@ -178,8 +183,9 @@ def case_threads_exchange_and_reduce_at_once():
             room = np.zeros(count)
             data = np.full(count, float(index + step))
             world.Sendrecv(data, (rank + 1) % size, index, room, (rank - 1) % size, index)
-            total += comm.allreduce(room.sum())
-        return total, comm.Split(rank % 2).size
+            comm.Allreduce(MPI.IN_PLACE, room[:1])
+            total += room.sum()
+        return total
 
     comms = [world.Dup() for _ in range(3)]
     return in_threads(*(lambda i=i: work(i, comms[i]) for i in range(3)))

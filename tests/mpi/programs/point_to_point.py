@@ -172,7 +172,13 @@ def case_strided_types_large_and_small():
 def case_other_kinds_of_buffer():
     room = array.array("i", [0] * 4)
     comm.Sendrecv([array.array("i", range(rank, 9)), 3, "i"], np.int64(after), np.int32(2), room)
-    return room.tolist()
+    seen = room.tolist()
+    for spec in (bytes(8), bytearray(8), [bytearray(8), MPI.INT], [np.ones(4), 2, MPI.DOUBLE]):
+        status = MPI.Status()
+        comm.Sendrecv(spec, after, 2, [memoryview(bytearray(64)), 8, MPI.DOUBLE], status=status)
+        seen.append(status.count)
+    comm.Barrier()
+    return seen
 
 
 def case_persistent_requests_send_the_present_contents():

@@ -1,9 +1,14 @@
 """What Phoenix promises and MPI does not: programs here would hang or crash on Open MPI."""
 
+import multiprocessing
 import os
+import signal
+import subprocess
 import sys
+import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -112,9 +117,15 @@ def case_split_against_another_collective():
     return mismatch(lambda comm: comm.allgather(1) if rank else comm.Split())
 
 
-def case_a_slow_thread_is_no_deadlock():
-    import threading
+def case_threads_make_communicators_at_once():
+    def work(comm):
+        return [comm.Split(0, -rank).Dup().allreduce(1) for _ in range(5)] == [size] * 5
 
+    with ThreadPoolExecutor(3) as pool:
+        return all(pool.map(work, [world.Dup() for _ in range(3)]))
+
+
+def case_a_slow_thread_is_no_deadlock():
     timer = threading.Timer(1.0, world.send, ["late", after])
     timer.daemon = True
     timer.start()
@@ -122,12 +133,32 @@ def case_a_slow_thread_is_no_deadlock():
 
 
 def case_children_see_the_installed_mpi4py():
-    import subprocess
-
     source = "import importlib.util as u; s = u.find_spec('mpi4py'); print(s and s.origin)"
     origin = subprocess.check_output([sys.executable, "-c", source], text=True)
     libraries = Path(f"/proc/{os.getpid()}/maps").read_text()
     return f"phoenix{os.sep}mpi" not in origin and "libmpi" not in libraries
+
+
+def case_a_forked_child_can_be_terminated():
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    child = context.Process(target=lambda: (started.set(), time.sleep(300)), daemon=True)
+    child.start()
+    started.wait()
+    child.terminate()
+    child.join()
+    return child.exitcode == -signal.SIGTERM and world.allreduce(1) == size
+
+
+def case_an_alarm_interrupts_a_receive_which_then_takes_nothing():
+    def ring(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, ring)
+    signal.alarm(1)
+    outcome = attempt(world.recv, source=before)
+    world.Barrier()
+    return outcome == "raised TimeoutError" and world.sendrecv(1, after, source=before) == 1
 
 
 def case_modules_left_out_name_themselves():
