@@ -20,6 +20,7 @@ from phoenix.protocol.roster import Roster
 from phoenix.protocol.spares import Spares
 from phoenix.protocol.tally import Tally
 
+ONCE = "once"  # a call that never rests, so holding it would be in vain
 _FRUITLESS_ROUNDS = 2
 
 
@@ -87,7 +88,7 @@ class Checkpoints:
         if tally.senior is None:
             if tally.name == m.RETURN or tally.number == self.midway:
                 return False
-        elif tally.name == m.ONCE:
+        elif tally.name == ONCE:
             return False
         if self.is_last or not self.terms.recover:
             return not self.writing

@@ -9,13 +9,14 @@
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from phoenix.protocol import messages as m
 from phoenix.protocol import saving as s
 from phoenix.protocol.checkpoints import Checkpoints
 from phoenix.protocol.moves import Moves
 from phoenix.protocol.plan import Plan
-from phoenix.protocol.quiet import Quiet
+from phoenix.protocol.quiet import Quiet, deadlock_report
 from phoenix.protocol.roster import Member, Roster
 from phoenix.protocol.speeds import Speeds
 from phoenix.protocol.tally import Tally
@@ -23,7 +24,6 @@ from phoenix.space.ownership import Ownership
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: schedulers take it as "run me again"
 STOPPING = "every peer is leaving, so the job stops unfinished"
-_WAITS_SHOWN = 40
 
 
 @dataclass
@@ -320,12 +320,12 @@ class Coordinator:
             self.quiet.reports.clear()
             self.speeds = Speeds(self.speeds.measured)
             closed = self._to_all(m.Closed(tally.outcome))
-            return [closed] if self.over else [closed, *moves.plan(self.roster, self._heir_for)]
+            return [closed] if self.over else [closed, *self._plan(moves)]
         saving = self.saving
         if saving is not None and saving.cut is not None:
             # Peers that are held in messages() can still trade vps, and a claim may need them to.
             may_move = tally.name == m.MESSAGES and not saving.is_saving
-            effects = moves.plan(self.roster, self._heir_for) if may_move else []
+            effects = self._plan(moves) if may_move else []
             return effects + saving.advance(self.roster, tally, moves)
         wanted = saving if saving and all_entered and saving.wants(self.roster, tally) else None
         if wanted and (tally.senior is not None or tally.ends_when_quiet):
@@ -333,29 +333,22 @@ class Coordinator:
                 return moves.recall_all(at_once=False)
             return wanted.hold(self.roster, tally)
         if not all_entered or tally.senior is not None or tally.ends_when_quiet or self.door_held:
-            return moves.plan(self.roster, self._heir_for)
+            return self._plan(moves)
         effects = []
         if not tally.opening:
             # One round of moves fits in here, or a run of short calls would starve a leaver.
             tally.opening = True
-            effects = moves.plan(self.roster, self._heir_for)
+            effects = self._plan(moves)
         if moves.orders:
             return effects + moves.recall_all(at_once=False)
         if wanted:
             return effects + wanted.hold(self.roster, tally)
         tally.senior = self.roster.lead
         opened = self._to_all(m.Opened(tally.senior))
-        return [*effects, opened, *moves.plan(self.roster, self._heir_for)]
+        return [*effects, opened, *self._plan(moves)]
 
-    def _heir_for(self, donor: int, heir: int) -> int | None:
-        """Vps go to a peer that is at the same place in `main`, so that no code misses them."""
-        entered = self.tally.entered
-        if donor not in self.roster.leaving:
-            has_returned = donor in entered and self.tally.name == m.RETURN
-            return heir if (donor in entered) == (heir in entered) and not has_returned else None
-        if donor in entered or heir not in entered:
-            return heir
-        return next((peer for peer in self.roster.staying() if peer not in entered), heir)
+    def _plan(self, moves: Moves) -> list[m.Effect]:
+        return moves.plan(self.roster, partial(self.tally.heir_for, self.roster))
 
     def _conclude_from_quiet(self) -> list[m.Effect]:
         reports = self.quiet.reports
@@ -377,15 +370,7 @@ class Coordinator:
             self.novices -= behind
             cause = f"it waits for a message, and the job has gone on to {self.tally.signature}"
             return [(tuple(sorted(behind)), m.Evicted(cause, self.tally.name == m.RETURN))]
-        lines = [
-            f"  {self.roster.name(peer)}: {wait}"
-            for peer, idle in sorted(reports.items())
-            for wait in idle.waits or ()
-        ]
-        if len(lines) > _WAITS_SHOWN:
-            lines[_WAITS_SHOWN:] = [f"  and {len(lines) - _WAITS_SHOWN} more"]
-        headline = "deadlock: every peer waits and no message is in flight"
-        return self._abort("deadlock", 1, "\n".join([headline, *lines]))
+        return self._abort("deadlock", 1, deadlock_report(reports, self.roster))
 
     def _hints(self) -> dict[int, float]:
         return {peer: self.roster.members[peer].weight for peer in self.roster.staying()}
@@ -398,13 +383,7 @@ class Coordinator:
         return self.moves.rebalance(self.speeds.weights(hints))
 
     def _show(self, event: dict[str, object], shown_at: str | None = None) -> list[m.Effect]:
-        members = self.roster.members.values()
-        # A leaver may be gone before it can pass the event on, so others are preferred.
-        ordered = sorted(members, key=lambda member: member.id not in self.roster.leaving)
-        by_launcher = {
-            member.launcher: member.id for member in ordered if member.launcher != shown_at
-        }
-        return [(tuple(by_launcher.values()), m.Shown(event))]
+        return [(self.roster.one_for_each_launcher(but=shown_at), m.Shown(event))]
 
     def _abort(self, reason: str, status: int, cause: str) -> list[m.Effect]:
         self.over = True

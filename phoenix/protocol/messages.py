@@ -19,7 +19,6 @@ Effect: TypeAlias = tuple[tuple[int, ...], Message]
 # Two calls never open: they end when the job is quiet.
 MESSAGES: Final = "messages"
 RETURN: Final = "return from main"
-ONCE: Final = "once"
 
 
 @dataclass

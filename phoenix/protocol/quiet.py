@@ -9,6 +9,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from phoenix.protocol import messages as m
+from phoenix.protocol.roster import Roster
+
+_WAITS_SHOWN = 40
 
 
 @dataclass
@@ -54,3 +57,14 @@ class Quiet:
         self.round += 1
         self.unanswered = set(members)
         return [(tuple(members), m.Probe(self.round))]
+
+
+def deadlock_report(reports: dict[int, m.Idle], roster: Roster) -> str:
+    lines = [
+        f"  {roster.name(peer)}: {wait}"
+        for peer, idle in sorted(reports.items())
+        for wait in idle.waits or ()
+    ]
+    if len(lines) > _WAITS_SHOWN:
+        lines[_WAITS_SHOWN:] = [f"  and {len(lines) - _WAITS_SHOWN} more"]
+    return "\n".join(["deadlock: every peer waits and no message is in flight", *lines])

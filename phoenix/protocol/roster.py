@@ -52,5 +52,10 @@ class Roster:
     def staying(self) -> list[int]:
         return [peer for peer in self.members if peer not in self.leaving]
 
+    def one_for_each_launcher(self, but: str | None) -> tuple[int, ...]:
+        # A leaver may be gone before it can pass anything on, so others are preferred.
+        ordered = sorted(self.members.values(), key=lambda member: member.id not in self.leaving)
+        return tuple({each.launcher: each.id for each in ordered if each.launcher != but}.values())
+
     def name(self, peer: int) -> str:
         return str(self.members.get(peer, f"peer {peer}"))

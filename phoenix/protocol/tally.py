@@ -7,6 +7,7 @@ it opens or closes, so the parts that begin it tile the space, and no state outl
 from dataclasses import dataclass, field
 
 from phoenix.protocol import messages as m
+from phoenix.protocol.roster import Roster
 
 
 @dataclass
@@ -44,6 +45,16 @@ class Tally:
         if self.signature is None:
             self.signature, self.first = signature, who
         self.entered.add(peer)
+
+    def heir_for(self, roster: Roster, donor: int, heir: int) -> int | None:
+        """Vps go to a peer that is at the same place in `main`, so that no code misses them."""
+        entered = self.entered
+        if donor not in roster.leaving:
+            has_returned = donor in entered and self.name == m.RETURN
+            return heir if (donor in entered) == (heir in entered) and not has_returned else None
+        if donor in entered or heir not in entered:
+            return heir
+        return next((peer for peer in roster.staying() if peer not in entered), heir)
 
     def report(self, reported: m.Reported) -> None:
         assert self.signature is not None

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar, overload
 import trio
 
 from phoenix.protocol import messages as m
+from phoenix.protocol.checkpoints import ONCE
 from phoenix.runtime import hooks
 from phoenix.runtime.current import current
 from phoenix.runtime.peer import Peer
@@ -56,7 +57,7 @@ async def once(fn: Callable[..., Result], *args: object) -> Result: ...
 async def once(fn: Callable[..., Any], *args: object) -> Any:
     """Run `fn(*args)` on the longest-serving peer, and give its result to every peer."""
     _check_callable(fn, "once")
-    [result] = await perform(m.ONCE, (fn, *args), _Once(fn, args), total=1)
+    [result] = await perform(ONCE, (fn, *args), _Once(fn, args), total=1)
     return result
 
 
