@@ -25,6 +25,8 @@ from phoenix.collectives.operations import (
     with_op,
 )
 from phoenix.collectives.phases import (
+    Swap,
+    by_messages,
     fold_cost,
     fold_in,
     fold_out,
@@ -124,7 +126,9 @@ async def ring(channel: Channel, vector: Vector, op: Operation, out: Out) -> Vec
 
 
 @ALLREDUCE.add(lambda p, n: _and_back(halving_cost(p, n)), by_halves)
-async def rabenseifner(channel: Channel, vector: Vector, op: Operation, out: Out) -> Vector:
+async def rabenseifner(
+    channel: Channel, vector: Vector, op: Operation, out: Out, swap: Swap = by_messages
+) -> Vector:
     """Reduce-scatter by recursive halving, then allgather by recursive doubling.
 
     Hockney  2 lg p a + (p-1)/p n (2b + y)
@@ -132,9 +136,8 @@ async def rabenseifner(channel: Channel, vector: Vector, op: Operation, out: Out
     """
     cube = hypercube(channel.rank, channel.size)
     total = room_for(vector, out)
-    for partner, kept, given in reversed(await halve(channel, cube, vector, op, total)):
-        await channel.send(partner, total[kept])
-        total[given] = await channel.recv(partner)
+    for partner, kept, given in reversed(await halve(channel, cube, vector, op, total, swap)):
+        total[given] = await swap(channel, partner, total[kept], total[given])
     return await fold_out(channel, cube, total)
 
 

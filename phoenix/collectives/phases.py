@@ -1,5 +1,9 @@
 """The phases that reductions share, on a hypercube and on a ring."""
 
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+
 from phoenix.collectives.channel import Channel
 from phoenix.collectives.model import Cost
 from phoenix.collectives.operations import Operation, Vector, sliceable
@@ -7,6 +11,13 @@ from phoenix.collectives.schedules import Hypercube, cube_counts
 
 # One step of recursive halving: the partner, the part kept and the part given up.
 Halving = tuple[int, slice, slice]
+# Gives a partner a vector and gets one back, which it may put in the place offered, if any.
+Swap = Callable[[Channel, int, Vector, Vector], Awaitable[Vector]]
+
+
+async def by_messages(channel: Channel, partner: int, vector: Vector, place: Vector) -> Vector:
+    await channel.send(partner, vector)
+    return await channel.recv(partner)
 
 
 def fold_cost(p: int, n: float, combined: bool = False) -> Cost:
@@ -44,7 +55,12 @@ def halving_cost(p: int, n: float) -> Cost:
 
 
 async def halve(
-    channel: Channel, cube: Hypercube, vector: Vector, op: Operation, room: Vector
+    channel: Channel,
+    cube: Hypercube,
+    vector: Vector,
+    op: Operation,
+    room: Vector,
+    swap: Swap = by_messages,
 ) -> list[Halving]:
     """Reduce-scatter by recursive halving, which leaves this rank's part of the result in `room`.
 
@@ -59,8 +75,9 @@ async def halve(
         lower = slice(start, middle), vector[: middle - start]
         upper = slice(middle, end), vector[middle - start :]
         (kept, mine), (given, theirs) = (lower, upper) if is_lower else (upper, lower)
-        await channel.send(partner, theirs)
-        vector = op.combine(mine, await channel.recv(partner), is_lower, into=room[kept])
+        is_free = type(room) is np.ndarray and not np.may_share_memory(room, vector)
+        arrived = await swap(channel, partner, theirs, room[kept] if is_free else None)
+        vector = op.combine(mine, arrived, is_lower, into=room[kept])
         room[kept] = vector  # needed for a list, whose slices are copies
         start = kept.start
         steps.append((partner, kept, given))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
@@ -12,12 +12,15 @@ from zlib import crc32
 import numpy as np
 
 from phoenix import limits
-from phoenix.collectives import ALLREDUCE, EXSCAN, REDUCE, REDUCE_SCATTER, SCAN, Operation
+from phoenix.collectives import Operation
 from phoenix.collectives.algorithms import AUTO, Algorithms, Run
+from phoenix.collectives.allreduce import ALLREDUCE, rabenseifner
 from phoenix.collectives.bcast import binomial as broadcast
 from phoenix.collectives.channel import Channel
 from phoenix.collectives.operations import Vector, agreed_bytes
-from phoenix.collectives.reduce import up
+from phoenix.collectives.reduce import REDUCE, up
+from phoenix.collectives.reduce_scatter import REDUCE_SCATTER
+from phoenix.collectives.scan import EXSCAN, SCAN
 from phoenix.collectives.schedules import Tree, binomial_tree
 from phoenix.mpi.buffers import Span, is_in_place, span
 from phoenix.mpi.datatypes import Datatype, Type, integers
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from phoenix.mpi.base import CommBase
 
 _SMALL_BYTES = 4 * limits.KIB
+_LANDED_BYTES = limits.MIB  # from here, a copy costs more than the message that offers a place
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,22 @@ async def lowest_first(channel: Channel, vector: Vector, op: Operation, root: in
     return await channel.recv(0) if root and rank == root else total
 
 
+async def _by_landing(channel: Channel, partner: int, vector: Array, place: Array | None) -> Vector:
+    """The kernel reads the partner's vector straight into its place."""
+    link: Any = channel._link
+    key = None if place is None else link.engine.expose(place.view(np.uint8).data)
+    await channel.send(partner, key)
+    theirs = await channel.recv(partner)
+    if theirs is None:
+        await channel.send(partner, vector)
+    else:
+        await link.land(partner, theirs, vector.view(np.uint8).data)
+    if key is None:
+        return await channel.recv(partner)
+    await link.landed(key, partner)
+    return place
+
+
 def reduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Plan:
     root = self._rank(root, ERR_ROOT)
     is_root = root == self._link.rank
@@ -139,6 +159,8 @@ def allreduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
                 total = await lowest_first(channel, total, reducer.operation, None)
             elif channel.size > 1:
                 algorithm = _best(ALLREDUCE, channel, agreed_bytes(total))
+                if algorithm is rabenseifner and given.nbytes >= _LANDED_BYTES:
+                    algorithm = partial(rabenseifner, swap=_by_landing)
                 total = await algorithm(channel, total, reducer.operation, room)
         reducer.store(total, kept, room)
 
