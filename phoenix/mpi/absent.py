@@ -37,7 +37,7 @@ class Graphcomm(Topocomm):
 
 
 class Distgraphcomm(Topocomm):
-    __init__ = Graphcomm.__init__  # type: ignore[assignment]
+    __init__ = Graphcomm.__init__
 
 
 FILE_NULL = predefine(File(), "FILE_NULL")

@@ -203,7 +203,8 @@ def _target_of(target: Any, like: Span) -> tuple[int, int, Datatype]:
         return int(operator.index(target)), like.count, like.datatype
     if len(target) > 3:
         raise ValueError("target: expecting 3 items at most")
-    displacement, count, datatype = *target, *(0, like.count, like.datatype)[len(target) :]
+    defaults: list[Any] = [0, like.count, like.datatype]
+    displacement, count, datatype = list(target) + defaults[len(target) :]
     if not isinstance(datatype, Datatype):
         datatype = Datatype.fromcode(datatype)
     return int(operator.index(displacement)), int(operator.index(count)), datatype

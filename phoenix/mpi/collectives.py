@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from phoenix.collectives import EXSCAN, SCAN, Operation
+from phoenix.collectives import Operation
 from phoenix.collectives.allreduce import butterfly
 from phoenix.collectives.alltoall import exchange
 from phoenix.collectives.bcast import spread
 from phoenix.collectives.gather import collect
+from phoenix.collectives.scan import EXSCAN, SCAN
 from phoenix.collectives.scatter import deal
 from phoenix.mpi import info as hints
 from phoenix.mpi import movement, reductions
@@ -52,7 +53,8 @@ def forms(name: str, plan: Callable[..., Plan]) -> tuple[Method, Method, Method]
         (persistent, f"{name}_init", with_info),
     ):
         method.__name__ = method.__qualname__ = known_as
-        method.__signature__ = shown  # type: ignore[attr-defined]
+        method.__code__ = method.__code__.replace(co_name=known_as)  # for reports of deadlocks
+        vars(method)["__signature__"] = shown
     plan.__qualname__ = name  # for the TypeError of a wrong call
     return blocking, started, persistent
 

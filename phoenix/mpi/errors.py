@@ -42,6 +42,10 @@ _MEANINGS = {
     ERR_RMA_SYNC: "error executing rma sync",
     ERR_RMA_RANGE: "invalid RMA address range",
     ERR_UNSUPPORTED_OPERATION: "operation not supported",
+    ERR_RMA_ATTACH: "could not attach RMA segment",
+    ERR_RMA_FLAVOR: "invalid type of window",
+    ERR_RMA_SHARED: "memory cannot be shared",
+    ERR_INFO_NOKEY: "unknown key for given info object",
     ERR_WIN: "invalid window",
 }
 _strings = {SUCCESS: "MPI_SUCCESS: no errors"} | {

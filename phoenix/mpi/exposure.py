@@ -113,7 +113,7 @@ def share(comm: CommBase, nbytes: int) -> memoryview:
             trouble = f"rank 0 cannot make {nbytes} bytes of shared memory: {error}"
         offer = agree(comm, "Win.Allocate_shared()", offer)[0]
         try:
-            view = _mapped(*offer, nbytes) if offer else view
+            view = _mapped(offer[0], offer[1], nbytes) if offer else view
         except OSError as error:
             trouble = f"rank {link.rank} cannot map rank 0's memory: {error}"
         troubles = agree(comm, "Win.Allocate_shared()", trouble)

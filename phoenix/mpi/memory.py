@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import operator
 import sys
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from phoenix.mpi.errors import ERR_ARG, ERR_NO_MEM, MPIError
 
@@ -53,14 +55,14 @@ def bytes_and_code(obj: Any, writable: bool) -> tuple[memoryview, str]:
         view = memoryview(obj)
     except TypeError:
         if hasattr(obj, "__dlpack__"):
-            view = np.from_dlpack(obj).data
+            view = _from_dlpack(obj).data
         else:
             raise TypeError(
                 f"expected a buffer or a DLPack object, not {type(obj).__name__}; "
                 "the lower-case methods take any object"
             ) from None
     if writable and view.readonly:
-        raise BufferError(f"cannot receive into a {type(obj).__name__} that is not writable")
+        raise BufferError(f"MPI has to write to this {type(obj).__name__}, and it is not writable")
     if not view.contiguous:
         raise BufferError("the buffer is not contiguous; copy it, or describe it with a datatype")
     code = view.format.lstrip(_NATIVE)
@@ -71,6 +73,19 @@ def bytes_and_code(obj: Any, writable: bool) -> tuple[memoryview, str]:
     if view.c_contiguous:
         return view.cast("B"), code
     return np.asarray(view).T.data.cast("B"), code
+
+
+def _from_dlpack(obj: Any) -> NDArray[Any]:
+    array = np.from_dlpack(obj)
+    if array.flags.writeable:
+        return array
+    # NumPy takes memory from DLPack before 1.0 as read-only, though that exports only writable.
+    try:
+        obj.__dlpack__()
+    except BufferError:
+        return array
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def check_byte_order(code: str) -> None:
@@ -136,7 +151,7 @@ class buffer(np.ndarray[Any, Any]):
         # Arrays that were made from this one still point at the memory, so it is kept.
         self._released = getattr(self, "_released", ()), self.base
         self.obj = None
-        self.__setstate__((1, (0,), self.dtype, False, b""))
+        self.__setstate__(np.empty(0, np.uint8).__reduce__()[2])  # type: ignore[arg-type]
 
     def __getitem__(self, item: Any) -> Any:
         part = self.data[_without_step(item)]

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from phoenix import limits
-from phoenix.collectives import ALLGATHER
 from phoenix.collectives.algorithms import AUTO
+from phoenix.collectives.allgather import ALLGATHER
 from phoenix.collectives.alltoall import exchange
 from phoenix.collectives.barrier import dissemination
 from phoenix.collectives.bcast import spread

@@ -16,7 +16,7 @@ _TYPES = {
         INT32_T:i4:SINT32_T INT64_T:i8:SINT64_T UINT8_T:u1 UINT16_T:u2 UINT32_T:u4 UINT64_T:u8
         INTEGER:i:F_INT INTEGER1:i1 INTEGER2:i2 INTEGER4:i4 INTEGER8:i8 BYTE:B CHAR:S1 CHARACTER:S1
     """,
-    "address": "AINT:p OFFSET:i8 COUNT:i8",
+    "address": "AINT:p OFFSET:i8 COUNT:n",
     "real": """
         FLOAT16_T:e FLOAT:f:FLOAT32_T DOUBLE:d:FLOAT64_T LONG_DOUBLE:g REAL:f:F_FLOAT
         DOUBLE_PRECISION:d:F_DOUBLE REAL4:f REAL8:d REAL16:g
@@ -35,8 +35,8 @@ _PAIRS = ("SHORT", "INT", "LONG", "FLOAT", "DOUBLE", "LONG_DOUBLE")
 _ABSENT = ("BFLOAT16_T", "INTEGER16", "LOGICAL16", "REAL2", "COMPLEX4")
 _OTHER_CODES = {
     "b1": "?", "f2": "e", "f4": "f", "f8": "d", "f16": "g", "c8": "F", "c16": "D", "c32": "G",
-    "Zf": "F", "Zd": "D", "Zg": "G", "n": "p", "N": "L", "P": "L", "c": "S1", "a": "S1",
-    "S": "S1", "s": "S1", "1s": "S1", "U": "U1", "u": "U1", "1u": "U1", "w": "U1", "1w": "U1",
+    "Zf": "F", "Zd": "D", "Zg": "G", "N": "L", "P": "L", "c": "S1", "a": "S1",
+    "S": "S1", "s": "S1", "1s": "S1", "U": "U1", "u": "u2", "1u": "u2", "w": "U1", "1w": "U1",
     "M": "i8", "M8": "i8", "m": "i8", "m8": "i8",
 }  # fmt: skip
 
@@ -50,7 +50,7 @@ def _define(name: str, state: Type, dtype: np.dtype[np.generic], family: str) ->
 def _define_all() -> None:
     for family, entries in _TYPES.items():
         for name, code, *aliases in (entry.split(":") for entry in entries.split()):
-            dtype = np.dtype(code)
+            dtype = np.dtype("p" if code == "n" else code)
             shape = Layout(Runs.of([0], [dtype.itemsize]), 0, dtype.itemsize, dtype.alignment)
             BY_CODE.setdefault(code, _define(name, Type(shape), dtype, family))
             BY_NAME.update(dict.fromkeys(aliases, BY_NAME[name]))

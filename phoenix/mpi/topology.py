@@ -11,7 +11,7 @@ from phoenix.collectives.channel import Channel
 from phoenix.mpi.buffers import blocks_of, mixed_of, span, vector_of
 from phoenix.mpi.collectives import forms, own, packed_items
 from phoenix.mpi.comm import Intracomm
-from phoenix.mpi.constants import CART, PROC_NULL, UNDEFINED
+from phoenix.mpi.constants import PROC_NULL, UNDEFINED
 from phoenix.mpi.datatypes import integers
 from phoenix.mpi.errors import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY, MPIError
 from phoenix.mpi.movement import Parse, Plan, agree, fill, item_of, signed
@@ -133,8 +133,6 @@ class Topocomm(Intracomm):
 
 
 class Cartcomm(Topocomm):
-    _topology = CART
-
     def Get_dim(self) -> int:
         return len(self._grid.dims)
 
@@ -207,9 +205,9 @@ def _flags(values: Sequence[Any], count: int) -> tuple[int, ...]:
     return tuple(integers([bool(value) for value in values], count))
 
 
-def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
+def Compute_dims(nnodes: int, dims: Any) -> list[int]:
     """As Open MPI chooses: each prime factor, the largest first, goes to the shortest side."""
-    given = integers(dims) if hasattr(dims, "__len__") else [0] * operator.index(dims)  # type: ignore[arg-type]
+    given = integers(dims) if hasattr(dims, "__len__") else [0] * operator.index(dims)
     rest, remainder = divmod(operator.index(nnodes), math.prod(side or 1 for side in given))
     sides = [1] * given.count(0)
     if nnodes < 1 or remainder or min(given, default=0) < 0 or (rest > 1 and not sides):

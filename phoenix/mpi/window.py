@@ -29,16 +29,17 @@ from phoenix.mpi.constants import (
     WIN_FLAVOR_SHARED,
 )
 from phoenix.mpi.errors import MPIError
-from phoenix.mpi.exposure import share
+from phoenix.mpi.exporter import Exporter
+from phoenix.mpi.exposure import Exposure, share
 from phoenix.mpi.groups import Group
-from phoenix.mpi.handles import ERRORS_RETURN, Errhandler, checked, predefine
+from phoenix.mpi.handles import ERRORS_ARE_FATAL, ERRORS_RETURN, Errhandler, checked, predefine
 from phoenix.mpi.info import INFO_NULL, Info
 from phoenix.mpi.memory import NO_BYTES, address_of, buffer, bytes_of
 from phoenix.mpi.movement import agree, signed
 from phoenix.mpi.onesided import COMPLETE, POST, Window
 
 
-class Win(Access):
+class Win(Access, Exporter):
     _errhandler = ERRORS_RETURN
 
     @classmethod
@@ -87,7 +88,9 @@ class Win(Access):
         window.regions = [[(0, each)] if each else [] for each in sizes]
         window.exposure.attach(0, view)
         window.link.listen(window.on_message)
-        return cls._around(window)
+        win = cls._around(window)
+        interpose.set_errhandler(win, Intracomm._first_errhandler or ERRORS_ARE_FATAL)
+        return win
 
     def Free(self) -> None:
         window = self._live()
@@ -96,6 +99,7 @@ class Win(Access):
         window.settle()
         signed(window.comm, "Win.Free()", dissemination)
         window.comm.Free()
+        window.memory, window.shares, window.exposure = NO_BYTES, [], Exposure(window.link.rank)
         self._state = None
 
     def Shared_query(self, rank: int) -> tuple[buffer, int]:
@@ -127,6 +131,9 @@ class Win(Access):
 
     def tomemory(self) -> buffer:
         return buffer._over(self._live().memory, self)
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(self._state.memory if self else NO_BYTES)
 
     def Get_group(self) -> Group:
         return Group._of(self._live().link.members)

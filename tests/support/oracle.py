@@ -69,6 +69,16 @@ def outcome(program, size, case, real=False):
     return found[case]
 
 
+def differences(ours, theirs, path):
+    if type(ours) is type(theirs) is list and len(ours) == len(theirs):
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+    if type(ours) is type(theirs) is dict:
+        for key in ours | theirs:
+            yield from differences(ours.get(key), theirs.get(key), f"{path}[{key}]")
+    elif ours != theirs:
+        yield f"{path}: Phoenix gives {ours!s:.300}, and Open MPI {theirs!s:.300}"
+
+
 def sizes(every=(1, 2, 3, 4), quick=(3,)):
     return [size if size in quick else pytest.param(size, marks=pytest.mark.slow) for size in every]
 
@@ -80,6 +90,7 @@ def comparison(program, every=(1, 2, 3, 4), quick=(3,)):
     @pytest.mark.parametrize("case", [*cases_of(program), "clean_exit"])
     @pytest.mark.parametrize("size", sizes(every, quick))
     def test(size, case):
-        assert outcome(program, size, case) == outcome(program, size, case, real=True)
+        ours, theirs = outcome(program, size, case), outcome(program, size, case, real=True)
+        assert ours == theirs, "\n".join(list(differences(ours, theirs, "rank"))[:10])
 
     return test
