@@ -100,6 +100,8 @@ class Approach:
             exited = failure.exited and relays.is_on_loopback(self.peer)
             reason = f"{failure.reason}, and no other peer has a way to it"
             self._finish(failure._replace(reason=reason, exited=exited))
+        elif self._dial is None and not (self._is_undiallable or failure.final):
+            self._dial = self._make(self.peer, None, self._on_dialled)  # a fault may be brief
 
     def _on_dialled(self, outcome: Opened | Failure) -> None:
         self._dial = None
@@ -111,7 +113,8 @@ class Approach:
             self._finish(outcome)
         else:
             self._failure = outcome
-            relays.review_soon()
+            if not self.is_seeking:
+                relays.review_soon()
 
     def _on_chained(self, leg: socket.socket | None) -> None:
         if leg is None:

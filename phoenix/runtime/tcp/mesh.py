@@ -92,8 +92,8 @@ class Mesh:
         """Dial what lines are missing, and spread the news. Say whether to call again soon."""
         chart, now_s = self.chart, monotonic()
         chart.declare(wants=sorted(wants))
-        for line in [each for each in self.lines if self._peer_at(each) in self.shunned]:
-            line.abort()
+        for stuck in [each for each in self.lines if self._peer_at(each) in self.shunned]:
+            stuck.abort()
         is_seeking = self._seek(now_s)
         for neighbour, adverts in chart.news().items():
             if line := self._line_to(neighbour):
