@@ -21,7 +21,7 @@ from pathlib import Path
 import harness
 
 PING = b"8 bytes!"
-TURNS, TRIPS = 400, 100
+TURNS, TRIPS = 200, 50
 OBSERVING = re.compile(r"\b(HOOKS|_tap|_meter|is_timed)\b")
 
 

@@ -22,6 +22,8 @@ ROOT = Path(__file__).parents[1]
 FIRST_PID = 1000
 FOUNDERS = 2
 COLOURS = "#4c8fd1", "#f2a154", "#5fb36b", "#d9667f", "#9b7fd1"
+GREY = "#d8d8d8"
+COLUMNS = 800
 PAUSE_S = 2.0
 
 
@@ -73,7 +75,7 @@ def draw(events: list[dict], title: str, out: Path) -> None:
     from matplotlib import pyplot
     from matplotlib.patches import Patch
 
-    calls = [each for each in events if each["name"] == "lu_factor"]
+    calls = [each for each in events if each["name"] == "solve"]
     origin = min(each["ts"] for each in calls)
     end = (max(each["ts"] + each["dur"] for each in calls) - origin) / 1e6
     by_kind = defaultdict(list)
@@ -100,21 +102,25 @@ def draw(events: list[dict], title: str, out: Path) -> None:
     above.set(ylim=(100, 0), xlim=(0, end), yticks=[], ylabel="share of\nthe matrix")
     for (peer, what), when in marks.items():
         if 0 < when < end:
-            words = f"peer {peer} {'joins' if what == 'joined' else 'leaves'}"
+            words = f"peer {peer}\n{'joins' if what == 'joined' else 'leaves'}"
             above.annotate(
                 words, (when, 0), (0, 9), textcoords="offset points", ha="center",
                 arrowprops={"arrowstyle": "-", "linewidth": 0.8},
             )  # fmt: skip
 
+    # Most waits are shorter than a pixel, so each column shows what the peer did at its middle.
+    middles = (np.arange(COLUMNS) + 0.5) * end / COLUMNS
     for peer in peers:
-        since, until = marks[peer, "joined"], marks.get((peer, "left"), end)
-        for kind, colour in (("compute", COLOURS[peer]), ("wait", "#d8d8d8")):
-            spans = [
-                (each["s"], each["dur"] / 1e6)
-                for each in by_kind[kind, "X"]
-                if each["peer"] == peer and since <= each["s"] <= until and each["dur"] > 1000
-            ]
-            below.broken_barh(spans, (peer - 0.3, 0.6), color=colour, linewidth=0)
+        since, until = max(marks[peer, "joined"], 0), marks.get((peer, "left"), end)
+        below.broken_barh([(since, until - since)], (peer - 0.3, 0.6), color=COLOURS[peer], lw=0)
+        waits = np.zeros(COLUMNS, bool)
+        for each in by_kind["wait", "X"]:
+            if each["peer"] == peer:
+                start, stop = max(each["s"], since), min(each["s"] + each["dur"] / 1e6, until)
+                waits |= (start <= middles) & (middles < stop)
+        edges = np.flatnonzero(np.diff([0, *waits, 0])).reshape(-1, 2) * end / COLUMNS
+        spans = [(start, stop - start) for start, stop in edges]
+        below.broken_barh(spans, (peer - 0.3, 0.6), color=GREY, lw=0)
     starts = {each["id"]: each for each in by_kind["move", "s"]}
     for each in by_kind["move", "f"]:
         start = starts[each["id"]]
@@ -125,12 +131,12 @@ def draw(events: list[dict], title: str, out: Path) -> None:
     below.tick_params(axis="y", length=0)
     key = [
         Patch(color=COLOURS[0], label="computes"),
-        Patch(color="#d8d8d8", label="waits"),
+        Patch(color=GREY, label="waits"),
         pyplot.Line2D(
             [], [], color="black", marker=r"$\rightarrow$", ms=12, ls="", label="tiles move"
         ),
     ]
-    below.legend(handles=key, loc="lower left", frameon=False, ncols=3, columnspacing=1)
+    below.legend(handles=key, loc="upper right", frameon=False, ncols=3, columnspacing=1)
     for axes in (above, below):
         axes.spines[["top", "right", "left"]].set_visible(False)
     figure.suptitle(title)

@@ -164,7 +164,7 @@ def _bar(status: Status, width: int) -> Text:
         length, name = len(list(cells)), str(owner)
         # The marks at the ends keep it legible without colour.
         label = f"[{name.center(length - 2, '-')}]" if length >= len(name) + 2 else name
-        bar.append(label.ljust(length) if len(label) <= length else "|" * length, _style(owner))
+        bar.append((label if len(name) < length else "|").ljust(length), _style(owner))
     return bar
 
 
