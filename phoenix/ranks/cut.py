@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 _STEPS_OF_A_CHASE = 3
 _LEVELLING_SURVEYS = 3
 # Surveys in a row that find the same ranks waiting in the same steps.
-_FRUITLESS_TO_JOURNAL, _FRUITLESS_TO_GIVE_UP = 5, 8
+_FRUITLESS_TO_TRY_ALL, _FRUITLESS_TO_JOURNAL, _FRUITLESS_TO_GIVE_UP = 3, 5, 8
 
 
 @dataclass
@@ -73,6 +73,9 @@ class Search:
         waiting = [each for each in unsaved if is_stalled or each.is_polling or each.needs]
         if not waiting:
             return None
+        before, self._waiting = self._waiting, {(each.rank, each.steps) for each in waiting}
+        fruitless = self._fruitless + 1 if before == self._waiting else 0
+        self._fruitless = fruitless if is_stalled else min(fruitless, _FRUITLESS_TO_TRY_ALL)
         if is_stalled:
             self._take_stock(waiting)
             may_replay = self._journals_since is not None
@@ -88,11 +91,10 @@ class Search:
         if not ranks:
             return GiveUp([]) if is_stalled else None  # a deadlock, or a wait for another peer
         self._released_at |= dict.fromkeys(ranks, self._surveys)
-        return Go(ranks, 1 << max(self._fruitless - 1, 0), self._journals_since is not None)
+        steps = 1 << max(self._fruitless - 1, 0) if is_stalled else 1
+        return Go(ranks, steps, self._journals_since is not None)
 
     def _take_stock(self, waiting: list[Status]) -> None:
-        before, self._waiting = self._waiting, {(each.rank, each.steps) for each in waiting}
-        self._fruitless = self._fruitless + 1 if before == self._waiting else 0
         front = max(each.steps for each in waiting)
         if self._first_front is None:
             self._first_front = front
@@ -118,6 +120,12 @@ class Search:
             candidates = {rank for group in groups for rank in group or () if rank in standing}
         # One may be enough, and each that starts a step is one more that can be left waiting.
         turns = sorted(candidates, key=lambda rank: (self._released_at.get(rank, 0), rank))
+        levels = {each.steps for each in waiting if each.needs_any}
+        if level := [rank for rank in turns if standing[rank].steps in levels]:
+            return level
+        if self._fruitless < _FRUITLESS_TO_TRY_ALL:
+            front = max(levels, default=0)
+            turns = [rank for rank in turns if standing[rank].steps < front] or turns
         return turns[: 4**self._fruitless] or [each.rank for each in waiting if each.stands_by]
 
     def _give_up(self, culprits: list[Status]) -> GiveUp:

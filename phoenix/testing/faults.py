@@ -86,13 +86,17 @@ class Faults:
         numbers = [peer.number for peer in peers]
         self.history.append(Fault(trio.current_time(), kind, numbers, self._after))
 
-    def _on_frame(self, end: End, frame: Frame) -> None:
-        found = _CLASS_NAME.search(frame[3][:120]) if frame[0] == PROTOCOL else None
-        kind = found[1].decode() if found else f"frame {frame[0]}"
+    def on_message(self, kind: str, involved: list[SimulatedPeer]) -> None:
+        """`involved` are its sender and its receiver."""
         self._seen[kind] += 1
         self._frames_to_go -= 1
         chance = _CHANCE_AT_A_FIRST_MESSAGE / self._seen[kind]
         if not self._frames_to_go or self._random.random() < chance:
-            everyone = self._simulation.everyone
             self._after = kind
-            self.strike([everyone[end.address[1]], everyone[end.network.address[1]]])
+            self.strike(involved)
+
+    def _on_frame(self, end: End, frame: Frame) -> None:
+        found = _CLASS_NAME.search(frame[3][:120]) if frame[0] == PROTOCOL else None
+        everyone = self._simulation.everyone
+        involved = [everyone[end.address[1]], everyone[end.network.address[1]]]
+        self.on_message(found[1].decode() if found else "data", involved)

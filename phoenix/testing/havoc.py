@@ -23,20 +23,36 @@ class Havoc(Faults):
     def __init__(self, simulation: Simulation, random: Random) -> None:
         super().__init__(simulation, random)
         self._left = random.choice([1, 1, 2, 2, 3, 4, 6])
+        # Or most faults would come before there is anything to lose.
+        self._checkpoints_first = random.choice([0, 1, 1, 1, 2, 2, 3])
         # Of the present burst, by process:
         self._killed: set[int] = set()
         self._vanished: set[int] = set()
+        self._voteless: set[int] = set()  # half way in, or out
         self._sides: list[set[int]] = []
         self._views: list[list[int]] = []  # who the members were, as any of them saw it
+
+    def on_message(self, kind: str, involved: list[SimulatedPeer]) -> None:
+        if self._checkpoints_first:
+            manifest = involved[1].life.vault.manifest
+            if manifest is None or manifest.number < self._checkpoints_first:
+                return
+            self._checkpoints_first = 0
+            self.strike_again_within(frames=80)
+        super().on_message(kind, involved)
 
     def strike(self, involved: list[SimulatedPeer]) -> None:
         simulation, random = self._simulation, self._random
         running = simulation.running()
-        if not self._left or len(running) < 2:
+        staying = [peer for peer in running if peer.is_member and not peer.leaving]
+        if self._checkpoints_first or not self._left or len(running) < 2:
+            return
+        if len(staying) < 2 and random.random() < 0.9:
             return
         self._left -= 1
         if self.is_whole() and simulation.fabric.side is None:
-            self._killed, self._vanished, self._sides, self._views = set(), set(), [], []
+            self._killed, self._vanished, self._voteless = set(), set(), set()
+            self._sides, self._views = [], []
         self._note_views()
         [kind] = random.choices(list(_KINDS), list(_KINDS.values()))
         victim = random.choice([peer for peer in involved if peer in running] or running)
@@ -78,6 +94,8 @@ class Havoc(Faults):
     def _note_views(self) -> None:
         for peer in self._simulation.running():
             roster = peer.roster
+            if peer.dismissed or not peer.life.recovery.has_vote:
+                self._voteless.add(peer.number)
             staying = [
                 each.pid for each in roster.members.values() if each.id not in roster.leaving
             ]
@@ -104,7 +122,7 @@ class Havoc(Faults):
         """The members that still run, by whom they could reach."""
         groups: dict[tuple[bool, ...], list[int]] = {}
         for number in view:
-            if number not in self._killed | self._vanished:
+            if number not in self._killed | self._vanished | self._voteless:
                 groups.setdefault(tuple(number in side for side in self._sides), []).append(number)
         return list(groups.values()) or [[]]
 

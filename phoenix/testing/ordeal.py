@@ -42,14 +42,14 @@ class Ordeal:
     def _set_up(self, folder: str | None) -> None:
         random = self._random
         self.simulation = simulation = Simulation(
-            peers=random.choice([2, 3, 3, 4, 4, 5]),
+            peers=random.choice([2, 3, 3, 3, 4, 4, 5]),
             churn=random.random() < 0.4,
             seed=self.seed,
             flops_per_s=1e6,
             erratic=True,
             limit_s=_LIMIT_S,
             recover=True,
-            checkpoint_every_s=random.choice([1e-3, 3e-3, 3e-3, 10e-3]),
+            checkpoint_every_s=random.choice([0.5e-3, 1e-3, 2e-3, 4e-3]),
             checkpoint_dir=folder,
             dead_after_s=0.02,
         )
@@ -67,13 +67,21 @@ class Ordeal:
                 raise Violation(f"a wrong answer: {life.peer.result}, and not {expected}")
 
     def _excuse(self, error: JobError) -> str:
+        lives = self.simulation.lives
         outcomes = {ending.outcome for ending in self.simulation.endings}
         if "every copy" in str(error) and self.havoc.excuses_lost_copies():
             return "no copy"
         if "failed" not in outcomes:
-            if "expelled" not in outcomes:
-                return "nobody left"
-            if self.havoc.excuses_no_majority():
+            # Not those that were told to leave, nor joiners that were still on their way in.
+            stayers = {
+                life.ending.outcome
+                for life in lives
+                if life.ending and life.peer.is_member and not life.leaving
+            }
+            if "stopped" in outcomes or "expelled" not in stayers:
+                if stayers <= {"crashed", "expelled", "late"}:
+                    return "nobody left"
+            elif self.havoc.excuses_no_majority():
                 return "no majority"
         raise Violation(f"the job should have survived: {error}") from error
 

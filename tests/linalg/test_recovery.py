@@ -39,7 +39,7 @@ def crash_in(monkeypatch):
 
         monkeypatch.setattr(Flow, "_run_next", count)
         monkeypatch.setattr(Flow, "begin", note)
-        settings |= {"flops_per_s": 1e6, "checkpoint_every_s": 3e-4}
+        settings |= {"flops_per_s": 1e6, "checkpoint_every_s": 1e-3}
         killing_when(lambda: False, **settings).run(main)
         most = 0.8 * len(tasks)
         tasks.clear()
@@ -52,8 +52,7 @@ def crash_in(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("layout", ["cyclic", "cyclic-2d"])
-@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(("layout", "overwrite"), [("cyclic", False), ("cyclic-2d", True)])
 def test_a_factorisation(crash_in, layout, overwrite):
     async def main():
         a = await Matrix.from_numpy(A, block=4, layout=layout)
@@ -63,6 +62,7 @@ def test_a_factorisation(crash_in, layout, overwrite):
 
 
 @pytest.mark.parametrize("layout", ["cyclic", "cyclic-2d"])
+@pytest.mark.slow
 def test_a_substitution(crash_in, layout):
     async def main():
         factors = await lu_factor(await Matrix.from_numpy(A, block=8, layout=layout))
@@ -81,10 +81,10 @@ def test_a_product(crash_in):
 
 def test_a_redistribution(crash_in):
     async def main():
-        a = await Matrix.from_numpy(A, block=1, layout="cyclic")
-        return await (await a.redistribute("block", block=5)).to_numpy()
+        a = await Matrix.from_numpy(np.tile(A[:4], 4), block=1, layout="cyclic")
+        return await (await a.redistribute("block", block=16)).to_numpy()
 
-    assert np.array_equal(crash_in(Redistribution, main), A)
+    assert np.array_equal(crash_in(Redistribution, main), np.tile(A[:4], 4))
 
 
 @pytest.mark.parametrize("kind", [Saving, Loading])

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import phoenix
-from phoenix import Rank, limits
+from phoenix import ANY, Rank, limits
 from phoenix.ranks.journal import Journal
 from phoenix.testing import programs
 from phoenix.testing.programs import NAP_S, mix
@@ -92,8 +92,16 @@ class Poller(programs._Stepper):
     async def exchange(self):
         await self.comm.send(self.value, (self.comm.rank + 1) % self.comm.size)
         while await self.comm.probe(wait=False) is None:
-            await trio.sleep(NAP_S)
+            await trio.sleep(10 * NAP_S)
         self.value = mix(self.value, await self.comm.recv())
+
+
+class Ring(programs._Stepper):
+    """Nothing says whom a rank waits for."""
+
+    async def exchange(self):
+        passed = await self.comm.sendrecv(self.value, (self.comm.rank + 1) % self.comm.size, ANY)
+        self.value = mix(self.value, passed)
 
 
 class Prober(programs._Stepper):
@@ -113,7 +121,9 @@ class Prober(programs._Stepper):
             self.post()
 
 
-@pytest.mark.parametrize("program", [programs.Lockstep, programs.Overlap, Halo, Farmer, Prober])
+@pytest.mark.parametrize(
+    "program", [programs.Lockstep, programs.Overlap, Halo, Ring, Farmer, Prober]
+)
 @pytest.mark.parametrize("seed", range(2))
 def test_ordinary_programs_are_saved_between_steps(program, seed, replays):
     survive(program, watched=1, seed=seed, victim=seed)
@@ -256,6 +266,7 @@ class Bursts(programs._Stepper):
         return self.steps < 5
 
 
+@pytest.mark.slow
 def test_a_rank_with_very_long_steps_is_saved_in_them():
     survive(Bursts, size=2, watched=1, at_step=1400)
 

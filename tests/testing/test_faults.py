@@ -1,0 +1,132 @@
+"""The seeded trials with faults pass on the real runtime, and fail when recovery is broken."""
+
+from collections import Counter
+
+import pytest
+import trio
+
+import phoenix
+from phoenix.linalg.flow import Flow
+from phoenix.protocol import spares
+from phoenix.protocol.election import Election
+from phoenix.ranks.resident import Resident
+from phoenix.runtime.current import PEER
+from phoenix.testing import programs
+from phoenix.testing.ordeal import Ordeal
+from phoenix.testing.simulation import Simulation, Violation
+from phoenix.wire import codec
+from tests.support.simulated import with_faults
+
+
+def ordeals(seeds):
+    done = [Ordeal(seed) for seed in seeds]
+    for ordeal in done:
+        ordeal.run()
+    return done
+
+
+def test_seeds():
+    assert sum(ordeal.simulation.recoveries for ordeal in ordeals(range(12))) >= 5
+
+
+@pytest.mark.slow
+def test_more_seeds():
+    done = ordeals(range(20, 220))
+    assert Counter(ordeal.outcome for ordeal in done)["the right answer"] > 140
+    kinds = {fault.kind for ordeal in done for fault in ordeal.havoc.history}
+    assert kinds == {"kill", "vanish", "partition", "heal", "reset"}
+
+
+def test_a_seed_fixes_the_whole_run():
+    def story(seed):
+        [ordeal] = ordeals([seed])
+        return ordeal.simulation.seconds, ordeal.simulation.traffic, ordeal.havoc.history
+
+    assert story(5) == story(5) != story(6)
+
+
+@pytest.mark.parametrize("churn", [False, True])
+def test_a_users_program_survives_all_its_crashes(churn):
+    generations = set()
+
+    async def main():
+        generations.add(PEER.get().generation)
+        return await programs.relay()
+
+    expected = phoenix.testing.run(main, peers=1)
+    for seed in range(3):
+        assert phoenix.testing.run(main, peers=3, churn=churn, crashes=True, seed=seed) == expected
+    assert len(generations) > 1
+
+
+def split_in_two(other, heals_after_s, seed):
+    async def script(job):
+        await trio.sleep(0.003 + seed * 0.0007)
+        job.partition([job.everyone[0], job.everyone[other]])
+        await trio.sleep(heals_after_s)
+        job.heal()
+
+    async def main():
+        return [await programs.relay() for _ in range(2)]
+
+    job = with_faults(script, peers=4, seed=seed)
+    assert job.run(main) == Simulation(1).run(main)
+    return [life.ending.outcome for life in job.lives]
+
+
+@pytest.mark.parametrize("other", [1, 2, 3])
+@pytest.mark.parametrize("heals_after_s", [0.1, 1e3])
+def test_of_an_even_split_only_the_side_of_the_longest_serving_goes_on(other, heals_after_s):
+    expected = ["finished" if peer in (0, other) else "expelled" for peer in range(4)]
+    assert split_in_two(other, heals_after_s, seed=other) == expected
+
+
+def test_a_brief_partition_harms_nobody():
+    assert split_in_two(1, 0.005, seed=0) == ["finished"] * 4
+
+
+def test_both_sides_going_on_is_caught(monkeypatch):
+    monkeypatch.setattr(Election, "has_majority", True)
+    with pytest.raises(Violation, match="majority: peer"):
+        split_in_two(1, 1e3, seed=0)
+
+
+def is_caught(words, program=None):
+    for ordeal in map(Ordeal, range(1000)):
+        try:
+            if program is None or ordeal.names == [program]:
+                ordeal.run()
+        except (Violation, phoenix.PhoenixError) as error:
+            assert f"--faults --first {ordeal.seed} " in error.__notes__[-1]
+            if words in str(error):
+                return True
+    return False
+
+
+def test_stopping_in_spite_of_a_majority_is_caught(monkeypatch):
+    monkeypatch.setattr(Election, "has_majority", False)
+    assert is_caught("should have survived")
+
+
+@pytest.mark.slow
+def test_missing_spare_copies_are_caught(monkeypatch):
+    monkeypatch.setattr(spares.Spares, "mend", lambda self, keepers: [])
+    assert is_caught("should have survived: ")
+
+
+@pytest.mark.slow
+def test_state_that_a_checkpoint_leaves_out_is_caught(monkeypatch):
+    snapshot = Resident.snapshot
+
+    def stale(resident):
+        endpoint, method, steps, packed, *rest = snapshot(resident)
+        return endpoint, method, steps, packed | {"value": (codec.encode(0)[0], [])}, *rest
+
+    monkeypatch.setattr(Resident, "snapshot", stale)
+    assert is_caught("a wrong answer", "lockstep")
+
+
+@pytest.mark.slow
+def test_a_lost_task_is_caught(monkeypatch):
+    monkeypatch.setattr(Flow, "snapshot", lambda self: [])
+    assert is_caught("should have survived", "lu_by_columns")
