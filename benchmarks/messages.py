@@ -1,13 +1,21 @@
 """Messages between two processes, against mpi4py: latency, bandwidth, rate and idle cost.
 
     python benchmarks/messages.py [--rounds N] [--shared-memory]
+    python benchmarks/messages.py --against REVISION|FOLDER     another version of Phoenix instead
+    python benchmarks/messages.py --tls                         with TLS, against a bare ssl socket
 
-Both contenders run the same loops. Each figure is the median of batches.
+All contenders run the same loops. Each figure is the median of batches.
 """
 
 import argparse
+import os
+import socket
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import harness
 import numpy as np
@@ -30,6 +38,8 @@ def trials():
             repeats,
             lambda seconds, size=size: 2 * size * MIB / seconds / 1e9,
         )
+    array = np.ones(MIB // 8)
+    yield "1 MiB arrays one way, GB/s", "stream", array, 80, lambda seconds: MIB / seconds / 1e9
 
 
 def typical(stamps, repeats):
@@ -89,7 +99,11 @@ def mpi_main():
         landing = np.empty_like(message) if isinstance(message, np.ndarray) else None
         stamps = [time.perf_counter()]
         for _ in range(BATCHES + 1):
-            if landing is not None and first:
+            if landing is not None and pattern == "stream":
+                for _ in range(repeats):
+                    comm.Send(message, other) if first else comm.Recv(landing, other)
+                comm.recv(None, other) if first else comm.send(None, other)
+            elif landing is not None and first:
                 for _ in range(repeats):
                     comm.Send(message, other)
                     comm.Recv(landing, other)
@@ -123,27 +137,89 @@ def mpi_main():
         comm.send(None, other)
 
 
+def ssl_main():
+    """Blocking sockets with Phoenix's own certificate and cipher, and no framing."""
+    from phoenix.wire.tls import make_context
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        first = os.fork() != 0
+        raw = listener.accept()[0] if first else socket.create_connection(listener.getsockname())
+    raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection = make_context(b"benchmark", first).wrap_socket(raw, server_side=first)
+
+    def receive(gap):
+        while gap:
+            gap = gap[connection.recv_into(gap) :]
+
+    figures = {}
+    for figure, pattern, message, repeats, convert in trials():
+        data = memoryview(message).cast("B")
+        landing = memoryview(bytearray(len(data)))
+        stamps = [time.perf_counter()]
+        for _ in range(BATCHES + 1):
+            for _ in range(repeats):
+                connection.sendall(data) if first else receive(landing)
+                if pattern == "ping-pong":
+                    receive(landing) if first else connection.sendall(landing)
+            if pattern == "stream":
+                receive(landing[:1]) if first else connection.sendall(b"!")
+            stamps.append(time.perf_counter())
+        figures[figure] = convert(typical(stamps, repeats))
+    if first:
+        os.wait()
+        harness.report(figures)
+
+
+def tree_of(version, scratch):
+    """A folder that holds that version's `phoenix` package."""
+    if Path(version, "phoenix").is_dir():
+        return Path(version).resolve()
+    root = Path(__file__).parents[1]
+    archive = subprocess.check_output(["git", "archive", version, "phoenix"], cwd=root)
+    subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+    return Path(scratch)
+
+
+def contenders(options, scratch):
+    """Phoenix, its rival, and any others."""
+    ours = harness.phoenix_command(2, __file__, "--role=phoenix")
+    if options.tls:
+        bare = [sys.executable, __file__, "--role=ssl"]
+        return {"Phoenix, TLS": [*ours, "--tls"], "bare ssl": bare}
+    if options.against:
+        environment = {"PYTHONPATH": str(tree_of(options.against, scratch))}
+        return {"Phoenix": ours, "earlier": lambda: harness.run(ours, env=environment)}
+    found = {"Phoenix": ours, "mpi4py, TCP": harness.mpi_command(2, __file__, "--role=mpi")}
+    if options.shared_memory:
+        command = harness.mpi_command(2, __file__, "--role=mpi", shared_memory=True)
+        found["mpi4py, shared memory"] = command
+    return found
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--shared-memory", action="store_true", help="also run MPI without TCP")
-    parser.add_argument("--role", choices=["phoenix", "mpi"], help=argparse.SUPPRESS)
+    parser.add_argument("--against", metavar="REVISION|FOLDER", help="compare with that version")
+    parser.add_argument("--tls", action="store_true", help="compare TLS with a bare ssl socket")
+    parser.add_argument("--role", choices=["phoenix", "mpi", "ssl"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.role == "phoenix":
         import phoenix
 
+        if options.tls:
+            from phoenix.runtime.tcp import sockets
+
+            sockets.is_local = lambda _: False  # as between hosts
         return phoenix.run(phoenix_main)
+    if options.role == "ssl":
+        return ssl_main()
     if options.role == "mpi":
         return mpi_main()
-    contenders = {
-        "Phoenix": harness.phoenix_command(2, __file__, "--role=phoenix"),
-        "mpi4py, TCP": harness.mpi_command(2, __file__, "--role=mpi"),
-    }
-    if options.shared_memory:
-        command = harness.mpi_command(2, __file__, "--role=mpi", shared_memory=True)
-        contenders["mpi4py, shared memory"] = command
-    samples = harness.alternate(contenders, options.rounds)
-    print(harness.hardware(), harness.comparison(samples, "Phoenix", "mpi4py, TCP"), sep="\n\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        runners = contenders(options, scratch)
+        samples = harness.alternate(runners, options.rounds)
+    print(harness.hardware(), harness.comparison(samples, *list(runners)[:2]), sep="\n\n")
 
 
 if __name__ == "__main__":

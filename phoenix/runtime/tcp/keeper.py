@@ -145,8 +145,17 @@ class Keeper:
         connect_s = min(max(2.0, self._dead_after_s / 10), limits.CONNECT_SECONDS)
         if self.peer < 0 and self._last is None:
             connect_s = limits.CONNECT_SECONDS
+
+        def overhear(outcome: Opened | Failure) -> None:
+            """An attempt goes on to look for relays, which is idle once the peer has exited."""
+            if isinstance(outcome, Failure) and over is None:
+                self._failure = outcome
+                self._confirm_exit()
+            if not self.link.is_over:
+                on_done(outcome)
+
         owner = self._owner
-        dial = Dial(owner.poller, owner.terms, where, self._call(target, LINK), on_done, connect_s)
+        dial = Dial(owner.poller, owner.terms, where, self._call(target, LINK), overhear, connect_s)
         self._dials.append(dial)
         return dial
 
@@ -246,8 +255,12 @@ class Keeper:
     def _on_sign_of_exit(self) -> None:
         self._exit_at_s = monotonic() + _LAST_WORD_S
         self._review_in(min(self._tick_s, _LAST_WORD_S))
-        if self._failure is not None and (reason := self._verdict(self._failure)):
-            self.link.end(reason)
+        self._confirm_exit()
+
+    def _confirm_exit(self) -> None:
+        failure = self._failure
+        if self._exit_at_s is not None and failure and (failure.refused or failure.final):
+            self.link.end(self._exited())
 
     def _on_end(self, reason: str | None) -> None:
         self.cancel(in_order=reason is None)

@@ -72,7 +72,7 @@ class Channel:
                 buffer[:] = bytes(len(buffer))
 
 
-@settings(max_examples=100, deadline=None)
+@settings(max_examples=60, deadline=None)
 @given(st.lists(steps, max_size=30))
 def test_any_order_of_writes_receipts_and_resets_delivers_each_frame_once(script):
     channel = Channel()

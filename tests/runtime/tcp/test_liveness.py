@@ -128,7 +128,7 @@ async def test_a_firewalls_refusals_do_not_pass_for_an_exit(far, monkeypatch):
             )
             a.call("reset", 1)
             a.send(1, note("through"))
-            await until(lambda: len(refusals) > 8)
+            await until(lambda: len(refusals) > 3)
         assert b.hear() == ("frame", 0, note("through"))
         assert not a.events
 

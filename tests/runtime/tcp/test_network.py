@@ -167,18 +167,21 @@ async def test_a_link_cut_in_mid_frame_is_lost_and_frees_its_parcels():
 async def test_failed_dials_say_why():
     async with ends(2) as (a, b):
         outsider = End(7, token="another token")
-        for peer, address, complaint in [
-            (5, unused_address(), "Connection refused"),
-            (6, b.address, "not peer 6"),
-            (7, outsider.address, "refused the token"),
-            (8, ("bad..name", 1), "not a host name"),
-        ]:
+        cases = {
+            5: (unused_address(), "Connection refused"),
+            6: (b.address, "not peer 6"),
+            7: (outsider.address, "refused the token"),
+            8: (("bad..name", 1), "not a host name"),
+        }
+        parcels = {}
+        for peer, (address, _) in cases.items():
             a.call("introduce", peer, address)
-            parcel = a.send(peer, note("hello"))
+            parcels[peer] = a.send(peer, note("hello"))
+        while cases:
             what, who, reason = a.hear()
-            assert (what, who) == ("lost", peer)
+            address, complaint = cases.pop(who)
+            assert what == "lost" and parcels[who].written
             assert complaint in reason and f"{address[0]}:{address[1]}" in reason
-            assert parcel.written
         await outsider.network.close(0)
 
 

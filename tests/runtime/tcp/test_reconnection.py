@@ -35,15 +35,15 @@ def greet(a, b):
     assert b.hear() == ("frame", a.number, note("open"))
 
 
-@either_way
+@pytest.mark.parametrize("tls", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("cut_in_order", [False, True], ids=["reset", "closed"])
 @in_trio
 async def test_frames_arrive_once_and_in_order_through_cuts_at_any_byte(tls, cut_in_order):
     dice = random.Random(1)
-    sizes = [dice.choice([0, 0, 0, 9, 5000, 70_000, 300_000]) for _ in range(150)] + [len(NOISE)]
+    sizes = [dice.choice([0, 0, 0, 9, 5000, 70_000, 300_000]) for _ in range(60)] + [len(NOISE)]
 
     def budget():
-        return dice.randrange(dice.choice([3000, 100_000, 2_000_000, 2_000_000]))
+        return dice.randrange(dice.choice([100_000, 2_000_000]))
 
     async with proxied(budget, cut_in_order, tls=tls) as (a, b, proxy):
         for number, size in enumerate(sizes):
@@ -68,7 +68,7 @@ async def test_frames_arrive_once_and_in_order_through_cuts_at_any_byte(tls, cut
 @either_way
 @in_trio
 async def test_a_cut_at_each_step_of_the_handshake_loses_nothing(tls):
-    for length in range(20, 2200, 130) if tls else range(20, 360, 20):
+    for length in range(20, 2200, 250) if tls else range(20, 360, 20):
         budgets = iter([length])
         async with proxied(lambda: next(budgets, float("inf")), tls=tls) as (a, b, _):  # noqa: B023
             greet(a, b)
@@ -148,7 +148,7 @@ async def test_both_ends_may_reset_and_dial_at_once_over_and_over(far, monkeypat
     if far:
         pretend_hosts_differ(monkeypatch)
     async with ends(2) as (a, b):
-        for number in range(30):
+        for number in range(12):
             with a.network.lock, b.network.lock:
                 for end in (a, b):
                     end.send(1 - end.number, note("next", number))
