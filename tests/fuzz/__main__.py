@@ -18,6 +18,6 @@ with atheris.instrument_imports(include=["phoenix"]):
         target.warm_up(sample)
         (corpus / f"sample-{number}").write_bytes(sample)
 
-limits = [f"-max_total_time={seconds}", "-rss_limit_mb=1024", "-timeout=60"]
+limits = [f"-max_total_time={seconds}", "-rss_limit_mb=2048", "-timeout=60"]
 atheris.Setup([name, str(corpus), f"-artifact_prefix={corpus}-", *limits], target.accepts)
 atheris.Fuzz()
