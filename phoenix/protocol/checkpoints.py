@@ -20,7 +20,7 @@ from phoenix.protocol.roster import Roster
 from phoenix.protocol.spares import Spares
 from phoenix.protocol.tally import Tally
 
-ONCE = "once"  # a call that never rests, so holding it would be in vain
+ONCE = "once"  # a checkpoint inside this call saves none of its progress
 _FRUITLESS_ROUNDS = 2
 
 
@@ -88,7 +88,7 @@ class Checkpoints:
         if tally.senior is None:
             if tally.name == m.RETURN or tally.number == self.midway:
                 return False
-        elif tally.name == ONCE:
+        elif tally.name == ONCE and not self.is_last:
             return False
         if self.is_last or not self.terms.recover:
             return not self.writing

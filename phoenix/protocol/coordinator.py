@@ -132,6 +132,7 @@ class Coordinator:
             self.roster.serial,
             self.moves.ownership if self.moves else None,
             tally.senior,
+            self.next_id,
         )
         effects.append(((member.id,), welcome))
         effects += saving.admitted(member.id, self.roster) if saving else []
@@ -330,7 +331,7 @@ class Coordinator:
         wanted = saving if saving and all_entered and saving.wants(self.roster, tally) else None
         if wanted and (tally.senior is not None or tally.ends_when_quiet):
             if moves.orders and tally.senior is not None:
-                return moves.recall_all(at_once=False)
+                return moves.recall_all(at_once=wanted.is_last)
             return wanted.hold(self.roster, tally)
         if not all_entered or tally.senior is not None or tally.ends_when_quiet or self.door_held:
             return self._plan(moves)

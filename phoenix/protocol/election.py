@@ -81,6 +81,7 @@ class Election:
         self.ballot = 0
         self.reports: dict[int, Stock] = {}  # of the present ballot, if this peer is the candidate
         self._stock = stock
+        self._heard: set[int] = set()
 
     @property
     def alive(self) -> tuple[int, ...]:
@@ -116,6 +117,10 @@ class Election:
             return [((sender,), Shunned())] if isinstance(message, Alarm | Halt) else []
         if isinstance(message, Shunned):
             return self.lose(sender, Loss(f"{self.members[sender]} has given us up", exited=False))
+        if self._is_of_another_side(message.losses):
+            loss = Loss(f"{self.members[sender]} is on the other side of a split", exited=False)
+            return [((sender,), Shunned()), *self.lose(sender, loss)]
+        self._heard.add(sender)
         has_news = self._adopt(message.losses)
         if isinstance(message, Halt):
             return [((sender,), Report(message.ballot, dict(self.losses), self._stock))]
@@ -140,6 +145,12 @@ class Election:
 
     def _counted(self) -> list[int]:
         return [peer for peer in self.members if not self.has_exited(peer)]
+
+    def _is_of_another_side(self, theirs: Losses) -> bool:
+        """A split can heal while links time out. To believe both sides would leave neither."""
+        accused = {peer for peer, loss in theirs.items() if not loss.exited}
+        silent = {peer for peer, loss in self.losses.items() if not loss.exited}
+        return bool(accused & self._heard - self.losses.keys() and silent - theirs.keys())
 
     def _adopt(self, losses: Losses) -> bool:
         news = {

@@ -13,8 +13,7 @@ class Message:
     pass
 
 
-# A message, and the peers that get it.
-Effect: TypeAlias = tuple[tuple[int, ...], Message]
+Effect: TypeAlias = tuple[tuple[int, ...], Message]  # a message, and the peers that get it
 
 # Two calls never open: they end when the job is quiet.
 MESSAGES: Final = "messages"
@@ -372,6 +371,7 @@ class Welcome(Message):
     serial: int
     ownership: Ownership | None
     senior: int | None  # set if the call is open
+    next_id: int  # lower ones are never given again
 
 
 @dataclass

@@ -10,13 +10,16 @@ import trio
 from phoenix.protocol import messages as m
 from phoenix.protocol.checkpoints import ONCE
 from phoenix.runtime import hooks
-from phoenix.runtime.current import current
+from phoenix.runtime.current import current, watch_this_task
 from phoenix.runtime.peer import Peer
 from phoenix.runtime.work import Call, Signal, Work, perform
 from phoenix.space.vpset import SPACE, VpSet
 from phoenix.wire import codec
 
 Result = TypeVar("Result")
+
+# A stopping job waits this long for `once` to end, before it settles for running it again.
+_ONCE_PATIENCE_S = 1.0
 
 
 async def _result_of(fn: Callable[..., Any], *args: object) -> Any:
@@ -34,16 +37,28 @@ def _check_callable(fn: object, call: str) -> None:
 class _Once(Work):
     def __init__(self, fn: Callable[..., Any], args: tuple[object, ...]) -> None:
         self._fn, self._args = fn, args
+        self._repeatable_from = math.inf
 
     def begin(self, call: Call, vps: VpSet) -> None:
         self.stays = call.is_senior
 
     async def run(self) -> None:
         if self.stays:
+            if self.call.recovering:
+                self._repeatable_from = trio.current_time() + _ONCE_PATIENCE_S
+                watch_this_task(self._note_use)
             try:
                 self.call.report(0, await _result_of(self._fn, *self._args))
             finally:
                 self.stays = False
+                watch_this_task(None)
+
+    def is_at_rest(self) -> bool:
+        return not self.stays or trio.current_time() >= self._repeatable_from
+
+    def _note_use(self) -> None:
+        self._repeatable_from = math.inf
+        watch_this_task(None)
 
     def busy(self) -> VpSet:
         return VpSet.all() if self.stays else VpSet.empty()

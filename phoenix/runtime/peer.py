@@ -240,7 +240,7 @@ class Peer:
     def welcome(self, lead: int, welcome: m.Welcome) -> None:
         self._become_member(welcome.members, lead)
         self.roster.leaving, self.roster.serial = set(welcome.leaving), welcome.serial
-        self.calls.senior = welcome.senior
+        self.calls.senior, self.life.recovery.next_id = welcome.senior, welcome.next_id
         self.members_changed()
         if self.leaving:
             self.control.request(m.WantsOut())

@@ -117,6 +117,22 @@ def test_a_peer_that_was_given_up_is_told_so_and_not_believed():
     assert follower.alive == (0, 2)
 
 
+def test_a_split_that_heals_as_links_time_out_does_not_cost_the_candidate_its_own_side():
+    candidate = election(0, 4)
+    candidate.begin({1: SILENT})
+    candidate.handle(3, e.Alarm(0, {1: SILENT}))
+    assert candidate.handle(2, e.Alarm(0, {3: SILENT}))[0] == ((2,), e.Shunned())
+    assert (candidate.alive, candidate.has_majority) == ((0, 3), True)
+
+
+def test_a_follower_is_believed_when_it_loses_a_peer_in_mid_election():
+    candidate = election(0, 5)
+    candidate.begin({1: SILENT})
+    candidate.handle(3, e.Alarm(0, {1: SILENT}))
+    candidate.handle(2, e.Alarm(0, {1: SILENT, 3: SILENT}))
+    assert candidate.alive == (0, 2, 4)
+
+
 def test_each_part_is_installed_where_a_copy_lies():
     kept = manifest(5)
     plan = draft(

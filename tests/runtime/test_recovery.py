@@ -1,6 +1,5 @@
-"""Checkpoints, recovery and resuming, on the simulated network."""
+"""Checkpoints and recovery, on the simulated network."""
 
-import errno
 from collections import Counter
 
 import pytest
@@ -12,45 +11,14 @@ from phoenix.errors import DeadlockError, JobError, MismatchError
 from phoenix.protocol import election, saving
 from phoenix.protocol import messages as m
 from phoenix.protocol.plan import Plan
-from phoenix.runtime.archive import Archive
 from phoenix.runtime.current import PEER
 from phoenix.runtime.generations import Gate
 from phoenix.runtime.record import Record
 from phoenix.testing.simulation import Simulation
 from phoenix.wire import codec
 from phoenix.wire.frame import PROTOCOL
+from tests.support.relay import HOPS, RIGHT, VPS, relay
 from tests.support.simulated import eventually, me, with_faults
-
-VPS = [index << 61 for index in range(8)]
-HOPS = 30
-
-
-async def deal():
-    for place, vp in enumerate(VPS):
-        await P_send(vp, (place, HOPS))
-
-
-async def relay(runs=None):
-    """Tokens circle the vps, so any cut has messages on their way."""
-    runs = Counter() if runs is None else runs
-    visits = phoenix.Store("visits")
-
-    async def start():
-        runs["deal"] += 1
-        await deal()
-
-    await phoenix.once(start)
-    async for vp, (place, left) in phoenix.messages():
-        runs["hops"] += 1
-        visits[vp] = visits.get(vp, 0) + 1
-        await trio.sleep(2e-4)
-        if left > 1:
-            await P_send(VPS[(place + 1) % len(VPS)], (place + 1, left - 1))
-    parts = await phoenix.gather(lambda vps: [count for _, count in visits.items(vps)])
-    return [count for part in parts for count in part]
-
-
-RIGHT = [HOPS] * len(VPS)
 
 
 def kept(job, number=1):
@@ -331,58 +299,6 @@ def test_a_joiner_adopts_the_jobs_settings():
     job = after_a_checkpoint(replace, peers=2)
     assert job.run(relay) == RIGHT
     assert outcomes(job) == ["crashed", "crashed", "finished"]
-
-
-def stopped(folder, seed=0, spread_s=0.0):
-    async def script(job):
-        await trio.sleep(4e-3)
-        for peer in job.everyone:
-            job.leave(peer)
-            await trio.sleep(spread_s)
-
-    settings = {"recover": False, "checkpoint_every_s": 30, "checkpoint_dir": folder, "seed": seed}
-    job, runs = with_faults(script, **settings), Counter()
-    with pytest.raises(JobError, match="stops unfinished") as raised:
-        job.run(relay, runs)
-    assert {life.ending.status for life in job.lives} <= {0, 75}
-    return str(raised.value), runs
-
-
-@pytest.mark.parametrize("peers", [1, 2, 5])
-@pytest.mark.parametrize("spread_s", [0, 2e-4, 1e-3])
-def test_the_last_checkpoint_resumes_on_any_number_of_peers(tmp_path, peers, spread_s):
-    cause, runs = stopped(tmp_path, peers, spread_s)
-    assert f"a checkpoint was written to {tmp_path}" in cause
-    job = Simulation(peers, checkpoint_dir=tmp_path, resume=True, limit_s=60)
-    assert job.run(relay, runs) == RIGHT
-    assert runs == {"deal": 1, "hops": HOPS * len(VPS)}
-
-
-def test_resuming_an_empty_folder_starts_afresh(tmp_path):
-    job = Simulation(2, checkpoint_dir=tmp_path / "new", resume=True, limit_s=60)
-    assert job.run(relay) == RIGHT
-    assert "starts afresh" in job.notices[0]
-
-
-def test_peers_that_all_call_leave_stop_at_once_and_say_that_nothing_was_written(tmp_path):
-    with pytest.raises(JobError, match=r"no checkpoint was written, as peer \d .* called leave"):
-        Simulation(2, checkpoint_dir=tmp_path, limit_s=60).run(phoenix.leave)
-
-
-def test_a_full_disk_warns_and_costs_neither_the_job_nor_the_last_checkpoint(tmp_path, monkeypatch):
-    write_part = Archive.write_part
-
-    def fill_up(archive, name, part, blocks):
-        if not name.endswith("01") and part == "part-1":
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return write_part(archive, name, part, blocks)
-
-    monkeypatch.setattr(Archive, "write_part", fill_up)
-    job = Simulation(2, checkpoint_dir=tmp_path, limit_s=60)
-    assert job.run(relay) == RIGHT
-    [warning] = job.notices
-    assert "No space left" in warning
-    assert Archive(tmp_path).newest(lambda _: None).name == "checkpoint-00000001"
 
 
 @pytest.mark.parametrize("length", range(5))
