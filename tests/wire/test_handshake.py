@@ -37,7 +37,7 @@ def converse(dialler, acceptor, alter=lambda step, message: message):
     return said
 
 
-@pytest.mark.parametrize(("source", "target", "number"), [(3, 5, 5), (-1, -1, 5), (3, 5, -1)])
+@pytest.mark.parametrize(("source", "target", "number"), [(3, 5, 5), (-1, -1, 5), (-1, -1, -1)])
 def test_both_ends_prove_the_token_without_showing_it(source, target, number):
     dialler, acceptor = Dialler(TOKEN, source, target), Acceptor(TOKEN, number)
     said = converse(dialler, acceptor)
@@ -51,6 +51,7 @@ def test_both_ends_prove_the_token_without_showing_it(source, target, number):
     [
         (Acceptor("another"), "refused the token"),
         (Acceptor(TOKEN, 6), "not peer 5"),
+        (Acceptor(TOKEN), "not peer 5"),
         (Acceptor(TOKEN, version=99), f"runs protocol 99 and this process runs {VERSION}"),
     ],
 )
