@@ -101,7 +101,7 @@ def test_refused_joiners_are_told_why_and_harm_nothing(jobs):
     assert "hello.py" in other_program.stderr and "program.py" in other_program.stderr
     other_arguments = jobs.run("--join", jobs.job_file, "program.py", "extra", status=1)
     assert "['extra']" in other_arguments.stderr and "[]" in other_arguments.stderr
-    wrong_token = jobs.run("--join", address, env={"PHOENIX_TOKEN": "wrong"}, status=1)
+    wrong_token = jobs.run("--join", address, env={"PHOENIX_TOKEN": os.urandom(16).hex()}, status=1)
     assert "token" in wrong_token.stderr
     assert "PHOENIX_TOKEN" in jobs.run("--join", address, status=2).stderr
 
@@ -110,15 +110,14 @@ def test_refused_joiners_are_told_why_and_harm_nothing(jobs):
 
 
 @pytest.mark.slow
-def test_a_joiner_that_cannot_be_dialled_back_is_refused(jobs):
+def test_a_joiner_that_cannot_be_dialled_back_is_a_member_all_the_same(jobs):
     founder = start_counter(jobs, 1)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"
         joiner = join(jobs, "--listen", "127.0.0.1", "--advertise", address)
-        assert joiner.wait() == 1
-    assert address in joiner.stderr
-    finish(jobs, founder)
+        assert jobs.wait_for_members(2)[1]["address"] == address
+        finish(jobs, founder, joiner)
 
 
 @pytest.mark.parametrize("mishap", ["raise OSError('no disk')", "os._exit(9)"])

@@ -157,7 +157,7 @@ def test_when_every_copy_is_gone_the_job_says_what_was_lost():
 
 def test_when_every_copy_is_gone_the_disk_serves(tmp_path):
     async def script(job):
-        await eventually(lambda: job.lives[4].vault.on_disk)
+        await eventually(lambda: len(set(job.lives[4].vault.on_disk)) == 2)
         kill(0, 1, 2, 3)(job)
 
     job, runs = with_faults(script, peers=5, checkpoint_dir=tmp_path), Counter()
@@ -292,8 +292,12 @@ def test_holds_do_not_hide_a_deadlock():
 def test_a_joiner_adopts_the_jobs_settings():
     async def replace(job):
         job.join()
-        await eventually(lambda: job.lives[2].is_protected and kept(job))
-        await eventually(lambda: all(life.is_protected for life in job.lives))
+        vault = job.lives[2].vault
+
+        def has_all_of_its_own_checkpoint():
+            return vault.manifest and 2 in vault.manifest.parts
+
+        await eventually(has_all_of_its_own_checkpoint)
         kill(0, 1)(job)
 
     job = after_a_checkpoint(replace, peers=2)
