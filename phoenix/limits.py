@@ -6,8 +6,12 @@ GIB = 1 << 30
 
 # Waiting messages past this go to disk. It applies to each queue of them.
 QUEUE_MEMORY_BYTES = 256 * MIB
+# More waiting messages than this on disk, in one queue or for one peer's ranks, end the job.
+SPILL_BYTES = 1024 * GIB
 # Results of job-wide calls past this go to disk.
 RECORD_MEMORY_BYTES = 64 * MIB
+# More than this of them on disk end the job.
+RECORD_BYTES = 1024 * GIB
 # A joiner fetches the record in batches of about this size.
 RECORD_BATCH_BYTES = 4 * MIB
 # Moving state is cut into pieces of about this size.

@@ -18,6 +18,7 @@ import numpy as np
 from phoenix import limits
 from phoenix.errors import NotSendableError, PhoenixError
 from phoenix.runtime.record import pack, unpack
+from phoenix.runtime.spill import check_spill
 from phoenix.wire import codec
 
 # What a waiting message with a small value takes, roughly.
@@ -124,6 +125,7 @@ class Depot:
 
     def _append(self, value: Any) -> tuple[int, int]:
         packed = pack(value)
+        check_spill(sum(file.end for file in self._files.values()) + len(packed))
         file = self._files.get(self._newest)
         if file is None or file.end >= limits.RANK_MESSAGES_FILE_BYTES:
             try:

@@ -89,6 +89,11 @@ class Record:
             self._file.close()
 
     def _write(self, packed: bytes) -> None:
+        if self._offsets[-1] + len(packed) > limits.RECORD_BYTES:
+            raise PhoenixError(
+                f"the results of job-wide calls would take over the limit of "
+                f"{limits.RECORD_BYTES:,} bytes on disk; keep large values in stores or matrices"
+            )
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(prefix="phoenix-")  # noqa: SIM115

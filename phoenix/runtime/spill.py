@@ -67,6 +67,7 @@ class _DiskQueue:
 
     def __init__(self) -> None:
         self.count = 0
+        self._size_bytes = 0
         self._reading: BufferedRandom | None = None
         self._unread = 0  # frames in `_reading`
         self._writing: BufferedRandom | None = None
@@ -74,6 +75,7 @@ class _DiskQueue:
 
     def append(self, frame: Frame) -> None:
         self._check()
+        check_spill(self._size_bytes + size_bytes(frame))
         try:
             if self._writing is None:
                 self._writing = tempfile.TemporaryFile(prefix="phoenix-")  # noqa: SIM115
@@ -82,6 +84,7 @@ class _DiskQueue:
             self._failure = error
             self._check()
         self.count += 1
+        self._size_bytes += size_bytes(frame)
 
     def popleft(self) -> Frame:
         self._check()
@@ -96,6 +99,7 @@ class _DiskQueue:
             self.count -= 1
             self._unread -= 1
             frame: Frame = finished.value
+            self._size_bytes -= size_bytes(frame)
             return frame
         except OSError as error:
             self._failure = error
@@ -120,6 +124,14 @@ class _DiskQueue:
     def _check(self) -> None:
         if self._failure is not None:
             raise _disk_error(self._failure) from self._failure
+
+
+def check_spill(total_bytes: int) -> None:
+    if total_bytes > limits.SPILL_BYTES:
+        raise PhoenixError(
+            f"waiting messages would take over the limit of {limits.SPILL_BYTES:,} bytes on disk; "
+            "receive them sooner"
+        )
 
 
 def _disk_error(error: OSError) -> PhoenixError:
