@@ -3,17 +3,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 SEEDS ?= 1000
+MINUTES ?= 30
+FUZZ_SECONDS ?= 600
 BIN = $(VENV)/bin
 
-.PHONY: help run demo test test-slow lint simulate clean
+.PHONY: help run demo test test-slow lint simulate soak fuzz clean
 
 help:
 	@echo 'make run        solve a linear system on two peers (ARGS="--size 8192")'
 	@echo 'make demo       an LU whose peers join and leave while it runs'
 	@echo 'make test       the quick tests (ARGS="-k broadcast")'
-	@echo 'make test-slow  the slow tests: large messages, long churn, installing, Docker'
+	@echo 'make test-slow  the slow tests: large messages, long churn, installing, test hosts, Docker'
 	@echo 'make lint       ruff, mypy and import-linter'
 	@echo 'make simulate   seeded simulations of the runtime under churn (SEEDS=$(SEEDS))'
+	@echo 'make soak       real peers join, leave and are killed (MINUTES=$(MINUTES))'
+	@echo 'make fuzz       atheris on each of four decoders (FUZZ_SECONDS=$(FUZZ_SECONDS))'
 	@echo 'make clean      remove .venv and the caches'
 
 run: $(VENV)/.has-package
@@ -37,6 +41,13 @@ lint: $(VENV)/.has-lint
 simulate: $(VENV)/.has-package
 	$(BIN)/python -m phoenix.testing --seeds $(SEEDS) $(ARGS)
 
+soak: $(VENV)/.has-test
+	$(BIN)/python benchmarks/soak.py --minutes $(MINUTES) $(ARGS)
+
+fuzz: $(VENV)/.has-fuzz
+	for decoder in frame handshake value checkpoint; do \
+		$(BIN)/python -m tests.fuzz $$decoder $(FUZZ_SECONDS) || exit; done
+
 clean:
 	rm -rf .venv .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache build dist
 
@@ -48,6 +59,6 @@ $(VENV)/.has-package: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.has-test $(VENV)/.has-lint: $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+$(VENV)/.has-test $(VENV)/.has-lint $(VENV)/.has-fuzz: $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ $(VENV)/.has-package

@@ -1,6 +1,7 @@
 """Coverage-guided fuzzing: python -m tests.fuzz DECODER SECONDS. Findings go to build/fuzz."""
 
 import sys
+import tracemalloc
 from pathlib import Path
 
 import atheris
@@ -18,6 +19,7 @@ with atheris.instrument_imports(include=["phoenix"]):
         target.warm_up(sample)
         (corpus / f"sample-{number}").write_bytes(sample)
 
-limits = [f"-max_total_time={seconds}", "-rss_limit_mb=2048", "-timeout=60"]
+limits = [f"-max_total_time={seconds}", "-rss_limit_mb=1024", "-timeout=60"]
+tracemalloc.start()
 atheris.Setup([name, str(corpus), f"-artifact_prefix={corpus}-", *limits], target.accepts)
 atheris.Fuzz()

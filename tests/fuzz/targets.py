@@ -35,15 +35,16 @@ class Target:
             self.decode(data)
 
     def accepts(self, data):
-        tracemalloc.start()
+        """Needs tracemalloc to be tracing."""
+        tracemalloc.reset_peak()
+        before, _ = tracemalloc.get_traced_memory()
         try:
             self.decode(data)
             return True
         except (ProtocolError, CheckpointError):
             return False
         finally:
-            _, peak = tracemalloc.get_traced_memory()
-            tracemalloc.stop()
+            peak = tracemalloc.get_traced_memory()[1] - before
             assert peak < SLACK_BYTES + BYTES_PER_BYTE * len(data), f"it took {peak:,} bytes"
 
 
