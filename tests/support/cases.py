@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import signal
 import sys
 import traceback
 import zlib
@@ -34,6 +35,7 @@ def plain(value):
 
 
 def main(program, folder):
+    signal.alarm(150)  # or a test run that is killed would leave Open MPI spinning for ever
     with Path(folder, f"rank{MPI.COMM_WORLD.rank}.jsonl").open("w", buffering=1) as file:
         for name, case in runpy.run_path(program).items():
             if name.startswith("case_"):
