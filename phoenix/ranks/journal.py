@@ -7,12 +7,10 @@ have acted on it.
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from phoenix import limits
 from phoenix.errors import NotSendableError, UsageError
-from phoenix.runtime.current import PEER
-from phoenix.runtime.peer import Peer
 from phoenix.runtime.record import pack, unpack
 from phoenix.wire import codec
 from phoenix.wire.fingerprint import fingerprint
@@ -95,30 +93,6 @@ class Journal:
             "mid-step, as these ranks were never all between steps at once; make what it sends "
             "depend only on its attributes and messages (keep a seeded Generator in an attribute)"
         )
-
-
-class _Watched:
-    """Stands for the peer in a task that keeps a journal. Stores and the messages of vps are saved
-    as they are at the checkpoint, so a step that has used them cannot be run again."""
-
-    def __init__(self, peer: Peer, journal: Journal) -> None:
-        vars(self).update(_peer=peer, _journal=journal)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("shelves", "post", "mailbox", "claim"):
-            self._journal.spoil()
-        return getattr(self._peer, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._peer, name, value)
-
-
-def watch_this_task(journal: Journal | None) -> None:
-    """Only this task and those that it starts pay for the watching."""
-    peer: Any = PEER.get()
-    if isinstance(peer, _Watched):
-        peer = peer._peer
-    PEER.set(peer if journal is None else cast(Peer, _Watched(peer, journal)))
 
 
 def _whom(dest: int) -> str:

@@ -14,10 +14,11 @@ from phoenix.errors import NotSendableError, UsageError
 from phoenix.ranks import state, waits
 from phoenix.ranks.comm import Comm
 from phoenix.ranks.cut import Status
-from phoenix.ranks.journal import Journal, watch_this_task
+from phoenix.ranks.journal import Journal
 from phoenix.ranks.link import Seat
 from phoenix.ranks.muster import Muster
 from phoenix.ranks.rank import Rank
+from phoenix.runtime.current import watch_this_task
 from phoenix.runtime.work import Signal
 from phoenix.wire import codec
 
@@ -164,7 +165,9 @@ class Resident:
                 if self._is_clean():
                     endpoint.journal = Journal(self.number, self._item())
         if endpoint.journal is not None:
-            watch_this_task(endpoint.journal)
+            # Stores and the messages of vps are saved as they are at the checkpoint, so a step that
+            # has used them cannot be run again.
+            watch_this_task(endpoint.journal.spoil)
 
     def _end_journal(self) -> None:
         """At a boundary. The journal goes on if the rank cannot be saved here."""

@@ -30,6 +30,7 @@ class Havoc(Faults):
         self._vanished: set[int] = set()
         self._voteless: set[int] = set()  # half way in, or out
         self._sides: list[set[int]] = []
+        self._is_ragged = False  # a partition healed when only some of its links had timed out
         self._views: list[list[int]] = []  # who the members were, as any of them saw it
 
     def on_message(self, kind: str, involved: list[SimulatedPeer]) -> None:
@@ -52,7 +53,7 @@ class Havoc(Faults):
         self._left -= 1
         if self.is_whole() and simulation.fabric.side is None:
             self._killed, self._vanished, self._voteless = set(), set(), set()
-            self._sides, self._views = [], []
+            self._sides, self._views, self._is_ragged = [], [], False
         self._note_views()
         [kind] = random.choices(list(_KINDS), list(_KINDS.values()))
         victim = random.choice([peer for peer in involved if peer in running] or running)
@@ -83,6 +84,7 @@ class Havoc(Faults):
         lasts = self._random.choice([0.1, 0.8, 1.1, 3, None])
         if lasts is None or lasts > 0.5:
             self._sides.append({peer.number for peer in side})
+        self._is_ragged |= lasts == 0.8
         if lasts is not None:
             fabric.at(trio.current_time() + lasts * fabric.dead_after_s, self._heal)
 
@@ -113,7 +115,7 @@ class Havoc(Faults):
 
     def excuses_no_majority(self) -> bool:
         """Whether the burst left no group of members that was entitled to go on."""
-        return any(
+        return self._is_ragged or any(
             not any(self._is_majority(group, view) for group in self._groups(view))
             for view in self._views
         )

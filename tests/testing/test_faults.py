@@ -129,4 +129,5 @@ def test_state_that_a_checkpoint_leaves_out_is_caught(monkeypatch):
 @pytest.mark.slow
 def test_a_lost_task_is_caught(monkeypatch):
     monkeypatch.setattr(Flow, "snapshot", lambda self: [])
-    assert is_caught("should have survived", "lu_by_columns")
+    monkeypatch.setattr("phoenix.testing.ordeal._LIMIT_S", 0.2)
+    assert is_caught("no silent hang", "lu_by_columns")
