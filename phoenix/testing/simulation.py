@@ -217,7 +217,7 @@ class Simulation:
             if is_rival and (both := other.holdings.held & heir.holdings.held):
                 self.violate(f"one owner: peers {other.me} and {heir.me} both hold {both}")
 
-    def note_start(self, peer: Peer) -> None:
+    def note_start(self, peer: SimulatedPeer) -> None:
         """Each generation must descend from the one before: the job never goes on in two."""
         generation = peer.generation
         first = self._first_generations.setdefault((peer.number, peer.me), generation)
