@@ -142,7 +142,14 @@ class _Flag:
 
 
 _FLAGS = (
-    _Flag("peers", "N", _count, "peers to start (default: the usable cores; 1 with --join)", "-n"),
+    _Flag(
+        "peers",
+        "N",
+        _count,
+        "peers to start (default: the hosts' slots, or else the usable cores; 1 for a local "
+        "--join, --discover or a task of Slurm's)",
+        "-n",
+    ),
     _Flag("job_file", "FILE", _name, "join the job in FILE if it is live, or else start it there"),
     _Flag(
         "join",

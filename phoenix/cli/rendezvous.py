@@ -132,11 +132,11 @@ def _join(job: str, options: Options, say: Callable[[str], None]) -> Plan:
     script = read_script(options.command) if options.command else None
     if address := as_address(job):
         contact = _await_address(address, say)
-        script = script or _fetch_script(contact)
+        script = script or _fetch_script(contact, options)
         return Plan(script, _new_listing(script, contact.token, contact.addresses))
     file = JobFile(job)
     listing = _await_file(file, say)
-    return Plan(script or _fetch_script(contact_of(listing, file.path)), listing, file)
+    return Plan(script or _fetch_script(contact_of(listing, file.path), options), listing, file)
 
 
 def _await_file(file: JobFile, say: Callable[[str], None]) -> Listing:
@@ -175,16 +175,19 @@ def _await_address(address: Address, say: Callable[[str], None]) -> Contact:
     return Contact(token, list(dict.fromkeys(addresses)), new_job_id())
 
 
-def _fetch_script(contact: Contact) -> Script:
+def _fetch_script(contact: Contact, options: Options) -> Script:
+    """--mpi4py comes with the program, which would otherwise run alone on the real mpi4py."""
     from phoenix.runtime import client
 
     while addresses := contact.live_addresses():
         try:
             program, source = ask_any(addresses, lambda at: client.fetch_program(at, contact.token))
+            status = ask_any(addresses, lambda at: client.status(at, contact.token))
         except OSError:
             time.sleep(_POLL_SECONDS)
             continue
         if source is None:
             raise JoinError(f"the job does not hand out {program.name}; give PROGRAM and ARGS")
+        options.mpi4py |= status["mpi4py"]
         return Script(program.name, tuple(program.arguments), source, on_disk=False)
     raise JobOver("the job ended before it could be joined")

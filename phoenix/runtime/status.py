@@ -34,6 +34,7 @@ def status(peer: Peer) -> dict[str, Any]:
         "started": peer.active,
         "program": peer.launch.program.name,
         "arguments": list(peer.launch.program.arguments),
+        "mpi4py": peer.launch.mpi4py,
         "finished_calls": peer.calls.record.length,
         "call": str(signature) if signature else None,
         "recovering": peer.ending is not None,
