@@ -5,26 +5,31 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from phoenix.cli.child import SIGNALS
 from phoenix.cli.contact import survey
 from phoenix.errors import PhoenixError, UsageError
-from phoenix.observe.tracefile import TraceFile
+from phoenix.observe.tracefile import OPENING, TraceFile
 from phoenix.wire.address import show_address
 from phoenix.wire.frame import Address
 
 
-def check_trace(path: str) -> None:
-    """Refuse a path that cannot be written, and leave it as it is."""
+def check_trace(path: str, inputs: Iterable[str]) -> None:
+    """Refuse a path that cannot be written or holds something else, and leave it as it is.
+
+    `inputs` are the words of the command that may name files which the job needs.
+    """
     folder = os.path.dirname(os.path.realpath(path))
     if path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
         raise UsageError(f"--trace: {path} is not an ordinary file; name one, such as trace.json")
     try:
         try:
-            os.close(os.open(path, os.O_RDWR))
+            with open(path, "r+b") as file:
+                start = file.read(len(OPENING))
         except FileNotFoundError:
+            start = b""
             if not os.path.isdir(folder):
                 raise UsageError(f"--trace: the folder of {path} does not exist") from None
             tempfile.TemporaryFile(dir=folder).close()
@@ -32,6 +37,13 @@ def check_trace(path: str) -> None:
         raise UsageError(
             f"--trace: cannot write {path}: {error.strerror}; name another file"
         ) from None
+    if os.path.realpath(path) in map(os.path.realpath, inputs):
+        raise UsageError(f"--trace: the job itself uses {path}; name another file")
+    if start not in (b"", OPENING) and not path.lower().endswith(".json"):
+        raise UsageError(
+            f"--trace: {path} is not a trace, and would be overwritten; name another file, such "
+            "as trace.json"
+        )
 
 
 def add_to_trace(path: str, event: dict[str, Any], say: Callable[[str], None]) -> None:

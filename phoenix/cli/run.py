@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _launch(options: Options, console: Console) -> int:
     if options.trace:
-        check_trace(options.trace)
+        check_trace(options.trace, filter(None, [*options.command, options.job_file, options.join]))
     task = current_task(os.environ)
     is_first = task is None or task.number == 0  # tasks may share a node, and so its ports
     metrics = Metrics(options.metrics) if options.metrics and is_first else None

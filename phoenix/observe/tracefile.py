@@ -13,6 +13,7 @@ from phoenix import limits
 
 # Perfetto gives process 0 a meaning of its own.
 FIRST_PID = 1000
+OPENING = b'{"traceEvents":['
 
 _END = b"\n]}\n"
 _FREQUENT = re.compile(rb',\n\{"ph":"[Xsf]",[^\n]*?"cat":"(?:message|operation|compute|wait)".*\}')
@@ -26,7 +27,7 @@ class TraceFile:
         self.was_begun_here = False
         # Every later event then starts with a comma.
         first = {"ph": "M", "name": "phoenix_job", "pid": FIRST_PID, "args": {"job": job}}
-        self._head = f'{{"traceEvents":[{json.dumps(first)}'.encode()
+        self._head = OPENING + json.dumps(first).encode()
 
     def add(self, lines: bytes, *, claim: bool) -> bool:
         """Add events, each after ",\\n", and say whether the file is this job's.

@@ -196,6 +196,26 @@ def test_a_bad_trace_path_or_a_taken_port_is_refused_before_the_program_runs(job
     assert (jobs.folder / "old.json").read_text() == "precious"
 
 
+def test_a_trace_never_overwrites_the_program_its_input_or_the_job_file(jobs):
+    program = jobs.program("import phoenix, trio; phoenix.run(trio.lowlevel.checkpoint)")
+    kept = [jobs.folder / name for name in ("notes.txt", "input.json")]
+    for path in kept:
+        path.write_text("precious")
+    for trace, words in [
+        (program, "the job itself uses"),
+        ("./input.json", "the job itself uses"),
+        ("new.json", "the job itself uses"),
+        ("notes.txt", "is not a trace"),
+    ]:
+        flags = "-n", 1, "--job-file", "new.json", "--trace", trace
+        assert words in jobs.run(*flags, program, "input.json", status=2).stderr
+    assert [path.read_text() for path in kept] == ["precious"] * 2
+    older = jobs.folder / "older.trace"
+    older.write_text('{"traceEvents":[]}')
+    jobs.run("-n", 1, "--trace", older, program)
+    assert "phoenix_job" in older.read_text()
+
+
 @pytest.mark.slow
 def test_a_peer_out_of_reach_is_asked_through_the_job_and_its_relay_is_shown(jobs):
     with Hosts(jobs) as hosts:
