@@ -37,7 +37,7 @@ def screen(now: Status, before: Status | None, width: int, height: int | None) -
     peers = now["peers"]
     earlier = {peer["id"]: peer for peer in before["peers"]} if before else {}
     rows = [_Row(peer, earlier.get(peer["id"]), now["call"]) for peer in peers]
-    top = [Text(headline(now), "bold"), Text(_summary(now, rows)), _bar(now, width)]
+    top = [Text(headline(now), "bold"), Text(_summary(now, rows, width)), _bar(now, width)]
     events = [
         Text(f"{show_age(event['age_s']):>11}  {plain(event['text'])}", "dim")
         for event in now["events"][::-1][:_MOST_EVENTS]
@@ -132,7 +132,7 @@ def _cell(text: str, title: str, width: int) -> str:
     return text.ljust(width) if len(text) <= width else f"~{text[1 - width :]}"
 
 
-def _summary(status: Status, rows: list[_Row]) -> str:
+def _summary(status: Status, rows: list[_Row], width: int) -> str:
     busy = [row.busy for row in rows if row.busy is not None]
     counts = {
         "leaving": sum(row.is_leaving for row in rows),
@@ -142,8 +142,13 @@ def _summary(status: Status, rows: list[_Row]) -> str:
     parts = [f"peers: {len(rows)}"]
     parts += [f"busy: {sum(busy) / len(busy):.0%}"] if busy else []
     parts += [f"{what}: {count}" for what, count in counts.items() if count]
-    parts += [f"calls done: {status['finished_calls']}", safety(status)]
-    return "; ".join(filter(None, parts))
+    calls = f"calls done: {status['finished_calls']}"
+    recoveries = f"recoveries: {status['recoveries']}" if status["recoveries"] else ""
+    # Signs of trouble are the last to give way.
+    for rest in ([calls, safety(status)], [safety(status)], [recoveries]):
+        if len(line := "; ".join(filter(None, parts + rest))) <= width:
+            break
+    return line
 
 
 def _bar(status: Status, width: int) -> Text:

@@ -253,7 +253,14 @@ class _Wrapping:
         try:
             with ExitStack() as stack:
                 for hook in tuple(HOOKS):
-                    stack.enter_context(hook(self._operation))
+                    manager = hook(self._operation)
+                    if not hasattr(manager, "__enter__"):
+                        raise TypeError(
+                            f"the hook {getattr(hook, '__qualname__', hook)} returned "
+                            f"{type(manager).__name__}, not a context manager; make it yield "
+                            "once, and put @contextlib.contextmanager on it"
+                        )
+                    stack.enter_context(manager)
                 self._entered = stack.pop_all()
         finally:
             _thread.in_hook = False

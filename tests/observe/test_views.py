@@ -72,6 +72,11 @@ def test_too_many_peers_never_overflow_the_screen(width, height):
     assert len(shown(300, width, height).splitlines()) <= height
 
 
+def test_recoveries_are_not_cut_off_at_80_columns():
+    assert shown(4, 80, 24).splitlines()[1].endswith("relayed links: 1; recoveries: 2")
+    assert "calls done: 1; last checkpoint: number 7" in shown(4, 200, 24)
+
+
 def test_the_silent_and_the_busiest_are_the_ones_shown():
     text = shown(300, 80, 24)
     assert re.search(r"^ +1 .* unresponsive", text, re.MULTILINE) and " 299 " in text

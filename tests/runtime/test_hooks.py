@@ -141,6 +141,21 @@ def test_a_hook_sees_errors_and_cancellations_and_cannot_swallow_them(seen):
     assert raised == [phoenix.NotSendableError, trio.Cancelled]
 
 
+def test_a_hook_that_is_no_context_manager_is_named():
+    @phoenix.add_hook
+    def forgetful(operation):
+        pass
+
+    async def main():
+        with pytest.raises(TypeError, match=r"forgetful returned NoneType.*contextmanager"):
+            await P_send(7, b"hello")
+
+    try:
+        phoenix.run(main)
+    finally:
+        phoenix.remove_hook(forgetful)
+
+
 def test_without_hooks_classes_have_their_own_methods():
     own = Comm.send
     hook = phoenix.add_hook(contextmanager(lambda call: (yield)))
