@@ -7,6 +7,7 @@ metadata:
   name: phoenix
 spec:
   parallelism: 3
+  # Drained and deleted pods count too, and past the limit every pod is ended.
   backoffLimit: 6
   template:
     metadata:
