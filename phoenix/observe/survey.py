@@ -125,13 +125,20 @@ class Survey:
                 answer.update(facts["job"])
                 entry.update(facts["own"])
                 answer["relayed"] += [
-                    {"from": entry["id"], "to": other, "via": via}
+                    relayed_link(entry["id"], other, via)
                     for other, via in facts["relayed"].items()
                     if other in peer.roster.members
                 ]
-        links = {frozenset((link["from"], link["to"])): link for link in answer["relayed"]}
+        links = {(link["from"], link["to"]): link for link in answer["relayed"]}
         answer["relayed"] = sorted(links.values(), key=lambda link: (link["from"], link["to"]))
         if round_.topic == "load" and peer.active:
             ownership = peer.post.router.ownership
             answer["space"] = list(zip(ownership.starts, ownership.holders, strict=True))
         return answer
+
+
+def relayed_link(end: int, other: int, via: list[int]) -> dict[str, Any]:
+    """The same whichever end reports it, since one may know of it before the other."""
+    if end > other:
+        end, other, via = other, end, via[::-1]
+    return {"from": end, "to": other, "via": via}

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from phoenix.observe import metrics, views
 from phoenix.observe.screen import screen
+from phoenix.observe.survey import relayed_link
 
 HOSTILE = '[red]"\\\x1b[2J\n'
 
@@ -51,6 +52,11 @@ def test_status_shows_silence_relays_and_checkpoints():
         "relayed: peer 0 to peer 2, by way of peer 1, then peer 3",
         "last checkpoint: number 7, 4 s ago; recoveries: 2",
     ]
+
+
+def test_a_relayed_link_reads_the_same_from_either_end():
+    link = {"from": 0, "to": 3, "via": [1, 2]}
+    assert relayed_link(0, 3, [1, 2]) == relayed_link(3, 0, [2, 1]) == link
 
 
 def test_top_shows_rates_between_two_looks():
