@@ -15,7 +15,7 @@ help:
 	@echo 'make test       the quick tests (ARGS="-k broadcast")'
 	@echo 'make test-slow  the slow tests: large messages, long churn, installing, test hosts, Docker'
 	@echo 'make lint       ruff, mypy and import-linter'
-	@echo 'make simulate   seeded simulations of the runtime under churn (SEEDS=$(SEEDS))'
+	@echo 'make simulate   seeded simulations of the runtime (SEEDS=$(SEEDS), ARGS=--faults)'
 	@echo 'make soak       real peers join, leave and are killed (MINUTES=$(MINUTES))'
 	@echo 'make fuzz       atheris on each of four decoders (FUZZ_SECONDS=$(FUZZ_SECONDS))'
 	@echo 'make clean      remove .venv and the caches'
