@@ -4,10 +4,11 @@ A checkpoint is cut inside one job-wide call that every member has entered: Hold
 all; Save to all; Saved from all; Proceed to all. Spare copies and files follow in the background.
 
 - Save goes out when every peer has reported rest, their counts of frames cancel, and no vp is
-  moving. A peer saves only if its counts are still those that it reported. So nothing is in
-  flight across the cut.
+  moving. A peer saves only if its counts are still those that it last reported, and a report that
+  crosses Save voids the round. So nothing is in flight across the cut.
+- Works are told of a stall only when two rounds of reports in a row agree.
 - A hold never outlasts its call, and gives way to a join or a leave.
-- A leaver is dismissed only when no copy or file still depends on it.
+- A leaver is dismissed only when no copy or file still depends on it, and is asked for none after.
 """
 
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ class Cut:
     attempt: int
     rests: dict[int, s.Rest] = field(default_factory=dict)
     manifest: s.Manifest | None = None  # set while the peers save
+    seen: dict[int, tuple[int, int]] = field(default_factory=dict)  # in the round before
     stir: int = -1
     fruitless: int = 0
 
@@ -119,6 +121,10 @@ class Checkpoints:
         if sum(rest.balance for rest in rests):
             return []
         if not all(rest.at_rest for rest in rests):
+            seen = {peer: (rest.balance, rest.stir) for peer, rest in cut.rests.items()}
+            if seen != cut.seen:  # reports of different ages can cancel while frames are in flight
+                cut.seen = seen
+                return self._again(cut, roster, stalled=False)
             stir = sum(rest.stir for rest in rests)
             cut.stir, cut.fruitless = stir, cut.fruitless + 1 if stir == cut.stir else 0
             if cut.fruitless < _FRUITLESS_ROUNDS:
@@ -143,6 +149,8 @@ class Checkpoints:
             case s.Due() if cut is None:
                 self.due, self.shunned = True, -1
             case s.Rest() if cut is not None and request.round == self.round:
+                if self.is_saving:
+                    return self._again(cut, roster, stalled=False)
                 cut.rests[sender] = request
             case s.Unable(attempt, why) if cut is not None and attempt == cut.attempt:
                 self.shunned = tally.number
@@ -177,11 +185,13 @@ class Checkpoints:
         effects: list[m.Effect] = [((joiner,), s.OnDisk(self.on_disk, None))]
         return effects + ([((joiner,), s.Kept(self.kept.manifest))] if self.kept else [])
 
-    def forget(self, peer: int, roster: Roster) -> list[m.Effect]:
-        self.warned.discard(peer)
+    def dismissed(self, peer: int) -> None:
         for spares in (self.kept, self.pending):
             if spares is not None:
                 spares.forget(peer)
+
+    def forget(self, peer: int, roster: Roster) -> list[m.Effect]:
+        self.warned.discard(peer)
         for unaware in self.unagreed.values():
             unaware.discard(peer)
         return self._agree(roster)

@@ -283,6 +283,8 @@ class Coordinator:
         for peer in sorted(roster.leaving - self.dismissed):
             if self.moves is None or not self.moves.involves(peer):
                 self.dismissed.add(peer)
+                if self.saving is not None:
+                    self.saving.dismissed(peer)
                 effects.append(((peer,), m.Dismissed()))
         return effects
 

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from phoenix.runtime.archive import Archive
     from phoenix.runtime.peer import Peer
 
+# A finished job waits no longer for the removal of the checkpoint that it was writing.
+_DISCARD_S = 2.0
+
 
 class Clerk:
     def __init__(
@@ -89,7 +92,7 @@ class Clerk:
             self._answers, self._awaited, self._answered = {}, len(manifest.parts), trio.Event()
             peer.control.emit([(tuple(manifest.parts), s.Write(name))])
         if trouble is None:
-            await self._answered.wait()
+            await self._await_parts(name)
             trouble = next(filter(None, (each.trouble for each in self._answers.values())), None)
         if trouble is None:
             receipts = {part: each.receipt for part, each in self._answers.items()}
@@ -100,6 +103,18 @@ class Clerk:
         with peer.lock:
             path = str(archive.folder / (name or ""))
             peer.control.request(s.Filed(manifest.number, path, trouble))
+
+    async def _await_parts(self, name: str) -> None:
+        try:
+            await self._answered.wait()
+        except trio.Cancelled:
+            # After any other end, the job may go on elsewhere and use the name again.
+            ending = self._peer.life.ending
+            if ending is not None and ending.outcome == "finished":
+                with trio.move_on_after(_DISCARD_S) as scope:
+                    scope.shield = True
+                    await self._attempt(partial(self._archive.discard, name))
+            raise
 
     async def _attempt(self, work: Callable[[], Any]) -> tuple[Any, str | None]:
         try:

@@ -3,9 +3,11 @@
 from phoenix.protocol import messages as m
 from phoenix.protocol import saving as s
 from phoenix.protocol.coordinator import Coordinator
+from phoenix.protocol.moves import Moves
 from phoenix.protocol.pacing import Pacing
 from phoenix.protocol.roster import Member
 from phoenix.protocol.spares import SMALL_PART_BYTES, Spares
+from phoenix.space.ownership import Ownership
 from phoenix.space.vpset import SPACE, VpSet
 from phoenix.wire import codec
 
@@ -78,8 +80,8 @@ def test_a_peer_that_moved_on_voids_what_the_others_saved():
 def test_a_hold_that_gets_nowhere_is_given_up_until_the_next_call():
     lead = in_gather(1, s.Terms(folder="folder"))
     lead.handle(0, s.Due())
-    said = [lead.handle(0, rest(lead, at_rest=False))[0][1] for _ in range(3)]
-    assert said == [s.Again(2, True), s.Again(3, True), s.Proceed(saved=False)]
+    said = [lead.handle(0, rest(lead, at_rest=False))[0][1] for _ in range(4)]
+    assert said == [s.Again(2, False), s.Again(3, True), s.Again(4, True), s.Proceed(saved=False)]
     assert kinds(lead.handle(0, m.Reported(0, [(0, SPACE, b"")]))) == [m.Closed]
     assert kinds(lead.handle(0, m.Entered(1, GATHER))) == [s.Hold]
 
@@ -175,3 +177,35 @@ def test_a_hold_that_times_out_is_tried_later_and_for_longer():
     pacing.ended(1, s.Proceed(saved=False, timed_out=True), hurry=False)
     assert [pacing.is_due(now) for now in (2.9, 3)] == [False, True]
     assert [pacing.is_overdue(now, attempt=2) for now in (3, 4.9, 5)] == [False, False, True]
+
+
+def test_a_report_of_rest_that_crosses_the_order_to_save_voids_it():
+    """Its sender will compare its counts with that report, which the lead had not added up."""
+    lead = in_gather(2)
+    lead.handle(0, s.Due())
+    assert s.Save in kinds(all_say(lead, rest(lead)))
+    assert lead.handle(1, rest(lead, balance=1)) == [((0, 1), s.Again(2, stalled=False))]
+    assert all_say(lead, s.Saved(1, s.Part(VpSet.empty(), 1))) == []
+    assert s.Proceed in kinds(cut(lead))
+
+
+def test_a_dismissed_leaver_is_never_asked_for_a_copy():
+    """It would exit in mid-stream, and the job would wait for that copy for ever."""
+    lead = in_gather(4)
+    lead.handle(0, s.Due())
+    deliver_copies(lead, cut(lead))
+    effects = lead.handle(3, m.WantsOut())
+    lead.moves = Moves(Ownership.equal([0, 1, 2]))
+    assert ((3,), m.Dismissed()) in deliver_copies(lead, effects)
+    second = max(lead.saving.kept.holders[3] - {3})
+    sources = {copy.part: peers for peers, copy in only(s.Copy, lead.handle(second, m.WantsOut()))}
+    assert 3 in sources
+    assert (3,) not in sources.values()
+
+
+def test_counts_that_cancel_by_chance_are_no_stall():
+    lead = in_gather(2)
+    lead.handle(0, s.Due())
+    for stir, is_stalled in ((1, False), (2, False), (2, True)):
+        [(_, again)] = all_say(lead, rest(lead, at_rest=False, stir=stir))
+        assert again.stalled == is_stalled

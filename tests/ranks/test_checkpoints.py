@@ -313,3 +313,12 @@ def test_a_deadlock_is_still_reported():
 
     with pytest.raises(phoenix.DeadlockError, match="rank 1 waits for a message from any rank"):
         run_on(with_faults(lambda _: trio.sleep(0), checkpoint_every_s=5e-3), Stuck, size=3)
+
+
+def test_a_deadlock_is_reported_though_every_checkpoint_of_it_succeeds():
+    class Stuck(programs._Stepper):
+        async def exchange(self):
+            await self.comm.recv()
+
+    with pytest.raises(phoenix.DeadlockError):
+        run_on(with_faults(lambda _: trio.sleep(0), checkpoint_every_s=0.1), Stuck, size=3)

@@ -9,6 +9,7 @@ import trio
 import phoenix
 from phoenix.errors import JobError
 from phoenix.runtime.archive import Archive
+from phoenix.runtime.clerk import Clerk
 from phoenix.testing.simulation import Simulation
 from tests.support.relay import HOPS, RIGHT, VPS, relay
 from tests.support.simulated import eventually, with_faults
@@ -90,3 +91,16 @@ def test_a_full_disk_warns_and_costs_neither_the_job_nor_the_last_checkpoint(tmp
     [warning] = job.notices
     assert "No space left" in warning
     assert Archive(tmp_path).newest(lambda _: None).name == "checkpoint-00000001"
+
+
+def test_a_job_that_finishes_while_it_writes_leaves_no_torn_checkpoint(tmp_path, monkeypatch):
+    async def slow_disk(*_):
+        begun.append(True)
+        await trio.sleep_forever()
+
+    begun = []
+    monkeypatch.setattr(Clerk, "_write", slow_disk)
+    job = with_faults(lambda _: trio.sleep(0), checkpoint_dir=tmp_path)
+    assert job.run(relay) == RIGHT
+    assert begun
+    assert list(tmp_path.iterdir()) == []
