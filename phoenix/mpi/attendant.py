@@ -71,6 +71,7 @@ class Attendant:
         self._ended = threading.Event()
         self._bell = threading.Event()
         self._is_finishing = False
+        self._is_reporting = False  # that the rank is stuck
         self._is_exiting = False  # the script has ended in failure
         self._doom: tuple[BaseException, float] | None = None
         self._error: BaseException | None = None
@@ -181,9 +182,11 @@ class Attendant:
                 engine.tick()
             if engine.is_stuck and not is_needed():
                 # Waiting in this way tells the lead, which finds out whether all ranks do.
+                self._is_reporting = True
                 await peer.waiting.until(
                     lambda: not engine.is_stuck or is_needed(), engine.describe_waits, safe=False
                 )
+                self._is_reporting = False
             elif engine.sleepers or peer.ending is not None:
                 await trio.sleep(_SHIFT_S)
             elif not self._is_finishing:
@@ -194,7 +197,7 @@ class Attendant:
 
     def _on_change(self) -> None:
         self._bell.set()
-        if self._peer.waiting.sleepers:
+        if self._is_reporting:  # it may have looked at the engine, and not yet be asleep
             self._peer.waiting.notify()
 
 

@@ -232,16 +232,17 @@ class Engine:
 
     def _sleep(self, done: Callable[[], object], why: Why) -> None:
         thread = threading.get_ident()
-        sleeper = _Sleeper(done, why, threading.Lock())
-        sleeper.bell.acquire()
         try:
             while True:
+                sleeper = _Sleeper(done, why, threading.Lock())  # the last may have rung too late
+                sleeper.bell.acquire()
                 with self.lock:
                     if done():
                         return
                     if self.is_closed and threading.current_thread() is not threading.main_thread():
                         raise SystemExit  # quietly, as for a listener that outlives the program
                     self.check_open()
+                    self._rouse(thread)  # a signal handler waits inside this thread's own wait
                     self.sleepers[thread] = sleeper
                     self.stir()
                 if self.on_change is not None:
@@ -251,7 +252,7 @@ class Engine:
                     self._watch_alone()
         finally:
             with self.lock:
-                self.sleepers.pop(thread, None)
+                self._rouse(thread)
                 self.stir()
 
     def _watch_alone(self) -> None:
@@ -272,8 +273,12 @@ class Engine:
         if self.sleepers and self.rendezvous.sends:
             self.rendezvous.pull_offers()
         for thread, sleeper in list(self.sleepers.items()):
-            if (self.is_closed or sleeper.done()) and self.sleepers.pop(thread, None):
-                sleeper.bell.release()
+            if self.is_closed or sleeper.done():
+                self._rouse(thread)
+
+    def _rouse(self, thread: int) -> None:
+        if sleeper := self.sleepers.pop(thread, None):
+            sleeper.bell.release()
 
     def tick(self) -> None:
         """Call this often. After a quiet spell it tries what could end the waits, or gives up."""

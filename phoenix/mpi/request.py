@@ -119,7 +119,9 @@ class Request(Handle):
         """Only a receive that is not yet matched is cancelled. Complete the request either way."""
         self._live()
         activity, engine = self._activity(), life.engine()
-        if activity is not None:
+        if isinstance(activity, _General):
+            activity.cancel()  # the program's function may wait for a thread that needs the lock
+        elif activity is not None:
             with engine.lock:
                 activity.cancel()
                 engine.stir()

@@ -257,16 +257,15 @@ class Collective(Activity):
 
     def _end(self) -> None:
         roll, error = self.context.roll, self.error
-        self.done, self._why = True, str
+        if error is None and roll.stray is not None:
+            self.error, roll.stray = MPIError(ERR_NOT_SAME, roll.stray[1]), None
+        self.done, self._why = True, str  # from here, its caller may read it without the lock
         del roll.running[self._number], self.engine.collectives[self]
         if error is not None:
             roll.ledger.open.pop(self._number, None)
             roll.ledger.take_early(self._number)
             if not self.engine.is_closed:
                 roll.tell(self.context, _FAILED, self._number, self._account(error))
-        elif roll.stray is not None:
-            self.error = MPIError(ERR_NOT_SAME, roll.stray[1])
-            roll.stray = None
 
     def _account(self, error: BaseException) -> tuple[int, str]:
         failed = f"the collective failed on rank {self.rank}"

@@ -37,7 +37,8 @@ def _waits_for_a_thread(frame: FrameType | None) -> bool:
     if frame is None or frame.f_code.co_filename != threading.__file__:
         return False
     if frame.f_code.co_name == "_shutdown":
-        return True
+        main = threading.main_thread()
+        return any(not each.daemon and each is not main for each in of_the_program())
     names = frame.f_locals
     # A thread that has ended is about to be joined.
     is_awaited = frame.f_code.co_name == "join" and names["self"] in of_the_program()
