@@ -6,6 +6,7 @@ removes the file. It changes only under the job file's lock, and only by being r
 """
 
 import contextlib
+import errno
 import json
 import os
 import time
@@ -14,7 +15,7 @@ from typing import Any
 
 from phoenix.cli.jobfile import JobFile
 from phoenix.cli.slurm import Task
-from phoenix.errors import JoinError, UsageError
+from phoenix.errors import JoinError, PhoenixError, UsageError
 from phoenix.wire.frame import Address
 
 # Launchers that must start a job together give up on those that have not come by then.
@@ -41,7 +42,12 @@ def muster(
                 tasks = roll.in_order(state)
                 is_agreed = all(each["digest"] == digest for each in tasks)
                 everybody = [(host, port) for each in tasks for host, port in each["addresses"]]
-                state["decision"] = decide(everybody) if is_agreed else None
+                try:
+                    state["decision"] = decide(everybody) if is_agreed else None
+                except (PhoenixError, OSError) as error:  # the others would wait for it in vain
+                    trouble = f"task {task.number} could not start the job: {error}"
+                    roll.write(state | {"decision": None, "trouble": trouble})
+                    raise
             roll.write(state)
         while "decision" not in state:
             waited = time.monotonic() - began
@@ -50,11 +56,16 @@ def muster(
             if waited > _QUIET_SECONDS:
                 say(roll.describe_absence(state))
             time.sleep(0.02 + 0.001 * task.count)  # a thousand tasks must not swamp the file server
-            state = roll.read()
+            try:
+                state = roll.read()
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # on NFS, it was replaced while it was read
+                    raise
     finally:
         roll.withdraw()
     if state["decision"] is None:
-        raise UsageError("the tasks of this srun have different programs or arguments")
+        differ = "the tasks of this srun have different programs or arguments"
+        raise UsageError(state.get("trouble", differ))
     before = roll.in_order(state)[: task.number]
     return state["decision"], sum(len(each["addresses"]) for each in before)
 
