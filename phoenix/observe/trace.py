@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from time import perf_counter
@@ -158,6 +159,12 @@ class Tracer:
                 self._batches.append(",\n".join(["", *batch]).encode())
 
     def _write(self) -> None:
+        if self._batches and not (self._sees_the_file or self._may_claim()):
+            # Look with empty hands, or `parting`, on another thread, would miss the batch in them.
+            with suppress(OSError):
+                self._sees_the_file = self._file.add(b"", claim=False)
+            if not self._sees_the_file:
+                return
         while True:
             try:
                 batch = self._batches.popleft()
