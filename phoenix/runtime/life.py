@@ -41,6 +41,10 @@ _PATIENCE_AFTER_FAILURE_S = 0.5
 
 
 class Life:
+    peer: Peer
+    network: Network
+    _gate: Gate
+
     def __init__(
         self,
         launch: Launch,

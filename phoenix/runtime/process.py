@@ -22,6 +22,7 @@ from phoenix.runtime.life import Life
 from phoenix.runtime.machine import Machine
 from phoenix.runtime.peer import Peer
 from phoenix.runtime.solitude import Solitude
+from phoenix.runtime.text import plain
 from phoenix.wire import codec
 
 Result = TypeVar("Result")
@@ -183,7 +184,7 @@ def _under_launcher(launched: _Launched) -> Life:
 def _alone() -> Life:
     def report(event: dict[str, Any]) -> None:
         if event["event"] == "log":
-            print(event["text"], file=sys.stderr, flush=True)
+            print(plain(event["text"], lines=True), file=sys.stderr, flush=True)
 
     founder = Member(0, ("", 0), "", 0, "")
     launch = Launch("", Program("", "", ()), "", report, founders=[founder])

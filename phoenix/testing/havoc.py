@@ -32,6 +32,7 @@ class Havoc(Faults):
         self._sides: list[set[int]] = []
         self._is_ragged = False  # a partition healed when only some of its links had timed out
         self._views: list[list[int]] = []  # who the members were, as any of them saw it
+        self._copies = _COPIES  # fewer, if the burst began while some were on their way
 
     def on_message(self, kind: str, involved: list[SimulatedPeer]) -> None:
         if self._checkpoints_first:
@@ -54,6 +55,8 @@ class Havoc(Faults):
         if self.is_whole() and simulation.fabric.side is None:
             self._killed, self._vanished, self._voteless = set(), set(), set()
             self._sides, self._views, self._is_ragged = [], [], False
+        if not (self._killed or self._vanished or self._sides):
+            self._copies = self._copies_landed()
         self._note_views()
         [kind] = random.choices(list(_KINDS), list(_KINDS.values()))
         victim = random.choice([peer for peer in involved if peer in running] or running)
@@ -93,6 +96,13 @@ class Havoc(Faults):
         self.note("heal", [])
         self._simulation.heal()
 
+    def _copies_landed(self) -> int:
+        for peer in self._simulation.running():
+            lead = peer.control.coordinator
+            if lead and lead.saving and (kept := lead.saving.kept) and kept.coming:
+                return min(len(kept.holders[part]) for part, _ in kept.coming)
+        return _COPIES
+
     def _note_views(self) -> None:
         for peer in self._simulation.running():
             roster = peer.roster
@@ -108,7 +118,7 @@ class Havoc(Faults):
     def excuses_lost_copies(self) -> bool:
         """Whether the burst took as many members as there were copies."""
         return any(
-            len(view) - len(survivors) >= min(_COPIES, len(view))
+            len(view) - len(survivors) >= min(self._copies, len(view))
             for view in self._views
             for survivors in self._groups(view)
         )

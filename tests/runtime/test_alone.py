@@ -110,3 +110,11 @@ def test_importing_phoenix_loads_nothing_heavy_and_every_public_name_exists():
     code = "import sys, phoenix; print({'numpy', 'trio', 'scipy', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
     assert all(getattr(phoenix, name) is not phoenix for name in phoenix.__all__)
+
+
+def test_a_log_line_cannot_drive_the_terminal(capsys):
+    async def main():
+        phoenix.log("one\x1b[2J\ntwo")
+
+    phoenix.run(main)
+    assert capsys.readouterr().err == "one\\x1b[2J\ntwo\n"
