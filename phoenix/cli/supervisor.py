@@ -218,6 +218,13 @@ class Supervisor:
                 self._verdict.on_declared_dead(event["ids"])
                 for dead in filter(self._verdict.is_left_behind, self._alive()):
                     dead.kill_at = time.monotonic() + limits.FAILURE_SECONDS
+            case "silent":
+                for silent in self._alive():
+                    # Only on one host: the two sides of a split would each have the other killed.
+                    is_meant = (silent.id, silent.host) == (event["id"], child.host)
+                    if is_meant and silent.ended is None and not silent.killed:
+                        self._verdict.on_unresponsive(silent, event["seconds"])
+                        silent.kill()
             case "members":
                 addresses = [(host, port) for host, port in event["addresses"]]
                 self._publisher.on_members(event["serial"], addresses)

@@ -7,6 +7,10 @@ from phoenix.cli.child import Child
 from phoenix.cli.jobfile import FAILED, FINISHED, STOPPED
 
 _EXPELLED = "expelled"
+_WIPED_OUT = (
+    "none of this launcher's peers is left; unless the job goes on under another launcher, "
+    "all that it had not written to a --checkpoint-dir is lost"
+)
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,11 @@ class Verdict:
         elif not self.failed:
             self._say(cause)
 
+    def on_unresponsive(self, child: Child, patience_s: float) -> None:
+        """The launcher is about to kill `child`, at the word of a peer beside it."""
+        self._casualties[child] = 1
+        self._say(f"{child} was unresponsive for {patience_s:g} s (--evict-after), and was killed")
+
     def on_stopped(self, cause: str, status: int, job_state: str | None) -> None:
         """The launcher is about to kill all its peers. Safe in a signal handler."""
         if self._stop is None and not self.failed:
@@ -129,10 +138,11 @@ class Verdict:
                 self._say(self._stop.cause)
             return self._stop.status
         if self._failure is None:
+            if self.is_wiped_out:
+                self._say(_WIPED_OUT)
+                return next(iter(self._casualties.values()))
             if not any(child.running or child.id is None for child in self._children):
                 self.job_state = FINISHED
-            if self.is_wiped_out:
-                return next(iter(self._casualties.values()))
             return next((child.status for child in self._children if self._counts(child)), 0)
         self._say(self._failure.cause)
         for child in self._children:
@@ -143,8 +153,9 @@ class Verdict:
         return chosen or self._failure.status
 
     def _survives(self, child: Child) -> bool:
-        """Before `phoenix.run`, the other founders would wait for it for ever."""
-        return self.recovers and child.running and not self.failed and not self._stop
+        """An exit of its own before `phoenix.run` is the program's error, and no crash."""
+        is_crash = child.running or bool(child.lost) or (child.returncode or 0) < 0
+        return self.recovers and is_crash and not self.failed and not self._stop
 
     def _counts(self, child: Child) -> bool:
         """Whether its status is an error, and should be the launcher's."""

@@ -15,6 +15,8 @@ class Member:
     weight: float = 1.0
 
     def __str__(self) -> str:
+        if not self.pid and self.launcher:
+            return f"peer {self.id} (not yet started)"  # its host is a guess too
         return f"peer {self.id} ({self.host}, pid {self.pid})"
 
 

@@ -12,6 +12,7 @@ from phoenix.wire.frame import Address
 #   running   phoenix.run was called
 #   member    {"id", "recover"}: this peer was admitted, to a job that survives crashes or not
 #   dead      {"ids"}: the job goes on without these peers
+#   silent    {"id", "seconds"}: kill this peer, if it is yours and on my host
 #   members   {"serial", "addresses"}: the members changed; a higher serial is newer
 #   log       {"text"}
 #   say       {"text"}: for the launcher to say once, however many peers report it

@@ -16,6 +16,8 @@ from phoenix.protocol import election as e
 from phoenix.protocol import messages as m
 from phoenix.protocol.plan import Plan, Stock, draft
 from phoenix.protocol.roster import Member
+from phoenix.protocol.vigil import Ping, Pong
+from phoenix.runtime.eviction import KILLING_S, ask_to_kill
 from phoenix.runtime.failure import Ending, aborted, judged
 from phoenix.runtime.generations import send_timeless
 from phoenix.runtime.parts import Block
@@ -37,6 +39,7 @@ class Recovery:
         self._election: e.Election | None = None
         self._losses: e.Losses = {}
         self._finished: set[int] = set()  # peers that know that the job has
+        self._pinged: set[int] = set()  # the candidate, until it answers
         self._started = self._futile = False
 
     @property
@@ -95,7 +98,11 @@ class Recovery:
 
     def receive(self, sender: int, message: m.Message) -> None:
         life = self._life
-        if isinstance(message, e.Finished):
+        if isinstance(message, Ping):
+            send_timeless(life.network, sender, Pong())
+        elif isinstance(message, Pong):
+            self._pinged.discard(sender)
+        elif isinstance(message, e.Finished):
             self._finished.add(sender)
             self._finish()
         elif life.ending is not None:
@@ -225,16 +232,29 @@ class Recovery:
     async def _wait_for_reports(self, election: e.Election) -> None:
         life, ballot = self._life, election.ballot
         limit_s = life.launch.evict_after_s
-        with trio.move_on_after(limit_s if limit_s and election.reports else math.inf):
+        with life.network.lock:
+            # A candidate may rightly take long, over the disk or the others, but it must answer.
+            self._pinged = set(election.alive[:1]) - {election.me}
+            for candidate in self._pinged if limit_s else ():
+                send_timeless(life.network, candidate, Ping(limit_s or 0))
+        with trio.move_on_after(limit_s or math.inf):
             while self._election is election and election.ballot == ballot:
                 if election.is_complete or life.ending is not None:
                     break
                 await life.woken()
             return
         with life.network.lock:
-            if self._election is election and election.ballot == ballot:
-                for peer in set(election.alive) - election.reports.keys():
-                    self.note_loss(peer, f"it did not answer for {limit_s:g} s", exited=False)
+            if self._election is not election or election.ballot != ballot:
+                return
+            alive = set(election.alive)
+            silent = alive - election.reports.keys() if election.reports else alive & self._pinged
+            doomed = {peer for peer in silent if ask_to_kill(life, peer)}
+        with trio.move_on_after(KILLING_S):
+            while self._election is election and doomed - election.losses.keys():
+                await life.woken()
+        with life.network.lock:
+            for peer in silent - election.losses.keys() if self._election is election else ():
+                self.note_loss(peer, f"it did not answer for {limit_s:g} s", exited=False)
 
     async def _decide(self, election: e.Election) -> None:
         life = self._life

@@ -104,8 +104,17 @@ def test_a_launcher_whose_peers_all_crashed_does_not_speak_for_the_job():
     assert (launcher.verdict.conclude(), launcher.verdict.job_state) == (137, None)
 
 
-def test_a_founder_that_crashes_before_it_runs_cannot_be_recovered_from():
+@pytest.mark.parametrize(("returncode", "fails"), [(-signal.SIGKILL, False), (1, True)])
+def test_before_it_runs_a_founders_crash_is_survived_but_not_its_error(returncode, fails):
     launcher = recovering(0, 1)
     launcher.children[0].running = False
+    launcher.exits(0, returncode)
+    assert launcher.verdict.failed == fails
+
+
+def test_a_job_whose_founders_all_crash_before_they_run_has_not_finished():
+    launcher = recovering(0)
+    launcher.children[0].running = False
     launcher.exits(0, -signal.SIGKILL)
-    assert launcher.verdict.failed
+    assert (launcher.verdict.conclude(), launcher.verdict.job_state) == (137, None)
+    assert "none of this launcher's peers is left" in launcher.lines[-1]

@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
 
 from tests.support.jobs import wait_until
-from tests.support.programs import join, start_counter
+from tests.support.programs import COUNTER, join, start_counter
 from tests.support.sshd import free_port
 
 pytestmark = pytest.mark.slow
@@ -73,3 +74,36 @@ def test_ctrl_c_still_stops_the_job_but_only_where_it_began(jobs):
     first.press_ctrl_c()
     assert (first.wait(), stayer.wait()) == (130, 130), stayer
     assert "was interrupted" in stayer.stderr and listing(jobs)["state"] == "failed"
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["first", "other"])
+def test_a_founder_killed_before_it_calls_run_is_recovered_from(jobs, victim):
+    flags = "-n", 2, "--recover", "--tag-output"
+    launcher = jobs.start(*flags, jobs.program(COUNTER), env={"HOLD": "1"})
+    launcher.wait_for("holding", count=2)
+    os.kill(int(re.search(rf"\[{victim}\] holding (\d+)", launcher.stdout)[1]), signal.SIGKILL)
+    (jobs.folder / "stop").touch()
+    (jobs.folder / "release").touch()
+    assert launcher.wait() == 0 and "counts agree" in launcher.stdout, launcher
+    assert "recovered on 1 peer, from the beginning" in launcher.stderr
+
+
+def test_the_first_of_two_peers_can_be_evicted_though_it_would_win_a_tie(jobs):
+    launcher = start_counter(jobs, 2, "--recover", "--evict-after", 3)
+    os.kill(jobs.wait_for_members(2)[0]["pid"], signal.SIGSTOP)
+    launcher.wait_for("peer 0 .* was unresponsive for 3 s")
+    (jobs.folder / "stop").touch()
+    assert launcher.wait() == 0 and "counts agree" in launcher.stdout, launcher
+
+
+@pytest.mark.parametrize("launchers", [1, 2])
+def test_a_recovery_does_not_wait_for_ever_for_a_stopped_candidate(jobs, launchers):
+    flags = "--recover", "--evict-after", 4
+    first = start_counter(jobs, 4 if launchers == 1 else 1, *flags)
+    last = first if launchers == 1 else join(jobs, "-n", 3, *flags)
+    peers = jobs.wait_for_members(4)
+    os.kill(peers[0]["pid"], signal.SIGSTOP)
+    os.kill(peers[1]["pid"], signal.SIGKILL)
+    last.wait_for("recovered on 2 peers")
+    (jobs.folder / "stop").touch()
+    assert last.wait() == 0 and "counts agree" in last.stdout, last
