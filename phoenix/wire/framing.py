@@ -252,6 +252,11 @@ class Decoder:
             raise ProtocolError(f"a frame does not fit in memory: {error}") from None
         return []
 
+    def abandon(self) -> None:
+        """Let go of the buffers of frames that will never be whole."""
+        self._assemblies.clear()
+        self.owed = 0
+
     def _begin_chunk(self, chunk_type: int, length: int) -> None:
         if chunk_type <= BULK and 0 < length <= CHUNK_BYTES:
             self._lane, self.owed = chunk_type, length

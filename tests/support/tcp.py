@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from collections import deque
 from contextlib import asynccontextmanager
 
@@ -116,6 +117,14 @@ async def until(condition):
     with trio.fail_after(PATIENCE_S):
         while not condition():
             await trio.sleep(0.001)
+
+
+def block_until(condition):
+    """Only stand-ins move bytes meanwhile, so an end whose lock is held does nothing."""
+    deadline_s = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline_s, "it never happened"
+        time.sleep(0.001)
 
 
 def in_trio(test):

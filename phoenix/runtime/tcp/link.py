@@ -159,6 +159,7 @@ class Link:
         self.hang_up(in_order=in_order)
         self.is_over = self._mute = True
         self._outbox.clear()
+        self._decoder.abandon()
         self._linger.stop()
 
     def give_notice(self) -> None:
@@ -244,6 +245,8 @@ class Link:
         if self._watching == READABLE:
             self._write()
             self.give_notice()
+        else:
+            self._idle = False
 
     def _is_settled(self) -> bool:
         return self.ledger.acknowledged == self.ledger.sent and not self.is_brief

@@ -30,8 +30,7 @@ class QueuedParcel:
     def detach(self) -> None:
         if not self.written:
             self.chunks = deque(map(_owned, self.chunks))
-            self._outbox.batch = _owned(self._outbox.batch)
-            self._outbox.ledger.own()
+            self._outbox.own()
 
 
 def _owned(pieces: list[Piece]) -> list[Piece]:
@@ -107,6 +106,7 @@ class Outbox:
         self.lingering: list[QueuedParcel] = []
         self.is_worth_lingering: Callable[[int], bool] = lambda lent_bytes: False
         self._batch_bytes = 0
+        self._is_batch_owned = False
         self._finishing: list[QueuedParcel] = []  # written when the batch is
         self._lanes = [_LaneQueue(self, lane) for lane in (CONTROL, DATA, BULK)]
         self._turn: Lane = DATA
@@ -118,6 +118,7 @@ class Outbox:
         """Queue the rest of a chunk that stands alone. The outbox must be empty."""
         parcel = QueuedParcel(self)
         self.batch, self._batch_bytes, self._finishing = chunk, sum(map(len, chunk)), [parcel]
+        self._is_batch_owned = False
         self.ledger.lend(chunk, self._batch_bytes)
         self.advance(written_bytes)
         return parcel
@@ -125,7 +126,8 @@ class Outbox:
     def rewind(self, received_bytes: int) -> None:
         """Go on, on a new connection, from what the other end has."""
         self.ledger.acknowledge(received_bytes)
-        self.batch = self.ledger.unacknowledged()
+        self.give_back()  # or the batch would still read buffers that are about to be given back
+        self.batch, self._is_batch_owned = self.ledger.unacknowledged(), True
         self._batch_bytes = self.ledger.sent - received_bytes
         self.advance(0)
 
@@ -164,6 +166,12 @@ class Outbox:
             whole += 1
         self.batch[: whole + 1] = [memoryview(self.batch[whole])[count:]]
 
+    def own(self) -> None:
+        """Copy whatever the batch and the ledger have borrowed."""
+        if not self._is_batch_owned:
+            self.batch, self._is_batch_owned = _owned(self.batch), True
+        self.ledger.own()
+
     def give_back(self) -> None:
         self.ledger.own()
         self._finish(self.lingering)
@@ -182,6 +190,7 @@ class Outbox:
         length = sum(map(len, chunk))
         self.batch += chunk
         self._batch_bytes += length
+        self._is_batch_owned = False
         self.ledger.lend(chunk, length)
 
     def _finish(self, parcels: list[QueuedParcel]) -> None:

@@ -50,3 +50,21 @@ async def test_a_frame_sent_during_the_wait_ends_it(monkeypatch):
             await until(lambda: first.written and second.written)
         b.hear()
         assert b.hear() == ("frame", 0, note("next"))
+
+
+@in_trio
+async def test_a_buffer_is_copied_even_if_a_receipt_waits_to_be_written():
+    async with ends(2) as (a, b):
+        link_up(a, b)
+        link, lent = a.network._links[1], bytearray(b"x" * 50_000)
+        with a.network.lock, b.network.lock:
+            link._want_to_write()
+            link._on_given_back()  # a wait ends before the socket is next found writable
+            link._send_receipt()
+            if parcel := a.send(1, (USER, 0, 0, b"", [memoryview(lent)])):
+                parcel.detach()
+            lent[:] = bytes(len(lent))
+            a.send(1, note("next"))
+            b.call("reset", 0)
+        assert set(b.hear()[2][4][0]) == {ord("x")}
+        assert b.hear() == ("frame", 0, note("next"))

@@ -71,3 +71,37 @@ def test_streams_are_drawn_only_when_there_is_room():
     wire.write(10)
     assert drawn == [1]
     assert wire.drain() == [1, 2, 3]
+
+
+def test_a_buffer_that_lingers_through_a_reconnection_is_not_read_once_given_back():
+    outbox, lent = Outbox(), bytearray(b"x" * 600_000)
+    outbox.is_worth_lingering = lambda _: True
+    parcel = outbox.put(DATA, frame(1, lent))
+    outbox.refill()
+    outbox.advance(sum(map(len, outbox.batch)))
+    assert not parcel.written
+    outbox.rewind(0)
+    outbox.give_back()
+    assert parcel.written
+    lent[:] = bytes(len(lent))
+    ((*_, [arrived]),) = Decoder().feed(b"".join(outbox.batch))
+    assert set(arrived) == {ord("x")}
+
+
+def test_detaching_many_parcels_copies_the_batch_ahead_of_them_once(monkeypatch):
+    wire, copied, lent = Wire(), [], bytearray(b"x" * 600_000)
+    monkeypatch.setattr(
+        "phoenix.runtime.tcp.outbox.copy_of",
+        lambda piece: copied.append(len(piece)) or memoryview(bytes(piece)),
+    )
+    for _ in range(2):
+        first = wire.outbox.put(DATA, frame(0, lent))
+        wire.write(100)
+        for number in range(1, 20):
+            wire.outbox.put(DATA, frame(number)).detach()
+        first.detach()
+        lent[:] = bytes(len(lent))
+        assert wire.drain() == list(range(20))
+        assert set(wire.frames[0][4][0]) == {ord("x")}
+        lent[:], wire.frames = b"x" * len(lent), []
+    assert sum(copied) < 2 * len(lent)

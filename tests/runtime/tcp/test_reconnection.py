@@ -11,7 +11,7 @@ from phoenix.runtime.network import Dropped, Exited
 from phoenix.wire import landing
 from phoenix.wire.frame import BULK, CONTROL, DATA, USER
 from tests.support.proxy import Proxy
-from tests.support.tcp import ends, in_trio, note, pretend_hosts_differ, until
+from tests.support.tcp import block_until, ends, in_trio, note, pretend_hosts_differ, until
 
 NOISE = os.urandom(3 * limits.MIB)
 either_way = pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
@@ -186,3 +186,17 @@ async def test_a_proxy_that_is_gone_is_not_taken_for_an_exit():
             what, _, reason = end.hear()
             assert what == "lost" and not isinstance(reason, Exited)
             assert "could not be reached for 2 s" in reason
+
+
+@in_trio
+async def test_a_link_that_ends_lets_go_of_the_frame_that_was_arriving():
+    async with ends(2) as (a, b):
+        greet(a, b)
+        link, posted = b.network._links[0], bytearray(48 * limits.MIB)
+        frame = USER, 0, 0, b"", [memoryview(bytes(len(posted)))]
+        with a.network.lock:
+            a.send(1, landing.aimed(frame, landing.post(memoryview(posted))))
+            a.network.poll(False)
+            block_until(lambda: link.received > 1000)
+            b.call("drop", 0)
+        posted.clear()  # refused while anything views it
