@@ -1,7 +1,6 @@
 """A connection whose handshake is over, and the terms on which connections are made."""
 
 import socket
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -43,6 +42,10 @@ class Opened:
         self.far_end = sockets.far_end(raw)
 
 
-def welcome(raw: socket.socket, message: bytes) -> None:
-    with suppress(OSError):  # reading will tell
+def welcome(raw: socket.socket, message: bytes) -> bool:
+    """False if the connection is broken. Reading will then show an orderly close, never a reset."""
+    try:
         raw.send(message, sockets.SEND_FLAGS)
+    except OSError:
+        return False
+    return True

@@ -117,11 +117,12 @@ class Keeper:
             self.welcome(raw, handshake)
 
     def reset(self, cause: str, silent_s: float = 0.0) -> None:
-        """Give up the connection, on which the peer was last heard `silent_s` ago, for another."""
+        """Give up any connection for another. The peer was last heard `silent_s` ago, or more."""
         if self.link.is_open and not self.link.is_brief:
             self.link.hang_up()
             self._on_broken(cause, False)
-            self._heard_at_s -= min(silent_s, self._dead_after_s * 3 / 4)
+        heard_at_s = monotonic() - min(silent_s, self._dead_after_s * 3 / 4)
+        self._heard_at_s = min(self._heard_at_s, heard_at_s)
 
     def cancel(self, *, in_order: bool = False) -> None:
         self._stop_dialling()
@@ -171,9 +172,10 @@ class Keeper:
             if greeting.answer == GIVEN_UP:
                 return self.link.end(Dropped("it has given this peer up for lost"))
             outcome = Failure("another process listens at its address", final=True)
-        if self.spare is not None:
+        if self.spare is not None and not sockets.is_readable(self.spare[0]):
             spare, self.spare = self.spare, None
             return self.welcome(*spare)
+        self._drop_spare()
         self._failure = outcome
         if reason := self._verdict(outcome):
             return self.link.end(reason)
@@ -207,8 +209,9 @@ class Keeper:
     def welcome(self, raw: socket.socket, handshake: Acceptor) -> None:
         self._stop_dialling()
         self.link.hang_up()
+        opened = Opened(raw, handshake)  # first: a reset in answer would hide where it is from
         welcome(raw, handshake.welcome(self._greeting()))
-        self._open(Opened(raw, handshake))
+        self._open(opened)
 
     def _open(self, opened: Opened) -> None:
         self.cancel()

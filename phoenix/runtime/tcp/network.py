@@ -287,8 +287,10 @@ class TcpNetwork:
             welcome(raw, handshake.welcome())
             self._relays.mesh.add(Opened(raw, handshake))
         elif handshake.purpose == SENTINEL and keeper is not None:
-            welcome(raw, handshake.welcome())
-            keeper.sentinel.adopt(Opened(raw, handshake))
+            if welcome(raw, handshake.welcome()):
+                keeper.sentinel.adopt(Opened(raw, handshake))
+            else:
+                sockets.abort(raw)
         elif keeper is not None:
             keeper.take_call(raw, handshake)
         elif greeting.partner != NAMELESS or source in self._dropped:

@@ -62,6 +62,8 @@ class Relays:
         self.expected: dict[Address, int] = {}
         self._host, self._admit, self._on_stranded = host, admit, on_stranded
         self._ways: dict[int, _Way] = {}
+        # A relay hangs up on a silent host's links before the news of why has spread.
+        self._broken: dict[int, Route] = {}
         self._alarm: Alarm | None = None
         self._is_closed = False
 
@@ -117,7 +119,8 @@ class Relays:
                 self.mesh.anchor(address)
             on_done(outcome)
 
-        self._ways.pop(peer, None)
+        if (way := self._ways.pop(peer, None)) and way.was_intact:
+            self._broken[peer] = way.route
         target = self.expected.get(address, GUEST) if peer < 0 and address else peer
         if target < 0:
             return make(GUEST, None, anchor)
@@ -128,6 +131,7 @@ class Relays:
 
     def opened(self, peer: int, opened: Opened) -> None:
         self._ways.pop(peer, None)
+        self._broken.pop(peer, None)
         _, port = self.mesh.addresses.get(peer, ("", None))
         if route := self.legs.pop(opened.raw, None):
             self._ways[peer] = _Way(route)
@@ -138,6 +142,7 @@ class Relays:
 
     def ended(self, peer: int) -> None:
         self._ways.pop(peer, None)
+        self._broken.pop(peer, None)
         self.diallable.discard(peer)
         self.undiallable.discard(peer)
         self.forget(peer)
@@ -178,6 +183,10 @@ class Relays:
         if self._is_closed:
             return
         mesh = self.mesh
+        for peer, route in list(self._broken.items()):
+            if mesh.chart.has_fallen_silent(route):
+                del self._broken[peer]
+                self._reset(peer, "its relayed connection was lost", mesh.silent_s)
         for approach in list(self.approaches):
             if approach in self.approaches:
                 approach.advance()

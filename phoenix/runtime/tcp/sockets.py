@@ -111,8 +111,8 @@ def is_local(connection: socket.socket) -> bool:
     try:
         host = connection.getpeername()[0]
         return is_loopback(host) or host == connection.getsockname()[0]
-    except OSError:
-        return False
+    except OSError:  # after a reset, only this end's address is left
+        return connection.fileno() >= 0 and is_loopback(connection.getsockname()[0])
 
 
 def is_loopback(host: str) -> bool:

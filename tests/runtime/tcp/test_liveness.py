@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import select
 import signal
 import socket
 import struct
@@ -17,7 +18,7 @@ from phoenix.runtime.network import Exited
 from phoenix.runtime.tcp import sockets
 from phoenix.wire.frame import USER
 from tests.support.proxy import Proxy
-from tests.support.tcp import End, ends, in_trio, note, pretend_hosts_differ, until
+from tests.support.tcp import PATIENCE_S, End, ends, in_trio, note, pretend_hosts_differ, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads and filters Linux's sockets")
 
@@ -37,9 +38,12 @@ if sys.argv[1] == "True":
 end = End(1, dead_after_s=float(sys.argv[2]))
 print(end.address[1], flush=True)
 end.hear()
+started, start = os.pipe()
 if not os.fork():
+    os.write(start, b"!")
     os.read(0, 1)
     os._exit(0)
+os.read(started, 1)
 end.send(0, note("forked"))
 while True:
     end.send(0, note("got", end.hear()[2][2]))
@@ -192,3 +196,52 @@ async def test_a_partition_that_heals_in_time_loses_nothing(monkeypatch):
             await until(lambda: not a.network._links[1].is_open)
         assert b.hear() == ("frame", 0, note("during"))
         assert not a.events
+
+
+@in_trio
+async def test_a_sentinel_that_is_reset_before_its_welcome_is_no_sign_of_an_exit(monkeypatch):
+    pretend_hosts_differ(monkeypatch)
+    async with ends(2, dead_after_s=NEVER_S) as (a, b):
+        await link_up(a, b)
+        signs, proved, door = [], [], b.network._door
+        b.network._keepers[0].sentinel._on_exit = lambda: signs.append("exit")
+        on_proved, door._on_proved = door._on_proved, lambda *call: proved.append(call)
+        with a.network.lock:
+            a.network._keepers[1].sentinel.close()
+        await until(lambda: proved)
+        with a.network.lock, b.network.lock:
+            a.network._keepers[1].sentinel.close()
+            assert select.select([proved[0][0]], [], [], PATIENCE_S)[0]
+            on_proved(*proved[0])
+            b.network.poll(False)
+        assert not signs
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "not loopback"])
+@in_trio
+async def test_a_peer_that_exits_while_its_call_waits_is_known_to_have_exited(host, monkeypatch):
+    if host == "not loopback":
+        monkeypatch.setattr(sockets, "is_loopback", lambda _: False)
+    async with ends(2, dead_after_s=NEVER_S) as (low, high):
+        low.network._relays.diallable.add(1)
+        with socket.create_server(("127.0.0.1", 0)) as busy:
+            low.call("introduce", 1, busy.getsockname())
+            low.send(1, note("from low"))
+            with busy.accept()[0] as call:
+                call.recv(1)
+                high.send(0, note("from high"))
+                await until(lambda: low.network._keepers[1].spare)
+                await high.network.close(0)
+                busy.close()
+        what, who, reason = low.hear()
+        assert (what, who, type(reason)) == ("lost", 1, Exited)
+
+
+def test_a_connection_on_loopback_is_still_local_after_a_reset():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as near,
+    ):
+        sockets.abort(listener.accept()[0])
+        assert select.select([near], [], [], PATIENCE_S)[0]
+        assert sockets.is_local(near)

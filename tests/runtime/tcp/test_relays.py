@@ -13,7 +13,7 @@ from phoenix.runtime.tcp.poller import Poller
 from phoenix.runtime.tcp.splice import Splice
 from phoenix.wire.frame import USER
 from phoenix.wire.handshake import LEG, LEG_BYTES
-from tests.support.tcp import PATIENCE_S, ends, hung_up, in_trio, note, until
+from tests.support.tcp import PATIENCE_S, block_until, ends, hung_up, in_trio, note, until
 
 
 @asynccontextmanager
@@ -204,3 +204,19 @@ def test_a_splice_stops_reading_for_a_slow_receiver_and_passes_on_the_last_words
     pump()
     assert len(ended) == 1
     poller.close()
+
+
+@in_trio
+async def test_silence_that_a_relay_saw_counts_even_if_its_hang_up_comes_first():
+    async with web(3, [(1, 0), (2, 0)]) as (relay, left, right):
+        exchange(left, right)
+        mesh, keeper = relay.network._relays.mesh, left.network._keepers[2]
+        await until(lambda: left.network._relays._ways[2].was_intact)
+        with right.network.lock:
+            with relay.network.lock:
+                while line := mesh._line_to(right.network._relays.mesh.chart.node):
+                    mesh.chart.declare(silent=[line.node])
+                    line.abort()
+                block_until(lambda: keeper._attempt)
+                broken_at_s = time.monotonic()
+            block_until(lambda: keeper._heard_at_s < broken_at_s - mesh.silent_s / 2)
