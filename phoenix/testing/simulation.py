@@ -126,7 +126,7 @@ class Simulation:
         self._flops_per_s, self._limit_s = flops_per_s, limit_s
         self._violation: Violation | None = None
         self._dead_after_s = dead_after_s
-        self._first_generations: dict[tuple[int, int], int] = {}  # by process and id
+        self._first_generations: dict[Network, int] = {}
         self._settings: dict[str, Any] = {
             "recover": recover or crashes,
             "checkpoint_every_s": checkpoint_every_s or 100 * latency_s,
@@ -220,7 +220,8 @@ class Simulation:
     def note_start(self, peer: SimulatedPeer) -> None:
         """Each generation must descend from the one before: the job never goes on in two."""
         generation = peer.generation
-        first = self._first_generations.setdefault((peer.number, peer.me), generation)
+        # A joiner that starts over does so on a fresh network, but may be given the same id.
+        first = self._first_generations.setdefault(peer.life.network, generation)
         roster = self.rosters.setdefault(generation, set(peer.roster.members))
         if first < generation and peer.me not in roster:
             self.violate(f"majority: peer {peer.me} goes on apart from {sorted(roster)}")
