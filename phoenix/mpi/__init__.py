@@ -1,9 +1,12 @@
 """mpi4py's interface over Phoenix: `from phoenix.mpi import MPI`. See docs/mpi.md."""
 
 from phoenix.mpi.alias import refuser as _refuser
-from phoenix.mpi.settings import get_config, get_include, profile, rc
+from phoenix.mpi.settings import get_config as get_config
+from phoenix.mpi.settings import get_include as get_include
+from phoenix.mpi.settings import profile as profile
+from phoenix.mpi.settings import rc as rc
 
-__all__ = ["get_config", "get_include", "profile", "rc"]
+__all__ = ["MPI"]
 
 # The release of mpi4py whose names this package has. Programs compare it.
 __version__ = "4.1.0"

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _PRESENT = {
     "mpi4py": "phoenix.mpi",
     "mpi4py.MPI": "phoenix.mpi.MPI",
+    "mpi4py.typing": "phoenix.mpi.typing",
     "mpi4py.util": "phoenix.mpi.util",
     "mpi4py.util.dtlib": "phoenix.mpi.util.dtlib",
     "mpi4py.util.pkl5": "phoenix.mpi.util.pkl5",
@@ -23,6 +25,22 @@ class _Finder:
         if name.partition(".")[0] != "mpi4py":
             return None
         return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def find_distributions(self, context: Any) -> list[Any]:
+        """For `importlib.metadata.version("mpi4py")`. Listings show only what is installed."""
+        if (context.name or "").lower() != "mpi4py":
+            return []
+        from importlib.metadata import Distribution
+
+        class Face(Distribution):
+            def read_text(self, filename: str) -> str | None:
+                version = import_module("phoenix.mpi").__version__
+                return f"Name: mpi4py\nVersion: {version}\n" if filename == "METADATA" else None
+
+            def locate_file(self, path: Any) -> Any:
+                return Path(__file__).parent / path
+
+        return [Face()]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

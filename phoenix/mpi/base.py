@@ -36,6 +36,7 @@ class CommBase(Attributes):
     # Of every new communicator, as `rc.errors` says. None: its parent's.
     _first_errhandler: ClassVar[Errhandler | None] = ERRORS_RETURN
     _errhandler: Errhandler = ERRORS_RETURN
+    _folds_from_left: ClassVar[bool] = False  # `rc.fast_reduce` is off
 
     def __new__(cls, comm: Any = None, *_: Any, **__: Any) -> Self:
         self = super().__new__(cls, comm)

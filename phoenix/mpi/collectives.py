@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -96,6 +97,12 @@ def _on_objects(op: Any) -> tuple[Operation, str]:
     return Operation(lambda left, right: _bare(op(_clothed(left), _clothed(right)))), name
 
 
+def _fold(comm: CommBase, signature: str, sendobj: Any, op: Any, count: int) -> Any:
+    """((0 1) 2) 3, over the first `count` ranks."""
+    terms = _unpacked(agree(comm, signature, pack(sendobj))[:count], comm._link.rank)
+    return functools.reduce(op, terms) if terms else None
+
+
 class Collectives(CommBase):
     Barrier, Ibarrier, Barrier_init = forms("Barrier", movement.barrier)
     Bcast, Ibcast, Bcast_init = forms("Bcast", movement.bcast)
@@ -148,11 +155,16 @@ class Collectives(CommBase):
         root = self._rank(root, ERR_ROOT)
         operation, name = _on_objects(op)
         signature = f"reduce(op={name}, root={root})"
+        if self._folds_from_left:
+            items = signed(self, signature, collect, pack(sendobj), root)
+            return functools.reduce(op, _unpacked(items, root)) if root == self._link.rank else None
         total = signed(self, signature, reductions.lowest_first, [_bare(sendobj)], operation, root)
         return _clothed(total[0]) if root == self._link.rank else None
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
         operation, name = _on_objects(op)
+        if self._folds_from_left:
+            return _fold(self, f"allreduce(op={name})", sendobj, op, self._link.size)
         value = _bare(sendobj)
         # A program's function runs once for all ranks, as in mpi4py, in case it is not pure.
         is_even = self._link.size.bit_count() == 1 and name != "a function"
@@ -175,5 +187,8 @@ class Scans(CommBase):
 
 def _prefix(comm: CommBase, run: Method, called: str, sendobj: Any, op: Any) -> Any:
     operation, name = _on_objects(op)
+    if comm._folds_from_left:
+        count = comm._link.rank + (called == "scan")
+        return _fold(comm, f"{called}(op={name})", sendobj, op, count)
     total = signed(comm, f"{called}(op={name})", run, [_bare(sendobj)], operation)
     return None if total is None else _clothed(total[0])

@@ -28,7 +28,7 @@ from phoenix.mpi.constants import (
 )
 from phoenix.mpi.errors import ERR_ARG, ERR_GROUP, ERR_TAG, MPIError, last_used_code, unsupported
 from phoenix.mpi.groups import Group
-from phoenix.mpi.handles import Errhandler, predefine
+from phoenix.mpi.handles import Errhandler, predefine, through
 from phoenix.mpi.info import INFO_NULL, Info
 from phoenix.mpi.matching import LARGEST_TAG
 from phoenix.mpi.point import PointToPoint
@@ -64,9 +64,9 @@ class Comm(PointToPoint, Collectives):
     def Set_info(self, info: Info) -> None:
         self._live().hints.update(infos.checked(info))
 
-    size, rank, group = property(Get_size), property(Get_rank), property(Get_group)
-    is_inter, is_intra = property(Is_inter), property(Is_intra)
-    topology, info = property(Get_topology), property(Get_info, Set_info)
+    size, rank, group = through("Get_size"), through("Get_rank"), through("Get_group")
+    is_inter, is_intra = through("Is_inter"), through("Is_intra")
+    topology, info = through("Get_topology"), through("Get_info", "Set_info")
 
     @property
     def is_topo(self) -> bool:
@@ -127,6 +127,16 @@ class Comm(PointToPoint, Collectives):
         del self._link
         link.free()
 
+    @classmethod
+    def fromint(cls, arg: int, /) -> Any:
+        """Of the class that has all of its methods, whichever class is asked."""
+        from phoenix.mpi.topology import Cartcomm
+
+        comm = super().fromint(arg)
+        if not comm:
+            return Comm()
+        return Intracomm(comm) if comm._state.topology is None else Cartcomm(comm)
+
     def Disconnect(self) -> None:
         self.Barrier()
         self.Free()
@@ -134,7 +144,9 @@ class Comm(PointToPoint, Collectives):
     @classmethod
     def Get_parent(cls) -> Comm:
         """No process here was spawned."""
-        return Comm()
+        from phoenix.mpi.absent import Intercomm
+
+        return Intercomm()
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         life.abort(integer(errorcode), f"called Abort with code {errorcode}")

@@ -12,7 +12,7 @@ import numpy as np
 from phoenix.mpi import constants, layout
 from phoenix.mpi.constants import DISTRIBUTE_BLOCK, DISTRIBUTE_NONE, ORDER_C, ORDER_F, UNDEFINED
 from phoenix.mpi.errors import ERR_ARG, ERR_COUNT, ERR_TRUNCATE, ERR_TYPE, MPIError
-from phoenix.mpi.handles import Attributes, State, checked
+from phoenix.mpi.handles import Attributes, State, checked, through
 from phoenix.mpi.layout import Layout
 from phoenix.mpi.memory import bytes_of
 
@@ -71,7 +71,7 @@ class Datatype(Attributes):
         low, high = self._live().layout.runs.bounds
         return low, high - low
 
-    size = property(Get_size)
+    size = through("Get_size")
     lb = property(lambda self: self.Get_extent()[0])
     extent = property(lambda self: self.Get_extent()[1])
     ub = property(lambda self: sum(self.Get_extent()))
@@ -250,8 +250,8 @@ class Datatype(Attributes):
         contents = [(), (), (), ()] if self.is_named else self.Get_contents()
         return (*map(len, contents), self.combiner)
 
-    contents = property(Get_contents)
-    envelope = property(Get_envelope)
+    contents = through("Get_contents")
+    envelope = through("Get_envelope")
     combiner = property(lambda self: getattr(constants, f"COMBINER_{self._live().combiner}"))
     is_named = property(lambda self: self._live().combiner == "NAMED")
     is_predefined = property(lambda self: bool(self._constant()))

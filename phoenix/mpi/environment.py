@@ -13,6 +13,7 @@ from phoenix.mpi.constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VE
 from phoenix.mpi.context import WORLD, open_context
 from phoenix.mpi.errors import ERR_ARG, MPIError
 from phoenix.mpi.handles import ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN
+from phoenix.mpi.info import INFO_ENV
 from phoenix.mpi.settings import option
 
 __all__ = [
@@ -58,6 +59,9 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
     _Threads.level, _Threads.main = level, threading.current_thread()
     COMM_WORLD._state.link = open_context(engine, WORLD, range(engine.size))
     COMM_SELF._state.link = open_context(engine, "self", [engine.rank])
+    INFO_ENV["maxprocs"] = INFO_ENV["soft"] = str(engine.size)
+    INFO_ENV["thread_level"] = f"MPI_THREAD_{list(_LEVELS)[level].upper()}"
+    CommBase._folds_from_left = option("fast_reduce") in (False, "no")
     errhandler = _HANDLERS[_choice("errors", list(_HANDLERS), "exception")]
     CommBase._first_errhandler = errhandler
     for comm in (COMM_WORLD, COMM_SELF):

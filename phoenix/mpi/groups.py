@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from phoenix.mpi.constants import IDENT, PROC_NULL, SIMILAR, UNDEFINED, UNEQUAL
 from phoenix.mpi.datatypes import integers
 from phoenix.mpi.errors import ERR_GROUP, ERR_RANK, MPIError
-from phoenix.mpi.handles import Handle, State, checked, predefine
+from phoenix.mpi.handles import Handle, State, checked, predefine, through
 
 # Replaced by the module that knows the world.
 world_rank: Callable[[], int] = lambda: 0  # noqa: E731
@@ -45,8 +45,8 @@ class Group(Handle):
     def Get_rank(self) -> int:
         return int(self._live().ranks.get(world_rank(), UNDEFINED))
 
-    size = property(Get_size)
-    rank = property(Get_rank)
+    size = through("Get_size")
+    rank = through("Get_rank")
 
     def Translate_ranks(
         self, ranks: Sequence[int] | None = None, group: Group | None = None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import WeakValueDictionary
 
@@ -113,6 +114,15 @@ class Handle:
     handle = property(toint)
 
 
+def through(getter: str, setter: str = "") -> Any:
+    """A property that calls its methods by name, so that it follows a subclass's overrides."""
+
+    def assign(self: Any, value: Any) -> None:
+        getattr(self, setter)(value)
+
+    return property(methodcaller(getter), assign if setter else None)
+
+
 def predefine(handle: H, constant: str) -> H:
     """Make `handle` the module's `constant`, which is pickled by name."""
     if handle._state is not None:
@@ -146,7 +156,7 @@ class Attributes(Handle):
     def Set_name(self, name: str) -> None:
         self._live().name = as_text(name)[: MAX_OBJECT_NAME - 1]
 
-    name = property(Get_name, Set_name)
+    name = through("Get_name", "Set_name")
 
     @classmethod
     def Create_keyval(

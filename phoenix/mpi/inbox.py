@@ -72,7 +72,7 @@ class Inbox(Mailbox):
 def size_of(value: Any) -> int:
     if type(value) is not tuple:
         return len(value)
-    return value[1] if type(value[0]) is int else sum(map(len, value))
+    return value[1] if type(value[0]) is int else pickling.size_in_one_piece(value)
 
 
 def awaited(context: Context, source: Pattern, tag: Pattern) -> str:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from phoenix.mpi import buffers
 from phoenix.mpi.datatypes import Datatype, Type
 from phoenix.mpi.errors import ERR_OP, MPIError
-from phoenix.mpi.handles import Handle, State, predefine
+from phoenix.mpi.handles import Handle, State, predefine, through
 from phoenix.mpi.memory import buffer
 
 Array: TypeAlias = NDArray[Any]
@@ -94,7 +94,7 @@ class Op(Handle):
     def Is_commutative(self) -> bool:
         return bool(self._live().commutes)
 
-    is_commutative = property(Is_commutative)
+    is_commutative = through("Is_commutative")
     is_predefined = property(lambda self: bool(self._constant()))
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:

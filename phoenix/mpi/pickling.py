@@ -3,6 +3,8 @@
 import pickle as standard
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
+from struct import Struct
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +19,20 @@ Packed: TypeAlias = bytes | tuple[Any, ...]
 
 _OUT_OF_BAND_PROTOCOL = 5
 _WITHOUT_BUFFERS = frozenset({type(None), bool, int, float, str, bytes})
+
+# The pickle of `partial(pickle.loads, buffers=[...])(data)`, less the buffers and the data.
+# Its size is known without unpickling, which would run the program's code under the lock.
+_OPENING = b"".join(
+    [
+        standard.PROTO + bytes([_OUT_OF_BAND_PROTOCOL]),
+        standard.GLOBAL + b"functools\npartial\n",
+        standard.GLOBAL + b"pickle\nloads\n" + standard.TUPLE1,
+        standard.EMPTY_DICT + standard.UNICODE + b"buffers\n" + standard.MARK,
+    ]
+)
+_MIDDLE = standard.LIST + standard.SETITEM + standard.NEWOBJ_EX
+_CLOSING = standard.TUPLE1 + standard.REDUCE + standard.STOP
+_LENGTH = Struct("<Q")
 
 
 class Pickle:
@@ -95,6 +111,12 @@ def unpack(packed: Any) -> Any:
     return pickle.loads(packed)
 
 
-def in_one_piece(packed: Packed) -> bytes:
+def in_one_piece(packed: tuple[Any, ...]) -> bytes:
     """For a receiver that takes an object as a buffer, to unpickle it itself."""
-    return pickle.dumps(unpack(packed))
+    data, *arrays = ([standard.BYTEARRAY8, _LENGTH.pack(len(part)), part] for part in packed)
+    return b"".join([_OPENING, *chain(*arrays), _MIDDLE, *data, _CLOSING])
+
+
+def size_in_one_piece(packed: tuple[Any, ...]) -> int:
+    """What a probe says, so that a buffer of that size can receive it."""
+    return len(_OPENING + _MIDDLE + _CLOSING) + sum(1 + _LENGTH.size + len(p) for p in packed)

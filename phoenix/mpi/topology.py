@@ -14,6 +14,7 @@ from phoenix.mpi.comm import Intracomm
 from phoenix.mpi.constants import PROC_NULL, UNDEFINED
 from phoenix.mpi.datatypes import integers
 from phoenix.mpi.errors import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY, MPIError
+from phoenix.mpi.handles import through
 from phoenix.mpi.movement import Parse, Plan, agree, fill, item_of, signed
 from phoenix.mpi.pickling import pack, unpack
 
@@ -140,8 +141,8 @@ class Cartcomm(Topocomm):
         grid = self._grid
         return list(grid.dims), list(grid.periods), grid.coords(self._link.rank)
 
-    dim = ndim = property(Get_dim)
-    topo = property(Get_topo)
+    dim = ndim = through("Get_dim")
+    topo = through("Get_topo")
     dims = property(lambda self: self.Get_topo()[0])
     periods = property(lambda self: self.Get_topo()[1])
     coords = property(lambda self: self.Get_topo()[2])

@@ -32,7 +32,14 @@ from phoenix.mpi.errors import MPIError
 from phoenix.mpi.exporter import Exporter
 from phoenix.mpi.exposure import Exposure, share
 from phoenix.mpi.groups import Group
-from phoenix.mpi.handles import ERRORS_ARE_FATAL, ERRORS_RETURN, Errhandler, checked, predefine
+from phoenix.mpi.handles import (
+    ERRORS_ARE_FATAL,
+    ERRORS_RETURN,
+    Errhandler,
+    checked,
+    predefine,
+    through,
+)
 from phoenix.mpi.info import INFO_NULL, Info
 from phoenix.mpi.memory import NO_BYTES, address_of, buffer, bytes_of
 from phoenix.mpi.movement import agree, signed
@@ -154,8 +161,8 @@ class Win(Access, Exporter):
             constants.WIN_MODEL: constants.WIN_UNIFIED,
         }
 
-    info = property(Get_info, Set_info)
-    group = property(Get_group)
+    info = through("Get_info", "Set_info")
+    group = through("Get_group")
     group_size = property(lambda self: self._live().link.size)
     group_rank = property(lambda self: self._live().link.rank)
     attrs = property(lambda self: tuple(self._predefined_attributes().values())[:3])

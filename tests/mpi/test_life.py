@@ -215,3 +215,18 @@ def test_checkpoints_are_refused(jobs):
 def test_the_example_agrees_at_every_size(jobs):
     outputs = {jobs.run("--mpi4py", "-n", n, EXAMPLES / "mpi_heat.py").stdout for n in (1, 3)}
     assert len(outputs) == 1 and "steps" in outputs.pop()
+
+
+def test_without_fast_reduce_objects_are_folded_from_the_left(jobs):
+    source = """
+        import importlib.metadata, mpi4py.typing
+        mpi4py.rc.fast_reduce = False
+        from mpi4py.MPI import COMM_WORLD as comm
+        assert importlib.metadata.version("mpi4py") == mpi4py.__version__
+        pair, prefixes = lambda *both: both, [0, (0, 1), ((0, 1), 2), (((0, 1), 2), 3)]
+        assert comm.allreduce(comm.rank, pair) == prefixes[3]
+        assert comm.reduce(comm.rank, pair, 2) == (prefixes[3] if comm.rank == 2 else None)
+        assert comm.scan(comm.rank, pair) == prefixes[comm.rank]
+        print(comm.exscan(comm.rank, pair) == [None, *prefixes][comm.rank])
+    """
+    assert run(jobs, source, size=4, prelude="").stdout.split() == ["True"] * 4

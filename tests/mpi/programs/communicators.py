@@ -1,6 +1,7 @@
 """Making communicators, their attributes and handlers, and threads."""
 
 import copy
+import importlib
 import pickle
 import threading
 
@@ -123,6 +124,33 @@ def case_subclasses():
 
     twin = Ring(world, 2).Dup()
     return Ring(world, 2).shift(rank), type(twin).__name__, twin.shift(rank), Plain(world).size
+
+
+def case_properties_follow_a_subclass():
+    class FromOne(MPI.Intracomm):
+        def Get_rank(self):
+            return super().Get_rank() + 1
+
+        def Set_name(self, name):
+            super().Set_name(name.upper())
+
+    comm = FromOne(world.Dup())
+    comm.name = "mine"
+    return comm.rank, comm.name, comm.allgather(rank)
+
+
+def case_a_number_gives_back_the_right_class():
+    comms = world, world.Create_cart([size]), MPI.COMM_NULL
+    found = [MPI.Comm.f2py(each.py2f()) for each in comms] + [MPI.Comm.Get_parent()]
+    return [type(each).__name__ for each in found], found[0].scan(1), found[1].coords
+
+
+def case_the_package():
+    names = {}
+    exec("from mpi4py import *", names)
+    typing = importlib.import_module("mpi4py.typing")
+    hints = MPI.INFO_ENV["maxprocs"], MPI.INFO_ENV["soft"]
+    return sorted(names), sorted(typing.__all__), hints
 
 
 def case_names_and_attributes():

@@ -117,6 +117,17 @@ def case_objects_and_buffers_meet():
     return sizes
 
 
+def case_a_probe_gives_the_room_for_an_object_with_large_arrays():
+    status, frozen = MPI.Status(), numbers(50_000)
+    frozen.flags.writeable = False
+    request = comm.isend([numbers(40_000), frozen, "tail"], after)
+    message = comm.Mprobe(before, status=status)
+    message.Recv(room := bytearray(status.count), status)
+    request.wait()
+    arrived = pickle.loads(room)
+    return arrived, [each.flags.writeable for each in arrived[:2]], status.count == len(room)
+
+
 def case_a_synchronous_send_waits_for_its_receive():
     requests = [comm.Issend(b"", after), comm.issend(1, after)]
     comm.Barrier()

@@ -1,0 +1,43 @@
+"""`mpi4py.typing`: names for annotations. Importing it does not initialize MPI."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, SupportsIndex, TypeAlias
+
+from phoenix.mpi.datatypes import Datatype
+from phoenix.mpi.memory import BottomType, InPlaceType
+
+
+class SupportsBuffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+class SupportsDLPack(Protocol):
+    def __dlpack__(self, *, stream: Any = None) -> object: ...
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class SupportsCAI(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
+Aint: TypeAlias = SupportsIndex
+Count: TypeAlias = SupportsIndex
+Displ: TypeAlias = SupportsIndex
+Offset: TypeAlias = SupportsIndex
+Buffer: TypeAlias = SupportsBuffer | SupportsDLPack | SupportsCAI
+Bottom: TypeAlias = BottomType | None
+InPlace: TypeAlias = InPlaceType | None
+TypeSpec: TypeAlias = Datatype | str
+BufSpec: TypeAlias = Buffer | Sequence[Any]
+BufSpecB: TypeAlias = BufSpec
+BufSpecV: TypeAlias = BufSpec
+BufSpecW: TypeAlias = Sequence[Any]
+TargetSpec: TypeAlias = Displ | Sequence[Any]
+
+__all__ = [
+    "Aint", "Bottom", "BufSpec", "BufSpecB", "BufSpecV", "BufSpecW", "Buffer", "Count", "Displ",
+    "InPlace", "Offset", "SupportsBuffer", "SupportsCAI", "SupportsDLPack", "TargetSpec",
+    "TypeSpec",
+]  # fmt: skip
