@@ -101,3 +101,16 @@ TRACE_FILE_BYTES = 1 * GIB
 PROFILE_ROWS = 10_000
 # A peer that has not answered `phoenix status` by then is shown as unresponsive.
 STATUS_SECONDS = 1.0
+
+# A larger MPI message waits for its receive, and a larger Bsend needs an attached buffer.
+EAGER_BYTES = 128 * KIB
+# Past this much one-sided traffic that its target has not answered, an origin waits.
+UNANSWERED_BYTES = 32 * MIB
+# A peer refuses to relay more connections.
+RELAYED_CONNECTIONS = 4096
+# A longer message about routes closes its connection.
+RELAY_NOTICE_BYTES = 4 * MIB
+# Tasks of one srun, or launchers that discover each other, give up if some have not come by then.
+GATHERING_SECONDS = 600
+# A host list of more peers is refused.
+LISTED_PEERS = 1 << 16

@@ -23,7 +23,6 @@ from phoenix.cli import addresses as net
 from phoenix.cli.child import SIGNALS
 from phoenix.cli.election import RUNNING, WAITING, Answer, Election
 from phoenix.cli.jobfile import JobOver
-from phoenix.cli.muster import GATHERING_SECONDS
 from phoenix.errors import JoinError
 from phoenix.wire.frame import Address
 
@@ -67,7 +66,7 @@ class Beacon:
                     own = min(host for host in listed if answers[host].name == election.name)
                     election.addresses, election.state = found(own), RUNNING
                     return election.addresses, True
-            if time.monotonic() - began > GATHERING_SECONDS:
+            if time.monotonic() - began > limits.GATHERING_SECONDS:
                 raise JoinError(f"gave up waiting for a job at {self._name[0]}: {obstacle}")
             if time.monotonic() - began > _QUIET_SECONDS:
                 say(f"waiting for a job at {self._name[0]}: {obstacle}")

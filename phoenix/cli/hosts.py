@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-MOST_PEERS = 1 << 16
+from phoenix import limits
 
 # Nothing that ssh could take for an option, or a ProxyCommand's shell for syntax.
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.+-]*"
@@ -19,7 +19,7 @@ _USER = ("user", "username", "user_name")
 class Entry:
     host: str  # as ssh takes it, perhaps with a user
     slots: int = 1
-    most: int = MOST_PEERS
+    most: int = limits.LISTED_PEERS
 
 
 def parse_hosts(text: str) -> list[Entry]:
@@ -51,7 +51,7 @@ def place(entries: list[Entry], peers: int | None, cyclic: bool) -> list[str]:
     """The host of each peer, in order. Peers beyond the slots are dealt out to all the hosts."""
     slots = [entry.slots for entry in entries]
     peers = peers or sum(slots)
-    if peers > (most := min(MOST_PEERS, sum(entry.most for entry in entries))):
+    if peers > (most := min(limits.LISTED_PEERS, sum(entry.most for entry in entries))):
         raise ValueError(f"{peers} peers are more than the {most} that these hosts may take")
     extra = peers - sum(slots)
     while extra > 0:
@@ -87,7 +87,7 @@ def _line(first: str, *settings: str) -> Entry:
                 "put its port or address in ssh's configuration"
             )
     if slots is None:
-        slots = 1 if most == MOST_PEERS else most
+        slots = 1 if most == limits.LISTED_PEERS else most
     if slots > most:
         raise ValueError(f"{host} has more slots than its max_slots")
     return Entry(host, slots, most)
@@ -114,6 +114,6 @@ def _is_ipv6(host: str) -> bool:
 
 
 def _count(text: str, where: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= MOST_PEERS:
-        raise ValueError(f"the number of peers in {where!r} is not from 1 to {MOST_PEERS}")
+    if not text.isdecimal() or not 1 <= int(text) <= limits.LISTED_PEERS:
+        raise ValueError(f"the number of peers in {where!r} is not from 1 to {limits.LISTED_PEERS}")
     return int(text)

@@ -13,13 +13,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from phoenix import limits
 from phoenix.cli.jobfile import JobFile
 from phoenix.cli.slurm import Task
 from phoenix.errors import JoinError, PhoenixError, UsageError
 from phoenix.wire.frame import Address
 
-# Launchers that must start a job together give up on those that have not come by then.
-GATHERING_SECONDS = 600.0
 _QUIET_SECONDS = 5.0
 
 
@@ -51,7 +50,7 @@ def muster(
             roll.write(state)
         while "decision" not in state:
             waited = time.monotonic() - began
-            if waited > GATHERING_SECONDS:
+            if waited > limits.GATHERING_SECONDS:
                 raise JoinError(roll.describe_absence(state))
             if waited > _QUIET_SECONDS:
                 say(roll.describe_absence(state))

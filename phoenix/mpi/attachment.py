@@ -6,8 +6,8 @@ MPI, a message that would be sent eagerly anyway needs none.
 
 from typing import Any
 
+from phoenix import limits
 from phoenix.mpi.activity import DONE
-from phoenix.mpi.context import EAGER_BYTES
 from phoenix.mpi.errors import ERR_BUFFER, MPIError
 from phoenix.mpi.memory import bytes_of
 from phoenix.mpi.request import Request
@@ -55,7 +55,7 @@ def Iflush_buffer() -> Request:
 
 def check_room(size: int) -> None:
     room = _attached[0][1] if _attached else 0
-    if size > max(room, EAGER_BYTES):
+    if size > max(room, limits.EAGER_BYTES):
         raise MPIError(
             ERR_BUFFER,
             f"a buffered send of {size:,} bytes needs as many attached, and {room:,} are; "

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 WORLD = "world"
 
-# A larger buffer waits for its receive, and then goes straight into it.
-EAGER_BYTES = 128 * limits.KIB
 _MEMBERS_IN_REPORT = 16
 
 
@@ -94,7 +92,7 @@ class Context:
                         (),
                     ),
                 )
-            elif len(data) > EAGER_BYTES and not at_once:
+            elif len(data) > limits.EAGER_BYTES and not at_once:
                 return engine.rendezvous.offer(self, dest, tag, memoryview(data), False)
             elif parcel := engine.post(
                 dest, (DIRECT, header, self.number, b"", [memoryview(data)])
@@ -109,7 +107,7 @@ class Context:
     def send_object(self, packed: Packed, dest: int, tag: int, at_once: bool) -> Activity:
         """No buffer is ever posted for an object, so it has nothing to wait for but the link."""
         if isinstance(packed, bytes):
-            if len(packed) <= EAGER_BYTES:
+            if len(packed) <= limits.EAGER_BYTES:
                 return self.send(packed, dest, tag, True)
             purpose, buffers = EAGER, [memoryview(packed)]
         else:

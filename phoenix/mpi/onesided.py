@@ -24,8 +24,6 @@ from phoenix.mpi.memory import NO_BYTES
 PUT, GET, ACCUMULATE, FETCH, SWAP, FLUSH, REGIONS = range(7)
 LOCK, GRANT, UNLOCK, POST, COMPLETE, ANSWER, REFUSAL = range(7, 14)
 
-# An origin that has sent this much to one target waits for it, so a loop of Put cannot fill memory.
-UNANSWERED_BYTES = 32 * limits.MIB
 _MESSAGE_BYTES = 512  # what one costs beside its data
 
 
@@ -78,7 +76,7 @@ class Window(State):
                 self._takers[target, number], self._asked[target] = taker, number
             self._unanswered_bytes[target] += nbytes + _MESSAGE_BYTES
             self.link.post(target, (number if taker else 0, *message))
-        if self._unanswered_bytes[target] > UNANSWERED_BYTES:
+        if self._unanswered_bytes[target] > limits.UNANSWERED_BYTES:
             self.flush([target])
         return number
 

@@ -22,7 +22,7 @@ class SharedFile(JobFile):
 
 
 def meet(tmp_path, monkeypatch, decide):
-    monkeypatch.setattr(muster, "GATHERING_SECONDS", 20)
+    monkeypatch.setattr("phoenix.limits.GATHERING_SECONDS", 20)
     file = SharedFile(tmp_path / "job.json")
     tasks = [Task("1.0.0", number, 2, number, None, "") for number in range(2)]
     with ThreadPoolExecutor(2) as pool:

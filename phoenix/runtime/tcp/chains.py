@@ -31,8 +31,6 @@ from phoenix.wire.handshake import LEG, LEG_BYTES
 
 _TICKET_BYTES: Final = LEG_BYTES - len(LEG)
 _ARRIVED: Final = b"\x8b"
-# With this many splices and unfinished legs, a peer refuses to relay for more.
-_MOST_CHAINS: Final = 4096
 
 
 @dataclass
@@ -76,7 +74,10 @@ class Chains:
 
     def hear(self, line: Line, word: str, ticket: str, route: Route = ()) -> None:
         if word == "open":
-            if len(self._hops) + len(self._splices) >= _MOST_CHAINS or self._node not in route:
+            if (
+                len(self._hops) + len(self._splices) >= limits.RELAYED_CONNECTIONS
+                or self._node not in route
+            ):
                 return line.say("never", ticket)
             self._hops[ticket] = _Hop(line, partial(self._go_on, line, tuple(route)))
             if line.door is None:

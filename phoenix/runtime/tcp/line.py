@@ -10,7 +10,6 @@ from phoenix.runtime.tcp.connection import Opened
 from phoenix.runtime.tcp.poller import READABLE, WRITABLE, Poller
 from phoenix.runtime.tcp.sockets import Endpoint
 
-_ROW_BYTES: Final = 4 * limits.MIB  # a longer one closes the line
 _PIECE_BYTES: Final = 16 * limits.KIB
 
 
@@ -71,7 +70,7 @@ class Line:
                         self._on_row(self, json.loads(row))
             except (ValueError, TypeError, RecursionError):
                 return self.abort()
-            if len(self._heard) > _ROW_BYTES:
+            if len(self._heard) > limits.RELAY_NOTICE_BYTES:
                 return self.abort()
 
     def _write(self) -> None:
