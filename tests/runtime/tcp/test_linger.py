@@ -3,7 +3,7 @@ import pytest
 from phoenix import limits
 from phoenix.runtime.tcp import linger
 from phoenix.wire.frame import USER
-from tests.support.tcp import ends, in_trio, note, until
+from tests.support.tcp import block_until, ends, in_trio, note, until
 
 SIZE = 600 * limits.KIB
 
@@ -32,7 +32,7 @@ async def test_a_send_does_not_wait_for_a_receiver_that_is_busy():
         lent = bytearray(b"x" * SIZE)
         with b.network.lock:
             parcel = a.send(1, (USER, 0, 0, b"", [memoryview(lent)]))
-            await until(lambda: parcel.written)
+            block_until(lambda: parcel.written)
             lent[:] = bytes(SIZE)
             b.call("reset", 0)
         assert b.hear()[2][4][0] == b"x" * SIZE
@@ -45,9 +45,9 @@ async def test_a_frame_sent_during_the_wait_ends_it(monkeypatch):
         link_up(a, b)
         with b.network.lock:
             first = a.send(1, (USER, 0, 0, b"", [memoryview(bytearray(SIZE))]))
-            await until(lambda: a.network._links[1]._outbox.lingering)
+            block_until(lambda: a.network._links[1]._outbox.lingering)
             second = a.send(1, note("next"))
-            await until(lambda: first.written and second.written)
+            block_until(lambda: first.written and second.written)
         b.hear()
         assert b.hear() == ("frame", 0, note("next"))
 

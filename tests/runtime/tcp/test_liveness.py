@@ -18,7 +18,16 @@ from phoenix.runtime.network import Exited
 from phoenix.runtime.tcp import sockets
 from phoenix.wire.frame import USER
 from tests.support.proxy import Proxy
-from tests.support.tcp import PATIENCE_S, End, ends, in_trio, note, pretend_hosts_differ, until
+from tests.support.tcp import (
+    PATIENCE_S,
+    End,
+    block_until,
+    ends,
+    in_trio,
+    note,
+    pretend_hosts_differ,
+    until,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads and filters Linux's sockets")
 
@@ -174,7 +183,7 @@ async def test_a_vanished_host_is_dead_but_not_known_to_have_exited(state, monke
         with b.network.lock:
             if state == "window full":
                 a.send(1, FLOOD)
-                await until(lambda: a.network._links[1].ledger.sent > limits.MIB)
+                block_until(lambda: a.network._links[1].ledger.sent > limits.MIB)
             with vanished(b):
                 if state == "unacknowledged":
                     a.send(1, note("anybody?"))
