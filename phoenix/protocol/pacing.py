@@ -8,10 +8,11 @@ from phoenix.protocol import saving as s
 
 LEAST_PATIENCE_S = 1.0
 _FIRST_RETRY_S = 0.05
-# Finding a deadlock takes most of a second without a hold. A deadlocked job may well be savable,
-# so even checkpoints that succeed leave such a gap now and then.
+# Finding a deadlock takes most of a second without a hold.
 _LONGEST_RETRY_S = 2.0
-_GAP_S, _GAP_EVERY_S = 1.0, 10.0
+# A job that is deadlocked, or quiet, may well be savable. So even checkpoints that succeed leave
+# gaps, which grow to that length and take this share of the time.
+_LONGEST_GAP_S, _GAP_SHARE = 1.0, 0.1
 
 
 class Pacing:
@@ -20,7 +21,7 @@ class Pacing:
         self.failures = 0  # in a row
         self._every_s = every_s
         self._patience_s = max(LEAST_PATIENCE_S, every_s / 10)
-        self._gap_at = now + _GAP_EVERY_S
+        self._began_at = self._gap_at = now
         self._attempt = 0
         self._held_at: float | None = None
 
@@ -45,7 +46,8 @@ class Pacing:
             longest_s = max(self._every_s, _LONGEST_RETRY_S)
             wait_s = min(_FIRST_RETRY_S * 2 ** min(self.failures, 20), longest_s)
         if now >= self._gap_at:
-            self._gap_at, wait_s = now + _GAP_EVERY_S, max(wait_s, _GAP_S)
+            gap_s = min(_GAP_SHARE * (now - self._began_at), _LONGEST_GAP_S)
+            self._gap_at, wait_s = now + gap_s / _GAP_SHARE, max(wait_s, gap_s)
         if proceed.timed_out:
             self._patience_s *= 2
         self.due_at = now + (_FIRST_RETRY_S if hurry else max(wait_s, 2 * held_s))

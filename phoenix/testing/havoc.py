@@ -125,6 +125,12 @@ class Havoc(Faults):
 
     def excuses_no_majority(self) -> bool:
         """Whether the burst left no group of members that was entitled to go on."""
+        lives = self._simulation.lives
+        for life in lives:
+            if life.ending is not None and life.ending.outcome == "expelled":
+                # Leavers that were dismissed during the burst, and had yet to leave.
+                members = (member.pid for member in life.peer.roster.members.values())
+                self._voteless |= {number for number in members if lives[number].peer.dismissed}
         return self._is_ragged or any(
             not any(self._is_majority(group, view) for group in self._groups(view))
             for view in self._views

@@ -104,3 +104,13 @@ def test_a_job_that_finishes_while_it_writes_leaves_no_torn_checkpoint(tmp_path,
     assert job.run(relay) == RIGHT
     assert begun
     assert list(tmp_path.iterdir()) == []
+
+
+def test_checkpoints_in_quick_succession_do_not_keep_messages_from_ending(tmp_path):
+    async def drain():
+        async for _ in phoenix.messages():
+            pass
+
+    job = with_faults(lambda _: trio.sleep(0), 1, checkpoint_dir=tmp_path, checkpoint_every_s=2e-4)
+    job.run(drain)
+    assert job.seconds < 1  # virtual time
