@@ -48,4 +48,4 @@ def test_a_job_on_another_machines_loopback_is_explained(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         JobFile(path).write(Listing(1, "secret", [deaf.getsockname()], "faraway", "p.py", ""))
         with pytest.raises(JoinError, match="only on the loopback of faraway"):
-            make_plan(Options(1, join=path), print)
+            make_plan(Options(1, join=path), crew=None, say=print)
