@@ -73,7 +73,12 @@ class Inlet:
     def replay(self) -> None:
         early, self._early = self._early, []
         for sender, frame in early:
-            self.on_frame(sender, frame)
+            if frame[0] != HANDED:
+                self.on_frame(sender, frame)
+            elif self._peer.active:  # it is no part of a spare copy that has begun to come since
+                self._peer.handoffs.collect(sender, frame)
+            else:
+                self._early.append((sender, frame))
 
     def _on_message(self, sender: int, frame: Frame) -> None:
         peer = self._peer
