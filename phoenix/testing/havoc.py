@@ -117,8 +117,14 @@ class Havoc(Faults):
 
     def excuses_lost_copies(self) -> bool:
         """Whether the burst took as many members as there were copies."""
+        # A split that heals as its links time out can divide the members along another line.
+        expelled = {
+            number
+            for number, life in enumerate(self._simulation.lives)
+            if self._sides and life.ending is not None and life.ending.outcome == "expelled"
+        }
         return any(
-            len(view) - len(survivors) >= min(self._copies, len(view))
+            len(view) - len(set(survivors) - expelled) >= min(self._copies, len(view))
             for view in self._views
             for survivors in self._groups(view)
         )
