@@ -55,7 +55,7 @@ async def run_ballast() -> None:
 async def run_heat(size: int, steps: int) -> None:
     started = time.monotonic()
     await phoenix.run_ranks(heat.Heat, size, steps, size=16)
-    await phoenix.once(harness.report, {"seconds": time.monotonic() - started})
+    await phoenix.once(lambda: harness.report({"seconds": time.monotonic() - started}))
 
 
 def start(peers: int, *arguments: object) -> subprocess.Popen:
@@ -99,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", default=["crash", "lu", "heat"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=2500, help="of heat")
+    parser.add_argument("--steps", type=int, default=500, help="of heat")
     parser.add_argument("--role", choices=["ballast", "heat"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.role == "ballast":
