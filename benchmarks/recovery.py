@@ -79,12 +79,22 @@ def crash(victim: str) -> harness.Figures:
 
 
 def timed(*arguments: object) -> harness.Figures:
+    """Runs differ by more than a checkpoint costs, so each checkpoint is timed too."""
+    output, begun, spans = "", {}, []
     with start(2, *arguments) as job:
-        output = job.stdout.read()
+        for line in job.stdout:
+            output += line
+            if match := re.search(r"checkpoint (\d+) begins", line):
+                begun[match[1]] = time.monotonic()
+            elif match := re.search(r"checkpoint (\d+) is whole", line):
+                spans.append(time.monotonic() - begun[match[1]])
     if job.returncode:
         sys.exit(output)
-    taken = set(re.findall(r"checkpoint (\d+) is whole", output))
-    return {"seconds": harness.last_report(output)["seconds"], "checkpoints": len(taken)}
+    return {
+        "seconds": harness.last_report(output)["seconds"],
+        "checkpoints": len(spans),
+        "the longest, from begun to whole, s": max(spans, default=0),
+    }
 
 
 def cost(rounds: int, *program: object) -> str:
