@@ -36,9 +36,11 @@ def plain(value):
 
 def main(program, folder):
     signal.alarm(150)  # or a test run that is killed would leave Open MPI spinning for ever
+    fence = MPI.COMM_WORLD.Dup()
     with Path(folder, f"rank{MPI.COMM_WORLD.rank}.jsonl").open("w", buffering=1) as file:
         for name, case in runpy.run_path(program).items():
             if name.startswith("case_"):
+                fence.Barrier()  # or a slow rank's wildcard could match the next case's message
                 try:
                     outcome = plain(case())
                 except Exception:
