@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from zlib import crc32
 
 from phoenix import _limits
+from phoenix._tags import stored_as
 from phoenix.errors import MismatchError
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ Summary: TypeAlias = tuple[int, int, dict[int, str]]
 _ASIDE = -1
 
 
+@stored_as("phoenix.collectives.channel:SentAside")
 @dataclass(frozen=True)
 class SentAside:
     """Stands for an item that its rank has sent with `send_aside`."""

@@ -16,6 +16,7 @@ import numpy as np
 from phoenix._collectives.algorithms import Algorithm, Algorithms
 from phoenix._collectives.arguments import Array, Out, begin, describe, empty, result
 from phoenix._collectives.channel import Channel
+from phoenix._tags import stored_as
 from phoenix._wire import codec
 from phoenix.errors import UsageError
 
@@ -25,6 +26,7 @@ Function: TypeAlias = Callable[[Any, Any], Any]
 NUMBER = "a number"
 
 
+@stored_as("phoenix.collectives.operations:Reduction")
 @dataclass(frozen=True)
 class Reduction:
     """An associative function, with what else is known of it.

@@ -16,6 +16,7 @@ from phoenix._ranks.link import Link
 from phoenix._ranks.mailbox import ANY, Pattern
 from phoenix._ranks.request import Request
 from phoenix._runtime import hooks
+from phoenix._tags import stored_as
 from phoenix._wire import codec
 from phoenix.errors import MismatchError, UsageError
 
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _VALUE_NAMES = {"obj", "items", "x"}
 
 
+@stored_as("phoenix.ranks.comm:Comm")
 @final
 class Comm:
     """A group of ranks, as one of them sees it.
@@ -225,9 +227,10 @@ _cover(hooks.given(0), "send sendrecv bcast scatter gather allgather alltoall")
 _cover(hooks.given(0), "reduce allreduce reduce_scatter scan exscan")
 
 
+@stored_as("phoenix.ranks.comm:SplitChoice")
 @dataclass(frozen=True)
 class SplitChoice:
-    """Its name can stand in a checkpoint."""
+    """One rank's arguments to `Comm.split`. Checkpoints store the fields in this order."""
 
     color: Any
     key: Any

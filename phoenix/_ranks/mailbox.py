@@ -15,8 +15,10 @@ from typing import Any, Final, TypeAlias
 
 from phoenix._collectives.channel import Signal
 from phoenix._ranks.depot import SMALL_BYTES, TICKETS, Depot, Spilled, is_small
+from phoenix._tags import stored_as
 
 
+@stored_as("phoenix.ranks.mailbox:Wildcard")
 class Wildcard(Enum):
     """Not -1, as in MPI: `recv(rank - 1)` on rank 0 should fail, not match everything."""
 

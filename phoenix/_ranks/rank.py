@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from phoenix._ranks.comm import Comm
+from phoenix._tags import stored_as
 
 
+@stored_as("phoenix.ranks.rank:Rank")
 class Rank:
     """One rank of `run_ranks`. Its attributes are its state, and move with it between steps.
 

@@ -17,10 +17,12 @@ from phoenix._ranks.port import Port
 from phoenix._ranks.switchboard import Message, Switchboard, copied
 from phoenix._runtime.work import Call
 from phoenix._space.vpset import VpSet
+from phoenix._tags import stored_as
 
 T = TypeVar("T")
 
 
+@stored_as("phoenix.ranks.request:Request")
 class Request(Generic[T]):
     """An operation begun by `Comm.start`. It is open, and keeps its rank from moving, until `wait`
     has returned or `done` has been True."""

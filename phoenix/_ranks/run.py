@@ -18,9 +18,11 @@ from phoenix._runtime.api import log
 from phoenix._runtime.jobwide import once
 from phoenix._runtime.work import Call, Work, perform
 from phoenix._space.vpset import VpSet
+from phoenix._tags import stored_as
 from phoenix.errors import UsageError
 
 
+@stored_as("phoenix.ranks.run:run_ranks")
 @hooks.operation
 async def run_ranks(
     program: type[Rank] | Callable[..., Awaitable[Any]], *args: Any, size: int

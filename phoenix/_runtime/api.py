@@ -12,6 +12,7 @@ from phoenix._runtime import hooks
 from phoenix._runtime.current import PEER, current, outside_a_job
 from phoenix._runtime.hooks import HOOKS
 from phoenix._space.vpset import SPACE, VpSet, checked_vp
+from phoenix._tags import stored_as
 from phoenix._wire.codec import decode, encode
 from phoenix._wire.frame import USER
 from phoenix.errors import UsageError
@@ -25,6 +26,7 @@ _BROADCAST = hooks.Kind("P_broadcast", hooks.given(1))
 _RECV = hooks.Kind("P_recv", hooks.received_pair)
 
 
+@stored_as("phoenix.runtime.api:P_send")
 async def P_send(dest: SupportsIndex, msg: object) -> None:
     """Send `msg` to the vp `dest`. On return the caller may change `msg`."""
     if HOOKS and hooks.is_due():
@@ -50,6 +52,7 @@ async def P_send(dest: SupportsIndex, msg: object) -> None:
     return None
 
 
+@stored_as("phoenix.runtime.api:P_broadcast")
 async def P_broadcast(vps: VpSet, msg: object) -> None:
     """Send `msg` to every vp of `vps`. Each owner gets one delivery for its part."""
     if HOOKS and hooks.is_due():
@@ -71,6 +74,7 @@ async def P_broadcast(vps: VpSet, msg: object) -> None:
     return None
 
 
+@stored_as("phoenix.runtime.api:P_recv")
 async def P_recv() -> tuple[Any, Any]:
     """The next `(dest, msg)` for a vp that this peer owns. A broadcast's `dest` is a VpSet."""
     if HOOKS and hooks.is_due():
@@ -98,11 +102,13 @@ async def P_recv() -> tuple[Any, Any]:
         await waiting.pace()
 
 
+@stored_as("phoenix.runtime.api:P_get_assigned_vps")
 def P_get_assigned_vps() -> VpSet:
     """The vps that this peer owns."""
     return current("P_get_assigned_vps").holdings.owned
 
 
+@stored_as("phoenix.runtime.api:P_set_assigned_vps")
 @hooks.operation
 async def P_set_assigned_vps(vps: VpSet) -> None:
     """Own exactly `vps`. The first call turns automatic balancing off for the job.
@@ -127,6 +133,7 @@ async def P_set_assigned_vps(vps: VpSet) -> None:
     )
 
 
+@stored_as("phoenix.runtime.api:safe_point")
 @hooks.operation
 async def safe_point() -> None:
     """Allow vps to move to and from this peer."""
@@ -138,6 +145,7 @@ async def safe_point() -> None:
     await peer.waiting.until(lambda: not peer.is_frozen(), "waits to hand over its vps")
 
 
+@stored_as("phoenix.runtime.api:pinned")
 @contextmanager
 def pinned() -> Iterator[None]:
     """Keep this peer's vps as they are, and hold `messages()` open, whichever task waits."""
@@ -152,6 +160,7 @@ def pinned() -> Iterator[None]:
         peer.pin(-1)
 
 
+@stored_as("phoenix.runtime.api:leave")
 @hooks.operation
 async def leave() -> None:
     """Hand everything over and end this peer, as SIGTERM does.
@@ -167,11 +176,13 @@ async def leave() -> None:
         await peer.waiting.until(lambda: False, "waits to hand over its vps")
 
 
+@stored_as("phoenix.runtime.api:log")
 def log(text: object) -> None:
     """Have every launcher show a line of text."""
     current("log").show({"event": "log", "text": str(text)})
 
 
+@stored_as("phoenix.runtime.api:progress")
 def progress(done: float, total: float) -> None:
     """Have every launcher that is on a terminal show a progress bar."""
     peer = current("progress")

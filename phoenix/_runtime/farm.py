@@ -19,6 +19,7 @@ import trio
 from phoenix._runtime import hooks
 from phoenix._runtime.work import Call, Signal, Work, perform
 from phoenix._space.vpset import SPACE, VpSet
+from phoenix._tags import stored_as
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,6 +31,7 @@ _REQUEST, _GRANT = "request", "grant"
 async def map(fn: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]: ...
 @overload
 async def map(fn: Callable[[T], R], items: Iterable[T]) -> list[R]: ...
+@stored_as("phoenix.runtime.farm:map")
 @hooks.operation
 async def map(fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """Call `fn(item)` once for each item, somewhere in the job, and return the results in order.

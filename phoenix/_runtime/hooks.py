@@ -17,6 +17,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeAlias, TypeVar, cast
 
 from phoenix._runtime.failure import LIBRARIES
+from phoenix._tags import stored_as
 from phoenix._wire import codec
 from phoenix.errors import PhoenixError
 
@@ -31,6 +32,7 @@ PASSAGES: set[CodeType] = set()
 _VALUE_NAMES = ("msg", "obj", "items", "x")
 
 
+@stored_as("phoenix.runtime.hooks:Operation")
 class Operation:
     """One call that a hook wraps.
 
@@ -81,6 +83,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@stored_as("phoenix.runtime.hooks:add_hook")
 def add_hook(hook: Hook) -> Hook:
     """Run every later operation of this process inside `with hook(operation):`.
 
@@ -98,6 +101,7 @@ def add_hook(hook: Hook) -> Hook:
     return hook
 
 
+@stored_as("phoenix.runtime.hooks:remove_hook")
 def remove_hook(hook: Hook) -> None:
     """Undo `add_hook`. Operations under way still finish inside the hook."""
     if hook not in HOOKS:

@@ -14,6 +14,7 @@ from phoenix._runtime.current import current, watch_this_task
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.work import Call, Signal, Work, perform
 from phoenix._space.vpset import SPACE, VpSet
+from phoenix._tags import stored_as
 from phoenix._wire import codec
 
 Result = TypeVar("Result")
@@ -68,6 +69,7 @@ class _Once(Work):
 async def once(fn: Callable[..., Awaitable[Result]], *args: object) -> Result: ...
 @overload
 async def once(fn: Callable[..., Result], *args: object) -> Result: ...
+@stored_as("phoenix.runtime.jobwide:once")
 @hooks.operation
 async def once(fn: Callable[..., Any], *args: object) -> Any:
     """Run `fn(*args)` on the longest-serving peer, and give its result to every peer."""
@@ -124,6 +126,7 @@ class _Gather(Work):
 async def gather(fn: Callable[[VpSet], Awaitable[Result]]) -> list[Result]: ...
 @overload
 async def gather(fn: Callable[[VpSet], Result]) -> list[Result]: ...
+@stored_as("phoenix.runtime.jobwide:gather")
 @hooks.operation
 async def gather(fn: Callable[[VpSet], Any]) -> list[Any]:
     """Call `fn(vps)` once on each of some parts that tile the space. Results come in vp order."""
@@ -193,6 +196,7 @@ class _MessageLoop:
             self._peer.calls.cut_short()
 
 
+@stored_as("phoenix.runtime.jobwide:messages")
 def messages() -> AsyncIterable[tuple[Any, Any]]:
     """`P_recv` in a loop that ends when every peer waits in it and nothing is in flight.
 

@@ -22,6 +22,7 @@ from phoenix._runtime.machine import Machine
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.solitude import Solitude
 from phoenix._runtime.text import plain
+from phoenix._tags import stored_as
 from phoenix._wire import codec
 from phoenix.errors import UsageError
 
@@ -118,6 +119,7 @@ def attach(launch: Launch) -> None:
     codec.allow_pickle(launch.allow_pickle)
 
 
+@stored_as("phoenix.runtime.process:run")
 def run(main: Callable[..., Awaitable[Result]], *args: object) -> Result:
     """Run `main(*args)` as this peer's part of the job, and return its result.
 

@@ -10,6 +10,7 @@ from sortedcontainers import SortedList  # type: ignore[import-untyped]
 
 from phoenix._runtime.current import current
 from phoenix._space.vpset import VpSet, checked_vp
+from phoenix._tags import stored_as
 from phoenix.errors import NotOwnedError
 
 Value = TypeVar("Value")
@@ -75,6 +76,7 @@ class Shelf:
         self._sorted, self._unsorted = None, set()
 
 
+@stored_as("phoenix.runtime.store:Store")
 class Store(MutableMapping[int, Value]):
     """A mapping from the vps that this peer owns to sendable values, which move with their vps.
 

@@ -8,12 +8,15 @@ import operator
 from hashlib import blake2b
 from typing import Any, SupportsIndex, TypeAlias
 
+from phoenix._tags import stored_as
+
 Key: TypeAlias = str | bytes | SupportsIndex | tuple["Key", ...]
 
 # Copying a hasher is cheaper than parsing its parameters again.
 _new_hasher = blake2b(digest_size=8).copy
 
 
+@stored_as("phoenix.space.keys:vp_of")
 def vp_of(key: Key) -> int:
     """A stable, evenly spread vp for a str, bytes, int (NumPy's too) or tuple of them."""
     hasher = _new_hasher()

@@ -15,6 +15,7 @@ from itertools import chain
 from typing import Any, Never, SupportsIndex, final
 
 from phoenix import _limits
+from phoenix._tags import stored_as
 
 SPACE = 1 << 64
 
@@ -131,6 +132,7 @@ def _united(large: Sequence[int], small: Sequence[int]) -> list[int]:
     return edges
 
 
+@stored_as("phoenix.space.vpset:VpSet")
 @final
 class VpSet:
     """An immutable set of vps, the integers in [0, 2**64)."""

@@ -10,6 +10,7 @@ from phoenix import _limits
 from phoenix._runtime.current import current
 from phoenix._runtime.jobwide import gather
 from phoenix._space.vpset import SPACE, VpSet
+from phoenix._tags import stored_as
 from phoenix.linalg._files.source import local_memory_bytes
 from phoenix.linalg._tiles import free_unreachable
 
@@ -54,6 +55,7 @@ def refuse_over(room_bytes: int, needed_bytes: int, what: str, advice: str) -> N
         )
 
 
+@stored_as("phoenix.linalg.capacity:_describe")
 def _describe(vps: VpSet) -> tuple[str, int, int, int]:
     return os.uname().nodename, current("a matrix").me, vps.size, free_bytes()
 

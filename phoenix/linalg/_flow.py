@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from phoenix._runtime.work import Call, Signal, Work, perform
 from phoenix._space.vpset import VpSet
@@ -37,6 +37,19 @@ _LETTER, _TASK, _COUNT = range(3)
 _Item: TypeAlias = tuple[int, Any, Any]
 
 
+_Method = TypeVar("_Method", bound=Action)
+
+
+def task_action(tag: str) -> Callable[[_Method], _Method]:
+    """Allow a method to be scheduled as a task. Checkpoints store `tag`, so never change it."""
+
+    def mark(method: _Method) -> _Method:
+        vars(method)["action_tag"] = tag
+        return method
+
+    return mark
+
+
 @dataclass(slots=True)
 class _Task:
     priority: Priority
@@ -49,6 +62,14 @@ class Flow(Work):
     """Subclasses schedule their first tasks in `start`."""
 
     spins = 8  # most waits are for one task of another peer, which takes a few milliseconds
+
+    _tags: ClassVar[dict[str, str]] = {}  # of the actions, by method name
+    _methods: ClassVar[dict[str, str]] = {}  # the names of the actions' methods, by tag
+
+    def __init_subclass__(cls) -> None:
+        own = {name: m.action_tag for name, m in vars(cls).items() if hasattr(m, "action_tag")}
+        cls._tags = cls._tags | own
+        cls._methods = {tag: name for name, tag in cls._tags.items()}
 
     def __init__(self, output: Tiles | None = None) -> None:
         self.output = output  # a matrix that the call makes
@@ -88,11 +109,13 @@ class Flow(Work):
 
         Of the tasks that can run, the one with the lowest priority goes first.
         """
-        self._apply(vp, (_TASK, action.__name__, (priority, arguments, needs)))
+        self._apply(vp, (_TASK, self._tags[action.__name__], (priority, arguments, needs)))
 
     def ask(self, vp: int, priority: Priority, action: Action, *arguments: object) -> None:
         """Schedule a task at a vp that may be held anywhere."""
-        self._outbox.append(((vp,), (_TASK, action.__name__, (priority, arguments, ()))))
+        self._outbox.append(
+            ((vp,), (_TASK, self._tags[action.__name__], (priority, arguments, ())))
+        )
 
     def send(self, vps: Sequence[int], key: Hashable, value: object) -> None:
         """Give each of `vps` a letter. Several make a range broadcast."""
@@ -112,7 +135,7 @@ class Flow(Work):
     def claim(self, vps: Iterable[int], action: Action, step: int, most: int) -> list[int]:
         """Take over the ready tasks `action(vp, step)` of up to `most` of `vps`, to run as one."""
         claimed: list[int] = []
-        wanted = (action.__name__, (step,))
+        wanted = (self._tags[action.__name__], (step,))
         for vp in vps:
             if len(claimed) >= most:
                 break
@@ -158,7 +181,7 @@ class Flow(Work):
         while self._ready:
             _, serial, vp = heapq.heappop(self._ready)
             if task := self._tasks[vp].pop(serial, None):
-                action: Action = getattr(self, task.action)
+                action: Action = getattr(self, self._methods[task.action])
                 return action(vp, *task.arguments)
         return None
 

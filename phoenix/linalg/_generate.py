@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from phoenix._space.vpset import VpSet
 from phoenix.linalg._blas import Array
 from phoenix.linalg._elements import converted, numbers
-from phoenix.linalg._flow import Flow
+from phoenix.linalg._flow import Flow, task_action
 from phoenix.linalg._tiles import Tiles
 
 Formula: TypeAlias = Callable[[Array, Array], ArrayLike]
@@ -40,6 +40,7 @@ class Fill(Flow):
         for vp in self.tiles.grid.cells_in(vps):
             self.schedule(vp, self.tiles.grid.cells[vp], self.fill)
 
+    @task_action("fill")
     def fill(self, vp: int) -> None:
         grid, cell = self.tiles.grid, self.tiles[vp]
         band, j = grid.cells[vp]

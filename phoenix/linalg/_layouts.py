@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from phoenix._space.vpset import VpSet
+from phoenix._tags import stored_as
 from phoenix.linalg._grid import LAYOUTS, Grid, grid_of
 
 # On more peers than this, sending every panel to all of them costs more than pivoting in 2-D.
@@ -12,6 +13,7 @@ _COLUMN_PEERS = 6
 _FEW_TILE_ROWS, _FEW_ROWS = 32, 4096
 
 
+@stored_as("phoenix.linalg.layouts:Layout")
 @dataclass(frozen=True)
 class Layout:
     """The vps of the `block` x `block` tiles of a matrix of `shape`."""

@@ -19,7 +19,7 @@ from phoenix._runtime.api import progress
 from phoenix._space.vpset import VpSet
 from phoenix.linalg import _blas as blas
 from phoenix.linalg._blas import Array
-from phoenix.linalg._flow import Action, Flow, Priority
+from phoenix.linalg._flow import Action, Flow, Priority, task_action
 from phoenix.linalg._pivots import Exchange, plan_exchange, swaps_for, winners_of
 from phoenix.linalg._tiles import Tiles, snapshot, warm_buffer
 
@@ -95,6 +95,7 @@ class Factorization(Flow):
         if j == self.steps - 1:
             self.call.report(self.steps + band, self.tiles[vp][:, self.grid.width(j) :])
 
+    @task_action("load")
     def load(self, vp: int) -> None:
         band, j = self.grid.cells[vp]
         cell = self.tiles[vp][:, : self.grid.width(j)]
@@ -125,6 +126,7 @@ class Factorization(Flow):
         pivots = min(rows, width)
         return blas.flops(pivots**2 * (max(rows, width) / 2 - pivots / 6), self.tiles.dtype)
 
+    @task_action("factor_panel")
     def factor_panel(self, vp: int, step: int) -> float:
         panel = self._remaining(vp, step)
         swaps = blas.factor(panel)
@@ -133,6 +135,7 @@ class Factorization(Flow):
         self._finish(vp)
         return self._factor_flops(*panel.shape)
 
+    @task_action("nominate")
     def nominate(self, vp: int, step: int) -> float:
         """Offer the rows that partial pivoting would choose from this band alone."""
         grid, panel = self.grid, self._remaining(vp, step)
@@ -147,6 +150,7 @@ class Factorization(Flow):
         self.schedule(vp, priority, self.eliminate, step, needs=["pivots"])
         return self._factor_flops(*panel.shape)
 
+    @task_action("elect")
     def elect(self, vp: int, step: int) -> float:
         nominees = [self.take(vp, ("nominees", band)) for band in self.active[step]]
         numbers = np.concatenate([numbers for numbers, _ in nominees])
@@ -159,6 +163,7 @@ class Factorization(Flow):
         self.send(column, "pivots", (swaps, *tops))
         return self._factor_flops(*rows.shape)
 
+    @task_action("eliminate")
     def eliminate(self, vp: int, step: int) -> float:
         swaps, new_top, old_top = self.take(vp, "pivots")
         if trade := self._exchange(step, swaps).trades.get(self.grid.cells[vp][0]):
@@ -220,6 +225,7 @@ class Factorization(Flow):
         most = self.tiles.batch_cells(len(self._remaining(vp, step)))
         return [vp, *self.claim(self.grid.vps[band][j + 1 :], action, step, most - 1)]
 
+    @task_action("exchange")
     def exchange(self, first: int, step: int) -> None:
         """Send winners to the top, and evicted rows from it, at the same time."""
         grid = self.grid
@@ -247,6 +253,7 @@ class Factorization(Flow):
             winners = [("winners", step, other) for other in others]
             self.schedule(vp, priority, self.solve_top, step, needs=winners)
 
+    @task_action("solve_top")
     def solve_top(self, first: int, step: int) -> float:
         """Make this step's tiles of U, and send each down its column."""
         grid = self.grid
@@ -265,6 +272,7 @@ class Factorization(Flow):
             columns += top.shape[1]
         return blas.flops(columns * grid.block**2 / 2, self.tiles.dtype)
 
+    @task_action("update")
     def update(self, first: int, step: int) -> float:
         grid, block = self.grid, self.grid.block
         band = grid.cells[first][0]

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from phoenix._runtime import hooks
 from phoenix._runtime.jobwide import once
+from phoenix._tags import stored_as
 from phoenix.errors import UsageError
 from phoenix.linalg import _capacity as capacity
 from phoenix.linalg import _elements as elements
@@ -26,6 +27,7 @@ from phoenix.linalg._tiles import Tiles
 from phoenix.linalg._transfer import Collection, Loading, Redistribution, Saving
 
 
+@stored_as("phoenix.linalg.matrix:Matrix")
 class Matrix:
     """Made by its class methods. Every `async` method is a job-wide call.
 
@@ -149,6 +151,7 @@ class Matrix:
                 files.callback(source.close)
                 return source
 
+            @stored_as("phoenix.linalg.matrix:Matrix.load.<locals>.header")
             def header(_: str) -> tuple[tuple[int, int], str]:
                 return opened().shape, opened().dtype.char
 
@@ -210,6 +213,7 @@ class Matrix:
             give_up(self, "freed").drop()
 
 
+@stored_as("phoenix.linalg.matrix:_agree_to_free")
 def _agree_to_free(name: str) -> None:
     """Makes freeing a job-wide call, so that a peer that skips it is told."""
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phoenix._runtime import hooks
+from phoenix._tags import stored_as
 from phoenix.linalg import _blas as blas
 from phoenix.linalg import _elements as elements
 from phoenix.linalg._blas import Array
@@ -21,6 +22,7 @@ _FEW_VECTORS = 16
 async def matmul(a: Matrix, b: Matrix) -> Matrix: ...
 @overload
 async def matmul(a: Matrix, b: ArrayLike) -> Array: ...
+@stored_as("phoenix.linalg.products:matmul")
 @hooks.operation
 async def matmul(a: Matrix, b: Matrix | ArrayLike) -> Matrix | Array:
     """`a @ b`: a Matrix with the layout and block of `a`, or an array if `b` is one."""
@@ -70,6 +72,7 @@ def _row_sums(cell: Array, j: int) -> Array:
     return blas.column_sums(cell.T)
 
 
+@stored_as("phoenix.linalg.products:hpl_residual")
 @hooks.operation
 async def hpl_residual(a: Matrix, x: ArrayLike, b: ArrayLike) -> float:
     """`|Ax - b| / (eps (|A| |x| + |b|) n)` in the infinity norm. HPL passes a solve below 16.

@@ -10,6 +10,7 @@ from scipy.linalg import LinAlgWarning
 
 from phoenix._runtime import hooks
 from phoenix._runtime.failure import LIBRARIES
+from phoenix._tags import stored_as
 from phoenix.linalg import _condition as condition
 from phoenix.linalg import _elements as elements
 from phoenix.linalg._blas import Array
@@ -19,6 +20,7 @@ from phoenix.linalg._substitution import Substitution
 from phoenix.linalg._tiles import SPARE_COLUMNS, Tiles
 
 
+@stored_as("phoenix.linalg.solvers:Factors")
 class Factors:
     """What `lu_factor` gives, for `lu_solve`."""
 
@@ -66,6 +68,7 @@ def _right_hand_sides(b: Matrix | ArrayLike, size: int) -> Tiles | Array:
     return sides
 
 
+@stored_as("phoenix.linalg.solvers:lu_factor")
 @hooks.operation
 async def lu_factor(a: Matrix, overwrite_a: bool = False) -> Factors:
     """Factor a square matrix, with row pivoting. `overwrite_a` saves a copy, and uses `a` up.
@@ -101,6 +104,7 @@ async def _factor(
 async def lu_solve(factors: Factors, b: Matrix) -> Matrix: ...
 @overload
 async def lu_solve(factors: Factors, b: ArrayLike) -> Array: ...
+@stored_as("phoenix.linalg.solvers:lu_solve")
 @hooks.operation
 async def lu_solve(factors: Factors, b: Matrix | ArrayLike) -> Matrix | Array:
     """Solve `a @ x = b`, for a vector or for each column. `x` is of the same kind as `b`.
@@ -189,6 +193,7 @@ async def _warn_if_singular(factors: Factors, probed_norm: float) -> None:
 async def solve(a: Matrix, b: Matrix, overwrite_a: bool = False) -> Matrix: ...
 @overload
 async def solve(a: Matrix, b: ArrayLike, overwrite_a: bool = False) -> Array: ...
+@stored_as("phoenix.linalg.solvers:solve")
 @hooks.operation
 async def solve(a: Matrix, b: Matrix | ArrayLike, overwrite_a: bool = False) -> Matrix | Array:
     """`lu_factor`, then `lu_solve`, in the higher precision of `a` and `b`."""

@@ -13,7 +13,7 @@ from phoenix._space.vpset import VpSet
 from phoenix.linalg import _blas as blas
 from phoenix.linalg import _condition as condition
 from phoenix.linalg._blas import Array
-from phoenix.linalg._flow import Flow
+from phoenix.linalg._flow import Flow, task_action
 from phoenix.linalg._tiles import Tiles
 
 
@@ -52,6 +52,7 @@ class Substitution(Flow):
         if self.grid.diagonal(0) in vps:
             self.schedule(self.grid.diagonal(0), (0,), self.open)
 
+    @task_action("open")
     def open(self, vp: int) -> None:
         window = (self.b if isinstance(self.b, Tiles) else self.factors).window
         for chunk in range(min(window, self.chunks)):
@@ -66,11 +67,13 @@ class Substitution(Flow):
         self.schedule(vp, (0, chunk), self.set_out, chunk, needs=needs)
         self.schedule(vp, (-1,), self.come_home, chunk, window, needs=[("x", chunk)])
 
+    @task_action("fetch")
     def fetch(self, vp: int) -> None:
         assert isinstance(self.b, Tiles)
         band, chunk = self.b.grid.cells[vp]
         self.send([self.grid.diagonal(0)], ("b", chunk, band), self.b[vp])
 
+    @task_action("set_out")
     def set_out(self, vp: int, chunk: int) -> None:
         size, block = self.grid.shape[0], self.grid.block
         parts: list[tuple[Any, Array]]
@@ -121,6 +124,7 @@ class Substitution(Flow):
         if lower and self.adjoint:
             blas.swap_rows(x[span.start :], self.swaps[step], undo=True)
 
+    @task_action("visit")
     def visit(self, vp: int, chunk: int, stop: int, x: Array) -> float:
         step, _ = self._step(stop)
         own = x[self.grid.span(step)]
@@ -143,6 +147,7 @@ class Substitution(Flow):
             self.schedule(vp, (0, chunk), self.subtract, chunk, stop, x, needs=needs)
         return blas.flops(work, self.dtype)
 
+    @task_action("multiply")
     def multiply(self, vp: int, chunk: int, stop: int, operand: Array) -> float:
         band, step = self.grid.cells[vp]
         part = self.factors[vp][self._triangle_rows(band, stop)]
@@ -151,6 +156,7 @@ class Substitution(Flow):
         self.send([self.grid.diagonal(step)], ("product", chunk, band), product)
         return blas.flops(part.size * operand.shape[1], self.dtype)
 
+    @task_action("subtract")
     def subtract(self, vp: int, chunk: int, stop: int, x: Array) -> None:
         span = self.grid.span(self._step(stop)[0])
         with np.errstate(all="ignore"):  # the condition estimate says so, once
@@ -166,6 +172,7 @@ class Substitution(Flow):
         else:
             self._send_to(stop + 1, chunk, x)
 
+    @task_action("come_home")
     def come_home(self, vp: int, chunk: int, window: int) -> None:
         x = self.take(vp, ("x", chunk))
         if self._has_probe(chunk):
@@ -179,6 +186,7 @@ class Substitution(Flow):
         if chunk + window < self.chunks:
             self._admit(vp, chunk + window, window)
 
+    @task_action("store")
     def store(self, vp: int, values: Array) -> None:
         assert self.output is not None
         self.output[vp][:] = values

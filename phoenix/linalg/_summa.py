@@ -7,7 +7,7 @@ before it, so the next panels arrive during the current product, and few are eve
 
 from phoenix._space.vpset import VpSet
 from phoenix.linalg import _blas as blas
-from phoenix.linalg._flow import Flow
+from phoenix.linalg._flow import Flow, task_action
 from phoenix.linalg._tiles import Tiles
 
 
@@ -32,15 +32,18 @@ class Summa(Flow):
         for vp in self.c.grid.cells_in(vps):
             self._enter(vp, 0)
 
+    @task_action("release")
     def release(self, vp: int, step: int) -> None:
         for band in self.a.grid.vps:
             self.ask(band[step], (-1, step), self.send_across, step)
         for source in self.b.grid.vps[self.b.grid.band_of[step]]:
             self.ask(source, (-1, step), self.send_down, step)
 
+    @task_action("send_across")
     def send_across(self, vp: int, step: int) -> None:
         self.send(self.c.grid.vps[self.a.grid.cells[vp][0]], ("a", step), self.a[vp])
 
+    @task_action("send_down")
     def send_down(self, first: int, step: int) -> None:
         grid = self.b.grid
         band = grid.band_of[step]
@@ -56,6 +59,7 @@ class Summa(Flow):
             priority = (step, *self.c.grid.cells[vp])
             self.schedule(vp, priority, self.multiply, step, needs=[("a", step), ("b", step)])
 
+    @task_action("multiply")
     def multiply(self, first: int, step: int) -> float:
         grid = self.c.grid
         band, j = grid.cells[first]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from phoenix._space.vpset import VpSet
 from phoenix.linalg._blas import Array
-from phoenix.linalg._flow import Flow
+from phoenix.linalg._flow import Flow, task_action
 from phoenix.linalg._tiles import Tiles
 
 
@@ -25,10 +25,12 @@ class BandSums(Flow):
     def _children(self, j: int) -> range:
         return range(2 * j + 1, min(2 * j + 3, self.grid.tile_columns))
 
+    @task_action("compute")
     def compute(self, vp: int) -> None:
         j = self.grid.cells[vp][1]
         self.schedule(vp, (-1,), self.add, self.term(self.tiles[vp], j), needs=self._children(j))
 
+    @task_action("add")
     def add(self, vp: int, total: Array) -> None:
         band, j = self.grid.cells[vp]
         for child in self._children(j):

@@ -14,7 +14,7 @@ from phoenix._space.vpset import VpSet
 from phoenix.linalg._blas import Array
 from phoenix.linalg._elements import converted
 from phoenix.linalg._files import Sink, Source, create_matrix
-from phoenix.linalg._flow import SENIOR, Flow
+from phoenix.linalg._flow import SENIOR, Flow, task_action
 from phoenix.linalg._grid import Grid
 from phoenix.linalg._tiles import Tiles
 
@@ -74,6 +74,7 @@ class _Transfer(Flow):
             self.schedule(self.conductor, (1, number), self.issue, number)
         self.schedule(self.conductor, (0,), self.retire, 0, window, needs=[0])
 
+    @task_action("issue")
     def issue(self, vp: int, number: int) -> None:
         down, across = self.stripes[number]
         rows = np.arange(down.start, down.stop)
@@ -84,6 +85,7 @@ class _Transfer(Flow):
         for vp, chosen, left, right in _overlaps(grid, rows, across.start, across.stop):
             self.ask(vp, (1, tag[0]), self.fetch, tag, rows[chosen], left, right)
 
+    @task_action("fetch")
     def fetch(self, vp: int, tag: _Tag, rows: Array, left: int, right: int) -> None:
         block = self.source[vp][_within(self.source.grid, vp, rows, left, right)]
         self.scatter(tag, rows, left, block)
@@ -94,10 +96,12 @@ class _Transfer(Flow):
             part = block[_compact(chosen), start - left : stop - left]
             self.ask(vp, (0,), self.place, tag, rows[chosen], start, part)
 
+    @task_action("place")
     def place(self, vp: int, tag: _Tag, rows: Array, left: int, part: Array) -> None:
         self.target[vp][_within(self.target.grid, vp, rows, left, left + part.shape[1])] = part
         self.count(self.conductor, tag[0], part.size, tag[1])
 
+    @task_action("retire")
     def retire(self, vp: int, number: int, window: int) -> None:
         self.take(vp, number)
         if number + window < len(self.stripes):
@@ -178,12 +182,14 @@ class Saving(_FileTransfer):
     def scatter(self, tag: _Tag, rows: Array, left: int, block: Array) -> None:
         self.ask(SENIOR, (0,), self.place, tag, rows, left, block)
 
+    @task_action("place")
     def place(self, vp: int, tag: _Tag, rows: Array, left: int, part: Array) -> None:
         down, across = self.stripes[tag[0]]
         left -= across.start
         self.filling[tag[0]][_compact(rows - down.start), left : left + part.shape[1]] = part
         self.count(SENIOR, tag[0], part.size, tag[1])
 
+    @task_action("retire")
     def retire(self, vp: int, number: int, window: int) -> None:
         assert self.file is not None
         self.file.write(*self.stripes[number], self.filling.pop(number))
@@ -203,6 +209,7 @@ class Collection(Flow):
         for vp in self.tiles.grid.cells_in(vps):
             self.schedule(vp, (0,), self.hand_in)
 
+    @task_action("hand_in")
     def hand_in(self, vp: int) -> None:
         self.call.report(vp, self.tiles[vp])
 

@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from phoenix._tags import stored_as
 from phoenix.testing._simulation import Simulation
 
 Result = TypeVar("Result")
 
 
+@stored_as("phoenix.testing.run:run")
 def run(
     main: Callable[..., Awaitable[Result]],
     *args: object,

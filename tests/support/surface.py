@@ -35,15 +35,15 @@ MODULES = ["phoenix", "phoenix.errors", "phoenix.linalg", "phoenix.testing"]
 _HANDED = {"Comm", "Factors", "Matrix", "Operation", "Request", "VpSet"}
 _NOT_PROTOCOLS = {"__init__", "__new__", "__post_init__", "__repr__", "__replace__"}
 _NOT_PROTOCOLS |= {"__setattr__", "__delattr__", "__annotate_func__", "__annotate__"}
-# The library's own classes whose values can be in a checkpoint.
+# The tags of the library's own classes whose values can be in a checkpoint.
 _SAVED = [
-    "phoenix._collectives.channel:SentAside",
-    "phoenix._ranks.comm:Comm",
-    "phoenix._ranks.comm:SplitChoice",
-    "phoenix._ranks.mailbox:Wildcard",
-    "phoenix._ranks.request:Request",
-    "phoenix._space.vpset:VpSet",
-    "phoenix.linalg._layouts:Layout",
+    "phoenix.collectives.channel:SentAside",
+    "phoenix.ranks.comm:Comm",
+    "phoenix.ranks.comm:SplitChoice",
+    "phoenix.ranks.mailbox:Wildcard",
+    "phoenix.ranks.request:Request",
+    "phoenix.space.vpset:VpSet",
+    "phoenix.linalg.layouts:Layout",
 ]
 
 
@@ -149,9 +149,9 @@ def _keys(value, path):
 
 
 def saved_classes():
-    for place in _SAVED:
-        module, _, name = place.partition(":")
-        cls = getattr(importlib.import_module(module), name)
+    for name in phoenix.__all__:
+        getattr(phoenix, name)  # a class registers its tag when its module is imported
+    for cls in map(classes.find_class, _SAVED):
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else []
         yield " ".join([classes.class_name(cls), *(field.name for field in fields)])
 

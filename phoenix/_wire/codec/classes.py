@@ -7,13 +7,14 @@ defined, so a message can never cause an import.
 import dataclasses
 import functools
 import os
-import pickle
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import MemberDescriptorType
 from typing import Any, TypeAlias
 
+from phoenix._tags import TAGGED, tag_of
+from phoenix._wire.codec import pickling
 from phoenix.errors import ProtocolError
 
 # A reducer takes a value apart into a tag and sendable parts. That tag's builder undoes it.
@@ -38,24 +39,19 @@ class Refusal(Exception):
 
 
 def class_name(cls: Any) -> str:
-    """The name of a class or function in messages, digests and checkpoints."""
-    module = str(cls.__module__)
-    if module.startswith("phoenix."):
-        module = module.replace("._", ".")  # checkpoints spell our modules without underscores
-    return f"{module}:{cls.__qualname__}"
+    """The name of a class or function in messages, digests and checkpoints.
 
-
-def _module(name: str) -> object:
-    if name.startswith("phoenix.") and name not in sys.modules:
-        return next(
-            (m for key, m in sys.modules.copy().items() if key.replace("._", ".") == name), None
-        )
-    return sys.modules.get(name)
+    This is its stable tag if it has one, and otherwise `module:qualified name`.
+    """
+    module, name = str(cls.__module__), cls.__qualname__
+    return (module.startswith("phoenix.") and tag_of(module, name)) or f"{module}:{name}"
 
 
 def _class_in_module(name: str) -> type | None:
+    if isinstance(tagged := TAGGED.get(name), type):
+        return tagged
     module, _, path = name.partition(":")
-    found = _module(module)
+    found: object = sys.modules.get(module)
     for step in path.split("."):
         # Not getattr, which a module may answer by importing.
         found = getattr(found, "__dict__", {}).get(step)
@@ -223,7 +219,7 @@ def pickled(value: object, advice: str) -> bytes:
     if not _pickle_allowed:
         raise Refusal(value, f"{advice}, or run with --allow-pickle")
     try:
-        return pickle.dumps(value, protocol=5)
+        return pickling.dumps(value)
     except Exception as error:
         raise Refusal(value, f"pickle cannot take it either ({error})") from error
 
@@ -231,4 +227,4 @@ def pickled(value: object, advice: str) -> bytes:
 def unpickled(parts: Sequence[bytes]) -> Any:
     if not _pickle_allowed:
         raise ProtocolError("a message holds a pickle; give every launcher --allow-pickle, or none")
-    return pickle.loads(parts[0])
+    return pickling.loads(parts[0])

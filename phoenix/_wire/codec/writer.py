@@ -12,6 +12,7 @@ import msgpack
 
 from phoenix import _limits
 from phoenix._space.vpset import VpSet
+from phoenix._tags import stored_as
 from phoenix._wire.codec import classes
 from phoenix._wire.codec.classes import Reducer, Refusal
 from phoenix.errors import NotSendableError, UsageError
@@ -63,6 +64,7 @@ _BUILT_IN = frozenset({*PLAIN, tuple, *_leaves, *_reducers})
 _registered: set[type] = set()
 
 
+@stored_as("phoenix.wire.codec.writer:register_type")
 def register_type(cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
     """Make instances of exactly `cls` sendable. Call it on every peer.
 

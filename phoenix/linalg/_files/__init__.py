@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from phoenix._tags import stored_as
 from phoenix.errors import MatrixFileError
 from phoenix.linalg._files import binary, market, table
 from phoenix.linalg._files.sink import Sink, create_matrix
@@ -56,6 +57,7 @@ def open_matrix(path: str | os.PathLike[str], max_bytes: int | None = None) -> S
         return table.read(origin, text)
 
 
+@stored_as("phoenix.linalg.files:read_array")
 def read_array(path: str | os.PathLike[str]) -> NDArray[Any]:
     """The whole of a file. A vector, or a table of one row or column, has one dimension."""
     with contextlib.closing(open_matrix(path, local_memory_bytes())) as source:
