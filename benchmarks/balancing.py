@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import harness
 from page import Block, Row, at_most
 
-from phoenix._protocol.balance import rebalance
+from phoenix._protocol.leader.balance import rebalance
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import SPACE
 

@@ -73,7 +73,7 @@ def wire(quick: bool) -> Iterator[Block]:
 
 def auto(quick: bool) -> Iterator[Block]:
     """From `phoenix bench`, with the default prices."""
-    from phoenix._collectives import ALGORITHMS
+    from phoenix._comm.collectives import ALGORITHMS
 
     eligible = {
         name: [each.name for each in choices.by_name.values() if each.in_rank_order]

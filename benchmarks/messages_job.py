@@ -122,7 +122,7 @@ def on_phoenix(options: argparse.Namespace) -> None:
         from unittest.mock import patch
 
         # No flag encrypts a link within a host, so have loopback pass for one between hosts.
-        patch("phoenix._runtime.tcp.sockets.is_local", lambda _: False).start()
+        patch("phoenix._transport.tcp.sockets.is_local", lambda _: False).start()
     phoenix.run(main)
 
 
@@ -162,7 +162,7 @@ def connected_pair(options: argparse.Namespace) -> tuple[bool, socket.socket]:
 
 def on_ssl(options: argparse.Namespace) -> None:
     """Blocking sockets with Phoenix's own certificate and cipher, and no framing."""
-    from phoenix._wire.tls import make_context
+    from phoenix._transport.tls import make_context
 
     first, raw = connected_pair(options)
     connection = make_context(b"benchmark", first).wrap_socket(raw, server_side=first)

@@ -3,9 +3,9 @@
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 
 if TYPE_CHECKING:
-    from phoenix._collectives import Reduction
-    from phoenix._ranks import ANY, Comm, Rank, Request, run_ranks
-    from phoenix._runtime.api import (
+    from phoenix._api.calls import gather, messages, once
+    from phoenix._api.hooks import Operation, add_hook, remove_hook
+    from phoenix._api.messaging import (
         P_broadcast,
         P_get_assigned_vps,
         P_recv,
@@ -17,14 +17,14 @@ if TYPE_CHECKING:
         progress,
         safe_point,
     )
-    from phoenix._runtime.farm import map
-    from phoenix._runtime.hooks import Operation, add_hook, remove_hook
-    from phoenix._runtime.jobwide import gather, messages, once
-    from phoenix._runtime.process import run
-    from phoenix._runtime.store import Store
+    from phoenix._api.run import run
+    from phoenix._api.store import Store
+    from phoenix._api.task_farm import map
+    from phoenix._codec import register_type
+    from phoenix._comm.collectives import Reduction
+    from phoenix._ranks import ANY, Comm, Rank, Request, run_ranks
     from phoenix._space.keys import vp_of
     from phoenix._space.vpset import VpSet
-    from phoenix._wire.codec import register_type
     from phoenix.errors import (
         CheckpointError,
         DeadlockError,
@@ -90,18 +90,18 @@ __all__ = [
 # Names load on first use, so that a launcher starts without trio and a peer without NumPy.
 _HOMES = {
     "errors": [name for name in __all__ if name.endswith("Error")],
-    "_collectives": ["Reduction"],
+    "_comm.collectives": ["Reduction"],
     "_ranks": ["ANY", "Comm", "Rank", "Request", "run_ranks"],
-    "_runtime.api": [name for name in __all__ if name.startswith("P_")]
+    "_api.messaging": [name for name in __all__ if name.startswith("P_")]
     + ["leave", "log", "pinned", "progress", "safe_point"],
-    "_runtime.farm": ["map"],
-    "_runtime.hooks": ["Operation", "add_hook", "remove_hook"],
-    "_runtime.jobwide": ["gather", "messages", "once"],
-    "_runtime.process": ["run"],
-    "_runtime.store": ["Store"],
+    "_api.task_farm": ["map"],
+    "_api.hooks": ["Operation", "add_hook", "remove_hook"],
+    "_api.calls": ["gather", "messages", "once"],
+    "_api.run": ["run"],
+    "_api.store": ["Store"],
     "_space.keys": ["vp_of"],
     "_space.vpset": ["VpSet"],
-    "_wire.codec": ["register_type"],
+    "_codec": ["register_type"],
 }
 
 

@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from phoenix import PhoenixError, _limits
+from phoenix._comm.spill_store import SpillStore
 from phoenix._protocol.messages import Outcome, Signature
-from phoenix._ranks.depot import Depot
-from phoenix._runtime.record import Record
-from phoenix._runtime.spill import FrameQueue
-from phoenix._wire.frame import USER
+from phoenix._storage.result_log import ResultLog
+from phoenix._storage.spill import FrameQueue
+from phoenix._transport.frame import USER
 
 UNITS = {"": 1, "KiB": _limits.KIB, "MiB": _limits.MIB, "GiB": _limits.GIB}
 
@@ -36,18 +36,18 @@ def test_a_queue_refuses_to_spill_past_the_limit_and_loses_nothing(monkeypatch):
 
 def test_messages_for_ranks_do_not_spill_past_the_limit(monkeypatch):
     monkeypatch.setattr(_limits, "SPILL_BYTES", 1500)
-    depot = Depot()
-    depot.room_bytes = 0
-    ticket = depot.keep(bytes(1000))
+    spill_store = SpillStore()
+    spill_store.room_bytes = 0
+    ticket = spill_store.keep(bytes(1000))
     with pytest.raises(PhoenixError, match="limit of 1,500 bytes"):
-        depot.keep(bytes(1000))
-    assert depot.take(ticket) == bytes(1000)
-    depot.close()
+        spill_store.keep(bytes(1000))
+    assert spill_store.take(ticket) == bytes(1000)
+    spill_store.close()
 
 
 def test_the_record_does_not_grow_past_the_limit(monkeypatch):
     monkeypatch.setattr(_limits, "RECORD_BYTES", 1500)
-    record, outcome = Record(memory_bytes=0), Outcome(Signature("once", b"", ""), [bytes(1000)])
+    record, outcome = ResultLog(memory_bytes=0), Outcome(Signature("once", b"", ""), [bytes(1000)])
     record.append(outcome)
     with pytest.raises(PhoenixError, match="limit of 1,500 bytes"):
         record.append(outcome)

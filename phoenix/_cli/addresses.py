@@ -11,8 +11,8 @@ import typing
 from collections.abc import Iterable
 
 from phoenix import _limits
-from phoenix._runtime.tcp import sockets
-from phoenix._wire.address import Address, show_address
+from phoenix._address import Address, show_address
+from phoenix._transport.tcp import sockets
 from phoenix.errors import UsageError
 
 LOOPBACK: Address = ("127.0.0.1", 0)

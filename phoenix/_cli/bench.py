@@ -117,7 +117,7 @@ def _job_flags(arguments: argparse.Namespace) -> list[str]:
 
 
 def _collectives(text: str | None) -> list[str]:
-    from phoenix._collectives import ALGORITHMS
+    from phoenix._comm.collectives import ALGORITHMS
 
     names = list(ALGORITHMS) if text is None else [] if text == "none" else text.split(",")
     for name in names:

@@ -18,7 +18,7 @@ import phoenix
 from phoenix import _limits
 from phoenix._cli.bench import RESULT_VARIABLE
 from phoenix._cli.bench_report import fit
-from phoenix._collectives import ALGORITHMS, model
+from phoenix._comm.collectives import ALGORITHMS, model
 from phoenix._ranks import Comm, run_ranks
 
 Row: TypeAlias = dict[str, Any]

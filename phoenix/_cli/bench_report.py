@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from phoenix import _limits
-from phoenix._collectives import ALGORITHMS
-from phoenix._collectives.algorithms import AUTO
-from phoenix._collectives.model import VARIABLE, CostModel, Network, network
+from phoenix._comm.collectives import ALGORITHMS
+from phoenix._comm.collectives.algorithms import AUTO
+from phoenix._comm.collectives.model import VARIABLE, CostModel, Network, network
 
 Row: TypeAlias = dict[str, Any]
 

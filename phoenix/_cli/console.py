@@ -7,7 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from phoenix._cli.child import STDERR, STDOUT
-from phoenix._runtime.text import plain
+from phoenix._terminal import plain
 
 if TYPE_CHECKING:
     from phoenix._cli.bar import Bar

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from phoenix._address import Address, show_address
 from phoenix._cli import registry
 from phoenix._cli.addresses import accepting, parse_address
 from phoenix._cli.jobfile import RUNNING, JobFile, Listing
-from phoenix._wire.address import Address, show_address
-from phoenix._wire.token import check_token
+from phoenix._transport.token import check_token
 from phoenix.errors import PhoenixError, UsageError
 
 T = TypeVar("T")
@@ -113,14 +113,14 @@ def survey(addresses: list[Address], token: str, topic: str) -> dict[str, Any]:
 
     Only the first peer that shows life gathers these, since it needs a link to every other.
     """
-    from phoenix._runtime import client
+    from phoenix._cli import job_client
 
     for _ in range(_SURVEY_ATTEMPTS):
-        at, status = ask_any(addresses, lambda at: (at, client.status(at, token)))
+        at, status = ask_any(addresses, lambda at: (at, job_client.status(at, token)))
         if status["recovering"]:
             break
         with contextlib.suppress(OSError):  # it has left, or fallen silent, in between
-            return dict(client.inquire(at, token, topic))
+            return dict(job_client.inquire(at, token, topic))
     return status
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from phoenix import _limits
+from phoenix._address import Address
 from phoenix._cli import addresses as net
 from phoenix._cli.briefing import Briefing
 from phoenix._cli.child import EVENTS, SIGNALS, STDERR, STDOUT, Child
@@ -19,7 +20,6 @@ from phoenix._cli.cores import binding_order, bound_to, with_thread_caps
 from phoenix._cli.options import Options
 from phoenix._cli.slurm import current_task
 from phoenix._runtime.cores import allowed_cpus
-from phoenix._wire.address import Address
 from phoenix.errors import PhoenixError
 
 # Imports make no garbage, so the collector rests until `main` has set what they made aside.

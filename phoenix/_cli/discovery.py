@@ -19,11 +19,11 @@ from dataclasses import asdict
 from typing import Any
 
 from phoenix import _limits
+from phoenix._address import Address
 from phoenix._cli import addresses as net
 from phoenix._cli.child import SIGNALS
 from phoenix._cli.election import RUNNING, WAITING, Answer, Election
 from phoenix._cli.jobfile import JobOver
-from phoenix._wire.address import Address
 from phoenix.errors import JoinError
 
 _ROUND_SECONDS = 0.25

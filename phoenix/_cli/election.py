@@ -12,7 +12,7 @@ A launcher surveys the name's addresses, and everybody that those have lately be
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from phoenix._wire.address import Address
+from phoenix._address import Address
 
 WAITING, RUNNING = "waiting", "running"  # any other state is the job file's word for its end
 

@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field, replace
 
 from phoenix import _limits
+from phoenix._address import Address, show_address
 from phoenix._cli.addresses import accepting, parse_address
-from phoenix._wire.address import Address, show_address
 from phoenix.errors import PhoenixError, UsageError
 
 FORMAT = 1
@@ -175,10 +175,10 @@ class JobFile:
 def _has_peer(addresses: list[Address], token: str) -> bool:
     """Another job may have taken over the ports of one that was killed."""
     while address := accepting(addresses):
-        from phoenix._runtime import client  # founders start sooner without it
+        from phoenix._cli import job_client
 
         try:
-            client.fetch_program(address, token, _limits.PROBE_SECONDS)
+            job_client.fetch_program(address, token, _limits.PROBE_SECONDS)
         except TimeoutError:
             return True  # a peer that holds the GIL
         except (OSError, PhoenixError):

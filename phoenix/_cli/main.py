@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from phoenix._cli import add as adding
-from phoenix._cli import bench
+from phoenix._cli import bench, job_client
 from phoenix._cli.contact import Job
 from phoenix._observe import views
-from phoenix._runtime import client
-from phoenix._runtime.text import plain
+from phoenix._terminal import plain
 from phoenix.errors import PhoenixError, UsageError
 
 _JOB_HELP = (
@@ -119,7 +118,7 @@ def _add(arguments: argparse.Namespace) -> int:
 
 
 def _leave(arguments: argparse.Namespace) -> int:
-    Job(arguments.job).put(lambda at, token: client.request_leave(at, token, arguments.peer))
+    Job(arguments.job).put(lambda at, token: job_client.request_leave(at, token, arguments.peer))
     print(f"peer {arguments.peer} is leaving")
     return 0
 

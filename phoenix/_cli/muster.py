@@ -14,9 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 from phoenix import _limits
+from phoenix._address import Address
 from phoenix._cli.jobfile import JobFile
 from phoenix._cli.slurm import Task
-from phoenix._wire.address import Address
 from phoenix.errors import JoinError, PhoenixError, UsageError
 
 _QUIET_SECONDS = 5.0

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from phoenix._address import Address, show_address
 from phoenix._cli.child import SIGNALS
 from phoenix._cli.contact import survey
-from phoenix._wire.address import Address, show_address
 from phoenix.errors import PhoenixError, UsageError
 
 

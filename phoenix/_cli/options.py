@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from phoenix._address import Address
 from phoenix._cli.addresses import LAST_PORT, is_wildcard
 from phoenix._cli.flags import FLAGS, add_flags
 from phoenix._cli.hosts import place
 from phoenix._cli.slurm import current_task, was_requeued
 from phoenix._runtime.cores import usable_cores
 from phoenix._runtime.launch import Launch
-from phoenix._wire.address import Address
 
 
 @dataclass

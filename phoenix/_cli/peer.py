@@ -17,6 +17,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from phoenix._api.run import attach
 from phoenix._cli.addresses import nth_address
 from phoenix._cli.briefing import Briefing, decode_briefing
 from phoenix._cli.child import LEAVE_SIGNALS, SIGNALS
@@ -24,8 +25,7 @@ from phoenix._cli.tether import die_with_parent
 from phoenix._observe import observer_for
 from phoenix._protocol.roster import Member
 from phoenix._runtime.launch import Launch
-from phoenix._runtime.process import attach
-from phoenix.mpi._hosting import hosted
+from phoenix.mpi._startup.hosting import hosted
 
 
 class _Reporter:

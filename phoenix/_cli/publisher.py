@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from phoenix._address import Address
 from phoenix._cli import registry
 from phoenix._cli.jobfile import RUNNING, JobFile
 from phoenix._cli.rendezvous import Plan
-from phoenix._wire.address import Address
 from phoenix.errors import UsageError
 
 

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from phoenix import _limits
+from phoenix._address import Address, show_address
 from phoenix._cli import tether
 from phoenix._cli.addresses import accepting, is_loopback
 from phoenix._cli.briefing import Briefing
@@ -22,7 +23,6 @@ from phoenix._cli.crew import Watcher
 from phoenix._cli.jobfile import JobOver
 from phoenix._cli.options import Options
 from phoenix._cli.ssh import Session
-from phoenix._wire.address import Address, show_address
 from phoenix.errors import JoinError, PhoenixError, UsageError
 
 # By default, an sshd that others are reached through turns away more than ten logins at once.

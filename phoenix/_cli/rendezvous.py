@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from phoenix._address import Address, show_address
 from phoenix._cli import addresses as net
 from phoenix._cli import tether
 from phoenix._cli.contact import Contact, as_address, ask_any, contact_of, token_for
@@ -19,8 +20,7 @@ from phoenix._cli.muster import muster
 from phoenix._cli.options import Options
 from phoenix._cli.script import Script, read_script
 from phoenix._cli.slurm import Task, current_task
-from phoenix._wire.address import Address, show_address
-from phoenix._wire.token import check_token
+from phoenix._transport.token import check_token
 from phoenix.errors import JoinError, UsageError
 
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ def _await_file(file: JobFile, say: Callable[[str], None]) -> Listing:
 
 
 def _await_address(address: Address, say: Callable[[str], None]) -> Contact:
-    from phoenix._runtime import client  # founders start sooner without it
+    from phoenix._cli import job_client
 
     token = token_for(address)
     while not net.accepting([address]):
@@ -169,19 +169,21 @@ def _await_address(address: Address, say: Callable[[str], None]) -> Contact:
     addresses = [address]
     # The peer at `address` may leave before ours have joined, so learn the others.
     with contextlib.suppress(OSError):
-        peers = client.status(address, token)["peers"]
+        peers = job_client.status(address, token)["peers"]
         addresses += [net.parse_address(peer["address"]) for peer in peers]
     return Contact(token, list(dict.fromkeys(addresses)), new_job_id())
 
 
 def _fetch_script(contact: Contact, options: Options) -> Script:
     """--mpi4py comes with the program, which would otherwise run alone on the real mpi4py."""
-    from phoenix._runtime import client
+    from phoenix._cli import job_client
 
     while addresses := contact.live_addresses():
         try:
-            program, source = ask_any(addresses, lambda at: client.fetch_program(at, contact.token))
-            status = ask_any(addresses, lambda at: client.status(at, contact.token))
+            program, source = ask_any(
+                addresses, lambda at: job_client.fetch_program(at, contact.token)
+            )
+            status = ask_any(addresses, lambda at: job_client.status(at, contact.token))
         except OSError:
             time.sleep(_POLL_SECONDS)
             continue

@@ -142,13 +142,13 @@ class Supervisor:
             child.kill()
 
     def _ask_job_to_stop(self) -> None:
-        from phoenix._runtime import client
+        from phoenix._cli import job_client
 
         token, cause = self._plan.listing.token, "the job's first launcher was interrupted"
         with contextlib.suppress(OSError, PhoenixError):
             ask_any(
                 self._publisher.addresses,
-                lambda address: client.request_stop(address, token, INTERRUPTED, cause),
+                lambda address: job_client.request_stop(address, token, INTERRUPTED, cause),
             )
 
     def _settle(self) -> None:

@@ -17,7 +17,7 @@ from rich.text import Text
 from phoenix._cli.contact import Job, JobEnded, Unresponsive
 from phoenix._observe.screen import screen
 from phoenix._observe.views import Status
-from phoenix._runtime.text import plain
+from phoenix._terminal import plain
 from phoenix.errors import PhoenixError
 
 _QUIT_KEYS = b"qQ\x04"

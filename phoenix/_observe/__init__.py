@@ -29,5 +29,5 @@ class _ToLauncher(logging.Handler):
         super().__init__()
         self._report = report
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._report({"event": "say", "text": record.getMessage()})
+    def emit(self, result_log: logging.LogRecord) -> None:
+        self._report({"event": "say", "text": result_log.getMessage()})

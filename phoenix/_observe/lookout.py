@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from phoenix._api import hooks
 from phoenix._observe.survey import Survey
-from phoenix._runtime import hooks
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.meter import Meter
 from phoenix._runtime.observer import Observer
@@ -159,7 +159,7 @@ class Lookout(Observer):
                 part.tick()
 
     def _count_traffic(self) -> None:
-        for other, counts in self.peer.network.traffic().items():
+        for other, counts in self.peer.transport.traffic().items():
             if other >= 0:
                 self._traffic[other] = max(counts, self._traffic.get(other, counts))
 
@@ -177,7 +177,7 @@ class Lookout(Observer):
             from phoenix._observe.stacks import stacks
 
             own["stacks"] = stacks(peer, self.meter, self._trio_thread)
-        return {"job": history(peer), "own": own, "relayed": peer.network.relayed()}
+        return {"job": history(peer), "own": own, "relayed": peer.transport.relayed()}
 
     def _load(self) -> dict[str, Any]:
         self._start_meter()

@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from phoenix._address import Address
 from phoenix._observe.views import Status
-from phoenix._runtime.text import plain
-from phoenix._wire.address import Address
+from phoenix._terminal import plain
 
 _REQUEST_SECONDS = 10.0
 

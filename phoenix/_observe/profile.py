@@ -14,10 +14,10 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from phoenix import _limits
+from phoenix._api.hooks import Operation, Site
 from phoenix._observe.text import show_bytes, show_seconds, table
 from phoenix._observe.timeline import show_site
 from phoenix._protocol import messages as m
-from phoenix._runtime.hooks import Operation, Site
 
 if TYPE_CHECKING:
     from phoenix._runtime.observer import Observer
@@ -48,7 +48,7 @@ class Profiler:
         self._rows: dict[tuple[str, Site, int | None], tuple[int, int, float]] = {}
         self._counting = threading.Lock()
         self._tables: dict[int, Table] = {}
-        self._lead: int | None = None
+        self._leader: int | None = None
         self._reported_at = 0.0
 
     def count(self, call: Operation, size: int, seconds: float) -> None:
@@ -61,25 +61,25 @@ class Profiler:
 
     def began(self, peer: Peer) -> None:
         peer.control.handlers[Tables] = self._on_tables
-        self._lead = None
+        self._leader = None
 
     def members_changed(self) -> None:
         peer = self._observer.peer
-        if self._lead != peer.roster.lead:
-            self._lead = peer.roster.lead
+        if self._leader != peer.roster.leader:
+            self._leader = peer.roster.leader
             self.parting()
 
     def note(self, kind: str, number: int) -> None:
         peer = self._observer.peer
-        if kind in ("left", "lost") and peer.roster.lead == peer.me and number in self._tables:
+        if kind in ("left", "lost") and peer.roster.leader == peer.me and number in self._tables:
             others = tuple(peer.roster.members.keys() - {peer.me})
             peer.control.emit([(others, Tables({number: self._tables[number]}))])
 
     def parting(self) -> None:
         peer = self._observer.peer
         self._take_stock()
-        if peer.is_member and peer.roster.lead != peer.me:
-            peer.control.tell(peer.roster.lead, Tables(self._tables))
+        if peer.is_member and peer.roster.leader != peer.me:
+            peer.control.tell(peer.roster.leader, Tables(self._tables))
 
     def tick(self) -> None:
         peer = self._observer.peer
@@ -88,7 +88,7 @@ class Profiler:
         self._reported_at = monotonic()
         with peer.lock:
             keepers = [
-                each for each in (peer.roster.lead, *peer.roster.staying()) if each != peer.me
+                each for each in (peer.roster.leader, *peer.roster.staying()) if each != peer.me
             ]
             if peer.active and peer.ending is None and keepers:
                 self._take_stock()
@@ -96,7 +96,7 @@ class Profiler:
 
     def close(self) -> None:
         peer = self._observer.peer
-        if peer.is_member and peer.roster.lead == peer.me:
+        if peer.is_member and peer.roster.leader == peer.me:
             with peer.lock:
                 self._take_stock()
             peer.launch.report({"event": "log", "text": render(self._tables)})

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from phoenix._observe.text import show_age, show_bytes
 from phoenix._observe.views import Status, headline, safety
-from phoenix._runtime.text import plain
 from phoenix._space.vpset import SPACE
+from phoenix._terminal import plain
 
 # Of the 256 colours, ones that differ from their neighbours here and bear black text.
 _COLOURS = (75, 215, 114, 204, 141, 186, 80, 175, 250, 149, 209)

@@ -102,7 +102,7 @@ def _waits_in(frames: list[tuple[FrameType, int]]) -> str:
     for frame, _ in reversed(frames):
         if not frame.f_code.co_filename.startswith(LIBRARIES):
             break
-        if frame.f_globals.get("__name__") != "phoenix._runtime.hooks":
+        if frame.f_globals.get("__name__") != "phoenix._api.hooks":
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             name = f" in {package}.{frame.f_code.co_qualname}"
     return f"waits{name}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-from phoenix._runtime.text import plain
+from phoenix._terminal import plain
 
 
 def show_bytes(count: float) -> str:

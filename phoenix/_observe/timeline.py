@@ -11,9 +11,9 @@ from time import perf_counter
 from typing import Any
 
 from phoenix import _limits
+from phoenix._api.hooks import Operation
 from phoenix._observe.tracefile import FIRST_PID
-from phoenix._runtime.hooks import Operation
-from phoenix._wire.frame import Frame, size_bytes
+from phoenix._transport.frame import Frame, size_bytes
 
 # Perfetto wants the numbers of all threads to differ.
 _TRACKS = 4096

@@ -70,7 +70,7 @@ class Tracer:
         self._in_flight = 0
         self._draining = threading.Lock()  # its holder never waits for the network's lock
         self._asked_at = -math.inf
-        self._lead: int | None = None
+        self._leader: int | None = None
         self._checkpoints: dict[str, float] = {}
 
     def terms(self) -> tuple[str, str, float]:
@@ -86,14 +86,14 @@ class Tracer:
             }
         )
         self.timeline.begin_generation()
-        self._lead = None
+        self._leader = None
 
     def members_changed(self) -> None:
         peer = self._observer.peer
         self.timeline.generation = peer.generation  # a joiner learns it late
-        if self._lead != peer.roster.lead and peer.me in peer.roster.members:
+        if self._leader != peer.roster.leader and peer.me in peer.roster.members:
             # The new lead may have to begin a new file.
-            self._lead, self._in_flight = peer.roster.lead, 0
+            self._leader, self._in_flight = peer.roster.leader, 0
             self.timeline.name_peer(peer.me, f"peer {peer.me} ({peer.machine.identity()[0]})")
             self.timeline.name_tracks_again()
             self._ask_the_time()
@@ -116,7 +116,7 @@ class Tracer:
             timeline.span("checkpoint", f"checkpoint {facts['number']}: save", start)
         elif kind == "recovered":
             timeline.mark(peer.me, "recovered")
-        elif kind in ("joined", "left", "lost") and peer.roster.lead == peer.me:
+        elif kind in ("joined", "left", "lost") and peer.roster.leader == peer.me:
             timeline.name_peer(facts["peer"], f"peer {facts['peer']} ({facts['name'].host})")
             timeline.mark(facts["peer"], kind)
 
@@ -150,7 +150,7 @@ class Tracer:
 
     def _may_claim(self) -> bool:
         peer = self._observer.peer
-        return self._is_founder or peer.roster.lead == peer.me
+        return self._is_founder or peer.roster.leader == peer.me
 
     def _drain(self, *, to_the_end: bool) -> None:
         with self._draining:
@@ -205,7 +205,7 @@ class Tracer:
             except IndexError:
                 return
             self._in_flight += 1
-            peer.control.tell(peer.roster.lead, Lines(batch))
+            peer.control.tell(peer.roster.leader, Lines(batch))
 
     def _on_lines(self, sender: int, lines: Lines) -> None:
         if len(self._batches) < _BATCHES_WAITING:
@@ -220,10 +220,10 @@ class Tracer:
     def _ask_the_time(self) -> None:
         peer = self._observer.peer
         self._asked_at = now = perf_counter()
-        if peer.roster.lead == peer.me:
+        if peer.roster.leader == peer.me:
             self.clock.set(self.clock.at(now) - now, now)
         else:
-            peer.control.tell(peer.roster.lead, WhatTime(now))
+            peer.control.tell(peer.roster.leader, WhatTime(now))
 
     def _on_what_time(self, sender: int, question: WhatTime) -> None:
         now = perf_counter()

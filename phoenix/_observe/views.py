@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any, TypeAlias
 
 from phoenix._observe.text import show_age, show_seconds, table
-from phoenix._runtime.text import plain
+from phoenix._terminal import plain
 
 Status: TypeAlias = dict[str, Any]
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from phoenix._protocol import messages as m
-from phoenix._protocol.plan import Plan, Stock
+from phoenix._protocol.recovery_plan import Inventory, Plan
 from phoenix._protocol.roster import Member
 
 
@@ -47,7 +47,7 @@ class Halt(m.Message):
 class Report(m.Message):
     ballot: int
     losses: Losses
-    stock: Stock
+    stock: Inventory
 
 
 @m.message
@@ -74,12 +74,14 @@ class Finished(m.Message):
 
 
 class Election:
-    def __init__(self, stock: Stock, members: Iterable[Member]) -> None:
+    def __init__(self, stock: Inventory, members: Iterable[Member]) -> None:
         self.me = stock.member.id
         self.members = {member.id: member for member in members}
         self.losses: Losses = {}
         self.ballot = 0
-        self.reports: dict[int, Stock] = {}  # of the present ballot, if this peer is the candidate
+        self.reports: dict[
+            int, Inventory
+        ] = {}  # of the present ballot, if this peer is the candidate
         self._stock = stock
         self._heard: set[int] = set()
 

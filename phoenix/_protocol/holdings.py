@@ -89,7 +89,7 @@ class Holdings:
                 place = max(place, sealed_at)
         self._unadopted = [(at, rest) for at, part in self._unadopted if (rest := part - vps)]
         if rest := give.vps - vps:
-            self.orders[give.order] = m.Give(give.order, rest, give.heir, give.adopt)
+            self.orders[give.order] = m.Give(give.order, rest, give.destination, give.adopt)
         else:
             del self.orders[give.order]
         return m.Begin(give.order, vps, place, give.adopt)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias, TypeVar, dataclass_transform
 
+from phoenix._address import Address
 from phoenix._protocol.roster import Member, Program
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
-from phoenix._wire.address import Address
 
 
 class Message:
@@ -92,8 +92,8 @@ class Left(Message):
 class Moved(Message):
     move: int
     vps: VpSet
-    donor: int
-    heir: int
+    source: int
+    destination: int
 
 
 @message
@@ -107,7 +107,7 @@ class Closed(Message):
 
 
 @message
-class NewLead(Message):
+class NewLeader(Message):
     peer: int
 
 
@@ -118,7 +118,7 @@ class NewLead(Message):
 class Give(Message):
     order: int
     vps: VpSet
-    heir: int
+    destination: int
     adopt: bool  # false: the vps arrive unowned
 
 
@@ -212,7 +212,7 @@ class Shuffle(Request):
     """Move vps as balancing would. The simulation uses it to move them at odd moments."""
 
     vps: VpSet
-    heir: int
+    destination: int
 
 
 @message
@@ -307,7 +307,7 @@ class End(Message):
 class Fence(Message):
     move: int
     sender: int
-    heir: int
+    destination: int
 
 
 @message

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from phoenix._wire.address import Address
+from phoenix._address import Address
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Roster:
     """The members, longest-serving first. Every peer's copy changes in the same order."""
 
     members: dict[int, Member]
-    lead: int
+    leader: int
     leaving: set[int] = field(default_factory=set)
     serial: int = 0  # counts joins and leaves
 

@@ -36,18 +36,18 @@ class Router:
         here = target & self.accepted
         return here, [] if here == target else broadcast.split(target - here, self.ownership)
 
-    def sealed(self, vps: VpSet, heir: int) -> None:
+    def sealed(self, vps: VpSet, destination: int) -> None:
         self.accepted -= vps
-        self.ownership = self.ownership.assign(vps, heir)
-        self.sent[heir] += 1  # the hand-off is in flight until its End arrives
+        self.ownership = self.ownership.assign(vps, destination)
+        self.sent[destination] += 1  # the hand-off is in flight until its End arrives
 
     def arriving(self, vps: VpSet) -> None:
         self.accepted |= vps
 
     def moved(self, moved: m.Moved) -> bool:
         """Take the new path, and say whether the old one needs a fence."""
-        self.ownership = self.ownership.assign(moved.vps, moved.heir)
-        if moved.donor not in self.sent:
+        self.ownership = self.ownership.assign(moved.vps, moved.destination)
+        if moved.source not in self.sent:
             return False
         self.fenced[moved.move] = moved.vps
         return True

@@ -1,7 +1,7 @@
 """MPI-style programs whose ranks can move between peers."""
 
+from phoenix._comm.matching import ANY
 from phoenix._ranks.comm import Comm
-from phoenix._ranks.mailbox import ANY
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.request import Request
 from phoenix._ranks.run import run_ranks

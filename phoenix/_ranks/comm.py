@@ -9,15 +9,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, final
 
-from phoenix import _collectives as collectives
-from phoenix._collectives import Op
-from phoenix._collectives.channel import Channel
+from phoenix import _codec as codec
+from phoenix._api import hooks
+from phoenix._comm import collectives
+from phoenix._comm.collectives import Op
+from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.matching import ANY, Pattern
 from phoenix._ranks.link import Link
-from phoenix._ranks.mailbox import ANY, Pattern
 from phoenix._ranks.request import Request
-from phoenix._runtime import hooks
 from phoenix._tags import stored_as
-from phoenix._wire import codec
 from phoenix.errors import MismatchError, UsageError
 
 T = TypeVar("T")

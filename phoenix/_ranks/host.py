@@ -43,13 +43,13 @@ class Host(Work):
     def begin(self, call: Call, vps: VpSet) -> None:
         self._muster = Muster(call, self._residents, self._switchboard.size)
         for rank in placement.living_in(vps, self._switchboard.size):
-            resident = self._admit(Endpoint(rank, self._switchboard.depot))
+            resident = self._admit(Endpoint(rank, self._switchboard.spill_store))
             self._unstarted.append((resident, partial(resident.start, self._program, self._args)))
 
     async def run(self) -> None:
         observer = current("run_ranks").observer
         observer.backlog = self._count_unmatched
-        with closing(self._switchboard.depot), ExitStack() as stack:
+        with closing(self._switchboard.spill_store), ExitStack() as stack:
             stack.callback(setattr, observer, "backlog", int)
             async with trio.open_nursery() as nursery:
                 while self._failure is None:
@@ -115,11 +115,11 @@ class Host(Work):
 
     def _endpoint_of(self, item: tuple[Any, ...]) -> Endpoint:
         if len(item) == 5:
-            return Endpoint.restore(item[0], self._switchboard.depot)
+            return Endpoint.restore(item[0], self._switchboard.spill_store)
         received, sent, step = item[5]
         journal = Journal(item[0][0], item[:5])
         journal.resume(sent, step)
-        endpoint = Endpoint.restore(item[0], self._switchboard.depot)
+        endpoint = Endpoint.restore(item[0], self._switchboard.spill_store)
         endpoint.journal = journal
         for message in received:
             endpoint.deliver(message)

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+from phoenix import _codec as codec
 from phoenix import _limits
-from phoenix._wire import codec
-from phoenix._wire.fingerprint import fingerprint
-from phoenix._wire.packed import pack, unpack
+from phoenix._codec.fingerprint import fingerprint
+from phoenix._codec.packed import pack, unpack
 from phoenix.errors import NotSendableError, UsageError
 
 # (receiver's world rank, or -1 for all; communicator; the numbers that tell its messages apart)

@@ -6,14 +6,14 @@ import copy
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from phoenix._collectives.channel import Envelope, Signal
-from phoenix._ranks.mailbox import ANY, Letter, Pattern, Watcher
+from phoenix import _codec as codec
+from phoenix._comm.collectives.channel import Envelope, Signal
+from phoenix._comm.matching import ANY, Letter, Pattern, Watcher
 from phoenix._ranks.port import Port, TaskPort
 from phoenix._ranks.request import Requests
 from phoenix._ranks.switchboard import Endpoint, Message, Switchboard, copied
 from phoenix._runtime.work import Call
 from phoenix._space.vpset import VpSet
-from phoenix._wire import codec
 from phoenix.errors import NotSendableError
 
 WORLD = ""

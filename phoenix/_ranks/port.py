@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import trio
 
-from phoenix._collectives import channel
+from phoenix._comm.collectives import channel
 from phoenix._ranks.switchboard import Message
 from phoenix._runtime.work import Call, Signal
 from phoenix._space.vpset import VpSet

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
-from phoenix._collectives.channel import Signal
+from phoenix._comm.collectives.channel import Signal
 from phoenix._ranks.port import Port
 from phoenix._ranks.switchboard import Message, Switchboard, copied
 from phoenix._runtime.work import Call

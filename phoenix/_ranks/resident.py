@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import trio
 
+from phoenix import _codec as codec
 from phoenix._ranks import state, waits
 from phoenix._ranks.comm import Comm
 from phoenix._ranks.cut import Status
@@ -20,7 +21,6 @@ from phoenix._ranks.muster import Muster
 from phoenix._ranks.rank import Rank
 from phoenix._runtime.current import watch_this_task
 from phoenix._runtime.work import Signal
-from phoenix._wire import codec
 from phoenix.errors import NotSendableError, UsageError
 
 # A rank, as it moves or is saved; docs/design/checkpoint-format.md gives the fields:

@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from phoenix import _limits
-from phoenix._collectives import model
-from phoenix._collectives.channel import Summary, audit
+from phoenix._api import hooks
+from phoenix._api.calls import once
+from phoenix._api.messaging import log
+from phoenix._comm.collectives import model
+from phoenix._comm.collectives.channel import Summary, audit
 from phoenix._ranks.host import Host
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.switchboard import Switchboard
-from phoenix._runtime import hooks
-from phoenix._runtime.api import log
-from phoenix._runtime.jobwide import once
 from phoenix._runtime.work import Call, Work, perform
 from phoenix._space.vpset import VpSet
 from phoenix._tags import stored_as

@@ -14,15 +14,15 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from phoenix import _codec as codec
+from phoenix._codec.classes import attributes
+from phoenix._codec.exceptions import pack_exception, unpack_exception
+from phoenix._comm.matching import ANY, Wildcard
 from phoenix._ranks.comm import Comm
 from phoenix._ranks.link import WORLD, Link, Seat
-from phoenix._ranks.mailbox import ANY, Wildcard
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.request import Operation, Request
 from phoenix._ranks.sharing import find_sharing
-from phoenix._wire import codec
-from phoenix._wire.codec.classes import attributes
-from phoenix._wire.exceptions import pack_exception, unpack_exception
 from phoenix.errors import NotSendableError, UsageError
 
 # Each attribute's encoded body, and arrays of bytes that borrow its large buffers.

@@ -6,14 +6,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from phoenix._collectives import model
-from phoenix._collectives.channel import Ledger
+from phoenix import _codec as codec
+from phoenix._comm.collectives import model
+from phoenix._comm.collectives.channel import Ledger
+from phoenix._comm.matching import Mailbox
+from phoenix._comm.spill_store import SpillStore
 from phoenix._ranks import placement
-from phoenix._ranks.depot import Depot
 from phoenix._ranks.journal import Journal
-from phoenix._ranks.mailbox import Mailbox
 from phoenix._space.vpset import SPACE, VpSet
-from phoenix._wire import codec
 
 # A message is a tuple that starts with its communicator's name and ends with its value. Between
 # them is (source, number, tag), or the rest of a collective's envelope.
@@ -30,10 +30,10 @@ class Endpoint:
     """What one rank has been sent, by communicator. A message may come before the rank has made
     the communicator."""
 
-    def __init__(self, rank: int, depot: Depot) -> None:
+    def __init__(self, rank: int, spill_store: SpillStore) -> None:
         self.rank = rank
-        self.mailboxes: defaultdict[str, Mailbox] = defaultdict(lambda: Mailbox(depot))
-        self.ledgers: defaultdict[str, Ledger] = defaultdict(lambda: Ledger(depot))
+        self.mailboxes: defaultdict[str, Mailbox] = defaultdict(lambda: Mailbox(spill_store))
+        self.ledgers: defaultdict[str, Ledger] = defaultdict(lambda: Ledger(spill_store))
         self.members: dict[str, Sequence[int]] = {}  # the world ranks of each communicator
         self.journal: Journal | None = None
         self.on_miss: Callable[[], None] | None = None
@@ -82,13 +82,13 @@ class Endpoint:
         return self.rank, mailboxes, ledgers
 
     @classmethod
-    def restore(cls, exported: tuple[Any, ...], depot: Depot) -> Endpoint:
+    def restore(cls, exported: tuple[Any, ...], spill_store: SpillStore) -> Endpoint:
         rank, mailboxes, ledgers = exported
-        endpoint = cls(rank, depot)
+        endpoint = cls(rank, spill_store)
         for name, kept in mailboxes.items():
-            endpoint.mailboxes[name] = Mailbox.restore(kept, depot)
+            endpoint.mailboxes[name] = Mailbox.restore(kept, spill_store)
         for name, kept in ledgers.items():
-            endpoint.ledgers[name] = Ledger.restore(kept, depot)
+            endpoint.ledgers[name] = Ledger.restore(kept, spill_store)
         return endpoint
 
 
@@ -100,7 +100,7 @@ class Switchboard:
         self.size = size
         self.homes = [placement.home(rank, size) for rank in range(size)]
         self.endpoints: dict[int, Endpoint] = {}  # by vp
-        self.depot = Depot()
+        self.spill_store = SpillStore()
         self.woken: deque[Callable[[], None]] = deque()
         self._peers = peers
         self._parameters = parameters

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from phoenix._comm.matching import ANY
 from phoenix._ranks.comm import Comm
 from phoenix._ranks.link import WORLD, Link, Seat
-from phoenix._ranks.mailbox import ANY
 from phoenix._ranks.request import Operation
 
 # (communicator's name, its world ranks or [] for the world, "recv", "status" or "probe", source,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from phoenix._protocol import messages as m
 from phoenix._protocol.holdings import BETWEEN, ENTERED, OPEN, is_open, place_of
-from phoenix._runtime.record import Record
+from phoenix._storage.result_log import ResultLog
 from phoenix.errors import JoinError, UsageError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Calls:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
-        self.record = Record()
+        self.result_log = ResultLog()
         self.finished = 0  # calls whose result the program has
         self.place = 0
         self.signature: m.Signature | None = None  # of the call that the program is in
@@ -31,12 +31,12 @@ class Calls:
     @property
     def is_closed(self) -> bool:
         """Whether the record has the outcome of the program's next or present call."""
-        return self.record.length > self.finished
+        return self.result_log.length > self.finished
 
     @property
     def is_ahead(self) -> bool:
         """Whether the program has left a messages() that the job has not yet closed."""
-        return self.record.length < self.finished
+        return self.result_log.length < self.finished
 
     async def enter(self, signature: m.Signature) -> None:
         """On return, this peer is a member that has entered, or the record has the outcome."""
@@ -67,7 +67,7 @@ class Calls:
                 peer.attention = True
                 peer.control.request(m.Entered(self.finished, signature))
                 return
-            recorded = self.record[self.finished].signature
+            recorded = self.result_log[self.finished].signature
         if not recorded.matches(signature):
             error = JoinError(
                 f"this peer cannot catch up: its job-wide call {self.finished + 1} is {signature}, "
@@ -85,23 +85,23 @@ class Calls:
             self._peer.alert()
 
     def closed(self, outcome: m.Outcome) -> None:
-        self.record.append(outcome)
+        self.result_log.append(outcome)
         if (call := self.call) is not None:
             self._peer.waiting.on_trio_thread(call.stop)
 
     def may_move(self) -> bool:
         """Whether `place` is true. It is not while the program has yet to hear the lead's word."""
-        if self.record.length > self.place // 3:
+        if self.result_log.length > self.place // 3:
             if self.signature and not (self.is_closed and self.signature.name == m.MESSAGES):
                 return False
             # A messages() has ended while the program waits elsewhere: in its body, or after it.
-            self.place = place_of(self.record.length, BETWEEN)
+            self.place = place_of(self.result_log.length, BETWEEN)
         return self.senior is None or is_open(self.place)
 
     def finish(self) -> m.Outcome:
         peer = self._peer
         with peer.lock:
-            outcome = self.record[self.finished]
+            outcome = self.result_log[self.finished]
             self.call = None
             peer.take_arrivals()
             self._step(outcome.cut_short)

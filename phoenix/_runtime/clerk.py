@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol import saving as s
 from phoenix._runtime.parts import Block
 
 if TYPE_CHECKING:
-    from phoenix._runtime.archive import Archive
     from phoenix._runtime.peer import Peer
+    from phoenix._storage.checkpoint_folder import CheckpointFolder
 
 # A finished job waits no longer for the removal of the checkpoint that it was writing.
 _DISCARD_S = 2.0
@@ -43,11 +43,13 @@ class Clerk:
         }
 
     @cached_property
-    def _archive(self) -> Archive:
-        from phoenix._runtime.archive import Archive  # most jobs have no use for it
+    def _archive(self) -> CheckpointFolder:
+        from phoenix._storage.checkpoint_folder import (
+            CheckpointFolder,  # most jobs have no use for it
+        )
 
         assert self._peer.life.terms.folder is not None
-        return Archive(self._peer.life.terms.folder)
+        return CheckpointFolder(self._peer.life.terms.folder)
 
     async def warn_of_an_earlier_run(self) -> None:
         folder = Path(self._peer.life.terms.folder or "")
@@ -70,21 +72,21 @@ class Clerk:
 
     def _on_disk(self, _: int, on_disk: s.OnDisk) -> None:
         peer = self._peer
-        peer.life.vault.on_disk = on_disk.names
+        peer.life.replicas.on_disk = on_disk.names
         if on_disk.number is not None and not peer.life.terms.recover:
             peer.observer.note("checkpoint done", number=on_disk.number)
 
     async def _write(self, asker: int, name: str, blocks: list[Block]) -> None:
-        from phoenix._runtime import disk
+        from phoenix._storage import checkpoint_io
 
         peer = self._peer
-        write = partial(disk.write_part, self._archive, name, peer.me, blocks)
+        write = partial(checkpoint_io.write_part, self._archive, name, peer.me, blocks)
         written = s.Written(*await self._attempt(write))
         with peer.lock:
             peer.control.tell(asker, written)
 
     async def _file(self, manifest: s.Manifest) -> None:
-        from phoenix._runtime import disk
+        from phoenix._storage import checkpoint_io
 
         peer, archive = self._peer, self._archive
         name, trouble = await self._attempt(archive.new_name)
@@ -97,7 +99,9 @@ class Clerk:
         if trouble is None:
             receipts = {part: each.receipt for part, each in self._answers.items()}
             contents = manifest, peer.launch.program, self._outcomes(manifest.call), receipts
-            _, trouble = await self._attempt(partial(disk.commit, archive, name, *contents))
+            _, trouble = await self._attempt(
+                partial(checkpoint_io.commit, archive, name, *contents)
+            )
         if trouble is not None and name is not None:
             await self._attempt(partial(archive.discard, name))
         with peer.lock:
@@ -128,6 +132,6 @@ class Clerk:
             with peer.lock:
                 if peer.ending is not None:  # a recovery may be rewriting the record
                     raise OSError("the job has gone back")
-                some = peer.calls.record.batch(done)[: count - done]
+                some = peer.calls.result_log.batch(done)[: count - done]
             done += len(some)
             yield some

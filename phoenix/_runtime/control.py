@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from phoenix import _codec as codec
+from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol import saving as s
-from phoenix._protocol.coordinator import Coordinator
 from phoenix._protocol.election import Loss
+from phoenix._protocol.leader.coordinator import Coordinator
 from phoenix._protocol.roster import Member
 from phoenix._runtime.failure import Ending, aborted
-from phoenix._runtime.network import Exited
-from phoenix._wire import codec
-from phoenix._wire.frame import CONTROL, PROTOCOL, Lane
+from phoenix._transport.frame import CONTROL, PROTOCOL, Lane
+from phoenix._transport.interface import Exited
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -43,17 +43,17 @@ class Control:
         if peer == self._peer.me:
             self.receive(peer, message)
         else:
-            self._peer.network.send(peer, lane, (PROTOCOL, 0, 0, *codec.encode(message)))
+            self._peer.transport.send(peer, lane, (PROTOCOL, 0, 0, *codec.encode(message)))
 
     def request(self, request: m.Request) -> None:
-        self.tell(self._peer.roster.lead, request)
+        self.tell(self._peer.roster.leader, request)
 
     def receive(self, sender: int, message: m.Message) -> None:
         self._inbox.append((sender, message))
         self._drain()
 
     def emit(self, effects: Iterable[m.Effect]) -> None:
-        me, network = self._peer.me, self._peer.network
+        me, transport = self._peer.me, self._peer.transport
         for peers, message in effects:
             frame = None
             for peer in peers:
@@ -61,7 +61,7 @@ class Control:
                     self._inbox.append((me, message))
                 else:
                     frame = frame or (PROTOCOL, 0, 0, *codec.encode(message))
-                    network.send(peer, CONTROL, frame)
+                    transport.send(peer, CONTROL, frame)
             if isinstance(message, m.Succession):
                 self.coordinator = None
         self._drain()
@@ -72,11 +72,11 @@ class Control:
         if peer not in roster.members:
             return
         cause, exited = f"{roster.name(peer)} was lost: {reason}", isinstance(reason, Exited)
-        if life.vault.on_disk and not life.terms.recover:
-            cause += f"; --resume will go on from {life.vault.on_disk[-1]}"
-        if life.terms.recover and (peer == roster.lead or peer not in roster.leaving):
+        if life.replicas.on_disk and not life.terms.recover:
+            cause += f"; --resume will go on from {life.replicas.on_disk[-1]}"
+        if life.terms.recover and (peer == roster.leader or peer not in roster.leaving):
             life.recovery.declare_dead(peer, Loss(cause, exited))
-        elif peer == roster.lead:
+        elif peer == roster.leader:
             self._abort_for_loss(cause)
         else:
             # The lead may know better: that the peer has left, or what made it fail.
@@ -92,8 +92,10 @@ class Control:
             return
         peer.observer.parting()
         roster = peer.roster
-        tells_all = is_first or ending.own or self.coordinator is not None or roster.lead == peer.me
-        audience = [roster.lead, *(roster.members if tells_all else ())]
+        tells_all = (
+            is_first or ending.own or self.coordinator is not None or roster.leader == peer.me
+        )
+        audience = [roster.leader, *(roster.members if tells_all else ())]
         for member in dict.fromkeys(audience):
             if member not in (peer.me, told_by):
                 self.tell(member, abort)
@@ -183,11 +185,11 @@ class Control:
                 peer.observer.members_changed()
             case m.Left(leaver):
                 self._remove(leaver)
-            case m.NewLead(lead):
+            case m.NewLeader(leader):
                 self.request(m.Following())
-                roster.lead = lead
+                roster.leader = leader
                 peer.observer.members_changed()
-                self.tell(lead, m.Greeting())
+                self.tell(leader, m.Greeting())
                 self._check_losses_before_succession()
             case m.Succession(coordinator):
                 self.coordinator = coordinator
@@ -240,7 +242,7 @@ class Control:
     def _check_losses_before_succession(self) -> None:
         # The coordinator may never come. Nobody leaves while it is on its way, so this is a crash.
         roster = self._peer.roster
-        for _, request in self._too_early if roster.lead == self._peer.me else ():
+        for _, request in self._too_early if roster.leader == self._peer.me else ():
             if isinstance(request, m.Lost) and request.peer in roster.members:
                 self._abort_for_loss(request.cause)
 
@@ -260,7 +262,7 @@ class Control:
     def _add(self, member: Member) -> None:
         peer = self._peer
         peer.roster.add(member)
-        peer.network.introduce(member.id, member.address)
+        peer.transport.introduce(member.id, member.address)
         peer.members_changed()
         if peer.life.terms.saves:
             peer.life.recovery.next_id = max(peer.life.recovery.next_id, member.id + 1)
@@ -273,7 +275,7 @@ class Control:
         if leaver == peer.me:
             peer.end(peer.farewell)
             return
-        peer.network.disconnect(leaver)
+        peer.transport.disconnect(leaver)
         if peer.active:
             peer.post.router.forget(leaver)
         peer.waiting.notify()

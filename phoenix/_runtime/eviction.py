@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from phoenix._protocol.vigil import Ping, Pong, Vigil
+from phoenix._protocol.heartbeat import HeartbeatMonitor, Ping, Pong
 
 if TYPE_CHECKING:
-    from phoenix._runtime.life import Life
     from phoenix._runtime.peer import Peer
+    from phoenix._runtime.supervisor import Supervisor
 
 # How long a launcher has to kill a silent peer, before that is given up while it may still run.
 KILLING_S = 3.0
 
 
-def ask_to_kill(life: Life, silent: int) -> bool:
+def ask_to_kill(life: Supervisor, silent: int) -> bool:
     """Whether the launcher may oblige. An exit, unlike silence, costs no side its majority."""
     launch, members = life.launch, life.recovery.members
     if not (life.terms.recover and launch.launcher and {silent, life.peer.me} <= members.keys()):
@@ -31,7 +31,7 @@ def ask_to_kill(life: Life, silent: int) -> bool:
 class Eviction:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
-        self._vigil = Vigil()
+        self._vigil = HeartbeatMonitor()
         self._doomed: dict[int, float] = {}  # when to give each up
         peer.control.handlers[Ping] = self._answer
         peer.control.handlers[Pong] = lambda sender, _: self._vigil.answered(sender)
@@ -41,7 +41,7 @@ class Eviction:
         patience_s, roster = peer.launch.evict_after_s, peer.roster
         if patience_s is None or not peer.active:
             return
-        watched = roster.members.keys() - {peer.me} if roster.lead == peer.me else {roster.lead}
+        watched = roster.members.keys() - {peer.me} if roster.leader == peer.me else {roster.leader}
         now = trio.current_time()
         unasked, silent = self._vigil.tick(now, patience_s, watched)
         peer.control.emit([(tuple(unasked), Ping(patience_s))])

@@ -9,17 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Final
 
+from phoenix import _codec as codec
 from phoenix._protocol import messages as m
 from phoenix._runtime.failure import aborted
-from phoenix._runtime.network import Exited, Network, Parcel
 from phoenix._runtime.status import status
-from phoenix._wire import codec
-from phoenix._wire.frame import CONTROL, PROTOCOL, Frame, Lane
+from phoenix._transport.frame import CONTROL, PROTOCOL, Frame, Lane
+from phoenix._transport.interface import Exited, PendingSend, Transport
 from phoenix.errors import ProtocolError
 
 if TYPE_CHECKING:
-    from phoenix._runtime.life import Life
     from phoenix._runtime.peer import Peer
+    from phoenix._runtime.supervisor import Supervisor
 
 _SHIFT: Final = 40
 _PHASE: Final = (1 << _SHIFT) - 1
@@ -27,27 +27,27 @@ _PHASE: Final = (1 << _SHIFT) - 1
 _TIMELESS: Final = (1 << 24) - 1
 
 
-def send_timeless(network: Network, peer: int, message: m.Message) -> None:
-    network.send(peer, CONTROL, (PROTOCOL, _TIMELESS << _SHIFT, 0, *codec.encode(message)))
+def send_timeless(transport: Transport, peer: int, message: m.Message) -> None:
+    transport.send(peer, CONTROL, (PROTOCOL, _TIMELESS << _SHIFT, 0, *codec.encode(message)))
 
 
 class Stamped:
     """The network, as one generation's peer uses it."""
 
-    def __init__(self, network: Network, generation: int, peer: Peer) -> None:
-        self._network, self._stamp, self._peer = network, generation << _SHIFT, peer
-        self.poll = network.poll
+    def __init__(self, transport: Transport, generation: int, peer: Peer) -> None:
+        self._transport, self._stamp, self._peer = transport, generation << _SHIFT, peer
+        self.poll = transport.poll
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._network, name)
+        return getattr(self._transport, name)
 
-    def send(self, peer: int, lane: Lane, frame: Frame) -> Parcel | None:
+    def send(self, peer: int, lane: Lane, frame: Frame) -> PendingSend | None:
         if self._stamp and peer >= 0:
             frame = (frame[0], frame[1] | self._stamp, frame[2], frame[3], frame[4])
-        return self._network.send(peer, lane, frame)
+        return self._transport.send(peer, lane, frame)
 
     def stream(self, peer: int, frames: Iterator[Frame]) -> None:
-        self._network.stream(peer, self._stamped(frames))
+        self._transport.stream(peer, self._stamped(frames))
 
     def _stamped(self, frames: Iterator[Frame]) -> Iterator[Frame]:
         while self._peer.ending is None and (frame := next(frames, None)) is not None:
@@ -57,7 +57,7 @@ class Stamped:
 class Gate:
     """What the network calls, for as long as it lasts."""
 
-    def __init__(self, life: Life) -> None:
+    def __init__(self, life: Supervisor) -> None:
         self.on_frame: Callable[[int, Frame], None] = self._sort
         self._life = life
         self._early: list[tuple[int, Frame]] = []  # for a peer that has yet to begin
@@ -119,7 +119,7 @@ class Gate:
         try:
             message = codec.decode(frame[3], frame[4])
         except ProtocolError:
-            return life.network.disconnect(guest)
+            return life.transport.disconnect(guest)
         # An election can take as long as it takes to give a host up, and these two cannot wait.
         match message:
             case m.Inquiry("status"):

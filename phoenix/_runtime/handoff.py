@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from phoenix import _codec as codec
 from phoenix._protocol import messages as m
 from phoenix._protocol.holdings import is_open, may_install
 from phoenix._runtime import parts
 from phoenix._runtime.parts import Block
-from phoenix._runtime.spill import FrameQueue
 from phoenix._space.vpset import VpSet
-from phoenix._wire import codec
-from phoenix._wire.frame import HANDED, PROTOCOL, Frame
+from phoenix._storage.spill import FrameQueue
+from phoenix._transport.frame import HANDED, PROTOCOL, Frame
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Arrival:
-    donor: int
+    source: int
     begin: m.Begin
     blocks: list[Block] = field(default_factory=list)
     waiting: FrameQueue = field(default_factory=FrameQueue)  # were in the donor's mailbox
@@ -64,22 +64,22 @@ class Handoffs:
             if items is not None:
                 self._seal(give, vps, items)
 
-    def begin(self, donor: int, begin: m.Begin) -> None:
+    def begin(self, source: int, begin: m.Begin) -> None:
         self._peer.post.router.arriving(begin.vps)
-        self.arrivals.append(Arrival(donor, begin))
+        self.arrivals.append(Arrival(source, begin))
 
-    def collect(self, donor: int, frame: Frame) -> None:
-        arrival = self._streaming_from(donor)
+    def collect(self, source: int, frame: Frame) -> None:
+        arrival = self._streaming_from(source)
         if frame[0] == HANDED:
             arrival.blocks.append(frame[3:])
         else:
             arrival.waiting.append((frame[0] - HANDED, *frame[1:]))
 
-    def end(self, donor: int) -> None:
+    def end(self, source: int) -> None:
         peer = self._peer
-        arrival = self._streaming_from(donor)
+        arrival = self._streaming_from(source)
         arrival.complete = True
-        peer.post.router.received[donor] += 1
+        peer.post.router.received[source] += 1
         peer.control.request(m.Arrived(arrival.begin.order, arrival.begin.vps))
         peer.alert()
 
@@ -89,19 +89,19 @@ class Handoffs:
                 self.arrivals.remove(arrival)
                 self._install(arrival)
 
-    def _streaming_from(self, donor: int) -> Arrival:
+    def _streaming_from(self, source: int) -> Arrival:
         # A link's streams come one after another, in the order of their Begins.
-        return next(each for each in self.arrivals if each.donor == donor and not each.complete)
+        return next(each for each in self.arrivals if each.source == source and not each.complete)
 
     def _seal(self, give: m.Give, vps: VpSet, items: list[Any]) -> None:
         peer = self._peer
         begin = peer.holdings.seal(give, vps, peer.calls.place)
-        peer.post.router.sealed(vps, give.heir)
-        peer.observer.note("sealed", heir=give.heir, vps=vps, order=give.order)
-        stores = {name: shelf.take(vps) for name, shelf in peer.shelves.items()}
+        peer.post.router.sealed(vps, give.destination)
+        peer.observer.note("sealed", destination=give.destination, vps=vps, order=give.order)
+        stores = {name: shard.take(vps) for name, shard in peer.shards.items()}
         blocks = parts.encode_state(list(items), stores, "move to another peer")
-        peer.control.tell(give.heir, begin)
-        peer.network.stream(give.heir, self._frames(blocks, peer.mailbox.take(vps)))
+        peer.control.tell(give.destination, begin)
+        peer.transport.stream(give.destination, self._frames(blocks, peer.mailbox.take(vps)))
         peer.waiting.notify()
 
     def _frames(self, blocks: Iterator[Block], waiting: FrameQueue) -> Iterator[Frame]:
@@ -122,7 +122,7 @@ class Handoffs:
         if contents.reports:
             peer.control.request(m.Reported(begin.place // 3, contents.reports))
         peer.holdings.install(begin, contents.owned)
-        peer.observer.note("installed", donor=arrival.donor, vps=begin.vps, order=begin.order)
+        peer.observer.note("installed", source=arrival.source, vps=begin.vps, order=begin.order)
         for queue in (arrival.waiting, arrival.later):
             while queue:
                 peer.mailbox.put(queue.popleft())

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from phoenix import _codec as codec
 from phoenix._protocol import messages as m
-from phoenix._protocol.saving import Spare
-from phoenix._runtime.network import Exited
-from phoenix._wire import codec
-from phoenix._wire.frame import DIRECT, HANDED, PROTOCOL, Frame
+from phoenix._protocol.checkpoint_messages import Replica
+from phoenix._transport.frame import DIRECT, HANDED, PROTOCOL, Frame
+from phoenix._transport.interface import Exited
 from phoenix.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Inlet:
         elif kind == PROTOCOL:
             self._on_message(sender, frame)
         elif sender < 0:
-            peer.network.disconnect(sender)
+            peer.transport.disconnect(sender)
         elif kind == HANDED and sender in peer.saver.incoming:
             peer.saver.collect(sender, frame)
         elif not peer.active:
@@ -57,12 +57,12 @@ class Inlet:
     def on_goodbye(self, sender: int) -> None:
         # Between other members, the lead's word of why one has gone may still be on its way.
         peer = self._peer
-        if not peer.is_member or peer.roster.lead in (sender, peer.me):
+        if not peer.is_member or peer.roster.leader in (sender, peer.me):
             self.on_lost(sender, Exited("it closed its connection"))
 
     def on_stranded(self, other: int) -> None:
         peer = self._peer
-        if peer.is_member and other == peer.roster.lead and not (peer.leaving or peer.ending):
+        if peer.is_member and other == peer.roster.leader and not (peer.leaving or peer.ending):
             cause = "it reaches the job only through a peer that is leaving"
             peer.show({"event": "log", "text": f"{peer.roster.name(peer.me)} leaves too: {cause}"})
             peer.leave()
@@ -89,7 +89,7 @@ class Inlet:
         except ProtocolError:
             if sender >= 0:
                 raise
-            peer.network.disconnect(sender)
+            peer.transport.disconnect(sender)
             return
         if isinstance(message, m.Begin | m.End):
             # Never queued behind other messages, since the pieces between these two are not.
@@ -99,7 +99,7 @@ class Inlet:
                 peer.handoffs.begin(sender, message)
             else:
                 peer.handoffs.end(sender)
-        elif isinstance(message, Spare) and sender >= 0:
+        elif isinstance(message, Replica) and sender >= 0:
             peer.saver.expect(sender, message)
         elif peer.is_member:
             peer.control.receive(sender, message)
@@ -108,6 +108,6 @@ class Inlet:
         elif peer.joiner.is_talking_to(sender):
             peer.joiner.receive(sender, message)
         elif isinstance(message, m.Apply):
-            peer.network.disconnect(sender)  # this one was a member, and has had to start over
+            peer.transport.disconnect(sender)  # this one was a member, and has had to start over
         else:
             self._early.append((sender, frame))

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from phoenix._address import Address, show_address
 from phoenix._protocol import messages as m
 from phoenix._runtime.failure import Ending
-from phoenix._runtime.spill import FrameQueue
 from phoenix._space.vpset import VpSet
-from phoenix._wire.address import Address, show_address
-from phoenix._wire.frame import Frame, detached
+from phoenix._storage.spill import FrameQueue
+from phoenix._transport.frame import Frame, detached
 from phoenix.errors import JoinError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Joiner:
         self._attempt = 0
         self._address: Address = ("", 0)
         self._guest: int | None = None  # the connection of the present attempt
-        self._lead: int | None = None  # set once it has dialled back
+        self._leader: int | None = None  # set once it has dialled back
         self._suggested: list[Address] = []
         self._named_in = 0  # the generation that gave this peer its id
         self._was_answered = False
@@ -49,10 +49,10 @@ class Joiner:
 
     @property
     def may_be_welcomed(self) -> bool:
-        return self._ask is not None and self._lead is not None
+        return self._ask is not None and self._leader is not None
 
     def is_talking_to(self, sender: int) -> bool:
-        return sender in (self._guest, self._lead)
+        return sender in (self._guest, self._leader)
 
     async def keep_in_touch(self) -> None:
         peer = self._peer
@@ -124,14 +124,14 @@ class Joiner:
         for event in self._events:
             peer.show(event)
 
-    def invited(self, lead: int, invited: m.Invited) -> None:
+    def invited(self, leader: int, invited: m.Invited) -> None:
         if invited.attempt == self._attempt and self._guest is not None:
             life = self._peer.life
             life.adopt(invited.saving, invited.generation)
             life.acquaintances = invited.addresses if invited.saving.saves else []
             self._peer.observer.adopt(invited.terms)
             self._hang_up()
-            self._lead, self._was_answered = lead, True
+            self._leader, self._was_answered = leader, True
             self._send_ask()
 
     def receive(self, sender: int, message: m.Message) -> None:
@@ -143,8 +143,8 @@ class Joiner:
                 self._send_application()
             case m.Redirect(addresses, peers):
                 self._hang_up()
-                peer.network.expect(dict(zip(addresses[::-1], peers[::-1], strict=True)))
-                self._lead, self._suggested, self._was_answered = None, addresses, True
+                peer.transport.expect(dict(zip(addresses[::-1], peers[::-1], strict=True)))
+                self._leader, self._suggested, self._was_answered = None, addresses, True
             case m.Refused(cause):
                 peer.fail(JoinError(cause))
             case m.Over():
@@ -152,12 +152,12 @@ class Joiner:
             case m.History(outcomes):
                 self._ask, self.has_history = None, True
                 for outcome in outcomes:
-                    peer.calls.record.append(outcome)
+                    peer.calls.result_log.append(outcome)
                 if outcomes:
                     self._frames.close()
                     self._claim, self._events = None, []
             case m.NotYet():
-                self._ask, self._put_off_at = None, peer.calls.record.length
+                self._ask, self._put_off_at = None, peer.calls.result_log.length
             case m.Welcome():
                 self._ask = None
                 peer.welcome(sender, message)
@@ -166,9 +166,9 @@ class Joiner:
         peer.waiting.notify()
 
     def lost(self, sender: int, reason: str) -> None:
-        if sender == self._lead and self._peer.life.terms.saves:
+        if sender == self._leader and self._peer.life.terms.saves:
             self._peer.life.start_over()
-        elif sender == self._lead:
+        elif sender == self._leader:
             self._end_late()  # a lead that merely leaves sends its applicants on first
         elif sender == self._guest:
             self._guest, self._trouble = None, reason
@@ -182,18 +182,20 @@ class Joiner:
     async def _apply_at(self, contact: Address) -> None:
         peer = self._peer
         try:
-            address = await peer.network.address_toward(contact)
+            address = await peer.transport.address_toward(contact)
         except OSError as error:
             self._trouble = self._trouble or f"{show_address(contact)}: {error}"
             return
         with peer.lock:
             self._attempt += 1
             self._guest = -1 - self._attempt % _GUEST_NUMBERS
-            peer.network.introduce(self._guest, contact)
+            peer.transport.introduce(self._guest, contact)
             self._address = address
             self._send_application()
         await peer.waiting.until(
-            lambda: peer.is_member or (self._guest is None and self._lead is None), None, safe=False
+            lambda: peer.is_member or (self._guest is None and self._leader is None),
+            None,
+            safe=False,
         )
 
     def _send_application(self) -> None:
@@ -204,12 +206,12 @@ class Joiner:
             peer.control.tell(self._guest, apply)
 
     def _send_ask(self) -> None:
-        if self._ask is not None and self._lead is not None:
-            self._peer.control.tell(self._lead, self._ask)
+        if self._ask is not None and self._leader is not None:
+            self._peer.control.tell(self._leader, self._ask)
 
     def _hang_up(self) -> None:
         if self._guest is not None:
-            self._peer.network.disconnect(self._guest)
+            self._peer.transport.disconnect(self._guest)
             self._guest = None
 
     def _give_up(self) -> None:

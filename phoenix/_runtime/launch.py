@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from phoenix._address import Address
 from phoenix._protocol.roster import Member, Program
-from phoenix._wire.address import Address
 
 if TYPE_CHECKING:
     from phoenix._runtime.observer import Observer

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import trio
 
+from phoenix._address import Address
 from phoenix._runtime.cores import within_quota
 from phoenix._runtime.failure import Ending
 from phoenix._runtime.launch import Launch
-from phoenix._wire.address import Address
 
 Result = TypeVar("Result")
 

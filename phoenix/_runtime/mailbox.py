@@ -1,8 +1,8 @@
 """Messages that have reached the peer that holds their vps."""
 
-from phoenix._runtime.spill import FrameQueue
 from phoenix._space.vpset import VpSet
-from phoenix._wire.frame import CALL, Frame, divided
+from phoenix._storage.spill import FrameQueue
+from phoenix._transport.frame import CALL, Frame, divided
 
 
 class Mailbox:

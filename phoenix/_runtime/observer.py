@@ -17,7 +17,7 @@ from phoenix._runtime.meter import Meter
 if TYPE_CHECKING:
     from phoenix._protocol.roster import Member
     from phoenix._runtime.peer import Peer
-    from phoenix._wire.frame import Frame
+    from phoenix._transport.frame import Frame
 
 LOG = logging.getLogger("phoenix")
 LOG.addHandler(logging.NullHandler())
@@ -58,7 +58,7 @@ class Observer:
         self.checkpoint: tuple[float, int] | None = None  # the last whole one: when, and its number
         self._members: dict[int, Member] = {}
         self._leaving: set[int] = set()
-        self._lead: int | None = None
+        self._leader: int | None = None
 
     def began(self, peer: Peer) -> None:
         """A generation begins. Called on trio's thread, before any frame reaches `peer`."""
@@ -82,9 +82,9 @@ class Observer:
             is_news = before or number == me or self.peer.launch.founders
             if number not in before and is_news:
                 self.note("joined", name=member, peer=number)
-        if self._lead not in (None, roster.lead):
-            self.note("lead", peer=roster.lead)
-        self._lead, self._leaving = roster.lead, set(roster.leaving)
+        if self._leader not in (None, roster.leader):
+            self.note("lead", peer=roster.leader)
+        self._leader, self._leaving = roster.leader, set(roster.leaving)
 
     def note(self, kind: str, **facts: Any) -> None:
         level, words = _NOTES[kind]

@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from phoenix import _codec as codec
 from phoenix import _limits
+from phoenix._codec import memory
 from phoenix._protocol import messages as m
-from phoenix._protocol.saving import Manifest
-from phoenix._runtime.spill import FrameQueue
+from phoenix._protocol.checkpoint_messages import Manifest
 from phoenix._space.vpset import VpSet
-from phoenix._wire import codec, memory
-from phoenix._wire.frame import USER, Frame
+from phoenix._storage.spill import FrameQueue
+from phoenix._transport.frame import USER, Frame
 from phoenix.errors import CheckpointError, NotSendableError
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ _MOST_IN_A_BLOCK = 1024
 
 
 @dataclass
-class Vault:
+class ReplicaStore:
     """What a process keeps of checkpoints, from one generation to the next."""
 
     manifest: Manifest | None = None
@@ -75,7 +76,7 @@ def save_messages(peer: Peer) -> list[Block]:
 def save_state(peer: Peer, items: list[Any], reports: list[tuple[int, int, bytes]]) -> list[Block]:
     blocks = [codec.encode(("owned", peer.holdings.owned))]
     blocks += _batches(list(reports), lambda some: codec.encode(("reports", some)))
-    stores = {name: list(shelf.entries.items()) for name, shelf in peer.shelves.items()}
+    stores = {name: list(shard.entries.items()) for name, shard in peer.shards.items()}
     blocks += map(_copied, encode_state(list(items), stores, "be saved"))
     return blocks
 
@@ -94,7 +95,7 @@ def restore(peer: Peer, blocks: list[Block], waiting: FrameQueue, *, shared: boo
             case ("items", list(items)):
                 contents.items += items
             case ("store", str(name), list(entries)):
-                peer.shelves[name].add(entries)
+                peer.shards[name].add(entries)
             case ("messages", list(messages)):
                 for phase, dest, body, buffers in messages:
                     waiting.append((USER, phase, dest, body, list(map(memory.copy_of, buffers))))

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from phoenix._address import Address
+from phoenix._api.store import Shard
 from phoenix._protocol import messages as m
-from phoenix._protocol.coordinator import Coordinator
 from phoenix._protocol.holdings import Holdings
-from phoenix._protocol.plan import Plan
+from phoenix._protocol.leader.coordinator import Coordinator
+from phoenix._protocol.recovery_plan import Plan
 from phoenix._protocol.roster import Member, Roster
 from phoenix._runtime.calls import Calls
 from phoenix._runtime.control import Control
@@ -26,33 +28,31 @@ from phoenix._runtime.joiner import Joiner
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.mailbox import Mailbox
-from phoenix._runtime.network import Network
 from phoenix._runtime.post import Post
 from phoenix._runtime.reception import Reception
 from phoenix._runtime.runner import Runner
 from phoenix._runtime.saver import Saver
-from phoenix._runtime.store import Shelf
 from phoenix._runtime.waiting import Waiting
 from phoenix._runtime.watch import Watch
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
-from phoenix._wire.address import Address
+from phoenix._transport.interface import Transport
 from phoenix.errors import JoinError
 
 if TYPE_CHECKING:
-    from phoenix._runtime.life import Life
+    from phoenix._runtime.supervisor import Supervisor
 
 
 class Peer:
-    life: Life  # set by it, at once
+    life: Supervisor  # set by it, at once
     post: Post  # set once `active`
 
-    def __init__(self, launch: Launch, network: Network, machine: Machine) -> None:
+    def __init__(self, launch: Launch, transport: Transport, machine: Machine) -> None:
         self.observer = launch.observer
-        self.launch, self.network, self.machine = launch, network, machine
-        self.lock = network.lock
+        self.launch, self.transport, self.machine = launch, transport, machine
+        self.lock = transport.lock
         self.me = -1
-        self.roster = Roster({}, lead=-1)
+        self.roster = Roster({}, leader=-1)
         self.is_member = False
         self.active = False  # a member of a job that has started
         self.attention = False  # the next safe point has something to do
@@ -72,7 +72,7 @@ class Peer:
         self.main_task: trio.lowlevel.Task | None = None
         self.holdings = Holdings(VpSet.empty())
         self.part_in_hand = VpSet.empty()  # gather's function may use stores here, owned or not
-        self.shelves: defaultdict[str, Shelf] = defaultdict(Shelf)
+        self.shards: defaultdict[str, Shard] = defaultdict(Shard)
         self.mailbox = Mailbox()
         self.waiting = Waiting(self)
         self.calls = Calls(self)
@@ -107,10 +107,10 @@ class Peer:
             if self.generation or plan.manifest:
                 number = plan.manifest.number if plan.manifest else None
                 self.observer.note("recovered", generation=self.generation, checkpoint=number)
-        if self.me == self.roster.lead:
-            lead = Coordinator.found(members, self.launch.min_peers, self.life.terms)
-            self.control.coordinator = lead
-            self.control.emit(lead.follow(plan) if plan else [])
+        if self.me == self.roster.leader:
+            leader = Coordinator.found(members, self.launch.min_peers, self.life.terms)
+            self.control.coordinator = leader
+            self.control.emit(leader.follow(plan) if plan else [])
             if self.life.terms.recover:  # or a founder could die unseen before it reports in
                 self.control.emit([(tuple(self.roster.members), m.Greeting())])
         if plan is None or plan.manifest is None:
@@ -215,10 +215,10 @@ class Peer:
 
     def take_id(self, peer: int) -> None:
         self.me = peer
-        self.network.identify(peer)
+        self.transport.identify(peer)
 
-    def welcome(self, lead: int, welcome: m.Welcome) -> None:
-        self._become_member(welcome.members, lead)
+    def welcome(self, leader: int, welcome: m.Welcome) -> None:
+        self._become_member(welcome.members, leader)
         self.roster.leaving, self.roster.serial = set(welcome.leaving), welcome.serial
         self.calls.senior, self.life.recovery.next_id = welcome.senior, welcome.next_id
         self.members_changed()
@@ -287,8 +287,8 @@ class Peer:
 
     def halt(self) -> None:
         """End this generation, but not the process."""
-        if (lead := self.control.coordinator) is not None:
-            self.life.recovery.next_id = max(self.life.recovery.next_id, lead.next_id)
+        if (leader := self.control.coordinator) is not None:
+            self.life.recovery.next_id = max(self.life.recovery.next_id, leader.next_id)
         self.reception.hang_up()
         self.stop(Ending("halted"))
         self.life.wake()
@@ -301,16 +301,16 @@ class Peer:
 
     def discard_state(self) -> None:
         """After a halt, once `main` has unwound."""
-        for shelf in self.shelves.values():
-            shelf.entries.clear()
+        for shard in self.shards.values():
+            shard.entries.clear()
         self.handoffs.arrivals.clear()
         self.mailbox.close()
 
-    def _become_member(self, members: list[Member], lead: int, *, is_news: bool = True) -> None:
-        self.roster = Roster({member.id: member for member in members}, lead)
+    def _become_member(self, members: list[Member], leader: int, *, is_news: bool = True) -> None:
+        self.roster = Roster({member.id: member for member in members}, leader)
         for member in members:
             if member.id != self.me:
-                self.network.introduce(member.id, member.address)
+                self.transport.introduce(member.id, member.address)
         self.is_member = True
         if is_news:
             self.launch.report(

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from phoenix._protocol import messages as m
 from phoenix._protocol.router import Router
-from phoenix._runtime.network import Parcel
-from phoenix._runtime.spill import FrameQueue
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
-from phoenix._wire.frame import DATA, USER, Frame, detached, divided
+from phoenix._storage.spill import FrameQueue
+from phoenix._transport.frame import DATA, USER, Frame, detached, divided
+from phoenix._transport.interface import PendingSend
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -23,11 +23,11 @@ class Post:
     def __init__(self, peer: Peer, ownership: Ownership) -> None:
         self.router = Router(peer.me, ownership)
         self._peer = peer
-        self._network = peer.network
+        self._transport = peer.transport
         self._tap = peer.observer.tap
         self._held: dict[int, FrameQueue] = {}  # by move, until its fence has passed
 
-    def send(self, vp: int, frame: Frame) -> Parcel | None:
+    def send(self, vp: int, frame: Frame) -> PendingSend | None:
         """Send to one vp. A parcel still reads the frame's buffers."""
         router = self.router
         if router.fenced and (move := router.fence_before(vp)) is not None:
@@ -40,29 +40,29 @@ class Post:
         router.sent[holder] += 1
         if self._tap is not None:
             self._tap.sent(holder, frame)
-        return self._network.send(holder, DATA, frame)
+        return self._transport.send(holder, DATA, frame)
 
-    def send_to_peer(self, peer: int, frame: Frame) -> Parcel | None:
+    def send_to_peer(self, peer: int, frame: Frame) -> PendingSend | None:
         if peer == self.router.me:
             self._keep(detached(frame))
             return None
         self.router.sent[peer] += 1
         if self._tap is not None:
             self._tap.sent(peer, frame)
-        return self._network.send(peer, DATA, frame)
+        return self._transport.send(peer, DATA, frame)
 
-    def broadcast(self, target: VpSet, frame: Frame, *, borrowed: bool = True) -> list[Parcel]:
+    def broadcast(self, target: VpSet, frame: Frame, *, borrowed: bool = True) -> list[PendingSend]:
         kind, phase, _, body, buffers = frame
         here, onward = self.router.spread(target)
-        parcels = [
-            parcel
+        pending_sends = [
+            pending
             for peer, part in onward
-            if (parcel := self.send_to_peer(peer, (kind, phase, part, body, buffers))) is not None
+            if (pending := self.send_to_peer(peer, (kind, phase, part, body, buffers))) is not None
         ]
         if here:
             local = (kind, phase, here, body, buffers)
-            self._keep(detached(local) if borrowed or parcels else local)
-        return parcels
+            self._keep(detached(local) if borrowed or pending_sends else local)
+        return pending_sends
 
     def arrive(self, sender: int, frame: Frame) -> None:
         router, mailbox = self.router, self._peer.mailbox
@@ -85,15 +85,15 @@ class Post:
         control, me = self._peer.control, self.router.me
         if self.router.moved(moved):
             self._held[moved.move] = FrameQueue()
-            control.tell(moved.donor, m.Fence(moved.move, me, moved.heir), DATA)
+            control.tell(moved.source, m.Fence(moved.move, me, moved.destination), DATA)
         else:
             control.request(m.Switched(moved.move, me, fenced=False))
 
     def pass_fence(self, fence: m.Fence) -> None:
-        if fence.heir == self.router.me:
+        if fence.destination == self.router.me:
             self._peer.control.request(m.Switched(fence.move, fence.sender, fenced=True))
         else:
-            self._peer.control.tell(fence.heir, fence, DATA)
+            self._peer.control.tell(fence.destination, fence, DATA)
 
     def released(self, move: int) -> None:
         self.router.released(move)

@@ -9,12 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from phoenix._address import show_address
 from phoenix._protocol import messages as m
-from phoenix._protocol.coordinator import Coordinator
+from phoenix._protocol.leader.coordinator import Coordinator
 from phoenix._protocol.roster import Member
 from phoenix._runtime.failure import aborted
 from phoenix._runtime.status import status
-from phoenix._wire.address import show_address
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -79,8 +79,8 @@ class Reception:
     def hang_up(self) -> None:
         """The generation has ended, so its applicants must start over."""
         for applicant in self.applicants.values():
-            self._peer.network.disconnect(applicant.member.id)
-            self._peer.network.disconnect(applicant.guest)
+            self._peer.transport.disconnect(applicant.member.id)
+            self._peer.transport.disconnect(applicant.guest)
 
     def tick(self) -> None:
         control = self._peer.control
@@ -103,20 +103,20 @@ class Reception:
         else:
             member = apply.member
             self.applicants[member.id] = Applicant(member, guest)
-            peer.network.introduce(member.id, member.address)
+            peer.transport.introduce(member.id, member.address)
             addresses = [each.address for each in peer.roster.members.values()]
             job = peer.observer.terms(), peer.life.terms, peer.life.generation, addresses
             tell(member.id, m.Invited(member.id, apply.attempt, *job))
 
     def _answer(self, coordinator: Coordinator, applicant: Applicant, ask: m.Ask) -> bool:
         """Say whether the answer changed anything here."""
-        control, record = self._peer.control, self._peer.calls.record
+        control, result_log = self._peer.control, self._peer.calls.result_log
         joiner = applicant.member.id
-        if ask.known_calls < record.length or (coordinator.moves is not None and not ask.ready):
-            outcomes = record.batch(ask.known_calls)
+        if ask.known_calls < result_log.length or (coordinator.moves is not None and not ask.ready):
+            outcomes = result_log.batch(ask.known_calls)
             applicant.ask = None
             control.tell(joiner, m.History(outcomes))
-            if ask.known_calls + len(outcomes) == record.length:
+            if ask.known_calls + len(outcomes) == result_log.length:
                 applicant.misses += 1
                 if applicant.misses % _MISSES == 0:
                     coordinator.door_held = True
@@ -133,5 +133,5 @@ class Reception:
 
     def _redirect(self) -> m.Redirect:
         roster = self._peer.roster
-        peers = [roster.lead, *roster.staying()]
+        peers = [roster.leader, *roster.staying()]
         return m.Redirect([roster.members[each].address for each in peers], peers)

@@ -13,25 +13,25 @@ import trio
 
 from phoenix._protocol import election as e
 from phoenix._protocol import messages as m
-from phoenix._protocol.plan import Plan, Stock, draft
+from phoenix._protocol.heartbeat import Ping, Pong
+from phoenix._protocol.recovery_plan import Inventory, Plan, draft
 from phoenix._protocol.roster import Member
-from phoenix._protocol.vigil import Ping, Pong
 from phoenix._runtime.eviction import KILLING_S, ask_to_kill
 from phoenix._runtime.failure import Ending, aborted, judged
 from phoenix._runtime.generations import send_timeless
 from phoenix._runtime.parts import Block
-from phoenix._runtime.record import Record
+from phoenix._storage.result_log import ResultLog
 from phoenix.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from phoenix._runtime.life import Life
+    from phoenix._runtime.supervisor import Supervisor
 
 # A finished peer waits this long to hear that the others know.
 _LINGER_S = 10.0
 
 
 class Recovery:
-    def __init__(self, life: Life) -> None:
+    def __init__(self, life: Supervisor) -> None:
         self.has_vote = bool(life.launch.founders)
         self.next_id = 0
         self.plan: Plan | None = None  # agreed, and not yet begun
@@ -99,7 +99,7 @@ class Recovery:
     def receive(self, sender: int, message: m.Message) -> None:
         life = self._life
         if isinstance(message, Ping):
-            send_timeless(life.network, sender, Pong())
+            send_timeless(life.transport, sender, Pong())
         elif isinstance(message, Pong):
             self._pinged.discard(sender)
         elif isinstance(message, e.Finished):
@@ -107,12 +107,12 @@ class Recovery:
             self._finish()
         elif life.ending is not None:
             if life.ending.outcome == "finished" and isinstance(message, e.Alarm | e.Halt):
-                send_timeless(life.network, sender, e.Finished())
+                send_timeless(life.transport, sender, e.Finished())
         elif not self.has_vote:
             life.start_over()
         elif sender not in self.members:
             if isinstance(message, e.Alarm | e.Halt):
-                send_timeless(life.network, sender, e.Expelled())
+                send_timeless(life.transport, sender, e.Expelled())
         elif isinstance(message, e.Expelled):
             cause = f"this peer was declared dead, and the job goes on with {self.members[sender]}"
             life.end(judged("expelled", cause))
@@ -130,11 +130,11 @@ class Recovery:
             elif isinstance(message, m.Closed) and message.outcome.signature.name == m.RETURN:
                 self._finish()
 
-    async def next_generation(self) -> tuple[Plan, Record, dict[int, list[Block]]] | None:
+    async def next_generation(self) -> tuple[Plan, ResultLog, dict[int, list[Block]]] | None:
         """The agreed plan, its record and this peer's parts. None if there is to be no other."""
         life = self._life
         while life.ending is None and not life.is_starting_over:
-            with life.network.lock:
+            with life.transport.lock:
                 election, plan = self._election, self.plan
                 is_complete = election is not None and election.is_complete
             if election is not None and is_complete:
@@ -156,38 +156,38 @@ class Recovery:
     async def linger(self) -> None:
         """Stay until all know that the job has finished, or the lead's crash would rerun it."""
         life = self._life
-        me, lead = life.peer.me, life.peer.roster.lead
-        awaited = self.members.keys() - {me} if lead == me else {lead}
-        with life.network.lock:
-            if lead != me:
-                send_timeless(life.network, lead, e.Finished())
+        me, leader = life.peer.me, life.peer.roster.leader
+        awaited = self.members.keys() - {me} if leader == me else {leader}
+        with life.transport.lock:
+            if leader != me:
+                send_timeless(life.transport, leader, e.Finished())
         with trio.move_on_after(_LINGER_S):
             while True:
-                with life.network.lock:
+                with life.transport.lock:
                     if awaited <= self._finished | self._losses.keys():
                         break
                 await life.woken()
-        with life.network.lock:
-            if lead not in self._finished:
+        with life.transport.lock:
+            if leader not in self._finished:
                 self._tell_all(e.Finished())
 
     def _discount_novices(self) -> None:
         """Only the lead can give a joiner its vote, so it knows who will never have one."""
-        lead = self._life.peer.control.coordinator
-        for joiner in lead.saving.unagreed if lead and lead.saving else ():
+        leader = self._life.peer.control.coordinator
+        for joiner in leader.saving.unagreed if leader and leader.saving else ():
             self._losses[joiner] = e.Loss(f"peer {joiner} had not finished joining", exited=True)
 
-    def _stock(self) -> Stock:
-        life, peer, vault = self._life, self._life.peer, self._life.vault
+    def _stock(self) -> Inventory:
+        life, peer, replicas = self._life, self._life.peer, self._life.replicas
         self._started |= peer.active
-        return Stock(
+        return Inventory(
             peer.describe(self.members[peer.me].address),
             life.generation,
             max(self.next_id, max(self.members) + 1),
             self._started,
-            vault.manifest,
-            list(vault.copies),
-            vault.on_disk,
+            replicas.manifest,
+            list(replicas.copies),
+            replicas.on_disk,
             self._futile,
         )
 
@@ -215,13 +215,13 @@ class Recovery:
         life = self._life
         self.plan, self._election, life.generation = plan, None, plan.generation
         self.next_id, self._started, self._futile = plan.next_id, plan.started, plan.futile
-        life.vault.keep_only(plan.manifest if plan.stored is None else None)
-        life.vault.on_disk = plan.on_disk
+        life.replicas.keep_only(plan.manifest if plan.stored is None else None)
+        life.replicas.on_disk = plan.on_disk
         members = self.members
         dead = [peer for peer in election.members if peer not in members]
         for peer in dead:
-            send_timeless(life.network, peer, e.Expelled())
-            life.network.drop(peer)
+            send_timeless(life.transport, peer, e.Expelled())
+            life.transport.drop(peer)
         if may_still_run := [peer for peer in dead if not election.has_exited(peer)]:
             life.launch.report({"event": "dead", "ids": may_still_run})
         life.say(plan.news)
@@ -232,18 +232,18 @@ class Recovery:
     async def _wait_for_reports(self, election: e.Election) -> None:
         life, ballot = self._life, election.ballot
         limit_s = life.launch.evict_after_s
-        with life.network.lock:
+        with life.transport.lock:
             # A candidate may rightly take long, over the disk or the others, but it must answer.
             self._pinged = set(election.alive[:1]) - {election.me}
             for candidate in self._pinged if limit_s else ():
-                send_timeless(life.network, candidate, Ping(limit_s or 0))
+                send_timeless(life.transport, candidate, Ping(limit_s or 0))
         with trio.move_on_after(limit_s or math.inf):
             while self._election is election and election.ballot == ballot:
                 if election.is_complete or life.ending is not None:
                     break
                 await life.woken()
             return
-        with life.network.lock:
+        with life.transport.lock:
             if self._election is not election or election.ballot != ballot:
                 return
             alive = set(election.alive)
@@ -252,20 +252,20 @@ class Recovery:
         with trio.move_on_after(KILLING_S):
             while self._election is election and doomed - election.losses.keys():
                 await life.woken()
-        with life.network.lock:
+        with life.transport.lock:
             for peer in silent - election.losses.keys() if self._election is election else ():
                 self.note_loss(peer, f"it did not answer for {limit_s:g} s", exited=False)
 
     async def _decide(self, election: e.Election) -> None:
         life = self._life
-        with life.network.lock:
+        with life.transport.lock:
             if not election.is_complete:
                 return
             ballot, causes = election.ballot, election.causes()
             verdict = None if election.has_majority else election.minority()
             plan = draft([election.reports[peer] for peer in election.alive])
         verdict = verdict or await self._complete(plan, causes)
-        with life.network.lock:
+        with life.transport.lock:
             if election.ballot == ballot and life.ending is None:
                 self._emit(election.announce(verdict or plan))
 
@@ -274,14 +274,14 @@ class Recovery:
         life, terms = self._life, self._life.terms
         gone, trouble = plan.gone(), None
         if terms.folder is not None and not plan.futile and (gone or plan.manifest is None):
-            from phoenix._runtime import disk
+            from phoenix._storage import checkpoint_io
 
             def warn(text: str) -> None:
                 life.say(f"warning: {text}")
 
             try:
                 await life.machine.blocking(
-                    partial(disk.find, plan, terms, life.launch.program, warn)
+                    partial(checkpoint_io.find, plan, terms, life.launch.program, warn)
                 )
             except CheckpointError as error:
                 trouble = str(error)
@@ -295,19 +295,21 @@ class Recovery:
         plan.news = plan.describe(causes, terms)
         return None
 
-    async def _fetch(self, plan: Plan) -> tuple[Record, dict[int, list[Block]]]:
+    async def _fetch(self, plan: Plan) -> tuple[ResultLog, dict[int, list[Block]]]:
         life, me = self._life, self._life.peer.me
         if plan.stored is not None:
-            from phoenix._runtime import disk
+            from phoenix._storage import checkpoint_io
 
             assert life.terms.folder is not None
-            return await life.machine.blocking(partial(disk.load, plan, life.terms.folder, me))
+            return await life.machine.blocking(
+                partial(checkpoint_io.load, plan, life.terms.folder, me)
+            )
         if plan.manifest is None:
-            return Record(), {}
-        with life.network.lock:
-            copies = life.vault.copies.items() if self.plan is plan else ()
-            mine = {part: blocks for (_, part), blocks in copies if plan.heirs[part] == me}
-        return life.peer.calls.record, mine
+            return ResultLog(), {}
+        with life.transport.lock:
+            copies = life.replicas.copies.items() if self.plan is plan else ()
+            mine = {part: blocks for (_, part), blocks in copies if plan.destinations[part] == me}
+        return life.peer.calls.result_log, mine
 
     def _finish(self) -> None:
         if self._life.peer.has_returned:
@@ -316,7 +318,7 @@ class Recovery:
     def _tell_all(self, message: m.Message) -> None:
         for peer in self.members:
             if peer != self._life.peer.me and peer not in self._losses:
-                send_timeless(self._life.network, peer, message)
+                send_timeless(self._life.transport, peer, message)
 
     def _emit(self, effects: list[m.Effect]) -> None:
         for peers, message in effects:
@@ -324,5 +326,5 @@ class Recovery:
                 if peer == self._life.peer.me:
                     self._obey(message)
                 else:
-                    send_timeless(self._life.network, peer, message)
+                    send_timeless(self._life.transport, peer, message)
         self._life.wake()

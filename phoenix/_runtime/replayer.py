@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from phoenix._protocol import messages as m
+from phoenix._protocol.checkpoint_messages import Manifest
 from phoenix._protocol.holdings import ENTERED, OPEN, place_of
-from phoenix._protocol.saving import Manifest
 from phoenix._runtime.handoff import Arrival
 from phoenix._runtime.joiner import Joiner
 from phoenix._runtime.parts import Block
 from phoenix._space.vpset import VpSet
-from phoenix._wire.frame import Frame
+from phoenix._transport.frame import Frame
 from phoenix.errors import MismatchError
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Replayer(Joiner):
         if signature is None:
             return
         if peer.calls.is_closed:
-            saved = peer.calls.record[peer.calls.finished].signature
+            saved = peer.calls.result_log[peer.calls.finished].signature
         else:
             saved = self._manifest.signature
         if not saved.matches(signature):

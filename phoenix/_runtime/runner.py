@@ -10,7 +10,7 @@ import trio
 from phoenix._protocol import messages as m
 from phoenix._runtime.current import PEER
 from phoenix._runtime.failure import is_cancellation, sole_cause
-from phoenix._wire.frame import DATA
+from phoenix._transport.frame import DATA
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer

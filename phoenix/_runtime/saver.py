@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from phoenix import _codec as codec
+from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol import saving as s
-from phoenix._protocol.pacing import Pacing
+from phoenix._protocol.checkpoint_schedule import CheckpointSchedule
 from phoenix._runtime import parts
 from phoenix._runtime.clerk import Clerk
 from phoenix._runtime.parts import Block
-from phoenix._wire import codec
-from phoenix._wire.frame import HANDED, PROTOCOL, Frame
+from phoenix._transport.frame import HANDED, PROTOCOL, Frame
 from phoenix.errors import PhoenixError
 
 if TYPE_CHECKING:
@@ -36,12 +36,12 @@ class Saver:
     def __init__(self, peer: Peer) -> None:
         self.attempt = 0  # of the hold that is on, if any
         self.is_last = False  # no peer would remain
-        self.incoming: dict[int, tuple[s.Spare, list[Block]]] = {}  # by sender
+        self.incoming: dict[int, tuple[s.Replica, list[Block]]] = {}  # by sender
         self._peer = peer
         self._clerk = Clerk(peer, self._start, lambda: self._own)
         self._woken = trio.Event()
         self._chores: list[Callable[[], Awaitable[None]]] = []
-        self._pacing: Pacing | None = None
+        self._pacing: CheckpointSchedule | None = None
         self._hold: s.Hold | None = None
         self._proceed: s.Proceed | None = None  # not yet seen by the pacing
         self._round = 0
@@ -96,7 +96,7 @@ class Saver:
             why = f"{peer.roster.name(peer.me)} called leave() where no checkpoint can be cut"
             peer.control.request(s.Stuck(why))
 
-    def expect(self, sender: int, spare: s.Spare) -> None:
+    def expect(self, sender: int, spare: s.Replica) -> None:
         self.incoming[sender] = spare, []
 
     def collect(self, sender: int, frame: Frame) -> None:
@@ -104,7 +104,7 @@ class Saver:
         blocks.append(frame[3:])
         if len(blocks) == spare.blocks:
             del self.incoming[sender]
-            self._peer.life.vault.copies[spare.number, spare.part] = blocks
+            self._peer.life.replicas.copies[spare.number, spare.part] = blocks
             self._peer.control.request(s.Copied(spare.number, spare.part))
 
     def _on_hold(self, _: int, hold: s.Hold) -> None:
@@ -130,7 +130,7 @@ class Saver:
         if proceed.saved:
             peer.observer.note("checkpoint cut", number=hold.number)
             if peer.life.terms.recover:
-                peer.life.vault.copies[hold.number, peer.me] = self._own
+                peer.life.replicas.copies[hold.number, peer.me] = self._own
             if proceed.to_disk:
                 self._clerk.unwritten = self._own
         self._hold, self._save, self._own, self._proceed = None, None, [], proceed
@@ -139,11 +139,11 @@ class Saver:
         self.wake()
 
     def _on_copy(self, _: int, copy: s.Copy) -> None:
-        blocks = self._peer.life.vault.copies[copy.number, copy.part]
-        self._peer.network.stream(copy.to, _frames(copy, blocks))
+        blocks = self._peer.life.replicas.copies[copy.number, copy.part]
+        self._peer.transport.stream(copy.to, _frames(copy, blocks))
 
     def _on_kept(self, _: int, kept: s.Kept) -> None:
-        self._peer.life.vault.keep_only(kept.manifest)
+        self._peer.life.replicas.keep_only(kept.manifest)
         self._peer.observer.note("checkpoint done", number=kept.manifest.number)
 
     def _on_stopping(self, *_: object) -> None:
@@ -163,14 +163,14 @@ class Saver:
         peer = self._peer
         if not (peer.active and peer.life.terms.saves) or peer.ending is not None:
             return math.inf
-        pacing = self._pacing = self._pacing or Pacing(peer.life.terms.every_s, now)
+        pacing = self._pacing = self._pacing or CheckpointSchedule(peer.life.terms.every_s, now)
         if peer.calls.call is not None:
             peer.calls.call.release()
         if self._proceed is not None:
             pacing.ended(now, self._proceed, hurry=self.is_last)
             self._proceed = None
         if self._hold is None:
-            if pacing.is_due(now) and peer.roster.lead == peer.me:
+            if pacing.is_due(now) and peer.roster.leader == peer.me:
                 peer.control.request(s.Due())
             return pacing.due_at
         if self._is_done:
@@ -182,7 +182,7 @@ class Saver:
         self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
         return now + self._pause_s
 
-    def _come_to_rest(self, hold: s.Hold, now: float, pacing: Pacing) -> None:
+    def _come_to_rest(self, hold: s.Hold, now: float, pacing: CheckpointSchedule) -> None:
         peer, call = self._peer, self._peer.calls.call
         if not self._is_settled(hold):
             return
@@ -265,6 +265,6 @@ class Saver:
 
 
 def _frames(copy: s.Copy, blocks: list[Block]) -> Iterator[Frame]:
-    yield (PROTOCOL, 0, 0, *codec.encode(s.Spare(copy.number, copy.part, len(blocks))))
+    yield (PROTOCOL, 0, 0, *codec.encode(s.Replica(copy.number, copy.part, len(blocks))))
     for body, buffers in blocks:
         yield HANDED, 0, 0, body, buffers

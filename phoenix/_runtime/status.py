@@ -5,8 +5,8 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from phoenix._address import show_address
 from phoenix._space.vpset import SPACE
-from phoenix._wire.address import show_address
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -30,12 +30,12 @@ def status(peer: Peer) -> dict[str, Any]:
     ]
     return {
         "peers": peers,
-        "lead": roster.lead,
+        "lead": roster.leader,
         "started": peer.active,
         "program": peer.launch.program.name,
         "arguments": list(peer.launch.program.arguments),
         "mpi4py": peer.launch.mpi4py,
-        "finished_calls": peer.calls.record.length,
+        "finished_calls": peer.calls.result_log.length,
         "call": str(signature) if signature else None,
         "recovering": peer.ending is not None,
         "relayed": [],

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import trio
 from trio.lowlevel import Task, checkpoint, checkpoint_if_cancelled
 
-from phoenix._runtime.network import Parcel
+from phoenix._transport.interface import PendingSend
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -50,7 +50,7 @@ class Waiting:
         self.yield_at = -math.inf
         self.spin_s = 0.0
         self._peer = peer
-        self._poll = peer.network.poll
+        self._poll = peer.transport.poll
         self._meter = peer.launch.observer.meter
         self._slice_s = peer.machine.time_slice_s
         self._thread = get_ident()
@@ -109,17 +109,17 @@ class Waiting:
             if not self.spin(seen):
                 await self.sleep(why, safe=safe)
 
-    async def written(self, parcels: list[Parcel]) -> None:
+    async def written(self, pending_sends: list[PendingSend]) -> None:
         """Return when the parcels' buffers are free. If cancelled, they still go out whole."""
         try:
-            for parcel in parcels:
-                parcel.awaited = True
-            await self.until(lambda: all(each.written for each in parcels), None, safe=False)
+            for pending in pending_sends:
+                pending.awaited = True
+            await self.until(lambda: all(each.written for each in pending_sends), None, safe=False)
         except BaseException:
             with self._peer.lock:
-                for parcel in parcels:
-                    if not parcel.written:
-                        parcel.detach()
+                for pending in pending_sends:
+                    if not pending.written:
+                        pending.detach()
             raise
 
     def spin(self, seen: int, attending: bool = False, spins: int = 1) -> bool:

@@ -127,7 +127,7 @@ class Watch:
         self._reported, self._reported_waits = self._activity(), waits is not None
         unread = len(peer.mailbox.ready) + len(peer.mailbox.parked)
         balance = peer.post.router.balance()
-        call = peer.calls.record.length
+        call = peer.calls.result_log.length
         idle = m.Idle(call, balance, self._is_resting(), waits, unread, peer.has_received)
         peer.control.request(idle)
 

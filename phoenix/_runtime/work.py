@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
+from phoenix import _codec as codec
 from phoenix import _limits
+from phoenix._codec.exceptions import pack_exception, unpack_exception
+from phoenix._codec.fingerprint import describe, fingerprint
+from phoenix._codec.packed import pack, unpack
 from phoenix._protocol import messages as m
 from phoenix._runtime.current import current
 from phoenix._runtime.failure import sole_cause
-from phoenix._runtime.network import Parcel
 from phoenix._runtime.waiting import Signal as Signal
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
-from phoenix._wire import codec
-from phoenix._wire.exceptions import pack_exception, unpack_exception
-from phoenix._wire.fingerprint import describe, fingerprint
-from phoenix._wire.frame import CALL
-from phoenix._wire.packed import pack, unpack
+from phoenix._transport.frame import CALL
+from phoenix._transport.interface import PendingSend
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -125,20 +125,20 @@ class Call:
         """As this peer knows it, so perhaps stale."""
         return self._peer.post.router.ownership
 
-    def post(self, dest: int | VpSet, message: object) -> list[Parcel]:
+    def post(self, dest: int | VpSet, message: object) -> list[PendingSend]:
         """Send on the call's private channel. Large arrays are borrowed: leave them unchanged."""
         body, buffers = codec.encode(message)
         peer = self._peer
         with peer.lock:
             if not isinstance(dest, int):
                 return peer.post.broadcast(dest, (CALL, self.number, dest, body, buffers))
-            parcel = peer.post.send(dest, (CALL, self.number, dest, body, buffers))
-        return [] if parcel is None else [parcel]
+            pending = peer.post.send(dest, (CALL, self.number, dest, body, buffers))
+        return [] if pending is None else [pending]
 
     async def send(self, dest: int | VpSet, message: object) -> None:
         """`post`, but on return the arrays are free. The message goes even if this is cancelled."""
-        if parcels := self.post(dest, message):
-            await self._peer.waiting.written(parcels)
+        if pending_sends := self.post(dest, message):
+            await self._peer.waiting.written(pending_sends)
 
     def post_to_senior(self, message: object) -> None:
         """`post` to the senior peer, where `dest` is -1. Dropped if that peer has left."""
@@ -168,14 +168,14 @@ class Call:
     def poll(self) -> None:
         """Move bytes, and deliver what has come. Not a safe point."""
         with self._peer.lock:
-            self._peer.network.poll(False)
+            self._peer.transport.poll(False)
         self._deliver()
 
     async def safe_point(self) -> None:
         peer = self._peer
         await peer.waiting.pace()
         with peer.lock:
-            peer.network.poll(False)
+            peer.transport.poll(False)
         self._deliver()
         if peer.attention:
             peer.settle()
@@ -359,12 +359,12 @@ def next_call_number() -> int:
 
 def held_entries(name: str) -> dict[int, Any]:
     """The live entries of a store, for every vp held here, owned or not."""
-    return current("a job-wide call").shelves[name].entries
+    return current("a job-wide call").shards[name].entries
 
 
 def store_names() -> list[str]:
-    return list(current("a job-wide call").shelves)
+    return list(current("a job-wide call").shards)
 
 
 def drop_store(name: str) -> None:
-    current("a job-wide call").shelves.pop(name, None)
+    current("a job-wide call").shards.pop(name, None)

@@ -89,11 +89,11 @@ def _filled(runs: _Runs, room: dict[int, int]) -> list[tuple[int, int]]:
     lower: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     upper: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
-    def take(index: int, heir: int, taken: list[tuple[int, int]]) -> None:
-        size = min(gaps[index], room[heir])
+    def take(index: int, destination: int, taken: list[tuple[int, int]]) -> None:
+        size = min(gaps[index], room[destination])
         gaps[index] -= size
-        room[heir] -= size
-        taken.append((size, heir))
+        room[destination] -= size
+        taken.append((size, destination))
 
     for index in gaps:
         for side, taken in ((-1, lower), (1, upper)):
@@ -101,13 +101,13 @@ def _filled(runs: _Runs, room: dict[int, int]) -> list[tuple[int, int]]:
             if neighbour in room:
                 take(index, neighbour, taken[index])
 
-    neediest = sorted((-amount, heir) for heir, amount in room.items() if amount)
+    neediest = sorted((-amount, destination) for destination, amount in room.items() if amount)
     for index in reversed(gaps):
         while gaps[index]:
-            _, heir = heapq.heappop(neediest)
-            take(index, heir, lower[index])
-            if room[heir]:
-                heapq.heappush(neediest, (-room[heir], heir))
+            _, destination = heapq.heappop(neediest)
+            take(index, destination, lower[index])
+            if room[destination]:
+                heapq.heappush(neediest, (-room[destination], destination))
 
     result: list[tuple[int, int]] = []
     for index, (size, holder) in enumerate(runs):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from phoenix import _limits
+from phoenix._api.calls import gather
 from phoenix._runtime.current import current
-from phoenix._runtime.jobwide import gather
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._tags import stored_as
 from phoenix.linalg._files.source import local_memory_bytes

@@ -16,11 +16,9 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
+# The codec would load these at the first array, which is on the path that every peer waits for.
 from phoenix._runtime.work import Call, Signal, Work, perform
 from phoenix._space.vpset import VpSet
-
-# The codec would load these at the first array, which is on the path that every peer waits for.
-from phoenix._wire.codec import arrays, scientific  # noqa: F401
 from phoenix.linalg._tiles import Tiles
 
 # A method that takes a vp and a task's arguments, and returns the flops that it did, if any.

@@ -15,7 +15,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from phoenix._runtime.api import progress
+from phoenix._api.messaging import progress
 from phoenix._space.vpset import VpSet
 from phoenix.linalg import _blas as blas
 from phoenix.linalg._blas import Array

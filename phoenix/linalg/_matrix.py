@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from phoenix._runtime import hooks
-from phoenix._runtime.jobwide import once
+from phoenix._api import hooks
+from phoenix._api.calls import once
 from phoenix._tags import stored_as
 from phoenix.errors import UsageError
 from phoenix.linalg import _capacity as capacity

@@ -5,7 +5,7 @@ from typing import overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from phoenix._runtime import hooks
+from phoenix._api import hooks
 from phoenix._tags import stored_as
 from phoenix.linalg import _blas as blas
 from phoenix.linalg import _elements as elements

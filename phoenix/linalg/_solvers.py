@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import LinAlgWarning
 
-from phoenix._runtime import hooks
+from phoenix._api import hooks
 from phoenix._runtime.failure import LIBRARIES
 from phoenix._tags import stored_as
 from phoenix.linalg import _condition as condition

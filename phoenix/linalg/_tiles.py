@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from phoenix import _limits
+from phoenix._codec.memory import allocate, huge_pages
 from phoenix._runtime.work import drop_store, held_entries, next_call_number, store_names
-from phoenix._wire.memory import allocate, huge_pages
 from phoenix.linalg._blas import Array
 from phoenix.linalg._grid import Grid
 

@@ -1,27 +1,28 @@
 """The module `mpi4py.MPI`. Importing it initializes MPI, unless `rc.initialize` is False."""
 
 # ruff: noqa: F403
-from phoenix.mpi import _environment, _hooks
-from phoenix.mpi._absent import *
-from phoenix.mpi._attachment import *
-from phoenix.mpi._comm import *
-from phoenix.mpi._constants import *
-from phoenix.mpi._datatypes import *
-from phoenix.mpi._environment import *
-from phoenix.mpi._errors import *
-from phoenix.mpi._grequest import *
-from phoenix.mpi._groups import *
-from phoenix.mpi._handles import *
-from phoenix.mpi._info import *
-from phoenix.mpi._memory import *
-from phoenix.mpi._message import *
-from phoenix.mpi._ops import *
-from phoenix.mpi._pickling import *
-from phoenix.mpi._predefined import *
-from phoenix.mpi._request import *
-from phoenix.mpi._status import *
-from phoenix.mpi._topology import *
-from phoenix.mpi._window import *
+from phoenix.mpi._communicators import hooks
+from phoenix.mpi._communicators.bsend_buffer import *
+from phoenix.mpi._communicators.comm import *
+from phoenix.mpi._communicators.grequest import *
+from phoenix.mpi._communicators.message import *
+from phoenix.mpi._communicators.request import *
+from phoenix.mpi._communicators.topology import *
+from phoenix.mpi._data.datatypes import *
+from phoenix.mpi._data.memory import *
+from phoenix.mpi._data.ops import *
+from phoenix.mpi._data.pickling import *
+from phoenix.mpi._data.predefined import *
+from phoenix.mpi._objects.constants import *
+from phoenix.mpi._objects.errors import *
+from phoenix.mpi._objects.groups import *
+from phoenix.mpi._objects.handles import *
+from phoenix.mpi._objects.info import *
+from phoenix.mpi._objects.status import *
+from phoenix.mpi._objects.unsupported import *
+from phoenix.mpi._startup import environment
+from phoenix.mpi._startup.environment import *
+from phoenix.mpi._windows.window import *
 
-_hooks.cover()
-_environment.initialize_as_told()
+hooks.cover()
+environment.initialize_as_told()

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, SupportsIndex, TypeAlias
 
-from phoenix.mpi._datatypes import Datatype
-from phoenix.mpi._memory import BottomType, InPlaceType
+from phoenix.mpi._data.datatypes import Datatype
+from phoenix.mpi._data.memory import BottomType, InPlaceType
 
 
 class SupportsBuffer(Protocol):

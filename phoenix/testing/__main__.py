@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections import Counter
 
-from phoenix.testing._trial import trial
+from phoenix.testing._trials.plain_trial import trial
 
 
 def _plain(seed: int) -> Counter[str]:
@@ -14,7 +14,7 @@ def _plain(seed: int) -> Counter[str]:
 
 
 def _with_faults(seed: int) -> Counter[str]:
-    from phoenix.testing._ordeal import Ordeal  # it needs SciPy
+    from phoenix.testing._trials.fault_trial import Ordeal  # it needs SciPy
 
     ordeal = Ordeal(seed)
     ordeal.run()

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 import trio
 import trio.testing
 
-from phoenix._wire.address import Address
-from phoenix._wire.frame import Frame
+from phoenix._address import Address
+from phoenix._transport.frame import Frame
 
 if TYPE_CHECKING:
-    from phoenix.testing._network import SimulatedNetwork
+    from phoenix.testing._transport import SimulatedTransport
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Fabric:
 
     def __init__(self, random: Random, latency_s: float, bytes_per_s: float, erratic: bool) -> None:
         self.traffic = Traffic()
-        self.listeners: dict[Address, SimulatedNetwork] = {}
+        self.listeners: dict[Address, SimulatedTransport] = {}
         self.bytes_per_s = bytes_per_s
         self.on_delivery: Callable[[], None] = lambda: None
         self.on_frame: Callable[[End, Frame], None] | None = None  # after its delivery
@@ -71,18 +71,18 @@ class Fabric:
         self.watch_links()
 
     def watch_links(self) -> None:
-        for network in list(self.listeners.values()):
-            for end in network.links.values():
+        for transport in list(self.listeners.values()):
+            for end in transport.links.values():
                 self.watch(end)
 
     def watch(self, end: End) -> None:
         """Each end of a cut link finds out by its own keepalive, if the cut lasts."""
-        if not self.is_cut(end.network.address, end.address):
+        if not self.is_cut(end.transport.address, end.address):
             end.silent_since = None
         elif end.silent_since is None:
             end.silent_since = now = trio.current_time()
             moment = now + self.dead_after_s * self._random.uniform(0.6, 1)
-            self.at(moment, partial(end.network.time_out, end, now))
+            self.at(moment, partial(end.transport.time_out, end, now))
 
     def reset(self, end: End) -> None:
         """The real network makes the connection again and loses nothing, so this is a pause."""
@@ -102,7 +102,7 @@ class Fabric:
     def reach(self, end: End, arrive: Callable[[], None]) -> None:
         if end.backlog:
             end.backlog.append(arrive)
-        elif self.side is not None and self.is_cut(end.network.address, end.address):
+        elif self.side is not None and self.is_cut(end.transport.address, end.address):
             end.backlog.append(arrive)
             self._stuck[end] = None
         else:
@@ -110,7 +110,7 @@ class Fabric:
 
     def _catch_up(self, end: End) -> None:
         while end.backlog:
-            if self.side is not None and self.is_cut(end.network.address, end.address):
+            if self.side is not None and self.is_cut(end.transport.address, end.address):
                 self._stuck[end] = None
                 return
             end.backlog.popleft()()
@@ -153,12 +153,12 @@ class Fabric:
 class End:
     """One end of a link."""
 
-    def __init__(self, network: SimulatedNetwork, number: int, address: Address) -> None:
-        self.network, self.number, self.address = network, number, address  # the far peer's
+    def __init__(self, transport: SimulatedTransport, number: int, address: Address) -> None:
+        self.transport, self.number, self.address = transport, number, address  # the far peer's
         self.other: End | None = None
         self.is_open = True
         self.streams: deque[Iterator[Frame]] = deque()
-        self.slowness = [network.fabric.slowness() for _ in range(3)]
+        self.slowness = [transport.fabric.slowness() for _ in range(3)]
         self.arrives_at = [0.0, 0.0, 0.0]  # the last frame of each lane
         self.backlog: deque[Callable[[], None]] = deque()  # arrivals that a fault holds back
         self.deaf_from = math.inf  # later arrivals are lost

@@ -12,23 +12,23 @@ from typing import Any, TypeVar, cast
 
 import trio
 
+from phoenix._address import Address
+from phoenix._api.run import check_main
 from phoenix._protocol.roster import Member, Program
 from phoenix._runtime.current import PEER
 from phoenix._runtime.failure import Ending, sole_cause
 from phoenix._runtime.launch import Launch
-from phoenix._runtime.life import Life
 from phoenix._runtime.machine import Machine
-from phoenix._runtime.network import Network
 from phoenix._runtime.peer import Peer
-from phoenix._runtime.process import check_main
+from phoenix._runtime.supervisor import Supervisor
 from phoenix._space.ownership import Ownership
-from phoenix._wire.address import Address
+from phoenix._transport.interface import Transport
 from phoenix.errors import InternalError, JobError, UsageError
 from phoenix.testing._churn import Churn
 from phoenix.testing._clock import run_in_virtual_time
 from phoenix.testing._fabric import Fabric, Traffic
 from phoenix.testing._faults import Faults
-from phoenix.testing._network import SimulatedNetwork
+from phoenix.testing._transport import SimulatedTransport
 
 Result = TypeVar("Result")
 
@@ -65,10 +65,10 @@ class _SimulatedMachine(Machine):
 
 
 class SimulatedPeer(Peer):
-    def __init__(self, launch: Launch, network: Network, machine: Machine) -> None:
+    def __init__(self, launch: Launch, transport: Transport, machine: Machine) -> None:
         assert isinstance(machine, _SimulatedMachine)
         self.simulation, self.number = machine.simulation, machine.number
-        super().__init__(launch, network, machine)
+        super().__init__(launch, transport, machine)
 
     def activate(self, ownership: Ownership) -> None:
         self.simulation.note_start(self)
@@ -117,7 +117,7 @@ class Simulation:
         self.refusals: list[str] = []
         self.endings: list[Ending] = []  # in the order in which they came
         self.notices: list[str] = []  # what a launcher would say
-        self.lives: list[Life] = []  # one for each process
+        self.lives: list[Supervisor] = []  # one for each process
         self.rosters: dict[int, set[int]] = {}  # the members that began each generation
         self.faults = Faults(self, Random(f"faults {seed}")) if crashes else None
         self._random = Random(seed)
@@ -126,7 +126,7 @@ class Simulation:
         self._flops_per_s, self._limit_s = flops_per_s, limit_s
         self._violation: Violation | None = None
         self._dead_after_s = dead_after_s
-        self._first_generations: dict[Network, int] = {}
+        self._first_generations: dict[Transport, int] = {}
         self._settings: dict[str, Any] = {
             "recover": recover or crashes,
             "checkpoint_every_s": checkpoint_every_s or 100 * latency_s,
@@ -169,19 +169,19 @@ class Simulation:
 
     def crash(self, peer: Peer, *, silently: bool = False) -> None:
         """As SIGKILL; or `silently`, as a host that loses power."""
-        self._network_of(peer).crash(silently=silently)
+        self._transport_of(peer).crash(silently=silently)
         self._life_of(peer).end(Ending("crashed"))
 
     def partition(self, side: Iterable[Peer]) -> None:
         """Cut these peers off from all others, until `heal`."""
-        self.fabric.partition(frozenset(self._network_of(peer).address for peer in side))
+        self.fabric.partition(frozenset(self._transport_of(peer).address for peer in side))
 
     def heal(self) -> None:
         self.fabric.partition(None)
 
     def reset(self, one: Peer, other: Peer) -> None:
         """Reset the connection between two peers, if they have one."""
-        if (end := self._network_of(one).links.get(other.me)) is not None:
+        if (end := self._transport_of(one).links.get(other.me)) is not None:
             self.fabric.reset(end)
 
     def running(self) -> list[SimulatedPeer]:
@@ -210,18 +210,18 @@ class Simulation:
         await trio.sleep(seconds)
         return seconds
 
-    def note_move(self, heir: Peer) -> None:
+    def note_move(self, destination: Peer) -> None:
         self.moves += 1
         for other in self.running():
-            is_rival = other is not heir and other.generation == heir.generation
-            if is_rival and (both := other.holdings.held & heir.holdings.held):
-                self.violate(f"one owner: peers {other.me} and {heir.me} both hold {both}")
+            is_rival = other is not destination and other.generation == destination.generation
+            if is_rival and (both := other.holdings.held & destination.holdings.held):
+                self.violate(f"one owner: peers {other.me} and {destination.me} both hold {both}")
 
     def note_start(self, peer: SimulatedPeer) -> None:
         """Each generation must descend from the one before: the job never goes on in two."""
         generation = peer.generation
         # A joiner that starts over does so on a fresh network, but may be given the same id.
-        first = self._first_generations.setdefault(peer.life.network, generation)
+        first = self._first_generations.setdefault(peer.life.transport, generation)
         roster = self.rosters.setdefault(generation, set(peer.roster.members))
         if first < generation and peer.me not in roster:
             self.violate(f"majority: peer {peer.me} goes on apart from {sorted(roster)}")
@@ -229,11 +229,11 @@ class Simulation:
             if first < earlier < generation and peer.me not in members:
                 self.violate(f"majority: peer {peer.me} is back after {sorted(members)} went on")
 
-    def _life_of(self, peer: Peer) -> Life:
+    def _life_of(self, peer: Peer) -> Supervisor:
         return self.lives[cast(SimulatedPeer, peer).number]
 
-    def _network_of(self, peer: Peer) -> SimulatedNetwork:
-        return cast(SimulatedNetwork, self._life_of(peer).network)
+    def _transport_of(self, peer: Peer) -> SimulatedTransport:
+        return cast(SimulatedTransport, self._life_of(peer).transport)
 
     async def _run(self) -> None:
         self.fabric = Fabric(self._random, *self._wires)
@@ -266,8 +266,8 @@ class Simulation:
 
     def _start(self, launch: Launch) -> SimulatedPeer:
         number = len(self.lives)
-        connect = partial(SimulatedNetwork, self.fabric, _address(number))
-        life = Life(launch, connect, _SimulatedMachine(self, number), SimulatedPeer)
+        connect = partial(SimulatedTransport, self.fabric, _address(number))
+        life = Supervisor(launch, connect, _SimulatedMachine(self, number), SimulatedPeer)
         self.lives.append(life)
         self._peer_tasks.start_soon(life.run, self._main)
         return cast(SimulatedPeer, life.peer)

@@ -5,8 +5,8 @@ import pytest
 
 from phoenix._cli.bench_report import build, fit
 from phoenix._cli.main import main
-from phoenix._collectives import ALGORITHMS
-from phoenix._collectives.model import CostModel
+from phoenix._comm.collectives import ALGORITHMS
+from phoenix._comm.collectives.model import CostModel
 
 QUICK = ["--max-bytes", "1K", "--repeat", "1", "--json"]
 MODEL = CostModel(

@@ -109,8 +109,8 @@ def test_a_joiners_contacts_follow_the_file(file, port):
     file.write(listing)
     contact = contact_of(listing, file.path)
     assert contact.live_addresses() == []
-    with socket.create_server(("127.0.0.1", 0)) as heir:
-        file.note_members(7, 1, [port.getsockname(), heir.getsockname()])
-        assert contact.live_addresses() == [heir.getsockname(), port.getsockname()]
+    with socket.create_server(("127.0.0.1", 0)) as destination:
+        file.note_members(7, 1, [port.getsockname(), destination.getsockname()])
+        assert contact.live_addresses() == [destination.getsockname(), port.getsockname()]
         file.note_end(7, FINISHED)
         assert contact.live_addresses() == []

@@ -14,16 +14,17 @@ from unittest import mock
 import numpy as np
 import scipy.sparse
 
+from phoenix import _codec as codec
 from phoenix import _limits
+from phoenix._protocol.checkpoint_messages import CheckpointSettings, Manifest, Part
 from phoenix._protocol.messages import Outcome, Signature
-from phoenix._protocol.plan import Plan
+from phoenix._protocol.recovery_plan import Plan
 from phoenix._protocol.roster import Member, Program
-from phoenix._protocol.saving import Manifest, Part, Terms
-from phoenix._runtime import disk
-from phoenix._runtime.archive import Stored
 from phoenix._space.vpset import VpSet
-from phoenix._wire import checkpoint, codec, framing, handshake
-from phoenix._wire.frame import BULK, CALL, DATA, USER
+from phoenix._storage import checkpoint_format, checkpoint_io
+from phoenix._storage.checkpoint_folder import Stored
+from phoenix._transport import framing, handshake
+from phoenix._transport.frame import BULK, CALL, DATA, USER
 from phoenix.errors import CheckpointError, ProtocolError
 from tests.support.values import Point, Slotted
 
@@ -140,15 +141,15 @@ SPARSE_FORMATS = ["csr", "csc", "coo", "bsr", "dia", "lil", "dok"]
 def decode_checkpoint(data):
     """A line of manifest, which is sealed here so as to pass its checksum, and then a part."""
     line, _, part = data.partition(b"\n")
-    _, parts = checkpoint.decode_manifest(checkpoint.seal(line))
+    _, parts = checkpoint_format.decode_manifest(checkpoint_format.seal(line))
     for receipt in parts.values():
-        list(checkpoint.read_blocks(io.BytesIO(part), receipt))
+        list(checkpoint_format.read_blocks(io.BytesIO(part), receipt))
 
 
 def checkpoint_samples():
     part = io.BytesIO()
-    receipt = checkpoint.write_blocks(part, [b"one", b"", bytes(30)])
-    line = checkpoint.encode_manifest({"calls": 3}, {"a": receipt}).partition(b"\n")[0]
+    receipt = checkpoint_format.write_blocks(part, [b"one", b"", bytes(30)])
+    line = checkpoint_format.encode_manifest({"calls": 3}, {"a": receipt}).partition(b"\n")[0]
     return [line + b"\n" + part.getvalue()]
 
 
@@ -178,16 +179,18 @@ class VouchingArchive:
 def decode_resumption(data):
     """A manifest's summary, one block that stands for every part, and the record's blocks."""
     line, *blocks = data.split(BETWEEN_BLOCKS)
-    manifest = checkpoint.seal(b'{"format": 1, "parts": {}, "summary": %s}' % line)
-    archive = VouchingArchive(checkpoint.decode_manifest(manifest)[0], blocks[1:], blocks[:1])
+    manifest = checkpoint_format.seal(b'{"format": 1, "parts": {}, "summary": %s}' % line)
+    archive = VouchingArchive(
+        checkpoint_format.decode_manifest(manifest)[0], blocks[1:], blocks[:1]
+    )
     plan = Plan(1, [Member(0, ("", 0), "", 0, "")], 1, True, [], False)
     with (
-        mock.patch.object(disk, "Archive", lambda folder: archive),
+        mock.patch.object(checkpoint_io, "Archive", lambda folder: archive),
         warnings.catch_warnings(action="ignore"),
     ):
-        disk.find(plan, Terms(folder="folder", resume=True), PROGRAM, print)
+        checkpoint_io.find(plan, CheckpointSettings(folder="folder", resume=True), PROGRAM, print)
         plan.share_out()
-        record, _ = disk.load(plan, "folder", 0)
+        record, _ = checkpoint_io.load(plan, "folder", 0)
     record.close()
     assert set(plan.ownership.holders) == {0}
 
@@ -197,7 +200,7 @@ def resumption_samples():
     parts = {number: Part(vps, 100) for number, vps in enumerate(VpSet.all().split(2))}
     outcomes = [[Outcome(signature, [b"value"])], [Outcome(signature, [], b"error", True)]]
     archive, manifest = VouchingArchive(), Manifest(7, 2, signature, True, False, parts)
-    disk.commit(archive, "", manifest, PROGRAM, outcomes, {})
+    checkpoint_io.commit(archive, "", manifest, PROGRAM, outcomes, {})
     part = bytes(8) + codec.encode(("owned", VpSet.all()))[0]
     return [BETWEEN_BLOCKS.join([json.dumps(archive.summary).encode(), part, *archive.record])]
 

@@ -12,7 +12,7 @@ from tests.support.simulated import me, results
 
 
 def cells_here():
-    return [cell for shelf in PEER.get().shelves.values() for cell in shelf.entries.values()]
+    return [cell for shard in PEER.get().shards.values() for cell in shard.entries.values()]
 
 
 def test_a_dropped_matrix_leaves_room_for_the_next(monkeypatch):

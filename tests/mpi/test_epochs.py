@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phoenix.mpi._epochs import Epochs, Lock
-from phoenix.mpi._errors import ERR_RMA_SYNC, MPIError
+from phoenix.mpi._objects.errors import ERR_RMA_SYNC, MPIError
+from phoenix.mpi._windows.epochs import Epochs, Lock
 
 
 def refused(call, *args):

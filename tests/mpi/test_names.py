@@ -43,7 +43,7 @@ def test_what_a_star_import_gives(module, names):
 
 
 def test_the_table_names_all_that_is_left_out():
-    from phoenix.mpi._absent import LEFT_OUT
+    from phoenix.mpi._objects.unsupported import LEFT_OUT
 
     table = TABLE.read_text()
     for feature, owners in LEFT_OUT.items():

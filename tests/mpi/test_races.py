@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from phoenix.mpi import _threads as threads
+from phoenix.mpi._engine import threads
 
 pytestmark = pytest.mark.slow
 

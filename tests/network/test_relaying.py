@@ -68,10 +68,10 @@ def test_a_peer_that_the_last_relay_would_strand_leaves_with_it(hosts, job):
 
 
 def test_a_crash_behind_a_relay_is_known_for_an_exit(hosts, job):
-    lead, relay, far = hosts.add(), hosts.add(), hosts.add()
-    hosts.partition([lead], [far])
-    job.start(lead, relay, far, flags=["--dead-after", 600])
-    job.crash(lead)
+    leader, relay, far = hosts.add(), hosts.add(), hosts.add()
+    hosts.partition([leader], [far])
+    job.start(leader, relay, far, flags=["--dead-after", 600])
+    job.crash(leader)
     assert "peer 0" in job.failure(far)
 
 

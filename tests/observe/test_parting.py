@@ -6,7 +6,7 @@ from phoenix._observe.trace import Lines, Tracer
 def test_a_joiner_that_leaves_while_it_looks_for_the_file_loses_no_lines(tmp_path):
     observer = Mock()
     peer = observer.peer
-    peer.me, peer.roster.lead = 1, 0
+    peer.me, peer.roster.leader = 1, 0
     tracer = Tracer(observer, str(tmp_path / "on another host"), "job", is_founder=False)
     tracer._batches.append(b"last words")
     tracer._file.add = lambda *_, **__: bool(tracer.parting())

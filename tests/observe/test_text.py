@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phoenix._observe.text import show_bytes, show_seconds
-from phoenix._runtime.text import plain
+from phoenix._terminal import plain
 
 
 @given(st.text(st.characters(exclude_categories=())))

@@ -91,15 +91,15 @@ def test_a_leave_and_a_join_overlap(jobs):
 
 
 def test_the_first_peer_leaves_and_later_joins_again(jobs):
-    founder, heir = start_counter(jobs, 1), join(jobs)
+    founder, destination = start_counter(jobs, 1), join(jobs)
     jobs.wait_for_members(2)
     founder.signal(signal.SIGHUP)
     assert founder.wait() == 0
     again = jobs.start(*founder.argv[1:])
     assert [peer["id"] for peer in jobs.wait_for_members(2)] == [1, 2]
-    heir.press_ctrl_c()
-    assert heir.wait() == 0
-    finish(jobs, founder, heir, again)
+    destination.press_ctrl_c()
+    assert destination.wait() == 0
+    finish(jobs, founder, destination, again)
     assert again.stdout == "counts agree\n"
 
 

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from phoenix import _limits
-from phoenix._runtime.guest import ask
-from phoenix._wire import framing
-from phoenix._wire.frame import PROTOCOL, USER
-from phoenix._wire.handshake import VERSION, Dialler
+from phoenix._transport import framing
+from phoenix._transport.client import ask
+from phoenix._transport.frame import PROTOCOL, USER
+from phoenix._transport.handshake import VERSION, Dialler
 from phoenix.errors import ProtocolError
 from tests.support.jobs import Jobs
 from tests.support.tcp import PATIENCE_S, hung_up, note, proved_connection

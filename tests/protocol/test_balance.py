@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phoenix._protocol.balance import rebalance
+from phoenix._protocol.leader.balance import rebalance
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import SPACE, VpSet
 from tests.support.spaces import fragmented, ownerships

@@ -92,10 +92,10 @@ def test_1024_peers_are_reached_in_10_hops_with_1023_copies():
 )
 def test_with_stale_maps_deliveries_still_tile_the_target(ownership, moves, target, rng):
     views = dict.fromkeys(range(64), ownership)
-    for vps, heir in moves:
-        for donor, part in ownership.partition(vps).items():
+    for vps, destination in moves:
+        for source, part in ownership.partition(vps).items():
             # Both ends of a move know of it; any other peer may have missed it.
-            for peer in {donor, heir, *rng.sample(range(64), 3)}:
-                views[peer] = views[peer].assign(part, heir)
-        ownership = ownership.assign(vps, heir)
+            for peer in {source, destination, *rng.sample(range(64), 3)}:
+                views[peer] = views[peer].assign(part, destination)
+        ownership = ownership.assign(vps, destination)
     assert_tiled_at_the_owners(broadcast(rng.randrange(64), target, views.get), target, ownership)

@@ -1,18 +1,18 @@
 """Transcripts: how the lead cuts a checkpoint, and keeps its copies."""
 
+from phoenix import _codec as codec
+from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol import saving as s
-from phoenix._protocol.coordinator import Coordinator
-from phoenix._protocol.moves import Moves
-from phoenix._protocol.pacing import Pacing
+from phoenix._protocol.checkpoint_schedule import CheckpointSchedule
+from phoenix._protocol.leader.coordinator import Coordinator
+from phoenix._protocol.leader.migration import Moves
+from phoenix._protocol.leader.replicas import SMALL_PART_BYTES, ReplicaPlacement
 from phoenix._protocol.roster import Member
-from phoenix._protocol.spares import SMALL_PART_BYTES, Spares
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import SPACE, VpSet
-from phoenix._wire import codec
 
 GATHER = m.Signature("gather", b"f", "f", total=SPACE)
-RECOVER = s.Terms(recover=True)
+RECOVER = s.CheckpointSettings(recover=True)
 
 
 def member(number, host="host"):
@@ -27,131 +27,135 @@ def only(kind, effects):
     return [(peers, message) for peers, message in effects if isinstance(message, kind)]
 
 
-def all_say(lead, request):
-    return [effect for peer in list(lead.roster.members) for effect in lead.handle(peer, request)]
+def all_say(leader, request):
+    return [
+        effect for peer in list(leader.roster.members) for effect in leader.handle(peer, request)
+    ]
 
 
 def in_gather(peers, terms=RECOVER):
-    lead = Coordinator.found([member(number) for number in range(peers)], 1, terms)
+    leader = Coordinator.found([member(number) for number in range(peers)], 1, terms)
     for number in range(peers):
-        lead.handle(number, m.Present(member(number)))
-    all_say(lead, m.Entered(0, GATHER))
-    return lead
+        leader.handle(number, m.Present(member(number)))
+    all_say(leader, m.Entered(0, GATHER))
+    return leader
 
 
-def rest(lead, at_rest=True, balance=0, stir=0):
-    return s.Rest(lead.saving.round, at_rest, balance, stir)
+def rest(leader, at_rest=True, balance=0, stir=0):
+    return s.Rest(leader.saving.round, at_rest, balance, stir)
 
 
-def cut(lead):
-    all_say(lead, rest(lead))
-    return all_say(lead, s.Saved(lead.saving.round, s.Part(VpSet.empty(), SMALL_PART_BYTES)))
+def cut(leader):
+    all_say(leader, rest(leader))
+    return all_say(leader, s.Saved(leader.saving.round, s.Part(VpSet.empty(), SMALL_PART_BYTES)))
 
 
-def deliver_copies(lead, effects):
+def deliver_copies(leader, effects):
     return [
         effect
         for _, copy in only(s.Copy, effects)
-        for effect in lead.handle(copy.to, s.Copied(copy.number, copy.part))
+        for effect in leader.handle(copy.to, s.Copied(copy.number, copy.part))
     ]
 
 
 def test_peers_save_only_when_all_rest_and_nothing_is_in_flight():
-    lead = in_gather(2)
-    lead.handle(1, m.Reported(0, [(7, 5, b"x"), (9, 2, b"y")]))
-    assert kinds(lead.handle(0, s.Due())) == [s.Hold]
-    assert lead.handle(0, rest(lead, balance=1)) == []
-    assert lead.handle(1, rest(lead)) == []
-    assert lead.handle(1, rest(lead, balance=-1)) == [
+    leader = in_gather(2)
+    leader.handle(1, m.Reported(0, [(7, 5, b"x"), (9, 2, b"y")]))
+    assert kinds(leader.handle(0, s.Due())) == [s.Hold]
+    assert leader.handle(0, rest(leader, balance=1)) == []
+    assert leader.handle(1, rest(leader)) == []
+    assert leader.handle(1, rest(leader, balance=-1)) == [
         ((1,), s.Save(1, [])),
         ((0,), s.Save(1, [(7, 7, b"x"), (9, 0, b"y")])),
     ]
 
 
 def test_a_peer_that_moved_on_voids_what_the_others_saved():
-    lead = in_gather(2)
-    lead.handle(0, s.Due())
-    all_say(lead, rest(lead))
-    assert lead.handle(0, s.Saved(1, None)) == [((0, 1), s.Again(2, stalled=False))]
-    assert lead.handle(1, s.Saved(1, s.Part(VpSet.all(), 1))) == []
-    assert s.Proceed in kinds(cut(lead))
+    leader = in_gather(2)
+    leader.handle(0, s.Due())
+    all_say(leader, rest(leader))
+    assert leader.handle(0, s.Saved(1, None)) == [((0, 1), s.Again(2, stalled=False))]
+    assert leader.handle(1, s.Saved(1, s.Part(VpSet.all(), 1))) == []
+    assert s.Proceed in kinds(cut(leader))
 
 
 def test_a_hold_that_gets_nowhere_is_given_up_until_the_next_call():
-    lead = in_gather(1, s.Terms(folder="folder"))
-    lead.handle(0, s.Due())
-    said = [lead.handle(0, rest(lead, at_rest=False))[0][1] for _ in range(4)]
+    leader = in_gather(1, s.CheckpointSettings(folder="folder"))
+    leader.handle(0, s.Due())
+    said = [leader.handle(0, rest(leader, at_rest=False))[0][1] for _ in range(4)]
     assert said == [s.Again(2, False), s.Again(3, True), s.Again(4, True), s.Proceed(saved=False)]
-    assert kinds(lead.handle(0, m.Reported(0, [(0, SPACE, b"")]))) == [m.Closed]
-    assert kinds(lead.handle(0, m.Entered(1, GATHER))) == [s.Hold]
+    assert kinds(leader.handle(0, m.Reported(0, [(0, SPACE, b"")]))) == [m.Closed]
+    assert kinds(leader.handle(0, m.Entered(1, GATHER))) == [s.Hold]
 
 
 def test_a_hold_ends_before_its_call_does_and_gives_way_to_a_join_or_a_leave():
     for event in (
-        lambda lead: lead.handle(1, m.Reported(0, [(0, SPACE, b"")])),
-        lambda lead: lead.handle(1, m.WantsOut()),
-        lambda lead: lead.admit(member(2), GATHER),
+        lambda leader: leader.handle(1, m.Reported(0, [(0, SPACE, b"")])),
+        lambda leader: leader.handle(1, m.WantsOut()),
+        lambda leader: leader.admit(member(2), GATHER),
     ):
-        lead = in_gather(2)
-        lead.handle(0, s.Due())
-        said = [kind for kind in kinds(event(lead)) if kind is not m.Leaving]
+        leader = in_gather(2)
+        leader.handle(0, s.Due())
+        said = [kind for kind in kinds(event(leader)) if kind is not m.Leaving]
         assert said[0] is s.Proceed
 
 
 def test_the_last_checkpoint_is_kept_until_every_copy_of_the_next_has_landed():
-    lead = in_gather(3)
-    lead.handle(0, s.Due())
-    *others, last = only(s.Copy, cut(lead))
-    assert deliver_copies(lead, others) == []
-    assert lead.handle(0, s.Due()) == []
-    assert kinds(deliver_copies(lead, [last])) == [s.Kept, s.Hold]
+    leader = in_gather(3)
+    leader.handle(0, s.Due())
+    *others, last = only(s.Copy, cut(leader))
+    assert deliver_copies(leader, others) == []
+    assert leader.handle(0, s.Due()) == []
+    assert kinds(deliver_copies(leader, [last])) == [s.Kept, s.Hold]
 
 
 def test_a_leaver_that_holds_no_vps_still_waits_for_its_copies_to_be_replaced():
-    lead = in_gather(2)
-    lead.handle(0, s.Due())
-    deliver_copies(lead, cut(lead))
-    lead.admit(member(2), GATHER)
-    lead.admit(member(3), GATHER)
+    leader = in_gather(2)
+    leader.handle(0, s.Due())
+    deliver_copies(leader, cut(leader))
+    leader.admit(member(2), GATHER)
+    leader.admit(member(3), GATHER)
     for peer in (0, 1, 2):
-        lead.handle(peer, s.Noted(2))
-        lead.handle(peer, s.Noted(3))
-    lead.saving.kept.holders[0] = {0, 3}
-    effects = lead.handle(3, m.WantsOut())
+        leader.handle(peer, s.Noted(2))
+        leader.handle(peer, s.Noted(3))
+    leader.saving.kept.holders[0] = {0, 3}
+    effects = leader.handle(3, m.WantsOut())
     assert m.Dismissed not in kinds(effects)
-    lead.moves.orders.clear()
-    assert ((3,), m.Dismissed()) in deliver_copies(lead, effects)
+    leader.moves.orders.clear()
+    assert ((3,), m.Dismissed()) in deliver_copies(leader, effects)
 
 
 def test_a_joiner_has_no_vote_until_every_member_knows_of_it():
-    lead = in_gather(2)
-    lead.admit(member(2), GATHER)
-    assert lead.handle(0, s.Noted(2)) == []
-    assert lead.handle(1, s.Noted(2)) == [((2,), s.Agreed())]
+    leader = in_gather(2)
+    leader.admit(member(2), GATHER)
+    assert leader.handle(0, s.Noted(2)) == []
+    assert leader.handle(1, s.Noted(2)) == [((2,), s.Agreed())]
 
 
 def test_a_successor_finishes_the_copies_that_its_predecessor_ordered():
-    lead = in_gather(3)
-    lead.handle(0, s.Due())
-    effects = cut(lead) + lead.handle(0, m.WantsOut())
-    [(_, succession)] = all_say(lead, m.Following())
-    lead = codec.copy(succession.coordinator)
-    lead.take_over()
-    assert s.Kept in kinds(deliver_copies(lead, effects))
+    leader = in_gather(3)
+    leader.handle(0, s.Due())
+    effects = cut(leader) + leader.handle(0, m.WantsOut())
+    [(_, succession)] = all_say(leader, m.Following())
+    leader = codec.copy(succession.coordinator)
+    leader.take_over()
+    assert s.Kept in kinds(deliver_copies(leader, effects))
 
 
 def test_when_all_are_warned_nothing_moves_and_the_job_stops_once_the_files_are_whole():
-    lead = in_gather(2, s.Terms(folder="folder"))
-    assert kinds(all_say(lead, s.Warned())) == [s.Stopping, s.Hold]
-    assert all_say(lead, m.WantsOut()) == []
-    assert kinds(cut(lead)) == [s.File]
-    [(_, abort)] = only(m.Abort, lead.handle(0, s.Filed(1, "folder/one", None)))
+    leader = in_gather(2, s.CheckpointSettings(folder="folder"))
+    assert kinds(all_say(leader, s.Warned())) == [s.Stopping, s.Hold]
+    assert all_say(leader, m.WantsOut()) == []
+    assert kinds(cut(leader)) == [s.File]
+    [(_, abort)] = only(m.Abort, leader.handle(0, s.Filed(1, "folder/one", None)))
     assert (abort.status, "was written to folder/one" in abort.cause) == (75, True)
 
 
 def spares(parts, size_bytes):
     shares = dict.fromkeys(range(parts), s.Part(VpSet.empty(), size_bytes))
-    return Spares(s.Manifest(1, 0, GATHER, True, False, shares), {part: {part} for part in shares})
+    return ReplicaPlacement(
+        s.Manifest(1, 0, GATHER, True, False, shares), {part: {part} for part in shares}
+    )
 
 
 def test_spare_copies_go_to_another_host_and_are_spread_evenly():
@@ -172,7 +176,7 @@ def test_a_small_part_gets_two_spares():
 
 
 def test_a_hold_that_times_out_is_tried_later_and_for_longer():
-    pacing = Pacing(every_s=0.1, now=0)
+    pacing = CheckpointSchedule(every_s=0.1, now=0)
     assert [pacing.is_overdue(now, attempt=1) for now in (0, 0.9, 1)] == [False, False, True]
     pacing.ended(1, s.Proceed(saved=False, timed_out=True), hurry=False)
     assert [pacing.is_due(now) for now in (2.9, 3)] == [False, True]
@@ -181,31 +185,33 @@ def test_a_hold_that_times_out_is_tried_later_and_for_longer():
 
 def test_a_report_of_rest_that_crosses_the_order_to_save_voids_it():
     """Its sender will compare its counts with that report, which the lead had not added up."""
-    lead = in_gather(2)
-    lead.handle(0, s.Due())
-    assert s.Save in kinds(all_say(lead, rest(lead)))
-    assert lead.handle(1, rest(lead, balance=1)) == [((0, 1), s.Again(2, stalled=False))]
-    assert all_say(lead, s.Saved(1, s.Part(VpSet.empty(), 1))) == []
-    assert s.Proceed in kinds(cut(lead))
+    leader = in_gather(2)
+    leader.handle(0, s.Due())
+    assert s.Save in kinds(all_say(leader, rest(leader)))
+    assert leader.handle(1, rest(leader, balance=1)) == [((0, 1), s.Again(2, stalled=False))]
+    assert all_say(leader, s.Saved(1, s.Part(VpSet.empty(), 1))) == []
+    assert s.Proceed in kinds(cut(leader))
 
 
 def test_a_dismissed_leaver_is_never_asked_for_a_copy():
     """It would exit in mid-stream, and the job would wait for that copy for ever."""
-    lead = in_gather(4)
-    lead.handle(0, s.Due())
-    deliver_copies(lead, cut(lead))
-    effects = lead.handle(3, m.WantsOut())
-    lead.moves = Moves(Ownership.equal([0, 1, 2]))
-    assert ((3,), m.Dismissed()) in deliver_copies(lead, effects)
-    second = max(lead.saving.kept.holders[3] - {3})
-    sources = {copy.part: peers for peers, copy in only(s.Copy, lead.handle(second, m.WantsOut()))}
+    leader = in_gather(4)
+    leader.handle(0, s.Due())
+    deliver_copies(leader, cut(leader))
+    effects = leader.handle(3, m.WantsOut())
+    leader.moves = Moves(Ownership.equal([0, 1, 2]))
+    assert ((3,), m.Dismissed()) in deliver_copies(leader, effects)
+    second = max(leader.saving.kept.holders[3] - {3})
+    sources = {
+        copy.part: peers for peers, copy in only(s.Copy, leader.handle(second, m.WantsOut()))
+    }
     assert 3 in sources
     assert (3,) not in sources.values()
 
 
 def test_counts_that_cancel_by_chance_are_no_stall():
-    lead = in_gather(2)
-    lead.handle(0, s.Due())
+    leader = in_gather(2)
+    leader.handle(0, s.Due())
     for stir, is_stalled in ((1, False), (2, False), (2, True)):
-        [(_, again)] = all_say(lead, rest(lead, at_rest=False, stir=stir))
+        [(_, again)] = all_say(leader, rest(leader, at_rest=False, stir=stir))
         assert again.stalled == is_stalled

@@ -2,12 +2,12 @@
 
 import pytest
 
+from phoenix import _codec as codec
 from phoenix._protocol import messages as m
-from phoenix._protocol.coordinator import Coordinator
+from phoenix._protocol.leader.coordinator import Coordinator
+from phoenix._protocol.leader.speeds import Speeds
 from phoenix._protocol.roster import Member
-from phoenix._protocol.speeds import Speeds
 from phoenix._space.vpset import VpSet
-from phoenix._wire import codec
 
 ONCE = m.Signature("once", b"f", "f", total=1)
 LOOP = m.Signature(m.MESSAGES, b"", "")
@@ -19,18 +19,20 @@ def member(number):
 
 
 def started(peers):
-    lead = Coordinator.found([member(number) for number in range(peers)], min_peers=1)
+    leader = Coordinator.found([member(number) for number in range(peers)], min_peers=1)
     for number in range(peers):
-        lead.handle(number, m.Present(member(number)))
-    return lead
+        leader.handle(number, m.Present(member(number)))
+    return leader
 
 
 def kinds(effects):
     return [type(message) for _, message in effects]
 
 
-def all_say(lead, request):
-    return [effect for peer in list(lead.roster.members) for effect in lead.handle(peer, request)]
+def all_say(leader, request):
+    return [
+        effect for peer in list(leader.roster.members) for effect in leader.handle(peer, request)
+    ]
 
 
 def idle(balance=0):
@@ -38,78 +40,78 @@ def idle(balance=0):
 
 
 def test_the_start_waits_for_every_founder_and_for_min_peers():
-    lead = Coordinator.found([member(0), member(1)], min_peers=3)
-    assert lead.handle(0, m.Present(member(0))) == []
-    assert kinds(lead.handle(1, m.Present(member(1)))) == [m.Assembled]
-    assert kinds(lead.admit(member(2), None)) == [m.Joined, m.Welcome, m.Started]
+    leader = Coordinator.found([member(0), member(1)], min_peers=3)
+    assert leader.handle(0, m.Present(member(0))) == []
+    assert kinds(leader.handle(1, m.Present(member(1)))) == [m.Assembled]
+    assert kinds(leader.admit(member(2), None)) == [m.Joined, m.Welcome, m.Started]
 
 
 def test_a_vp_does_not_move_again_until_every_sender_has_switched():
-    lead = started(3)
-    [(_, give)] = lead.handle(1, m.Claim(1, SOME))
-    [(_, moved)] = lead.handle(1, m.Arrived(give.order, SOME))
-    assert kinds(lead.handle(2, m.Claim(1, SOME))) == [m.Granted]  # peer 1's, of nothing
-    assert lead.handle(0, m.Switched(moved.move, 0, fenced=False)) == []
-    assert lead.handle(1, m.Switched(moved.move, 2, fenced=True)) == [
+    leader = started(3)
+    [(_, give)] = leader.handle(1, m.Claim(1, SOME))
+    [(_, moved)] = leader.handle(1, m.Arrived(give.order, SOME))
+    assert kinds(leader.handle(2, m.Claim(1, SOME))) == [m.Granted]  # peer 1's, of nothing
+    assert leader.handle(0, m.Switched(moved.move, 0, fenced=False)) == []
+    assert leader.handle(1, m.Switched(moved.move, 2, fenced=True)) == [
         ((2,), m.Released(moved.move))
     ]
-    [(donor, second)] = lead.handle(1, m.Switched(moved.move, 1, fenced=False))
-    assert (donor, second.vps, second.heir) == ((1,), SOME, 2)
+    [(source, second)] = leader.handle(1, m.Switched(moved.move, 1, fenced=False))
+    assert (source, second.vps, second.destination) == ((1,), SOME, 2)
 
 
 def test_a_call_opens_only_when_no_vp_is_between_peers():
-    lead = started(2)
-    [(_, give)] = lead.handle(1, m.Shuffle(SOME, 1))
-    assert all_say(lead, m.Entered(0, ONCE)) == [((0,), m.Recall(give.order, at_once=False))]
-    assert kinds(lead.handle(0, m.Declined(give.order, SOME))) == [m.Opened, m.Give]
-    assert kinds(lead.handle(0, m.Reported(0, [(0, 1, b"")]))) == [m.Recall]
+    leader = started(2)
+    [(_, give)] = leader.handle(1, m.Shuffle(SOME, 1))
+    assert all_say(leader, m.Entered(0, ONCE)) == [((0,), m.Recall(give.order, at_once=False))]
+    assert kinds(leader.handle(0, m.Declined(give.order, SOME))) == [m.Opened, m.Give]
+    assert kinds(leader.handle(0, m.Reported(0, [(0, 1, b"")]))) == [m.Recall]
 
 
 def test_no_joiner_is_admitted_between_a_calls_decision_and_its_close():
-    lead = started(2)
-    all_say(lead, m.Entered(0, ONCE))
-    assert kinds(lead.admit(member(2), None)) == [m.NotYet]
-    lead.handle(1, m.Shuffle(SOME, 1))
-    lead.handle(0, m.Reported(0, [(0, 1, b"")]))
-    assert lead.admit(member(2), ONCE) is None
+    leader = started(2)
+    all_say(leader, m.Entered(0, ONCE))
+    assert kinds(leader.admit(member(2), None)) == [m.NotYet]
+    leader.handle(1, m.Shuffle(SOME, 1))
+    leader.handle(0, m.Reported(0, [(0, 1, b"")]))
+    assert leader.admit(member(2), ONCE) is None
 
 
 def test_a_successor_gets_the_requests_that_crossed_the_change_of_lead():
-    lead = started(3)
-    assert kinds(lead.handle(0, m.WantsOut())) == [m.Leaving, m.NewLead]
-    assert lead.handle(1, m.WantsOut()) == []
-    [(to, succession)] = all_say(lead, m.Following())
+    leader = started(3)
+    assert kinds(leader.handle(0, m.WantsOut())) == [m.Leaving, m.NewLeader]
+    assert leader.handle(1, m.WantsOut()) == []
+    [(to, succession)] = all_say(leader, m.Following())
     successor = codec.copy(succession).coordinator
     assert to == (1,)
-    assert ((0, 1, 2), m.NewLead(2)) in successor.take_over()
+    assert ((0, 1, 2), m.NewLeader(2)) in successor.take_over()
 
 
 def test_a_leaver_has_left_only_when_all_that_it_sent_has_arrived():
-    lead = started(2)
-    [_, (_, give)] = lead.handle(1, m.WantsOut())
-    [(_, moved)] = lead.handle(0, m.Arrived(give.order, give.vps))
-    assert lead.handle(1, m.Switched(moved.move, 1, fenced=False)) == []
-    assert lead.handle(0, m.Switched(moved.move, 0, fenced=False)) == [((1,), m.Dismissed())]
-    assert lead.handle(1, m.Farewell([0])) == []
-    assert lead.handle(0, m.Flushed(1)) == [((0, 1), m.Left(1))]
-    assert lead.handle(0, m.Lost(1, "connection refused")) == []
+    leader = started(2)
+    [_, (_, give)] = leader.handle(1, m.WantsOut())
+    [(_, moved)] = leader.handle(0, m.Arrived(give.order, give.vps))
+    assert leader.handle(1, m.Switched(moved.move, 1, fenced=False)) == []
+    assert leader.handle(0, m.Switched(moved.move, 0, fenced=False)) == [((1,), m.Dismissed())]
+    assert leader.handle(1, m.Farewell([0])) == []
+    assert leader.handle(0, m.Flushed(1)) == [((0, 1), m.Left(1))]
+    assert leader.handle(0, m.Lost(1, "connection refused")) == []
 
 
 def test_idle_peers_are_not_quiet_while_a_frame_is_in_flight():
-    lead = started(2)
-    all_say(lead, m.Entered(0, LOOP))
-    assert lead.handle(0, idle(balance=1)) + lead.handle(1, idle()) == []
-    [(_, probe)] = lead.handle(1, idle(balance=-1))
-    assert kinds(all_say(lead, m.Still(probe.round, unchanged=True))) == [m.Closed]
+    leader = started(2)
+    all_say(leader, m.Entered(0, LOOP))
+    assert leader.handle(0, idle(balance=1)) + leader.handle(1, idle()) == []
+    [(_, probe)] = leader.handle(1, idle(balance=-1))
+    assert kinds(all_say(leader, m.Still(probe.round, unchanged=True))) == [m.Closed]
 
 
 def test_a_peer_that_woke_since_its_report_voids_the_probe():
-    lead = started(2)
-    all_say(lead, m.Entered(0, LOOP))
-    [(_, probe)] = all_say(lead, idle())
-    assert lead.handle(0, m.Still(probe.round, unchanged=False)) == []
-    assert lead.handle(1, m.Still(probe.round, unchanged=True)) == []
-    assert kinds(lead.handle(0, idle())) == [m.Probe]
+    leader = started(2)
+    all_say(leader, m.Entered(0, LOOP))
+    [(_, probe)] = all_say(leader, idle())
+    assert leader.handle(0, m.Still(probe.round, unchanged=False)) == []
+    assert leader.handle(1, m.Still(probe.round, unchanged=True)) == []
+    assert kinds(leader.handle(0, idle())) == [m.Probe]
 
 
 def verdicts(speeds, rates):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from phoenix._protocol import election as e
 from phoenix._protocol import messages as m
-from phoenix._protocol.plan import Stock, draft
+from phoenix._protocol.checkpoint_messages import Manifest, Part
+from phoenix._protocol.recovery_plan import Inventory, draft
 from phoenix._protocol.roster import Member
-from phoenix._protocol.saving import Manifest, Part
 from phoenix._space.vpset import VpSet
 
 EXITED, SILENT = e.Loss("exited", exited=True), e.Loss("silent", exited=False)
@@ -21,7 +21,7 @@ def member(number):
 
 
 def stock(number, generation=0, **known):
-    return Stock(member(number), generation, next_id=9, started=True, **known)
+    return Inventory(member(number), generation, next_id=9, started=True, **known)
 
 
 def election(me, size):
@@ -142,7 +142,7 @@ def test_each_part_is_installed_where_a_copy_lies():
         ]
     )
     plan.share_out()
-    assert (plan.gone(), plan.heirs) == (None, {0: 2, 1: 1, 2: 2})
+    assert (plan.gone(), plan.destinations) == (None, {0: 2, 1: 1, 2: 2})
 
 
 def test_a_checkpoint_that_only_one_survivor_knows_to_be_whole_is_used():

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import phoenix
 from phoenix import ANY, _limits
-from phoenix._ranks.depot import Depot
-from phoenix._ranks.mailbox import Mailbox
-from phoenix._wire import codec
+from phoenix import _codec as codec
+from phoenix._comm.matching import Mailbox
+from phoenix._comm.spill_store import SpillStore
 from phoenix.errors import DeadlockError, PhoenixError
 from phoenix.testing._simulation import Simulation
 from tests.support.ranks import run_on, run_ranks
@@ -45,9 +45,9 @@ def test_a_mailbox_matches_alike_wherever_its_messages_are_and_however_it_moves(
     values = [[rng.choice([tuple, list])((s, n)) for n in range(12)] for s in range(2)]
     coming = [(s, n, tags[s][n], values[s][n]) for n in range(12) for s in range(2)]
     left = [list(range(12)), list(range(12))]
-    with closing(Depot()) as depot:
-        depot.room_bytes = room_bytes
-        mailbox = Mailbox(depot)
+    with closing(SpillStore()) as spill_store:
+        spill_store.room_bytes = room_bytes
+        mailbox = Mailbox(spill_store)
         while any(left):
             choice = rng.random()
             if choice < 0.65 and coming:
@@ -61,12 +61,12 @@ def test_a_mailbox_matches_alike_wherever_its_messages_are_and_however_it_moves(
                     left[source].remove(first)
             else:
                 coming[:0] = mailbox.turn_back()
-                mailbox = Mailbox.restore(codec.copy(mailbox.export()), depot)
-        assert (coming, mailbox.balance(), depot.room_bytes) == ([], -24, room_bytes)
+                mailbox = Mailbox.restore(codec.copy(mailbox.export()), spill_store)
+        assert (coming, mailbox.balance(), spill_store.room_bytes) == ([], -24, room_bytes)
 
 
 def test_any_source_takes_the_earliest_arrival_from_disk_too(files):
-    mailbox = Mailbox(Depot())
+    mailbox = Mailbox(SpillStore())
     order = [(source, number) for number in range(20) for source in (2, 0, 1)]
     for source, number in order:
         mailbox.deliver(source, number, 0, (source, number))
@@ -100,8 +100,8 @@ def test_a_backlog_stays_out_of_memory_and_frees_the_disk(files, peers, collecti
 
 
 def test_a_flood_of_small_messages_needs_no_memory_for_each(files):
-    with closing(Depot()) as depot:
-        mailbox = Mailbox(depot)
+    with closing(SpillStore()) as spill_store:
+        mailbox = Mailbox(spill_store)
         for number in range(3000):
             mailbox.deliver(0, number, 0, number)
         assert len(mailbox.unmatched()) < 10 and mailbox.count_unmatched() == 3000

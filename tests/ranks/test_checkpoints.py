@@ -10,8 +10,8 @@ import trio
 import phoenix
 from phoenix import ANY, Rank, _limits
 from phoenix._ranks.journal import Journal
-from phoenix.testing import _programs as programs
-from phoenix.testing._programs import NAP_S, mix
+from phoenix.testing._trials import programs
+from phoenix.testing._trials.programs import NAP_S, mix
 from tests.support.ranks import run_on, run_ranks
 from tests.support.simulated import killing_when, with_faults
 

@@ -9,9 +9,9 @@ import trio
 
 import phoenix
 from phoenix import P_recv, P_send
+from phoenix._codec.packed import pack, unpack
 from phoenix._protocol.messages import Outcome, Signature
-from phoenix._runtime.record import Record
-from phoenix._wire.packed import pack, unpack
+from phoenix._storage.result_log import ResultLog
 
 
 def test_a_message_to_oneself_is_a_copy():
@@ -99,12 +99,12 @@ def test_main_must_be_an_async_function():
 
 
 def test_a_record_past_its_limit_reads_back_from_disk():
-    record = Record(memory_bytes=20_000)
+    result_log = ResultLog(memory_bytes=20_000)
     for call in range(10):
-        record.append(Outcome(Signature("once", b"", ""), [pack(np.full(2000, call))]))
-    assert [unpack(outcome.values[0])[-1] for outcome in record.batch(0)] == list(range(10))
-    assert len(record._in_memory) == 1
-    record.close()
+        result_log.append(Outcome(Signature("once", b"", ""), [pack(np.full(2000, call))]))
+    assert [unpack(outcome.values[0])[-1] for outcome in result_log.batch(0)] == list(range(10))
+    assert len(result_log._in_memory) == 1
+    result_log.close()
 
 
 def test_importing_phoenix_loads_nothing_heavy_and_every_public_name_exists():

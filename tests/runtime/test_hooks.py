@@ -9,7 +9,7 @@ import trio
 
 import phoenix
 from phoenix import Comm, P_broadcast, P_recv, P_send, VpSet
-from phoenix._runtime.hooks import HOOKS
+from phoenix._api.hooks import HOOKS
 from phoenix.linalg import Matrix, solve
 
 

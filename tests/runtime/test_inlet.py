@@ -1,7 +1,7 @@
 from unittest.mock import Mock
 
 from phoenix._runtime.inlet import Inlet
-from phoenix._wire.frame import HANDED
+from phoenix._transport.frame import HANDED
 
 
 def test_early_pieces_of_a_move_stay_out_of_a_spare_copy_that_began_after_them():

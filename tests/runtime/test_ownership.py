@@ -167,9 +167,9 @@ def test_large_state_moves_in_pieces(monkeypatch):
     sizes = []
     collect = phoenix._runtime.handoff.Handoffs.collect
 
-    def measure(self, donor, frame):
-        sizes.append(phoenix._wire.frame.size_bytes(frame))
-        collect(self, donor, frame)
+    def measure(self, source, frame):
+        sizes.append(phoenix._transport.frame.size_bytes(frame))
+        collect(self, source, frame)
 
     monkeypatch.setattr(phoenix._runtime.handoff.Handoffs, "collect", measure)
 

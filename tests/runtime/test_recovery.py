@@ -7,15 +7,15 @@ import trio
 
 import phoenix
 from phoenix import P_get_assigned_vps, P_recv, P_send, P_set_assigned_vps, VpSet
-from phoenix._protocol import election, saving
+from phoenix import _codec as codec
+from phoenix._protocol import checkpoint_messages, election
 from phoenix._protocol import messages as m
-from phoenix._protocol.plan import Plan
+from phoenix._protocol.recovery_plan import Plan
 from phoenix._runtime import parts
 from phoenix._runtime.current import PEER
 from phoenix._runtime.generations import Gate
-from phoenix._runtime.record import Record
-from phoenix._wire import codec
-from phoenix._wire.frame import PROTOCOL
+from phoenix._storage.result_log import ResultLog
+from phoenix._transport.frame import PROTOCOL
 from phoenix.errors import DeadlockError, JobError, MismatchError
 from phoenix.testing._simulation import Simulation
 from tests.support.relay import HOPS, RIGHT, VPS, relay
@@ -23,7 +23,7 @@ from tests.support.simulated import eventually, me, with_faults
 
 
 def kept(job, number=1):
-    manifests = [life.vault.manifest for life in job.lives if life.ending is None]
+    manifests = [life.replicas.manifest for life in job.lives if life.ending is None]
     return all(manifest and manifest.number >= number for manifest in manifests)
 
 
@@ -88,8 +88,23 @@ def kill_on(monkeypatch, job, kind, who, when=lambda message: True):
 @pytest.mark.parametrize(
     "kind",
     [
-        *(saving.Hold, saving.Save, saving.Saved, saving.Proceed, saving.Spare, saving.Kept),
-        *(m.Begin, m.Moved, m.Joined, m.Welcome, saving.Agreed, m.NewLead, m.Succession),
+        *(
+            checkpoint_messages.Hold,
+            checkpoint_messages.Save,
+            checkpoint_messages.Saved,
+            checkpoint_messages.Proceed,
+            checkpoint_messages.Replica,
+            checkpoint_messages.Kept,
+        ),
+        *(
+            m.Begin,
+            m.Moved,
+            m.Joined,
+            m.Welcome,
+            checkpoint_messages.Agreed,
+            m.NewLeader,
+            m.Succession,
+        ),
         *(m.Dismissed, m.Farewell, m.Invited, m.History),
     ],
 )
@@ -102,7 +117,7 @@ def test_a_crash_in_a_checkpoint_a_join_or_a_leave_is_survived(monkeypatch, kind
             job.leave(job.everyone[0])
 
     job = after_a_checkpoint(churn)
-    struck = kill_on(monkeypatch, job, kind, who, lambda _: job.lives[1].vault.manifest)
+    struck = kill_on(monkeypatch, job, kind, who, lambda _: job.lives[1].replicas.manifest)
     assert job.run(relay) == RIGHT
     assert struck
     assert "expelled" not in outcomes(job)
@@ -158,7 +173,7 @@ def test_when_every_copy_is_gone_the_job_says_what_was_lost():
 
 def test_when_every_copy_is_gone_the_disk_serves(tmp_path):
     async def script(job):
-        await eventually(lambda: len(set(job.lives[4].vault.on_disk)) == 2)
+        await eventually(lambda: len(set(job.lives[4].replicas.on_disk)) == 2)
         kill(0, 1, 2, 3)(job)
 
     job, runs = with_faults(script, peers=5, checkpoint_dir=tmp_path), Counter()
@@ -311,10 +326,10 @@ def test_holds_do_not_hide_a_deadlock():
 def test_a_joiner_adopts_the_jobs_settings():
     async def replace(job):
         job.join()
-        vault = job.lives[2].vault
+        replicas = job.lives[2].replicas
 
         def has_all_of_its_own_checkpoint():
-            return vault.manifest and 2 in vault.manifest.parts
+            return replicas.manifest and 2 in replicas.manifest.parts
 
         await eventually(has_all_of_its_own_checkpoint)
         kill(0, 1)(job)
@@ -326,12 +341,12 @@ def test_a_joiner_adopts_the_jobs_settings():
 
 @pytest.mark.parametrize("length", range(5))
 def test_the_record_can_be_cut_back_in_memory_and_on_disk(length):
-    record = Record(memory_bytes=1200)
+    result_log = ResultLog(memory_bytes=1200)
     entries = [m.Outcome(m.Signature("f", b"", ""), [bytes([index])]) for index in range(8)]
     for outcome in entries[:4]:
-        record.append(outcome)
-    record.truncate(length)
+        result_log.append(outcome)
+    result_log.truncate(length)
     for outcome in entries[4:]:
-        record.append(outcome)
-    assert record.batch(0) == entries[:length] + entries[4:]
-    record.close()
+        result_log.append(outcome)
+    assert result_log.batch(0) == entries[:length] + entries[4:]
+    result_log.close()

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 import phoenix
-from phoenix._runtime.archive import Archive
 from phoenix._runtime.clerk import Clerk
+from phoenix._storage.checkpoint_folder import CheckpointFolder
 from phoenix.errors import JobError
 from phoenix.testing._simulation import Simulation
 from tests.support.relay import HOPS, RIGHT, VPS, relay
@@ -78,19 +78,19 @@ def test_peers_that_all_call_leave_stop_at_once_and_say_that_nothing_was_written
 
 
 def test_a_full_disk_warns_and_costs_neither_the_job_nor_the_last_checkpoint(tmp_path, monkeypatch):
-    write_part = Archive.write_part
+    write_part = CheckpointFolder.write_part
 
     def fill_up(archive, name, part, blocks):
         if not name.endswith("01") and part == "part-1":
             raise OSError(errno.ENOSPC, "No space left on device")
         return write_part(archive, name, part, blocks)
 
-    monkeypatch.setattr(Archive, "write_part", fill_up)
+    monkeypatch.setattr(CheckpointFolder, "write_part", fill_up)
     job = Simulation(2, checkpoint_dir=tmp_path, limit_s=60)
     assert job.run(relay) == RIGHT
     [warning] = job.notices
     assert "No space left" in warning
-    assert Archive(tmp_path).newest(lambda _: None).name == "checkpoint-00000001"
+    assert CheckpointFolder(tmp_path).newest(lambda _: None).name == "checkpoint-00000001"
 
 
 def test_a_job_that_finishes_while_it_writes_leaves_no_torn_checkpoint(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import phoenix
 from phoenix import VpSet
-from phoenix._runtime.store import Shelf
+from phoenix._api.store import Shard
 
 vps = st.integers(0, 12)
 changes = st.tuples(st.sampled_from(["put", "remove", "take", "add", "read"]), st.sets(vps))
@@ -14,25 +14,25 @@ changes = st.tuples(st.sampled_from(["put", "remove", "take", "add", "read"]), s
 
 @given(st.lists(changes, max_size=20))
 def test_a_shelf_reads_in_order_through_any_changes(history):
-    shelf, expected = Shelf(), set()
+    shard, expected = Shard(), set()
     for change, some in [*history, ("read", set(range(13)))]:
         if change == "put":
             for vp in some:
-                shelf.put(vp, None)
+                shard.put(vp, None)
             expected |= some
         elif change == "remove":
             for vp in some & expected:
-                shelf.remove(vp)
+                shard.remove(vp)
             expected -= some
         elif change == "take":
-            assert {vp for vp, _ in shelf.take(VpSet.of(some))} == some & expected
+            assert {vp for vp, _ in shard.take(VpSet.of(some))} == some & expected
             expected -= some
         elif change == "add":
-            shelf.add([(vp, None) for vp in some])
+            shard.add([(vp, None) for vp in some])
             expected |= some
         else:
-            assert list(shelf.vps_in(VpSet.of(some))) == sorted(some & expected)
-            assert shelf.count_in(VpSet.of(some)) == len(some & expected)
+            assert list(shard.vps_in(VpSet.of(some))) == sorted(some & expected)
+            assert shard.count_in(VpSet.of(some)) == len(some & expected)
 
 
 def test_writing_and_reading_parts_in_turn_does_not_sort_again():
@@ -43,10 +43,10 @@ def test_writing_and_reading_parts_in_turn_does_not_sort_again():
             CountedVp.comparisons += 1
             return int(self) < int(other)
 
-    shelf, entries = Shelf(), 2000
+    shard, entries = Shard(), 2000
     for vp in random.Random(0).sample(range(entries), entries):
-        shelf.put(CountedVp(vp), None)
-        assert list(shelf.vps_in(VpSet.of([vp]))) == [vp]
+        shard.put(CountedVp(vp), None)
+        assert list(shard.vps_in(VpSet.of([vp]))) == [vp]
     assert entries < CountedVp.comparisons < 50 * entries
 
 

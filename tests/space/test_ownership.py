@@ -22,13 +22,17 @@ def test_every_view_of_a_map_agrees(ownership):
 
 
 @given(ownerships(most_peers=8), vp_sets, st.integers(0, 8))
-def test_assign_changes_exactly_the_given_vps(before, vps, heir):
-    after = before.assign(vps, heir)
+def test_assign_changes_exactly_the_given_vps(before, vps, destination):
+    after = before.assign(vps, destination)
     assert after == Ownership(after.starts, after.holders)  # which checks them
     for peer in range(9):
         share = before.held_by(peer)
-        assert after.held_by(peer) == (share | vps if peer == heir else share - vps)
-    assert before.difference(after) == after.difference(before) == (vps - before.held_by(heir)).size
+        assert after.held_by(peer) == (share | vps if peer == destination else share - vps)
+    assert (
+        before.difference(after)
+        == after.difference(before)
+        == (vps - before.held_by(destination)).size
+    )
 
 
 @given(ownerships(most_peers=8), vp_sets)

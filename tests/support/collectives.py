@@ -6,10 +6,10 @@ from collections import Counter
 
 import numpy as np
 
-from phoenix import _collectives as collectives
-from phoenix._collectives.channel import Channel, Ledger, audit
-from phoenix._collectives.model import network
-from phoenix._wire import codec
+from phoenix import _codec as codec
+from phoenix._comm import collectives
+from phoenix._comm.collectives.channel import Channel, Ledger, audit
+from phoenix._comm.collectives.model import network
 from phoenix.errors import DeadlockError
 
 SIZES = range(1, 18)

@@ -5,7 +5,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from phoenix._runtime.tcp.sockets import abort
+from phoenix._transport.tcp.sockets import abort
 
 
 class Proxy:

@@ -20,10 +20,10 @@ from phoenix._cli import main as command
 from phoenix._cli import options
 from phoenix._cli.bench import RESULT_VARIABLE
 from phoenix._cli.contact import Job
-from phoenix._collectives import ALGORITHMS
+from phoenix._codec import classes
+from phoenix._comm.collectives import ALGORITHMS
 from phoenix._observe.survey import relayed_link
 from phoenix._runtime.current import PEER
-from phoenix._wire.codec import classes
 from phoenix.linalg import Matrix
 from tests.support.jobs import Jobs, wait_until
 from tests.support.programs import start_counter

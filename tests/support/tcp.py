@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from phoenix._runtime.tcp import TcpNetwork
-from phoenix._wire.frame import DATA, USER
-from phoenix._wire.handshake import Dialler
+from phoenix._transport.frame import DATA, USER
+from phoenix._transport.handshake import Dialler
+from phoenix._transport.tcp import TcpTransport
 
 TOKEN = "a token for tests"
 PATIENCE_S = 20
@@ -53,15 +53,15 @@ class End:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
         self.number, self.address = number, listener.getsockname()[:2]
-        self.network = TcpNetwork(token, listener_fd=listener.detach(), **options)
-        self.network.identify(number)
+        self.transport = TcpTransport(token, listener_fd=listener.detach(), **options)
+        self.transport.identify(number)
         self.events = deque()
         self._arrivals = threading.Semaphore(0)
-        self.network.start(self)
+        self.transport.start(self)
 
     def call(self, method, *arguments):
-        with self.network.lock:
-            return getattr(self.network, method)(*arguments)
+        with self.transport.lock:
+            return getattr(self.transport, method)(*arguments)
 
     def send(self, peer, frame, lane=DATA):
         return self.call("send", peer, lane, frame)
@@ -99,18 +99,18 @@ async def ends(count, host="127.0.0.1", **options):
             end.call("introduce", other.number, other.address)
     async with trio.open_nursery() as nursery:
         for end in made:
-            nursery.start_soon(end.network.serve)
+            nursery.start_soon(end.transport.serve)
         try:
             yield made
         finally:
             for end in made:
-                await end.network.close(0)
+                await end.transport.close(0)
             nursery.cancel_scope.cancel()
 
 
 def pretend_hosts_differ(monkeypatch):
     """Treat loopback as a network: links get TLS and sentinels, and refusals prove nothing."""
-    monkeypatch.setattr("phoenix._runtime.tcp.sockets.is_local", lambda _: False)
+    monkeypatch.setattr("phoenix._transport.tcp.sockets.is_local", lambda _: False)
 
 
 async def until(condition):

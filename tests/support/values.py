@@ -7,8 +7,8 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
+from phoenix import _codec as codec
 from phoenix._space.vpset import VpSet
-from phoenix._wire import codec
 
 
 @dataclasses.dataclass(frozen=True)

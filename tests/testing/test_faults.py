@@ -6,15 +6,15 @@ import pytest
 import trio
 
 import phoenix
-from phoenix._protocol import spares
+from phoenix import _codec as codec
 from phoenix._protocol.election import Election
+from phoenix._protocol.leader import replicas
 from phoenix._ranks.resident import Resident
 from phoenix._runtime.current import PEER
-from phoenix._wire import codec
 from phoenix.linalg._flow import Flow
-from phoenix.testing import _programs as programs
-from phoenix.testing._ordeal import Ordeal
 from phoenix.testing._simulation import Simulation, Violation
+from phoenix.testing._trials import programs
+from phoenix.testing._trials.fault_trial import Ordeal
 from tests.support.simulated import with_faults
 
 
@@ -110,7 +110,7 @@ def test_stopping_in_spite_of_a_majority_is_caught(monkeypatch):
 
 @pytest.mark.slow
 def test_missing_spare_copies_are_caught(monkeypatch):
-    monkeypatch.setattr(spares.Spares, "mend", lambda self, keepers: [])
+    monkeypatch.setattr(replicas.ReplicaPlacement, "mend", lambda self, keepers: [])
     assert is_caught("should have survived: ")
 
 
@@ -129,5 +129,5 @@ def test_state_that_a_checkpoint_leaves_out_is_caught(monkeypatch):
 @pytest.mark.slow
 def test_a_lost_task_is_caught(monkeypatch):
     monkeypatch.setattr(Flow, "snapshot", lambda self: [])
-    monkeypatch.setattr("phoenix.testing._ordeal._LIMIT_S", 0.2)
+    monkeypatch.setattr("phoenix.testing._trials.fault_trial._LIMIT_S", 0.2)
     assert is_caught("no silent hang", "lu_by_columns")

@@ -14,10 +14,10 @@ from phoenix._runtime.mailbox import Mailbox
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.post import Post
 from phoenix._runtime.watch import Watch
-from phoenix.testing._audit import Audit
-from phoenix.testing._network import SimulatedParcel
 from phoenix.testing._simulation import Simulation, Violation
-from phoenix.testing._trial import trial
+from phoenix.testing._transport import SimulatedSend
+from phoenix.testing._trials.audit import Audit
+from phoenix.testing._trials.plain_trial import trial
 from tests.support.spaces import vp_sets
 
 
@@ -96,7 +96,7 @@ def test_moves_inside_pinned_are_caught(monkeypatch):
 
 
 def test_a_cancelled_send_that_keeps_the_senders_buffer_is_caught(monkeypatch):
-    async def written(self, parcels: list[SimulatedParcel]):
+    async def written(self, pending_sends: list[SimulatedSend]):
         pass
 
     monkeypatch.setattr("phoenix._runtime.waiting.Waiting.written", written)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from phoenix.mpi._datatypes import Datatype
-from phoenix.mpi._errors import unsupported
+from phoenix.mpi._data.datatypes import Datatype
+from phoenix.mpi._objects.errors import unsupported
 
 __all__ = ["from_numpy_dtype", "to_numpy_dtype"]
 

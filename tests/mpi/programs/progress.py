@@ -48,17 +48,17 @@ def case_a_large_send_passes_a_barrier():
 
 
 def case_sends_past_the_memory_limit_wait_on_disk():
-    depot = world._link.engine.depot
-    room_bytes, depot.room_bytes = depot.room_bytes, 0
+    spill_store = world._link.engine.spill_store
+    room_bytes, spill_store.room_bytes = spill_store.room_bytes, 0
     world.Barrier()
     world.send(np.full(LARGE, 1.0), after, 1)
     world.Send(np.full(LARGE, 2.0), after, 2)
     world.Barrier()
-    was_on_disk, status = bool(depot._files), MPI.Status()
+    was_on_disk, status = bool(spill_store._files), MPI.Status()
     world.Probe(before, 1, status)
     world.Recv(room := np.zeros(LARGE), before, 2)
     total = room.sum() + world.recv(source=before, tag=1).sum()
-    depot.room_bytes += room_bytes
+    spill_store.room_bytes += room_bytes
     return bool(was_on_disk and total == 3 * LARGE and status.count > 8 * LARGE)
 
 
@@ -71,8 +71,8 @@ def case_requests_complete_without_calls():
 
 
 def case_a_large_broadcast_lands_in_its_buffer():
-    from phoenix._collectives.bcast import BCAST
-    from phoenix._wire import memory
+    from phoenix._codec import memory
+    from phoenix._comm.collectives.bcast import BCAST
 
     data, landed = np.arange(4.0 * LARGE), []
     take = memory._pool.take
@@ -87,7 +87,7 @@ def case_a_large_broadcast_lands_in_its_buffer():
 
 
 def case_a_large_message_lands_in_its_buffer():
-    from phoenix._wire import memory
+    from phoenix._codec import memory
 
     data, room = np.ones(4 * LARGE), np.zeros(4 * LARGE)
     taken, take = [], memory._pool.take

@@ -1,0 +1,200 @@
+"""The functions that programs call to send, receive and own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from time import perf_counter
+from typing import Any, SupportsIndex
+
+from trio.lowlevel import checkpoint_if_cancelled
+
+from phoenix._api import hooks
+from phoenix._api.hooks import HOOKS
+from phoenix._codec import decode, encode
+from phoenix._runtime.current import PEER, current, outside_a_job
+from phoenix._space.vpset import SPACE, VpSet, checked_vp
+from phoenix._tags import stored_as
+from phoenix._transport.frame import USER
+from phoenix.errors import UsageError
+
+# Whether this task is inside pinned(). Another task's pin is something to wait for, not an error.
+_IS_PINNED = ContextVar("phoenix pinned", default=False)
+
+# These test for hooks themselves, as a wrapper's frame would show in the latency.
+_SEND = hooks.Kind("P_send", hooks.given(1))
+_BROADCAST = hooks.Kind("P_broadcast", hooks.given(1))
+_RECV = hooks.Kind("P_recv", hooks.received_pair)
+
+
+@stored_as("phoenix.runtime.api:P_send")
+async def P_send(dest: SupportsIndex, msg: object) -> None:
+    """Send `msg` to the vp `dest`. On return the caller may change `msg`."""
+    if HOOKS and hooks.is_due():
+        return await hooks.around(_SEND, P_send, dest, msg)
+    peer = PEER.get(None)
+    if peer is None:
+        raise outside_a_job("P_send")
+    vp = dest if type(dest) is int and 0 <= dest < SPACE else checked_vp(dest)
+    waiting = peer.waiting
+    await (checkpoint_if_cancelled() if perf_counter() < waiting.yield_at else waiting.pace())
+    if not peer.active:
+        await peer.joiner.catch_up()
+    body, buffers = encode(msg)
+    with peer.lock:
+        frame = (USER, peer.calls.finished, vp, body, buffers)
+        if not peer.active:
+            return peer.joiner.defer(frame)
+        pending = peer.post.send(vp, frame)
+    if peer.calls.resting_task is not None:
+        peer.watch.poke()
+    if pending is not None:
+        await waiting.written([pending])
+    return None
+
+
+@stored_as("phoenix.runtime.api:P_broadcast")
+async def P_broadcast(vps: VpSet, msg: object) -> None:
+    """Send `msg` to every vp of `vps`. Each owner gets one delivery for its part."""
+    if HOOKS and hooks.is_due():
+        return await hooks.around(_BROADCAST, P_broadcast, vps, msg)
+    peer = current("P_broadcast")
+    _check_set(vps, "P_broadcast")
+    await peer.waiting.pace()
+    if not peer.active:
+        await peer.joiner.catch_up()
+    body, buffers = encode(msg)
+    with peer.lock:
+        frame = (USER, peer.calls.finished, vps, body, buffers)
+        if not peer.active:
+            return peer.joiner.defer(frame)
+        pending_sends = peer.post.broadcast(vps, frame)
+    peer.watch.poke()
+    if pending_sends:
+        await peer.waiting.written(pending_sends)
+    return None
+
+
+@stored_as("phoenix.runtime.api:P_recv")
+async def P_recv() -> tuple[Any, Any]:
+    """The next `(dest, msg)` for a vp that this peer owns. A broadcast's `dest` is a VpSet."""
+    if HOOKS and hooks.is_due():
+        return await hooks.around(_RECV, P_recv)
+    peer = PEER.get(None)
+    if peer is None:
+        raise outside_a_job("P_recv")
+    if not peer.active:
+        await peer.joiner.catch_up()
+    waiting, ready = peer.waiting, peer.mailbox.ready
+    await (checkpoint_if_cancelled() if perf_counter() < waiting.yield_at else waiting.pace())
+    while True:
+        seen = waiting.events
+        if peer.attention:
+            peer.settle()
+        if ready.count and not (peer.leaving and peer.is_frozen()):
+            with peer.lock:
+                frame = ready.popleft()
+            peer.has_received = True
+            return frame[2], decode(frame[3], frame[4])
+        if not waiting.spin(seen):
+            await waiting.sleep(lambda: f"waits in P_recv, owning {peer.holdings.owned}")
+        elif ready.count and not peer.leaving:
+            continue
+        await waiting.pace()
+
+
+@stored_as("phoenix.runtime.api:P_get_assigned_vps")
+def P_get_assigned_vps() -> VpSet:
+    """The vps that this peer owns."""
+    return current("P_get_assigned_vps").holdings.owned
+
+
+@stored_as("phoenix.runtime.api:P_set_assigned_vps")
+@hooks.operation
+async def P_set_assigned_vps(vps: VpSet) -> None:
+    """Own exactly `vps`. The first call turns automatic balancing off for the job.
+
+    Missing vps are taken from their owners, with their state and waiting messages. Dropped ones
+    have no owner until they are claimed. Of two overlapping claims, the later wins.
+    """
+    peer = current("P_set_assigned_vps")
+    _check_set(vps, "P_set_assigned_vps")
+    if _IS_PINNED.get():
+        raise UsageError("P_set_assigned_vps moves vps, which pinned() forbids; call it outside")
+    if not peer.active:
+        await peer.joiner.catch_up()
+    await peer.waiting.until(lambda: not peer.pins, "waits to claim vps", safe=False)
+    with peer.lock:
+        if not peer.active:
+            return peer.joiner.defer(vps)
+        claim = peer.claim(vps)
+    return await peer.waiting.until(
+        lambda: peer.holdings.claims_granted >= claim and not peer.is_frozen(),
+        f"waits in P_set_assigned_vps for {vps}",
+    )
+
+
+@stored_as("phoenix.runtime.api:safe_point")
+@hooks.operation
+async def safe_point() -> None:
+    """Allow vps to move to and from this peer."""
+    peer = current("safe_point")
+    if not peer.active:
+        await peer.joiner.catch_up()
+    with peer.lock:
+        peer.transport.poll(False)
+    await peer.waiting.until(lambda: not peer.is_frozen(), "waits to hand over its vps")
+
+
+@stored_as("phoenix.runtime.api:pinned")
+@contextmanager
+def pinned() -> Iterator[None]:
+    """Keep this peer's vps as they are, and hold `messages()` open, whichever task waits."""
+    peer = current("pinned")
+    was_pinned = _IS_PINNED.get()
+    _IS_PINNED.set(True)
+    peer.pin(1)
+    try:
+        yield
+    finally:
+        _IS_PINNED.set(was_pinned)
+        peer.pin(-1)
+
+
+@stored_as("phoenix.runtime.api:leave")
+@hooks.operation
+async def leave() -> None:
+    """Hand everything over and end this peer, as SIGTERM does.
+
+    Inside a job-wide call's function it returns, and the peer leaves when its part is done.
+    """
+    peer = current("leave")
+    if _IS_PINNED.get():
+        raise UsageError("leave() moves vps, which pinned() forbids; call it outside")
+    peer.leave()
+    if peer.calls.call is None:
+        peer.park()
+        await peer.waiting.until(lambda: False, "waits to hand over its vps")
+
+
+@stored_as("phoenix.runtime.api:log")
+def log(text: object) -> None:
+    """Have every launcher show a line of text."""
+    current("log").show({"event": "log", "text": str(text)})
+
+
+@stored_as("phoenix.runtime.api:progress")
+def progress(done: float, total: float) -> None:
+    """Have every launcher that is on a terminal show a progress bar."""
+    peer = current("progress")
+    if not all(hasattr(number, "__float__") for number in (done, total)):
+        raise TypeError(f"progress takes two numbers, not {done!r:.40} and {total!r:.40}")
+    if peer.watch.progress_is_due(done >= total):
+        peer.show({"event": "progress", "done": float(done), "total": float(total)})
+
+
+def _check_set(vps: object, caller: str) -> None:
+    if not isinstance(vps, VpSet):
+        raise TypeError(
+            f"{caller} takes a VpSet, not {type(vps).__name__}; build one with VpSet.of or "
+            "VpSet.range"
+        )

@@ -1,0 +1,193 @@
+"""`phoenix.run`: makes this process a peer, under a launcher or as a job of its own."""
+
+import gc
+import inspect
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import trio
+
+from phoenix import _codec as codec
+from phoenix._protocol.roster import Member, Program
+from phoenix._runtime.current import PEER
+from phoenix._runtime.failure import Ending
+from phoenix._runtime.launch import Launch
+from phoenix._runtime.machine import Machine
+from phoenix._runtime.peer import Peer
+from phoenix._runtime.supervisor import Supervisor
+from phoenix._tags import stored_as
+from phoenix._terminal import plain
+from phoenix._transport.null import NullTransport
+from phoenix.errors import UsageError
+
+Result = TypeVar("Result")
+
+# With --checkpoint-dir a leaver first waits to see if all are leaving, as then nothing need move.
+_FOREWARNING_S = 0.2
+
+
+class _Launched(Machine):
+    """Under a launcher. A signal may interrupt the lock's holder, so a thread acts on it."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.is_used = False
+        self.is_signalled = False
+        self._requests: SimpleQueue[None] = SimpleQueue()  # safe to use in a signal handler
+        self._has_ended = threading.Event()
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+
+    def serve(self, life: Supervisor) -> None:
+        thread = threading.Thread(target=self._see_off, args=[life], name="phoenix leave")
+        thread.daemon = True
+        thread.start()
+        if self.is_signalled:
+            life.leave()
+
+    def tidy(self) -> None:
+        gc.collect()
+
+    def began_leaving(self) -> None:
+        self._requests.put(None)
+
+    def ended(self, ending: Ending) -> None:
+        self._has_ended.set()
+        self._requests.put(None)
+        self.launch.report(ending.event())
+
+    def _on_signal(self, *_: object) -> None:
+        self.is_signalled = True
+        self._requests.put(None)
+
+    def _see_off(self, life: Supervisor) -> None:
+        self._requests.get()
+        grace_s = self.launch.grace_s
+        if life.forewarn():
+            self._has_ended.wait(pause_s := min(_FOREWARNING_S, grace_s / 10))
+            grace_s -= pause_s
+        life.leave()
+        if self._has_ended.wait(grace_s):
+            return
+        life.overdue(_blocker(life.peer))
+        if threading.main_thread().is_alive():
+            threading.main_thread().join(1.0)
+            os._exit(1)
+
+
+def _blocker(peer: Peer) -> str:
+    with peer.lock:
+        holdings = peer.holdings
+        if peer.ending is not None or peer.is_replaying:
+            return f"the job is recovering{_where()}"
+        if peer.pins:
+            return "it is inside pinned()"
+        if not (holdings.held or peer.handoffs.arrivals or peer.dismissed):
+            return "its state is still on its way, or other peers have not answered"
+        if peer.calls.call is not None:
+            return f"it is busy in {peer.calls.signature}{_where()}"
+        if peer.saver.is_last:
+            return "it is still being written" if peer.is_held else f"it is between calls{_where()}"
+        if not holdings.orders and not peer.dismissed:
+            return f"{peer.roster.name(peer.roster.leader)} has not answered"
+        return f"it has not reached a safe point{_where()}"
+
+
+def _where() -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    program = getattr(sys.modules["__main__"], "__file__", None)
+    while frame is not None and frame.f_code.co_filename != program:
+        frame = frame.f_back
+    if frame is None or frame.f_back is None or frame.f_code.co_name == "<module>":
+        return ""
+    return f" ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
+
+
+_launched: _Launched | None = None
+
+
+def attach(launch: Launch) -> None:
+    """Make the next `run` a peer of the job that `launch` describes."""
+    global _launched
+    _launched = _Launched(launch)
+    codec.allow_pickle(launch.allow_pickle)
+
+
+@stored_as("phoenix.runtime.process:run")
+def run(main: Callable[..., Awaitable[Result]], *args: object) -> Result:
+    """Run `main(*args)` as this peer's part of the job, and return its result.
+
+    A peer that leaves, or that the job ends without, raises SystemExit instead.
+    """
+    check_main(main)
+    if PEER.get(None) is not None:
+        raise UsageError("phoenix.run was called inside a running job; await the function instead")
+    launched = _launched
+    if launched is not None and launched.is_used:
+        raise UsageError("a peer can call phoenix.run only once; put all the work in one main")
+
+    async def live() -> tuple[Ending, Result]:
+        life = _alone() if launched is None else _under_launcher(launched)
+        return await life.run(lambda: main(*args)), life.peer.result
+
+    try:
+        ending, result = trio.run(live)
+    finally:
+        if launched is not None:
+            launched.launch.observer.close()
+    if ending.outcome == "finished" and ending.error is None:
+        return result
+    is_ours = ending.outcome == "finished" or (ending.own and ending.outcome == "failed")
+    if ending.error is not None and (is_ours or launched is None):
+        raise ending.error
+    raise SystemExit(ending.status)
+
+
+def check_main(main: object) -> None:
+    if inspect.iscoroutine(main):
+        main.close()
+        raise TypeError("pass the function and its arguments, as in run(main, 1), not run(main(1))")
+    if not callable(main) or (inspect.isfunction(main) and _is_plain(main)):
+        raise TypeError(f"main must be an async function, not {main!r}; define it with `async def`")
+
+
+def _is_plain(function: Any) -> bool:
+    # A lambda or a decorator's wrapper may well return a coroutine.
+    is_indirect = function.__name__ == "<lambda>" or hasattr(function, "__wrapped__")
+    return not (is_indirect or inspect.iscoroutinefunction(function))
+
+
+def _under_launcher(launched: _Launched) -> Supervisor:
+    from phoenix._transport.tcp import TcpTransport  # a job of one peer needs no sockets
+
+    launched.is_used = True
+    launch = launched.launch
+    launch.report({"event": "running"})
+    connect = partial(
+        TcpTransport,
+        launch.token,
+        listener_fd=launch.listener_fd,
+        listen=launch.listen,
+        advertise=launch.advertise,
+        tls=launch.tls,
+        dead_after_s=launch.dead_after_s,
+    )
+    life = Supervisor(launch, connect, launched)
+    launched.serve(life)
+    return life
+
+
+def _alone() -> Supervisor:
+    def report(event: dict[str, Any]) -> None:
+        if event["event"] == "log":
+            print(plain(event["text"], lines=True), file=sys.stderr, flush=True)
+
+    founder = Member(0, ("", 0), "", 0, "")
+    launch = Launch("", Program("", "", ()), "", report, founders=[founder])
+    return Supervisor(launch, NullTransport, Machine())

@@ -1,0 +1,105 @@
+"""Bytes to values. The bytes are not trusted: they give a value or a ProtocolError."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NoReturn
+
+from msgpack import Unpacker, unpackb
+
+from phoenix import _limits
+from phoenix._codec.classes import Builder, builders, find_builder, unpickled
+from phoenix._space.vpset import VpSet
+from phoenix.errors import ProtocolError
+
+
+def _dict(parts: tuple[Any, ...]) -> dict[Any, Any]:
+    half = len(parts) // 2
+    return dict(zip(parts[:half], parts[half:], strict=True))
+
+
+builders.update(
+    {
+        "list": list,
+        "set": set,
+        "frozenset": frozenset,
+        "dict": _dict,
+        "int": lambda data: int.from_bytes(data, "little", signed=True),
+        "complex": lambda parts: complex(*parts),
+        "bytes": memoryview.tobytes,
+        "vps": VpSet.from_bytes,
+        "path": Path,
+        "posixpath": PurePosixPath,
+        "windowspath": PureWindowsPath,
+        "pickle": unpickled,
+    }
+)
+
+
+def _new_builder(tag: str) -> Builder:
+    if tag in ("array", "scalar", "float64", "int64", "strings"):
+        from phoenix._codec import arrays
+
+        builders.update(arrays.BUILDERS)
+    elif tag in ("generator", "sparse"):
+        from phoenix._codec import scientific
+
+        builders.update(scientific.BUILDERS)
+    else:
+        return find_builder(tag)
+    return builders[tag]
+
+
+def _build(tagged: dict[str, Any]) -> Any:
+    (tag,) = tagged
+    return (builders.get(tag) or _new_builder(tag))(tagged[tag])
+
+
+def _refuse_extension(code: int, data: bytes) -> NoReturn:
+    raise ValueError(f"msgpack extension {code} is not used")
+
+
+class _Buffers:
+    """Hands out a message's buffers in order, so that no two values share one."""
+
+    __slots__ = ("unused",)
+
+    def __init__(self, buffers: Sequence[memoryview]) -> None:
+        self.unused = list(reversed(buffers))
+
+    def build(self, tagged: dict[str, Any]) -> Any:
+        if "buffer" not in tagged:
+            return _build(tagged)
+        if not self.unused or len(self.unused[-1]) != tagged["buffer"]:
+            raise ValueError("a buffer is missing or has the wrong length")
+        return memoryview(self.unused.pop())
+
+
+def _check_whole(body: bytes) -> None:
+    # msgpack allocates each array at its claimed length, so nested false claims would multiply.
+    unpacker = Unpacker(max_buffer_size=len(body), read_size=len(body))
+    unpacker.feed(body)
+    unpacker.skip()
+
+
+def decode(body: bytes, buffers: Sequence[memoryview] = ()) -> Any:
+    """The value that `encode` was given. Its arrays are built on `buffers`, and keep them."""
+    source = _Buffers(buffers) if buffers else None
+    try:
+        if len(body) > _limits.UNCHECKED_BODY_BYTES:
+            _check_whole(body)
+        value = unpackb(
+            body,
+            use_list=False,
+            object_hook=source.build if source else _build,
+            unicode_errors="surrogatepass",
+            ext_hook=_refuse_extension,
+            max_ext_len=0,
+        )
+    except (ProtocolError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error!s:.200}"
+        raise ProtocolError(f"a message cannot be decoded ({cause})") from error
+    if source and source.unused:
+        raise ProtocolError("a message has more buffers than its value uses")
+    return value

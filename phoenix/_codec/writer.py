@@ -1,0 +1,216 @@
+"""Values to bytes. Types are matched exactly, so that no subclass is flattened into its base."""
+
+import dataclasses
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import CoroutineType
+from typing import Any, TypeAlias, TypeVar
+
+import msgpack
+
+from phoenix import _limits
+from phoenix._codec import classes
+from phoenix._codec.classes import Reducer, Refusal
+from phoenix._space.vpset import VpSet
+from phoenix._tags import stored_as
+from phoenix.errors import NotSendableError, UsageError
+
+T = TypeVar("T")
+# Gives the finished tree of a value that holds no other values, and may add to the buffers.
+Leaf: TypeAlias = Callable[[Any, list[memoryview]], Any]
+
+PLAIN = frozenset({type(None), bool, int, float, str})
+_INLINE_BYTES = _limits.INLINE_BYTES
+_WORTH_SCANNING = 8  # parts; a scan in C that finds them all plain saves the loop
+_STEPS_SHOWN = 12
+
+
+def _big_int(number: int) -> dict[str, bytes]:
+    return {"int": number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)}
+
+
+class _Packer(threading.local):
+    def __init__(self) -> None:
+        self.pack = msgpack.Packer(default=_big_int, unicode_errors="surrogatepass").pack
+
+
+_packer = _Packer()
+
+
+def _bytes(data: bytes, buffers: list[memoryview]) -> Any:
+    if len(data) <= _INLINE_BYTES:
+        return data
+    buffers.append(memoryview(data))
+    return {"bytes": {"buffer": len(data)}}
+
+
+_leaves: dict[type, Leaf] = {
+    bytes: _bytes,
+    complex: lambda number, _: {"complex": (number.real, number.imag)},
+    VpSet: lambda vps, buffers: {"vps": _bytes(vps.to_bytes(), buffers)},
+    type(Path()): lambda path, _: {"path": str(path)},
+    PurePosixPath: lambda path, _: {"posixpath": str(path)},
+    PureWindowsPath: lambda path, _: {"windowspath": str(path)},
+}
+_reducers: dict[type, Reducer] = {
+    list: lambda items: ("list", items),
+    set: lambda items: ("set", tuple(items)),
+    frozenset: lambda items: ("frozenset", tuple(items)),
+    dict: lambda items: ("dict", (*items, *items.values())),
+}
+_BUILT_IN = frozenset({*PLAIN, tuple, *_leaves, *_reducers})
+_registered: set[type] = set()
+
+
+@stored_as("phoenix.wire.codec.writer:register_type")
+def register_type(cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
+    """Make instances of exactly `cls` sendable. Call it on every peer.
+
+    `encode(instance)` returns any sendable value, and `decode` rebuilds the instance from it.
+    """
+    if not isinstance(cls, type) or not callable(encode) or not callable(decode):
+        raise TypeError("register_type takes a class and two functions: (cls, encode, decode)")
+    if cls in _BUILT_IN or classes.class_name(cls) == "numpy:ndarray":
+        raise UsageError(f"{type_name(cls)} is sendable already, and its encoding is fixed")
+    _reducers[cls] = classes.register(cls, encode, decode)
+    _leaves.pop(cls, None)
+    _registered.add(cls)
+
+
+def encode(value: Any) -> tuple[bytes, Sequence[memoryview]]:
+    """A body, and flat views that borrow the memory of the value's large arrays."""
+    buffers: Any = ()
+    cls = type(value)
+    if cls not in PLAIN and (cls is not bytes or len(value) > _INLINE_BYTES):
+        # The usual small message is a flat tuple, which msgpack can take as it is.
+        for part in value if cls is tuple else (value,):
+            if type(part) not in PLAIN and (type(part) is not bytes or len(part) > _INLINE_BYTES):
+                buffers = []
+                try:
+                    value = _tree(value, buffers, _limits.NESTING_DEPTH)
+                except Refusal as refusal:
+                    raise NotSendableError(_explain(refusal)) from refusal.__cause__
+                buffers = _within_limit(buffers) if buffers else ()
+                break
+    try:
+        body = _packer.pack(value)
+    except ValueError as error:
+        raise NotSendableError(f"cannot send the value: {error}; send it in parts") from None
+    if len(body) > _limits.PACKER_KEPT_BYTES:
+        _Packer.__init__(_packer)
+    return body, buffers
+
+
+def _within_limit(buffers: list[memoryview]) -> list[memoryview]:
+    if (size := sum(map(len, buffers))) > _limits.MESSAGE_BYTES:
+        raise NotSendableError(
+            f"cannot send a value of {size:,} bytes: the limit is {_limits.MESSAGE_BYTES:,}; "
+            "send it in parts"
+        )
+    return buffers
+
+
+def _tree(value: Any, buffers: list[memoryview], depth_left: int) -> Any:
+    """What msgpack packs for a value that is not plain."""
+    cls = type(value)
+    parts: Sequence[Any]
+    if cls is tuple:
+        tag, parts = "", value
+    elif cls in _leaves:
+        return _leaves[cls](value, buffers)
+    elif cls in _reducers:
+        tag, parts = _reducers[cls](value)
+    elif _learn(cls):
+        return _tree(value, buffers, depth_left)
+    elif cls is CoroutineType:
+        raise Refusal(value, f"put `await` before {value.__name__}(...)")
+    else:
+        return {"pickle": (_bytes(classes.pickled(value, _advice(cls)), buffers),)}
+    if not depth_left:
+        raise Refusal(value, f"it is nested over {_limits.NESTING_DEPTH} deep; flatten the value")
+    if len(parts) < _WORTH_SCANNING or not PLAIN.issuperset(map(type, parts)):
+        trees: list[Any] = []
+        try:
+            for part in parts:
+                trees.append(part if type(part) in PLAIN else _tree(part, buffers, depth_left - 1))
+        except Refusal as refusal:
+            refusal.trail.append((value, len(trees)))
+            raise
+        parts = trees
+    return {tag: parts} if tag else parts
+
+
+def _learn(cls: type) -> bool:
+    """Find out how to send a class met for the first time, if there is a way."""
+    reducer = classes.dataclass_reducer(cls)
+    if reducer is None and cls.__module__.startswith(("numpy", "scipy.sparse")):
+        from phoenix._codec import arrays, scientific
+
+        if (leaf := arrays.leaf_for(cls)) is not None:
+            _leaves[cls] = leaf
+            return True
+        reducer = scientific.reducer_for(cls)
+    if reducer is not None:
+        _reducers[cls] = reducer
+    return reducer is not None
+
+
+def reduced(value: object) -> tuple[str, Sequence[Any]] | None:
+    """The tag and parts of a value that is sent as other values."""
+    cls = type(value)
+    if cls not in _reducers and cls not in _leaves:
+        _learn(cls)
+    return _reducers[cls](value) if cls in _reducers else None
+
+
+def is_registered(cls: type) -> bool:
+    return cls in _registered
+
+
+def type_name(cls: type) -> str:
+    if cls.__module__ in ("builtins", "__main__"):
+        return cls.__qualname__
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _advice(cls: type) -> str:
+    register = "give its type to phoenix.register_type"
+    if "numpy" in sys.modules and issubclass(cls, sys.modules["numpy"].ndarray):
+        return f"convert it with numpy.asarray, {register}"
+    if cls in (bytearray, memoryview):
+        return f"convert it to bytes, {register}"
+    for base in cls.__mro__:
+        if base in _BUILT_IN:
+            return f"convert it to a plain {base.__name__}, {register}"
+    return f"make it a dataclass, {register}" if cls.__module__ != "builtins" else register
+
+
+def _step(container: Any, index: int) -> str:
+    cls = type(container)
+    if cls in (list, tuple):
+        return f"[{index}]"
+    if cls is dict:
+        keys = list(container)
+        return f"[{keys[index - len(keys)]!r:.40}]" if index >= len(keys) else "<a key>"
+    if cls in (set, frozenset):
+        return "<a member>"
+    if dataclasses.is_dataclass(cls) and cls not in _registered:
+        fields = dataclasses.fields(cls)
+        return f".{fields[index].name}" if index < len(fields) else ".__dict__"
+    return f"<the encoding of {type_name(cls)}>"
+
+
+def _explain(refusal: Refusal) -> str:
+    trail = refusal.trail[::-1]
+    culprit, advice = refusal.value, refusal.advice
+    seen = set()
+    for depth, (container, _) in enumerate(trail):
+        if id(container) in seen:
+            culprit, advice, trail = container, "it contains itself; break the cycle", trail[:depth]
+            break
+        seen.add(id(container))
+    path = "".join(_step(*step) for step in trail[:_STEPS_SHOWN])
+    where = f" at value{path}{'...' if len(trail) > _STEPS_SHOWN else ''}" if trail else ""
+    return f"cannot send the {type_name(type(culprit))}{where}: {advice}"

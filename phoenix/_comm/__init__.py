@@ -1,0 +1,1 @@
+"""The communicator core that ranks and the MPI API share."""

@@ -1,0 +1,201 @@
+"""Reduction operations, and the vectors that they work on.
+
+Every reduction runs on a *vector*, which is combined place by place. It is a flat array where the
+operation is elementwise, and otherwise a list that holds the one whole value. A number stays bare,
+as that is quickest to send, until an algorithm needs it `sliceable`.
+"""
+
+import numbers
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from phoenix import _codec as codec
+from phoenix._comm.collectives.algorithms import Algorithm, Algorithms
+from phoenix._comm.collectives.arguments import Array, Out, begin, describe, empty, result
+from phoenix._comm.collectives.channel import Channel
+from phoenix._tags import stored_as
+from phoenix.errors import UsageError
+
+Vector: TypeAlias = Any
+Function: TypeAlias = Callable[[Any, Any], Any]
+
+NUMBER = "a number"
+
+
+@stored_as("phoenix.collectives.operations:Reduction")
+@dataclass(frozen=True)
+class Reduction:
+    """An associative function, with what else is known of it.
+
+    `commutative` admits the ring algorithms. `elementwise` says that the function may be applied
+    to matching slices of flattened arrays, and keeps their dtype.
+    """
+
+    function: Function
+    commutative: bool = False
+    elementwise: bool = False
+
+
+@dataclass(frozen=True)
+class Combiner(Reduction):
+    """A reduction as the algorithms use it: on vectors."""
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def vector(self, x: Any) -> tuple[Vector, str]:
+        """`x` as a vector, and what the ranks must agree on about it."""
+        x = codec.copy(x)  # the function may change its arguments, or return one
+        if self.elementwise and isinstance(x, np.ndarray):
+            return x.reshape(-1), describe(x)
+        return [x], "any value"
+
+    def combine(self, mine: Vector, theirs: Vector, mine_first: bool, into: Vector = None) -> Any:
+        """The result overwrites `into`, or else `theirs`."""
+        left, right = (mine, theirs) if mine_first else (theirs, mine)
+        if type(mine) is list:
+            return list(map(self.function, left, right))
+        if type(mine) is not np.ndarray:
+            return self.function(left, right)
+        into = theirs if into is None else into
+        self._on_arrays(left, right, into)
+        return into
+
+    def _on_arrays(self, left: Array, right: Array, into: Array) -> None:
+        into[...] = self.function(left, right)
+
+
+@dataclass(frozen=True)
+class _Named(Combiner):
+    label: str = ""
+    ufunc: Callable[..., Any] = np.add
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def vector(self, x: Any) -> tuple[Vector, str]:
+        if type(x) is float or type(x) is int:
+            return x, NUMBER
+        if isinstance(x, np.ndarray):
+            kind = x.dtype.kind
+            if kind in "biufcmM" and (type(x) is np.ndarray or not hasattr(x, "mask")):
+                # Adding NumPy's booleans gives their `or`; a sum should count them.
+                counts = kind == "b" and self.ufunc is np.add
+                return np.asarray(x, np.int64 if counts else None).ravel(), describe(x)
+        elif isinstance(x, bool | np.bool_):
+            return int(x) if self.ufunc is np.add else bool(x), NUMBER
+        elif isinstance(x, numbers.Number):
+            return x, NUMBER
+        raise UsageError(
+            f"op={self.name!r} works on numbers and numeric arrays, not {describe(x)}; "
+            "make it an array, or give a function as op"
+        )
+
+    def _on_arrays(self, left: Array, right: Array, into: Array) -> None:
+        if self.ufunc is np.multiply and into.dtype.kind == "c":
+            # NumPy fuses a complex product's multiply and add in some loops and not in others, so
+            # its bits would depend on the processor and on how the vector was cut.
+            real = left.real * right.real - left.imag * right.imag
+            into.imag = left.real * right.imag + left.imag * right.real
+            into.real = real
+        else:
+            self.ufunc(left, right, out=into)
+
+
+def _least(left: Any, right: Any) -> Any:
+    return left if left <= right or left != left else right  # a NaN wins, as in arrays
+
+
+def _greatest(left: Any, right: Any) -> Any:
+    return left if left >= right or left != left else right
+
+
+_NAMED = {
+    label: _Named(function, True, True, label, ufunc)
+    for label, function, ufunc in [
+        ("sum", operator.add, np.add),
+        ("prod", operator.mul, np.multiply),
+        ("min", _least, np.minimum),
+        ("max", _greatest, np.maximum),
+    ]
+}
+
+Op: TypeAlias = str | Function | Reduction
+
+
+def operation(op: Op) -> Combiner:
+    if isinstance(op, str) and op in _NAMED:
+        return _NAMED[op]
+    if isinstance(op, Combiner):
+        return op
+    if isinstance(op, Reduction):
+        return Combiner(op.function, op.commutative, op.elementwise)
+    if op is sum or op is np.sum or op is np.prod or op is np.min or op is np.max:
+        raise UsageError(
+            f"op combines two values, and {op.__name__} reduces a sequence; write the name as a "
+            f"string, one of {', '.join(_NAMED)}"
+        )
+    if callable(op):
+        return Combiner(op)
+    raise UsageError(f"there is no op {op!r}; use one of {', '.join(_NAMED)}, or a function")
+
+
+def begin_reduction(
+    channel: Channel,
+    algorithms: Algorithms,
+    name: str,
+    out: Out,
+    op: Combiner,
+    agreed: str,
+    nbytes: int,
+) -> Algorithm:
+    """Check and sign a reduction, and choose its algorithm."""
+    chosen = begin(channel, algorithms, name, out, with_op(agreed, op), nbytes)
+    if not (chosen.in_rank_order or op.commutative):
+        others = [each.name for each in algorithms.by_name.values() if each.in_rank_order]
+        raise UsageError(
+            f"{algorithms.collective} by {name!r} does not combine in rank order, and {op.name} "
+            f"is not known to be commutative; use one of auto, {', '.join(others)}, or pass "
+            "phoenix.Reduction(function, commutative=True)"
+        )
+    return chosen
+
+
+def with_op(agreed: str, op: Combiner) -> str:
+    return f"{agreed}, op={op.name}, "
+
+
+def agreed_bytes(vector: Vector) -> int:
+    """A size for `auto`. That of a whole value may differ between ranks, so it cannot count."""
+    return vector.nbytes if type(vector) is np.ndarray else 0
+
+
+def sliceable(vector: Vector) -> Vector:
+    return vector if isinstance(vector, list | np.ndarray) else [vector]
+
+
+def room_for(vector: Vector, out: Out = None) -> Vector:
+    """Somewhere to assemble a result like `vector`: `out` itself, if it will do."""
+    if type(vector) is not np.ndarray:
+        return [None]
+    if (
+        out is None
+        or not out.flags.c_contiguous
+        or out.dtype != vector.dtype
+        or out.size != len(vector)
+    ):
+        return empty(len(vector), vector.dtype)
+    return np.asarray(out).reshape(-1)
+
+
+def reduced(channel: Channel, vector: Vector, like: Any, out: Out, is_input: bool) -> Any:
+    """A reduced vector as the caller gets it, in the shape of `like`."""
+    if type(vector) is np.ndarray:
+        return result(channel, vector.reshape(like.shape), out, is_input)
+    return result(channel, vector[0] if type(vector) is list else vector, out)

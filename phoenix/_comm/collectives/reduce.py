@@ -1,0 +1,90 @@
+"""reduce: the root gets the reduction of all ranks' values."""
+
+from typing import Any
+
+from phoenix._comm.collectives.algorithms import AUTO, Algorithms, by_halves
+from phoenix._comm.collectives.arguments import Out, checked_root
+from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.operations import (
+    Combiner,
+    Op,
+    Vector,
+    agreed_bytes,
+    begin_reduction,
+    operation,
+    reduced,
+    room_for,
+)
+from phoenix._comm.collectives.phases import halve, halving_cost
+from phoenix._comm.collectives.schedules import Tree, binomial_tree, cube_counts, hypercube
+
+REDUCE = Algorithms("reduce")
+
+
+async def reduce(
+    channel: Channel, x: Any, op: Op = "sum", root: int = 0, algorithm: str = AUTO, out: Out = None
+) -> Any:
+    with channel:
+        root = checked_root(channel, root)
+        op = operation(op)
+        vector, agreed = op.vector(x)
+        out = out if channel.rank == root else None
+        chosen = begin_reduction(
+            channel, REDUCE, algorithm, out, op, f"{agreed}, root={root}", agreed_bytes(vector)
+        )
+        total = await chosen.run(channel, vector, op, root, out) if channel.size > 1 else vector
+        return reduced(channel, total, x, out, total is vector) if channel.rank == root else None
+
+
+def binomial_cost(p: int, n: float) -> Cost:
+    return Cost(lg(p), lg(p) * n, p - 1, (p - 1) * n, combined=lg(p) * n)
+
+
+@REDUCE.add(binomial_cost, by_halves)
+async def binomial(channel: Channel, vector: Vector, op: Combiner, root: int, out: Out) -> Vector:
+    """Up a binomial tree.
+
+    Hockney  lg p (a + nb + ny)
+    LogGP    lg p (L + 2o + nG + ny)
+    """
+    return await up(channel, binomial_tree(channel.rank, channel.size, root), vector, op, out)
+
+
+async def up(channel: Channel, tree: Tree, vector: Vector, op: Combiner, out: Out) -> Vector:
+    parent, children, _ = tree
+    for child in reversed(children):
+        is_last = parent is None and child == children[0]
+        into = room_for(vector, out) if out is not None and is_last else None
+        vector = op.combine(vector, await channel.recv(child), channel.rank < child, into)
+    if parent is None:
+        return vector
+    await channel.send(parent, vector, give=bool(children))
+    return None
+
+
+def _reduce_scatter_gather_cost(p: int, n: float) -> Cost:
+    steps, corners, _ = cube_counts(p)
+    gathered = n * (corners - 1) / corners
+    gather = Cost(steps, gathered, corners - 1, steps * n / 2, copied=gathered)
+    return halving_cost(p, n).then(gather)
+
+
+@REDUCE.add(_reduce_scatter_gather_cost, by_halves)
+async def reduce_scatter_gather(
+    channel: Channel, vector: Vector, op: Combiner, root: int, out: Out
+) -> Vector:
+    """Rabenseifner's: reduce-scatter by recursive halving, then a binomial gather.
+
+    Hockney  2 lg p a + (p-1)/p n (2b + y)
+    LogGP    2 lg p (L + 2o) + (p-1)/p n (2G + y)
+    """
+    cube = hypercube(channel.rank, channel.size, root)
+    total = room_for(vector, out)
+    steps = await halve(channel, cube, vector, op, total)
+    for dimension, (partner, kept, given) in reversed(list(enumerate(steps))):
+        if cube.is_across(root, dimension):
+            await channel.send(partner, total[kept], give=True)
+            return None
+        total[given] = await channel.recv(partner)
+    return total

@@ -1,0 +1,86 @@
+"""scan and exscan: each rank gets the reduction of the values up to its own, or before it."""
+
+from typing import Any
+
+from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_rank
+from phoenix._comm.collectives.arguments import Out
+from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.operations import (
+    Combiner,
+    Op,
+    Vector,
+    begin_reduction,
+    operation,
+    reduced,
+)
+from phoenix._comm.collectives.schedules import distances
+
+SCAN = Algorithms("scan")
+EXSCAN = Algorithms("exscan")
+
+
+async def scan(
+    channel: Channel, x: Any, op: Op = "sum", algorithm: str = AUTO, out: Out = None
+) -> Any:
+    return await _prefix(channel, SCAN, x, op, algorithm, out)
+
+
+async def exscan(
+    channel: Channel, x: Any, op: Op = "sum", algorithm: str = AUTO, out: Out = None
+) -> Any:
+    """Rank 0 gets None, and its `out` is left alone."""
+    return await _prefix(channel, EXSCAN, x, op, algorithm, out)
+
+
+async def _prefix(
+    channel: Channel, algorithms: Algorithms, x: Any, op: Op, algorithm: str, out: Out
+) -> Any:
+    with channel:
+        op = operation(op)
+        vector, agreed = op.vector(x)
+        chosen = begin_reduction(channel, algorithms, algorithm, out, op, agreed, 0)
+        prefix = await chosen.run(channel, vector, op)
+        return None if prefix is None else reduced(channel, prefix, x, out, prefix is vector)
+
+
+def _scan_cost(p: int, n: float) -> Cost:
+    messages = sum(p - distance for distance in distances(p))
+    cost = Cost(lg(p), lg(p) * n, messages, messages * n, combined=lg(p) * n)
+    return cost.both_ways() if p > 2 else cost
+
+
+@SCAN.add(_scan_cost, per_rank)
+async def recursive_doubling(
+    channel: Channel, vector: Vector, op: Combiner, first: int = 0
+) -> Vector:
+    """After the step at distance d, each rank has combined the 2d values that end with its own.
+
+    Hockney  lg p (a + nb + ny)
+    LogGP    lg p (L + 2o + nG + ny)
+    """
+    for distance in distances(channel.size - first):
+        if channel.rank + distance < channel.size:
+            await channel.send(channel.rank + distance, vector)
+        if channel.rank - distance >= first:
+            earlier = await channel.recv(channel.rank - distance)
+            vector = op.combine(vector, earlier, mine_first=False)
+    return vector
+
+
+def _exscan_cost(p: int, n: float) -> Cost:
+    return Cost(1, n, p - 1, (p - 1) * n).then(_scan_cost(p - 1, n))
+
+
+@EXSCAN.add(_exscan_cost, per_rank, name="recursive_doubling")
+async def shift_then_scan(channel: Channel, vector: Vector, op: Combiner) -> Vector:
+    """Pass each value one rank on, and scan from rank 1.
+
+    Hockney  a + nb + lg(p-1) (a + nb + ny)
+    LogGP    L + 2o + nG + lg(p-1) (L + 2o + nG + ny)
+    """
+    if channel.rank + 1 < channel.size:
+        await channel.send(channel.rank + 1, vector)
+    if channel.rank == 0:
+        return None
+    return await recursive_doubling(channel, await channel.recv(channel.rank - 1), op, first=1)

@@ -1,0 +1,90 @@
+"""scatter: rank i gets the root's i-th item."""
+
+from typing import Any
+
+from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_rank
+from phoenix._comm.collectives.arguments import (
+    Out,
+    begin,
+    bytes_of,
+    checked_items,
+    checked_root,
+    result,
+)
+from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.schedules import binomial_tree, distances, flat_tree
+
+SCATTER = Algorithms("scatter")
+
+
+async def scatter(
+    channel: Channel, items: Any, root: int = 0, algorithm: str = AUTO, out: Out = None
+) -> Any:
+    with channel:
+        root = checked_root(channel, root)
+        begin(channel, SCATTER, algorithm, out, f"root={root}, ")
+        if channel.rank == root:
+            items = checked_items(channel, "scatter", items)
+        item = await deal(channel, items, root, algorithm)
+        return result(channel, item, out, channel.rank == root)
+
+
+async def deal(channel: Channel, items: Any, root: int, algorithm: str = AUTO) -> Any:
+    """This rank's item, over a channel that is already signed. The root's is not copied."""
+    if channel.rank == root:
+        matters = algorithm == AUTO and channel.size > 3
+        nbytes = sum(map(bytes_of, items)) // channel.size if matters else 0
+        channel.plan = SCATTER.choose(algorithm, channel.size, nbytes, channel.network).name
+    else:
+        await channel.learn_plan()
+    return await SCATTER.by_name[channel.plan].run(channel, items, root)
+
+
+def flat_cost(p: int, n: float) -> Cost:
+    return Cost(1, (p - 1) * n, p - 1, (p - 1) * n, gaps=p - 2)
+
+
+@SCATTER.add(flat_cost, per_rank)
+async def flat(channel: Channel, items: list[Any], root: int) -> Any:
+    """The root sends each item itself.
+
+    Hockney  (p-1)(a + nb)
+    LogGP    L + 2o + (p-2) g + (p-1) nG
+    """
+    if channel.rank != root:
+        return await channel.recv(root)
+    for dest in flat_tree(root, channel.size, root).children:
+        await channel.send(dest, items[dest])
+    return items[root]
+
+
+def binomial_cost(p: int, n: float) -> Cost:
+    """For a power of two, p - 1 items on the longest path and p/2 at each level."""
+    longest = moved = 0
+    for runs in distances(p):
+        least, longer = divmod(p, runs)
+        longest += _larger_half(least + bool(longer))
+        moved += longer * _larger_half(least + 1) + (runs - longer) * _larger_half(least)
+    return Cost(lg(p), longest * n, p - 1, moved * n)
+
+
+def _larger_half(ranks: int) -> int:
+    return (ranks + 1) // 2 if ranks > 1 else 0
+
+
+@SCATTER.add(binomial_cost, per_rank)
+async def binomial(channel: Channel, items: list[Any], root: int) -> Any:
+    """Each rank gets the items of its subtree, and passes them down.
+
+    Hockney  lg p a + (p-1) nb
+    LogGP    lg p (L + 2o) + (p-1) nG
+    """
+    parent, children, subtrees = binomial_tree(channel.rank, channel.size, root)
+    first = 0
+    if parent is not None:
+        items, first = await channel.recv(parent), channel.rank
+    for child, ranks in zip(children, subtrees, strict=True):
+        theirs = items[ranks.start - first : ranks.stop - first]
+        await channel.send(child, theirs, give=parent is not None)
+    return items[channel.rank - first]

@@ -1,0 +1,1 @@
+"""What a peer keeps on disk: spilled messages, the result log and checkpoints."""

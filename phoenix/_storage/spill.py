@@ -1,0 +1,177 @@
+"""A queue of frames that overflows to disk."""
+
+import tempfile
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from io import BufferedRandom
+from typing import TypeVar
+
+from phoenix import _limits
+from phoenix._transport.frame import Frame, size_bytes
+from phoenix._transport.framing import flatten, read_flat
+from phoenix.errors import ResourceError
+
+T = TypeVar("T")
+
+# What Python's own objects add to a queued frame, roughly.
+FRAME_OVERHEAD_BYTES = 200
+
+
+class FrameQueue:
+    """First in, first out. The oldest frames are in memory, and the rest in unlinked files."""
+
+    __slots__ = ("_disk", "_memory", "_room_bytes", "count")
+
+    def __init__(self, memory_bytes: int = _limits.QUEUE_MEMORY_BYTES) -> None:
+        self.count = 0  # as `len`, whose call would show in the latency
+        self._memory: deque[Frame] = deque()
+        self._room_bytes = memory_bytes
+        self._disk: _DiskQueue | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def append(self, frame: Frame) -> None:
+        """Keep `frame` and its buffers. Raises ResourceError if the disk is needed and fails."""
+        if self._disk is None:
+            # The frame that crosses the limit stays: it is in memory already.
+            if self._room_bytes > 0:
+                self._memory.append(frame)
+                size = size_bytes(frame) if frame[4] else len(frame[3])
+                self._room_bytes -= size + FRAME_OVERHEAD_BYTES
+                self.count += 1
+                return
+            self._disk = _DiskQueue()
+        self._disk.append(frame)
+        self.count += 1
+
+    def popleft(self) -> Frame:
+        """Raises IndexError if there is none."""
+        if self._memory or self._disk is None:
+            frame = self._memory.popleft()
+            size = size_bytes(frame) if frame[4] else len(frame[3])
+            self._room_bytes += size + FRAME_OVERHEAD_BYTES
+            self.count -= 1
+            return frame
+        frame = self._disk.popleft()
+        self.count -= 1
+        if not self._disk.count:
+            self.close()
+        return frame
+
+    def map(self, convert: Callable[[Frame], T]) -> list[T]:
+        """Of every frame in order. The queue stays as it is, even if memory runs out."""
+        in_memory = [convert(frame) for frame in self._memory]
+        return in_memory if self._disk is None else in_memory + self._disk.map(convert)
+
+    def close(self) -> None:
+        """Drop every frame, and free the disk."""
+        if self._disk is not None:
+            self.count -= self._disk.count
+            self._disk.close()
+            self._disk = None
+        while self._memory:
+            self.popleft()
+
+
+class _DiskQueue:
+    """One file is read while the next is written, so a queue that never empties frees its past."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._size_bytes = 0
+        self._reading: BufferedRandom | None = None
+        self._unread = 0  # frames in `_reading`
+        self._writing: BufferedRandom | None = None
+        self._failure: OSError | None = None  # for good, since a file may end in half a frame
+
+    def append(self, frame: Frame) -> None:
+        self._check()
+        check_spill(self._size_bytes + size_bytes(frame))
+        try:
+            if self._writing is None:
+                self._writing = tempfile.TemporaryFile(prefix="phoenix-")  # noqa: SIM115
+            self._writing.writelines(flatten(frame))
+        except OSError as error:
+            self._failure = error
+            self._check()
+        self.count += 1
+        self._size_bytes += size_bytes(frame)
+
+    def popleft(self) -> Frame:
+        self._check()
+        try:
+            frame = _read_frame(self._oldest_file())
+        except OSError as error:
+            self._failure = error
+            raise disk_error(error) from error
+        self.count -= 1
+        self._unread -= 1
+        self._size_bytes -= size_bytes(frame)
+        return frame
+
+    def map(self, convert: Callable[[Frame], T]) -> list[T]:
+        self._check()
+        results: list[T] = []
+        files = (self._reading, self._unread), (self._writing, self.count - self._unread)
+        try:
+            for file, count in files:
+                if file is not None:
+                    place = file.tell()
+                    try:
+                        file.seek(0 if file is self._writing else place)
+                        results += [convert(_read_frame(file)) for _ in range(count)]
+                    finally:
+                        file.seek(place)
+        except OSError as error:
+            self._failure = error
+            raise disk_error(error) from error
+        return results
+
+    def close(self) -> None:
+        for file in (self._reading, self._writing):
+            if file is not None:
+                with suppress(OSError):  # flushing what nobody will read
+                    file.close()
+
+    def _oldest_file(self) -> BufferedRandom:
+        if not self._unread:
+            if self._reading is not None:
+                self._reading.close()
+            self._reading, self._writing, self._unread = self._writing, None, self.count
+            assert self._reading is not None
+            self._reading.seek(0)
+        assert self._reading is not None
+        return self._reading
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise disk_error(self._failure) from self._failure
+
+
+def _read_frame(file: BufferedRandom) -> Frame:
+    reader = read_flat()
+    try:
+        while True:
+            gap = next(reader)
+            if file.readinto(gap) != len(gap):
+                raise OSError("the file was cut short")
+    except StopIteration as finished:
+        frame: Frame = finished.value
+        return frame
+
+
+def check_spill(total_bytes: int) -> None:
+    if total_bytes > _limits.SPILL_BYTES:
+        raise ResourceError(
+            f"waiting messages would take over the limit of {_limits.SPILL_BYTES:,} bytes on disk; "
+            "receive them sooner"
+        )
+
+
+def disk_error(error: OSError) -> ResourceError:
+    return ResourceError(
+        f"waiting messages outgrew memory, and cannot be kept in {tempfile.tempdir or 'a file'}: "
+        f"{error.strerror or error}; receive them sooner, or set TMPDIR to a disk with room"
+    )

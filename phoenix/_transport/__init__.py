@@ -1,0 +1,1 @@
+"""Moves frames between peers. `interface.py` says what every transport provides."""

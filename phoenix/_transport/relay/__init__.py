@@ -1,0 +1,1 @@
+"""Reaches peers that cannot be dialled, by way of other peers."""

@@ -1,0 +1,90 @@
+"""A proved connection that carries no data, only what relaying needs said: one JSON list a row."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Final
+
+from phoenix import _limits
+from phoenix._transport.poller import READABLE, WRITABLE, Poller
+from phoenix._transport.tcp import sockets
+from phoenix._transport.tcp.connection import Opened
+from phoenix._transport.tcp.sockets import Endpoint
+
+_PIECE_BYTES: Final = 16 * _limits.KIB
+
+
+class Line:
+    def __init__(
+        self,
+        poller: Poller,
+        opened: Opened,
+        on_row: Callable[["Line", list[Any]], None],
+        on_end: Callable[["Line", bool], None],
+    ) -> None:
+        """`on_end` is told whether the other end closed it, which only an ending process does."""
+        self.raw, self.connection = opened.raw, opened.connection
+        self.is_direct = opened.is_direct  # a proxy may close it for reasons of its own
+        self.node: int | None = None  # at the other end, once it has said
+        # Legs go the way that is known to work.
+        self.door: Endpoint | None = None
+        if opened.is_dialled:
+            self.door = self.raw.family, self.raw.getpeername()
+        self.is_open, self._is_broken = True, False
+        self._poller, self._on_row, self._on_end = poller, on_row, on_end
+        self._heard, self._unsent = bytearray(), bytearray()
+        poller.watch(self.connection, READABLE, self._on_ready)
+
+    def say(self, *row: object) -> None:
+        if self.is_open and not self._is_broken:
+            self._unsent += json.dumps(row, separators=(",", ":")).encode() + b"\n"
+            self._write()
+
+    def abort(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._poller.unwatch(self.raw)
+            sockets.abort(self.raw)
+            self._on_end(self, False)
+
+    def close(self) -> None:
+        self.is_open = False
+        self._poller.discard(self.connection)
+
+    def _on_ready(self, mask: int) -> None:
+        if mask & WRITABLE:
+            self._write()
+        while self.is_open and not self._is_broken:
+            try:
+                data = self.connection.recv(4 * _PIECE_BYTES)
+            except BlockingIOError:
+                return
+            except OSError:
+                return self.abort()
+            if not data:
+                self.close()
+                return self._on_end(self, True)
+            *rows, self._heard = (self._heard + data).split(b"\n")
+            try:
+                for row in rows:
+                    if self.is_open:
+                        self._on_row(self, json.loads(row))
+            except (ValueError, TypeError, RecursionError):
+                return self.abort()
+            if len(self._heard) > _limits.RELAY_NOTICE_BYTES:
+                return self.abort()
+
+    def _write(self) -> None:
+        try:
+            while self._unsent:
+                piece = bytes(self._unsent[:_PIECE_BYTES])
+                del self._unsent[: self.connection.send(piece, sockets.SEND_FLAGS)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # it was closed first, as reading will tell
+            self._unsent.clear()
+        except OSError:  # it has taken the error, so a read would now show an orderly close
+            self._is_broken = True
+            self._poller.unwatch(self.connection)
+            return self._poller.call_soon(self.abort)
+        mask = READABLE | WRITABLE if self._unsent else READABLE
+        self._poller.watch(self.connection, mask, self._on_ready)

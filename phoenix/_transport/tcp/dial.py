@@ -1,0 +1,187 @@
+"""Making a connection, and proving it.
+
+The handshake waits for as long as the other end's kernel answers, since its process may hold the
+GIL for minutes. If this end is the busy one and gets hung up on, it dials again.
+"""
+
+import errno
+import math
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from threading import Thread
+from time import monotonic
+from typing import NamedTuple, TypeAlias
+
+from phoenix import _limits
+from phoenix._address import Address, show_address
+from phoenix._transport.handshake import NO_LINK, ONCE, Dialler, Greeting
+from phoenix._transport.poller import READABLE, WRITABLE, Poller
+from phoenix._transport.tcp import sockets
+from phoenix._transport.tcp.connection import Opened, Terms
+from phoenix._transport.tcp.sockets import SEND_FLAGS, Endpoint
+from phoenix.errors import ProtocolError
+
+
+class Failure(NamedTuple):
+    reason: str
+    exited: bool = False  # the address is this machine's, and nothing listens there
+    final: bool = False  # whatever is there is not what was wanted
+    refused: bool = False  # by the host, or by a firewall
+
+
+class Call(NamedTuple):
+    """What a dial says of itself."""
+
+    source: int
+    target: int
+    purpose: int = ONCE
+    greeting: Greeting = NO_LINK
+
+
+OnDone: TypeAlias = Callable[[Opened | Failure], None]
+
+
+class Dial:
+    """Calls `on_done` once, from a later poll, with a proved connection or the reason for none.
+
+    `where` is an address, or a connection that leads to the other end by some detour.
+    """
+
+    def __init__(
+        self,
+        poller: Poller,
+        terms: Terms,
+        where: Address | socket.socket,
+        call: Call,
+        on_done: OnDone,
+        connect_s: float = _limits.CONNECT_SECONDS,
+    ) -> None:
+        self.connected = False  # the other end's kernel has answered, and its process not yet
+        self.connected_at_s = -math.inf
+        self.socket: socket.socket | None = None
+        self._poller, self._terms, self._call, self._on_done = poller, terms, call, on_done
+        self._connect_s = connect_s
+        self._endpoints: list[Endpoint] = []  # the first is being tried
+        self._hang_ups = 0
+        self._cancelled = False
+        self._address = None if isinstance(where, socket.socket) else where
+        if isinstance(where, socket.socket):
+            self.socket = where
+            poller.watch(where, WRITABLE, self._on_connected)
+        elif endpoint := sockets.numeric_endpoint(where):
+            self._connect([endpoint])
+        else:
+            Thread(target=self._resolve, args=[where], name="phoenix resolver", daemon=True).start()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._hang_up()
+
+    def _resolve(self, address: Address) -> None:
+        try:
+            self._poller.call_soon(partial(self._connect, sockets.resolve(address)))
+        except OSError as error:
+            self._fail(Failure(sockets.explain(error), final=error.errno is None))
+
+    def _connect(self, endpoints: list[Endpoint]) -> None:
+        if self._cancelled:
+            return
+        self._endpoints = endpoints
+        family, where = endpoints[0]
+        try:
+            self.socket = socket.socket(family)
+            sockets.tune(self.socket, self._terms.dead_after_s)
+            sockets.limit_connecting(self.socket, self._connect_s)
+            code = self.socket.connect_ex(where)
+            if code not in (0, errno.EINPROGRESS):
+                raise OSError(code, os.strerror(code))
+            self._poller.watch(self.socket, WRITABLE, self._on_connected)
+        except OSError as error:
+            self._try_next(error)
+
+    def _on_connected(self, _: int) -> None:
+        connection, call, is_detour = self.socket, self._call, self._address is None
+        assert connection is not None
+        try:
+            if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+            connection.setblocking(False)
+            self._handshake = Dialler(
+                self._terms.token,
+                call.source,
+                call.target,
+                purpose=call.purpose,
+                stance=self._terms.stance(connection, is_detour=is_detour),
+                port=0 if is_detour else connection.getsockname()[1],
+                mark=sockets.mark(connection),
+                greeting=call.greeting,
+            )
+            connection.send(self._handshake.hello, SEND_FLAGS)
+            sockets.limit_connecting(connection, self._terms.dead_after_s)
+        except BlockingIOError:
+            return
+        except (ConnectionResetError, BrokenPipeError):
+            self.connected_at_s = monotonic()
+            return self._dial_again()
+        except OSError as error:
+            return self._try_next(error)
+        self.connected, self.connected_at_s = True, monotonic()
+        self._poller.watch(connection, READABLE, self._on_readable)
+
+    def _on_readable(self, _: int) -> None:
+        connection, handshake = self.socket, self._handshake
+        assert connection is not None
+        try:
+            while not handshake.proved:
+                data = connection.recv(handshake.needed)
+                if not data:
+                    return self._dial_again()
+                if reply := handshake.receive(data):
+                    connection.send(reply, SEND_FLAGS)
+            sockets.limit_connecting(connection, 0)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            return self._dial_again()
+        except (OSError, ProtocolError) as error:
+            return self._try_next(error)
+        self.socket, self.connected = None, False
+        self._poller.unwatch(connection)
+        self._on_done(Opened(connection, handshake, is_dialled=self._address is not None))
+
+    def _dial_again(self) -> None:
+        self._hang_up()
+        prompt = monotonic() - self.connected_at_s < _limits.HANDSHAKE_SECONDS
+        self._hang_ups = self._hang_ups + 1 if prompt else 0
+        if self._endpoints and self._hang_ups < _limits.DIAL_ATTEMPTS:
+            self._connect(self._endpoints)
+        else:
+            self._fail(Failure("it hangs up during the handshake"))
+
+    def _try_next(self, error: Exception) -> None:
+        self._hang_up()
+        if len(self._endpoints) > 1:
+            return self._connect(self._endpoints[1:])
+        refused = isinstance(error, ConnectionRefusedError)
+        exited = refused and any(map(sockets.is_vacant, self._endpoints))
+        final = isinstance(error, ProtocolError)
+        return self._fail(Failure(sockets.explain(error), exited, final, refused))
+
+    def _fail(self, failure: Failure) -> None:
+        where = "through a relay" if self._address is None else f"to {show_address(self._address)}"
+
+        def report() -> None:
+            if not self._cancelled:
+                self._on_done(failure._replace(reason=f"cannot connect {where}: {failure.reason}"))
+
+        self._poller.call_soon(report)
+
+    def _hang_up(self) -> None:
+        self.connected = False
+        if self.socket is not None:
+            # The other end may have opened its link on this connection already.
+            self._poller.unwatch(self.socket)
+            sockets.abort(self.socket)
+            self.socket = None

@@ -1,0 +1,337 @@
+"""Keeps one link supplied with a connection, and says when its peer is dead.
+
+- A connection is given up freely, as that loses nothing. Only this file gives up a peer.
+- A peer is dead when its kernel has not been heard from for `dead_after_s`, by any connection or
+  dial. Time in which this process could not try does not count.
+- It is dead at once on proof of an exit: on this machine, that its port is vacant or another's;
+  from another host, an orderly close that no new connection follows.
+- While a dial is under way the link has no connection, so what it says it has received stays true.
+- If both ends dial at once, the lower number's dial wins: the lower keeps the other's call waiting,
+  as a spare in case its own fails, and the higher drops its dial when the lower's arrives.
+"""
+
+import math
+import socket
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Final, Protocol, TypeAlias
+
+from phoenix import _limits
+from phoenix._address import Address
+from phoenix._transport.handshake import (
+    GIVEN_UP,
+    GUEST,
+    LINK,
+    NAMELESS,
+    OPEN,
+    SENTINEL,
+    Acceptor,
+    Greeting,
+)
+from phoenix._transport.interface import Dropped, Exited, Receiver
+from phoenix._transport.poller import Alarm, Poller
+from phoenix._transport.tcp import sockets
+from phoenix._transport.tcp.connection import Opened, Terms, welcome
+from phoenix._transport.tcp.dial import Call, Dial, Failure, OnDone
+from phoenix._transport.tcp.keepalive import Sentinel
+from phoenix._transport.tcp.link import Link
+
+_FIRST_PAUSE_S: Final = 0.005
+# After an orderly close, a live peer has this long to answer or make a call.
+_LAST_WORD_S: Final = 0.5
+# A proxy accepts calls for a dead peer too, but hangs up within this.
+_CREDIBLE_S: Final = 0.5
+# A review that is later than this shows that this process was held up.
+_LATE_S: Final = 0.5
+
+
+class Attempt(Protocol):
+    @property
+    def connected(self) -> bool: ...
+
+    def cancel(self) -> None: ...
+
+
+# Given a target, a connection that leads there or None for its address, and what to call.
+MakeDial: TypeAlias = Callable[[int, socket.socket | None, OnDone], Dial]
+
+
+class Owner(Protocol):
+    poller: Poller
+    terms: Terms
+    number: int
+    port: int
+
+    def connect(
+        self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
+    ) -> Attempt | None: ...
+
+    def opened(self, keeper: "Keeper", opened: Opened) -> None: ...
+
+    def ended(self, keeper: "Keeper", reason: str | None) -> None: ...
+
+
+class Keeper:
+    def __init__(
+        self, owner: Owner, receiver: Receiver, peer: int, name: bytes, address: Address | None
+    ) -> None:
+        self.peer, self.name, self.address = peer, name, address
+        self.partner = NAMELESS
+        self.link = Link(peer, owner.poller, receiver, self._on_broken, self._on_end)
+        self.sentinel = Sentinel(owner.poller, self._on_sign_of_exit)
+        self.spare: tuple[socket.socket, Acceptor] | None = None
+        self._owner, self._dead_after_s = owner, owner.terms.dead_after_s
+        self._tick_s = min(self._dead_after_s / 20, 1.0)
+        self._last: Opened | None = None  # the latest connection
+        self._attempt: Attempt | None = None
+        self._dials: list[Dial] = []  # of the latest attempt
+        self._failure: Failure | None = None
+        self._cause = ""  # of the latest break
+        self._heard_at_s = self._opened_at_s = monotonic()
+        self._exit_at_s: float | None = None  # when an orderly close will count as an exit
+        self._pause_s = 0.0
+        self._progress = 0
+        self._retry: Alarm | None = None
+        self._review: Alarm | None = None
+
+    @property
+    def is_awaited_guest(self) -> bool:
+        """A guest that has lost its connection, which only it can make again."""
+        return self.peer < 0 and self.address is None and not self.link.is_open
+
+    def dial(self) -> None:
+        self._retry, self._dials = None, []
+        if self.peer >= 0 or self.address is not None:
+            self._attempt = self._owner.connect(self.peer, self.address, self._make, self._on_done)
+        if self._review is None:
+            self._review_in(self._tick_s)
+
+    def take_call(self, raw: socket.socket, handshake: Acceptor) -> None:
+        if not self.link.ledger.can_resume(handshake.greeting.received) or sockets.is_readable(raw):
+            sockets.abort(raw)  # it lost a race, and its dialler has dropped it
+        elif self.peer > self._owner.number and any(dial.connected for dial in self._dials):
+            self._drop_spare()
+            self.spare = raw, handshake
+        else:
+            self.welcome(raw, handshake)
+
+    def reset(self, cause: str, silent_s: float = 0.0) -> None:
+        """Give up any connection for another. The peer was last heard `silent_s` ago, or more."""
+        if self.link.is_open and not self.link.is_brief:
+            self.link.hang_up()
+            self._on_broken(cause, False)
+        heard_at_s = monotonic() - min(silent_s, self._dead_after_s * 3 / 4)
+        self._heard_at_s = min(self._heard_at_s, heard_at_s)
+
+    def cancel(self, *, in_order: bool = False) -> None:
+        self._stop_dialling()
+        self.sentinel.close(in_order=in_order)
+        if self._review is not None:
+            self._review.cancel()
+
+    # Getting a connection.
+
+    def _greeting(self) -> Greeting:
+        return Greeting(self.name, self.partner, self.link.received, self._owner.port)
+
+    def _call(self, target: int, purpose: int) -> Call:
+        source = GUEST if self.peer < 0 else self._owner.number
+        return Call(source, max(target, GUEST), purpose, self._greeting())
+
+    def _make(self, target: int, over: socket.socket | None, on_done: OnDone) -> Dial:
+        where = over or self.address
+        assert where is not None
+        # The kernel's own retries grow too rare to catch a partition as it heals.
+        connect_s = min(max(2.0, self._dead_after_s / 10), _limits.CONNECT_SECONDS)
+        if self.peer < 0 and self._last is None:
+            connect_s = _limits.CONNECT_SECONDS
+
+        def overhear(outcome: Opened | Failure) -> None:
+            """An attempt goes on to look for relays, which is idle once the peer has exited."""
+            if isinstance(outcome, Failure) and over is None:
+                self._failure = outcome
+                self._confirm_exit()
+            if not self.link.is_over:
+                on_done(outcome)
+
+        owner = self._owner
+        dial = Dial(owner.poller, owner.terms, where, self._call(target, LINK), overhear, connect_s)
+        self._dials.append(dial)
+        return dial
+
+    def _on_done(self, outcome: Opened | Failure) -> None:
+        self._attempt = None
+        self._listen()
+        if isinstance(outcome, Opened):
+            greeting = outcome.greeting
+            is_partner = greeting.answer == OPEN and self.partner in (NAMELESS, greeting.name)
+            if is_partner and self.link.ledger.can_resume(greeting.received):
+                return self._open(outcome)
+            sockets.abort(outcome.raw)
+            if greeting.answer == GIVEN_UP:
+                return self.link.end(Dropped("it has given this peer up for lost"))
+            outcome = Failure("another process listens at its address", final=True)
+        if self.spare is not None and not sockets.is_readable(self.spare[0]):
+            spare, self.spare = self.spare, None
+            return self.welcome(*spare)
+        self._drop_spare()
+        self._failure = outcome
+        if reason := self._verdict(outcome):
+            return self.link.end(reason)
+        return self._dial_soon()
+
+    def _verdict(self, failure: Failure) -> str | None:
+        """The reason to stop trying, if there is one."""
+        last, is_answer = self._last, failure.refused or failure.final
+        if last is None:
+            if failure.exited:
+                return Exited(failure.reason)
+            is_futile = failure.final or self.peer < 0 or (self.link.closing and is_answer)
+            return failure.reason if is_futile else None
+        if last.is_direct and last.is_local:
+            has_exited = failure.exited or failure.final
+        elif failure.exited and not failure.refused:
+            has_exited = True  # on the word of a peer that saw it
+        else:
+            has_exited = is_answer and self._exit_at_s is not None
+        if has_exited:
+            return self._exited()
+        return failure.reason if self.peer < 0 and failure.final else None
+
+    def _exited(self) -> Exited:
+        return Exited(f"{self._cause}, and its process has ended")
+
+    def _dial_soon(self) -> None:
+        self._retry = self._owner.poller.call_later(self._pause_s, self.dial)
+        self._pause_s = min(max(2 * self._pause_s, _FIRST_PAUSE_S), self._tick_s)
+
+    def welcome(self, raw: socket.socket, handshake: Acceptor) -> None:
+        self._stop_dialling()
+        self.link.hang_up()
+        opened = Opened(raw, handshake)  # first: a reset in answer would hide where it is from
+        welcome(raw, handshake.welcome(self._greeting()))
+        self._open(opened)
+
+    def _open(self, opened: Opened) -> None:
+        self.cancel()
+        self._last, self.partner = opened, opened.greeting.name
+        self._failure = self._exit_at_s = self._review = None
+        self._opened_at_s, self._progress = monotonic(), self._moved_bytes()
+        self.link.open(opened)
+        if self.address is None and self.peer >= 0 and opened.is_direct and opened.far_end:
+            port = opened.greeting.port
+            self.address = (opened.far_end[0], port) if port else None
+        if not opened.is_local and not self.link.is_brief:
+            self._review_in(0)
+        self._owner.opened(self, opened)
+
+    def _stop_dialling(self) -> None:
+        for pending in (self._attempt, self._retry):
+            if pending is not None:
+                pending.cancel()
+        self._attempt, self._retry, self._dials = None, None, []
+        self._drop_spare()
+
+    def _drop_spare(self) -> None:
+        if self.spare is not None:
+            sockets.abort(self.spare[0])
+            self.spare = None
+
+    def _moved_bytes(self) -> int:
+        return self.link.received + self.link.ledger.acknowledged
+
+    # Losing one.
+
+    def _on_broken(self, cause: str, in_order: bool) -> None:
+        self._cause, self._heard_at_s = cause, monotonic()
+        if self._moved_bytes() > self._progress or self._heard_at_s - self._opened_at_s > 1:
+            self._pause_s = 0.0
+        self._dial_soon()
+        self._review_in(self._tick_s)
+        last = self._last
+        assert last is not None
+        has_surer_test = last.is_local and self.address is not None
+        if self._exit_at_s is not None or (in_order and last.is_direct and not has_surer_test):
+            self._on_sign_of_exit()
+
+    def _on_sign_of_exit(self) -> None:
+        self._exit_at_s = monotonic() + _LAST_WORD_S
+        self._review_in(min(self._tick_s, _LAST_WORD_S))
+        self._confirm_exit()
+
+    def _confirm_exit(self) -> None:
+        failure = self._failure
+        if self._exit_at_s is not None and failure and (failure.refused or failure.final):
+            self.link.end(self._exited())
+
+    def _on_end(self, reason: str | None) -> None:
+        self.cancel(in_order=reason is None)
+        self._owner.ended(self, reason)
+
+    # The clock.
+
+    def _review_in(self, delay_s: float) -> None:
+        if self._review is not None:
+            self._review.cancel()
+        due_s = monotonic() + delay_s
+        self._review = self._owner.poller.call_later(delay_s, partial(self._look_over, due_s))
+
+    def _look_over(self, due_s: float) -> None:
+        now_s = monotonic()
+        # Links are reviewed on the same ticks, so that one waking serves all.
+        delay_s = self._tick_s - now_s % self._tick_s
+        if self.link.is_open:
+            self._review_in(delay_s)
+            return self._check_connection(now_s)
+        if now_s - due_s > _LATE_S:
+            self._heard_at_s = min(now_s, self._heard_at_s + now_s - due_s)
+            if self._exit_at_s is not None:
+                self._exit_at_s = now_s + _LAST_WORD_S
+        self._listen()
+        is_connected = self._attempt is not None and self._attempt.connected
+        if self._exit_at_s is not None and not is_connected:
+            if now_s >= self._exit_at_s:
+                return self.link.end(self._exited())
+            delay_s = min(delay_s, self._exit_at_s - now_s)
+        remaining_s = self._heard_at_s + self._dead_after_s - now_s
+        if remaining_s > 0:
+            return self._review_in(min(delay_s, remaining_s))
+        if any(
+            dial.connected and now_s - dial.connected_at_s < _CREDIBLE_S for dial in self._dials
+        ):
+            return self._review_in(delay_s)
+        why = self._failure.reason if self._failure else self._cause or "no answer"
+        return self.link.end(f"it could not be reached for {self._dead_after_s:g} s ({why})")
+
+    def _listen(self) -> None:
+        """Note the latest sign of the peer's kernel, while the link has no connection."""
+        now_s = monotonic()
+        signs = [self._heard_at_s]
+        if (quiet_s := self.sentinel.quiet_s()) is not None:
+            signs.append(now_s - quiet_s)
+        for dial in self._dials:
+            if dial.connected and dial.socket and now_s - dial.connected_at_s >= _CREDIBLE_S:
+                signs.append(now_s - sockets.quiet_s(dial.socket))
+            elif self._last is not None and self._last.is_direct:
+                signs.append(dial.connected_at_s)
+        if self._attempt and self._attempt.connected and not any(d.connected for d in self._dials):
+            signs.append(now_s)  # a relay vouches for it
+        self._heard_at_s = max(signs)
+
+    def _check_connection(self, now_s: float) -> None:
+        last, owner = self._last, self._owner
+        assert last is not None
+        if last.is_dialled and last.far_end and self.sentinel.is_absent and not self._exit_at_s:
+            call = self._call(self.peer, SENTINEL)
+            self.sentinel.post(partial(Dial, owner.poller, owner.terms, last.far_end, call))
+        quiet_s, beside_s = sockets.quiet_s(last.raw), self.sentinel.quiet_s()
+        silent_s = max(sockets.silence_s(last.raw), beside_s or 0)
+        patience_s = max(self._dead_after_s / 3, min(self._dead_after_s * 3 / 4, 2.5))
+        is_silent = silent_s > patience_s
+        # The kernel of a process that has ended may still be sending its last frames.
+        overdue_s = now_s - (self._exit_at_s or math.inf)
+        is_left = overdue_s > (0 if quiet_s > _LAST_WORD_S else patience_s)
+        # Another path may work, and TCP alone would be slow to notice that this one has healed.
+        if (is_left or is_silent) and not sockets.is_readable(last.raw):
+            self.reset("its host stopped answering", silent_s)

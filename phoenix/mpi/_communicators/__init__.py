@@ -1,0 +1,1 @@
+"""`Comm` and `Request`."""

@@ -1,0 +1,63 @@
+"""The buffer for buffered sends.
+
+Such a send is copied to the link's queue, so the attached memory only bounds its size. As in Open
+MPI, a message that would be sent eagerly anyway needs none.
+"""
+
+from typing import Any
+
+from phoenix import _limits
+from phoenix.mpi._communicators.request import Request
+from phoenix.mpi._data.memory import bytes_of
+from phoenix.mpi._engine.activity import DONE
+from phoenix.mpi._objects.errors import ERR_BUFFER, MPIError
+
+__all__ = [
+    "BUFFER_AUTOMATIC",
+    "Attach_buffer",
+    "BufferAutomaticType",
+    "Detach_buffer",
+    "Flush_buffer",
+    "Iflush_buffer",
+]
+
+
+class BufferAutomaticType(int):
+    def __repr__(self) -> str:
+        return "BUFFER_AUTOMATIC"
+
+
+BUFFER_AUTOMATIC = BufferAutomaticType(1)
+
+_attached: list[tuple[Any, float]] = []  # at most one buffer, and its size
+
+
+def Attach_buffer(buf: Any) -> None:
+    if _attached:
+        raise MPIError(ERR_BUFFER, "a buffer is attached already; call Detach_buffer first")
+    is_automatic = buf is None or buf is BUFFER_AUTOMATIC
+    _attached.append((buf, float("inf") if is_automatic else len(bytes_of(buf, True))))
+
+
+def Detach_buffer() -> Any:
+    if not _attached:
+        raise MPIError(ERR_BUFFER, "no buffer is attached")
+    return _attached.pop()[0]
+
+
+def Flush_buffer() -> None:
+    """No message is ever in the buffer, so there is none to wait for."""
+
+
+def Iflush_buffer() -> Request:
+    return Request._around(DONE)
+
+
+def check_room(size: int) -> None:
+    room = _attached[0][1] if _attached else 0
+    if size > max(room, _limits.EAGER_BYTES):
+        raise MPIError(
+            ERR_BUFFER,
+            f"a buffered send of {size:,} bytes needs as many attached, and {room:,} are; "
+            "call MPI.Attach_buffer",
+        )

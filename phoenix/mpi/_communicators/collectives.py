@@ -1,0 +1,195 @@
+"""A communicator's collective methods: three forms of each plan, and those on objects."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from phoenix import _codec as codec
+from phoenix._comm.collectives import Combiner
+from phoenix._comm.collectives.allreduce import butterfly
+from phoenix._comm.collectives.alltoall import exchange
+from phoenix._comm.collectives.bcast import spread
+from phoenix._comm.collectives.gather import collect
+from phoenix._comm.collectives.scan import EXSCAN, SCAN
+from phoenix._comm.collectives.scatter import deal
+from phoenix.mpi._communicators import movement, reductions
+from phoenix.mpi._communicators.algorithms import lowest_first
+from phoenix.mpi._communicators.base import CommBase
+from phoenix.mpi._communicators.movement import Plan, agree, signed
+from phoenix.mpi._communicators.request import Prequest
+from phoenix.mpi._data.ops import SUM, Op
+from phoenix.mpi._data.pickling import Packed, pack, unpack
+from phoenix.mpi._objects import info as hints
+from phoenix.mpi._objects.errors import ERR_ROOT, MPIError
+from phoenix.mpi._objects.info import INFO_NULL
+
+Method = Callable[..., Any]
+
+
+def forms(name: str, plan: Callable[..., Plan]) -> tuple[Method, Method, Method]:
+    """The blocking, the non-blocking and the persistent method."""
+    signature = inspect.signature(plan).replace(return_annotation=inspect.Signature.empty)
+    count = len(signature.parameters) - 1
+
+    def blocking(self: CommBase, *args: Any, **kwargs: Any) -> None:
+        _raise(self._run(plan(self, *args, **kwargs)))
+
+    def started(self: CommBase, *args: Any, **kwargs: Any) -> Any:
+        return self._start(plan(self, *args, **kwargs), _raise)
+
+    def persistent(self: CommBase, *args: Any, info: Any = INFO_NULL, **kwargs: Any) -> Any:
+        if len(args) == count + 1:
+            args, info = args[:-1], args[-1]
+        hints.checked(info)
+        run = plan(self, *args, **kwargs)
+        return Prequest._restarting(lambda: self._start(run, _raise))
+
+    info = inspect.Parameter("info", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=INFO_NULL)
+    with_info = signature.replace(parameters=[*signature.parameters.values(), info])
+    for method, known_as, shown in (
+        (blocking, name, signature),
+        (started, f"I{name.lower()}", signature),
+        (persistent, f"{name}_init", with_info),
+    ):
+        method.__name__ = method.__qualname__ = known_as
+        method.__code__ = method.__code__.replace(co_name=known_as)  # for reports of deadlocks
+        vars(method)["__signature__"] = shown
+    plan.__qualname__ = name  # for the TypeError of a wrong call
+    return blocking, started, persistent
+
+
+def _raise(error: MPIError | None) -> None:
+    if error is not None:
+        raise error
+
+
+def own(packed: Packed) -> Any:
+    """This rank's own object, which it gets a copy of, as the others do."""
+    return unpack(packed if type(packed) is bytes else codec.copy(packed))
+
+
+def packed_items(objects: Any, count: int) -> list[Packed]:
+    objects = [None] * count if objects is None else list(objects)
+    if len(objects) != count:
+        raise ValueError(f"expecting {count} items, got {len(objects)}")
+    return list(map(pack, objects))
+
+
+def _unpacked(items: list[Packed], rank: int) -> list[Any]:
+    return [own(item) if source == rank else unpack(item) for source, item in enumerate(items)]
+
+
+def _bare(obj: Any) -> Any:
+    """Numbers are what is most often reduced, and need no pickle."""
+    return obj if type(obj) is float or type(obj) is int else pack(obj, True)
+
+
+def _clothed(value: Any) -> Any:
+    return value if type(value) is float or type(value) is int else unpack(value)
+
+
+def _on_objects(op: Any) -> tuple[Combiner, str]:
+    if not callable(op):
+        raise TypeError(f"op must be an MPI.Op or a function, not {type(op).__name__}")
+    name = op._state.name if isinstance(op, Op) and op._live().constant else "a function"
+    return Combiner(lambda left, right: _bare(op(_clothed(left), _clothed(right)))), name
+
+
+def _fold(comm: CommBase, signature: str, sendobj: Any, op: Any, count: int) -> Any:
+    """((0 1) 2) 3, over the first `count` ranks."""
+    terms = _unpacked(agree(comm, signature, pack(sendobj))[:count], comm._link.rank)
+    return functools.reduce(op, terms) if terms else None
+
+
+class Collectives(CommBase):
+    Barrier, Ibarrier, Barrier_init = forms("Barrier", movement.barrier)
+    Bcast, Ibcast, Bcast_init = forms("Bcast", movement.bcast)
+    Gather, Igather, Gather_init = forms("Gather", movement.gather)
+    Gatherv, Igatherv, Gatherv_init = forms("Gatherv", movement.gatherv)
+    Scatter, Iscatter, Scatter_init = forms("Scatter", movement.scatter)
+    Scatterv, Iscatterv, Scatterv_init = forms("Scatterv", movement.scatterv)
+    Allgather, Iallgather, Allgather_init = forms("Allgather", movement.allgather)
+    Allgatherv, Iallgatherv, Allgatherv_init = forms("Allgatherv", movement.allgatherv)
+    Alltoall, Ialltoall, Alltoall_init = forms("Alltoall", movement.alltoall)
+    Alltoallv, Ialltoallv, Alltoallv_init = forms("Alltoallv", movement.alltoallv)
+    Alltoallw, Ialltoallw, Alltoallw_init = forms("Alltoallw", movement.alltoallw)
+    Reduce, Ireduce, Reduce_init = forms("Reduce", reductions.reduce)
+    Allreduce, Iallreduce, Allreduce_init = forms("Allreduce", reductions.allreduce)
+    Reduce_scatter, Ireduce_scatter, Reduce_scatter_init = forms(
+        "Reduce_scatter", reductions.reduce_scatter
+    )
+    Reduce_scatter_block, Ireduce_scatter_block, Reduce_scatter_block_init = forms(
+        "Reduce_scatter_block", reductions.reduce_scatter_block
+    )
+
+    def barrier(self) -> None:
+        self._run(movement.barrier(self))
+
+    def bcast(self, obj: Any, root: int = 0) -> Any:
+        root = self._rank(root, ERR_ROOT)
+        is_root = root == self._link.rank
+        packed = signed(self, f"bcast(root={root})", spread, pack(obj) if is_root else None, root)
+        return own(packed) if is_root else unpack(packed)
+
+    def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
+        root = self._rank(root, ERR_ROOT)
+        items = signed(self, f"gather(root={root})", collect, pack(sendobj), root)
+        return _unpacked(items, root) if root == self._link.rank else None
+
+    def scatter(self, sendobj: Any, root: int = 0) -> Any:
+        root, link = self._rank(root, ERR_ROOT), self._link
+        items = packed_items(sendobj, link.size) if root == link.rank else None
+        packed = signed(self, f"scatter(root={root})", deal, items, root)
+        return own(packed) if root == link.rank else unpack(packed)
+
+    def allgather(self, sendobj: Any) -> list[Any]:
+        return _unpacked(agree(self, "allgather()", pack(sendobj)), self._link.rank)
+
+    def alltoall(self, sendobj: Any) -> list[Any]:
+        items = packed_items(sendobj, self._link.size)
+        return _unpacked(signed(self, "alltoall()", exchange, items), self._link.rank)
+
+    def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
+        root = self._rank(root, ERR_ROOT)
+        operation, name = _on_objects(op)
+        signature = f"reduce(op={name}, root={root})"
+        if self._folds_from_left:
+            items = signed(self, signature, collect, pack(sendobj), root)
+            return functools.reduce(op, _unpacked(items, root)) if root == self._link.rank else None
+        total = signed(self, signature, lowest_first, [_bare(sendobj)], operation, root)
+        return _clothed(total[0]) if root == self._link.rank else None
+
+    def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
+        operation, name = _on_objects(op)
+        if self._folds_from_left:
+            return _fold(self, f"allreduce(op={name})", sendobj, op, self._link.size)
+        value = _bare(sendobj)
+        # A program's function runs once for all ranks, as in mpi4py, in case it is not pure.
+        is_even = self._link.size.bit_count() == 1 and name != "a function"
+        algorithm = butterfly if is_even else lowest_first
+        return _clothed(
+            signed(self, f"allreduce(op={name})", algorithm, [value], operation, None)[0]
+        )
+
+
+class Scans(CommBase):
+    Scan, Iscan, Scan_init = forms("Scan", reductions.scan)
+    Exscan, Iexscan, Exscan_init = forms("Exscan", reductions.exscan)
+
+    def scan(self, sendobj: Any, op: Any = SUM) -> Any:
+        return _prefix(self, SCAN.by_name["recursive_doubling"].run, "scan", sendobj, op)
+
+    def exscan(self, sendobj: Any, op: Any = SUM) -> Any:
+        return _prefix(self, EXSCAN.by_name["recursive_doubling"].run, "exscan", sendobj, op)
+
+
+def _prefix(comm: CommBase, run: Method, called: str, sendobj: Any, op: Any) -> Any:
+    operation, name = _on_objects(op)
+    if comm._folds_from_left:
+        count = comm._link.rank + (called == "scan")
+        return _fold(comm, f"{called}(op={name})", sendobj, op, count)
+    total = signed(comm, f"{called}(op={name})", run, [_bare(sendobj)], operation)
+    return None if total is None else _clothed(total[0])

@@ -1,0 +1,220 @@
+"""`Comm` and `Intracomm`: making, comparing and freeing communicators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+from phoenix.mpi._communicators.base import CommState, integer
+from phoenix.mpi._communicators.collectives import Collectives, Scans
+from phoenix.mpi._communicators.matching import LARGEST_TAG
+from phoenix.mpi._communicators.point_to_point import PointToPoint
+from phoenix.mpi._communicators.request import Request
+from phoenix.mpi._engine.activity import DONE
+from phoenix.mpi._objects import error_handlers as interpose
+from phoenix.mpi._objects import handles
+from phoenix.mpi._objects import info as hints
+from phoenix.mpi._objects.constants import (
+    ANY_SOURCE,
+    APPNUM,
+    CART,
+    COMM_TYPE_HW_GUIDED,
+    COMM_TYPE_HW_UNGUIDED,
+    COMM_TYPE_SHARED,
+    CONGRUENT,
+    IDENT,
+    IO,
+    LASTUSEDCODE,
+    TAG_UB,
+    UNDEFINED,
+    UNIVERSE_SIZE,
+    WTIME_IS_GLOBAL,
+)
+from phoenix.mpi._objects.errors import (
+    ERR_ARG,
+    ERR_GROUP,
+    ERR_TAG,
+    MPIError,
+    last_used_code,
+    unsupported,
+)
+from phoenix.mpi._objects.groups import Group
+from phoenix.mpi._objects.handles import Errhandler, predefine, through
+from phoenix.mpi._objects.info import INFO_NULL, Info
+from phoenix.mpi._startup import lifecycle as life
+
+__all__ = ["COMM_NULL", "COMM_SELF", "COMM_WORLD", "Comm", "Intracomm"]
+
+
+class Comm(PointToPoint, Collectives):
+    def Get_size(self) -> int:
+        return self._link.size
+
+    def Get_rank(self) -> int:
+        return self._link.rank
+
+    def Get_group(self) -> Group:
+        return Group._of(self._members)
+
+    def Is_inter(self) -> bool:
+        return not self.Is_intra()
+
+    def Is_intra(self) -> bool:
+        self._live()
+        return True
+
+    def Get_topology(self) -> int:
+        return UNDEFINED if self._live().topology is None else CART
+
+    def Get_info(self) -> Info:
+        """Hints change nothing here, but are kept."""
+        return Info.Create(self._live().hints)
+
+    def Set_info(self, info: Info) -> None:
+        self._live().hints.update(hints.checked(info))
+
+    size, rank, group = through("Get_size"), through("Get_rank"), through("Get_group")
+    is_inter, is_intra = through("Is_inter"), through("Is_intra")
+    topology, info = through("Get_topology"), through("Get_info", "Set_info")
+
+    @property
+    def is_topo(self) -> bool:
+        return self.Get_topology() != UNDEFINED
+
+    def Compare(self, comm: Comm) -> int:
+        if handles.checked(comm, Comm, "comm") is self._live():
+            return IDENT
+        likeness = self.Get_group().Compare(comm.Get_group())
+        return CONGRUENT if likeness == IDENT else likeness
+
+    def Dup(self, info: Info | None = None) -> Self:
+        given = {} if info is None else hints.checked(info)
+        twin = self._dup(type(self))
+        twin._inherit(self)
+        twin._state.hints.update(given)
+        self._copy_attributes(twin)
+        return twin
+
+    def Clone(self) -> Self:
+        return Comm.Dup(self)
+
+    def Dup_with_info(self, info: Info) -> Self:
+        return Comm.Dup(self, info)
+
+    def Idup(self, info: Info | None = None) -> tuple[Self, Request]:
+        """Ranks need not confer on a duplicate, so it is ready at once."""
+        return Comm.Dup(self, info), Request._around(DONE)
+
+    def Idup_with_info(self, info: Info) -> tuple[Self, Request]:
+        return Comm.Idup(self, info)
+
+    def Split(self, color: int = 0, key: int = 0) -> Intracomm:
+        return self._split(color, key, Intracomm)
+
+    def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Intracomm:
+        resource = hints.checked(info).get("mpi_hw_resource_type")
+        if split_type == COMM_TYPE_HW_GUIDED and resource in (None, "mpi_shared_memory"):
+            split_type = COMM_TYPE_SHARED if resource else UNDEFINED
+        if split_type in (COMM_TYPE_HW_GUIDED, COMM_TYPE_HW_UNGUIDED):
+            raise unsupported("Split_type by hardware other than shared memory")
+        if split_type not in (COMM_TYPE_SHARED, UNDEFINED):
+            raise MPIError(ERR_ARG, f"{split_type} is neither COMM_TYPE_SHARED nor UNDEFINED")
+        engine = self._link.engine
+        host = engine.hosts.index(engine.hosts[engine.rank])
+        return self._split(UNDEFINED if split_type == UNDEFINED else host, key, Intracomm)
+
+    def Create(self, group: Group) -> Intracomm:
+        """Ranks may give different groups, so long as those do not overlap."""
+        members, rank = self._subgroup(group), group.Get_rank()
+        return self._split(UNDEFINED if rank == UNDEFINED else members[0], rank, Intracomm)
+
+    def Free(self) -> None:
+        link = self._link
+        if not self._state.constant:
+            self._delete_attributes()
+        super().Free()
+        del self._link
+        link.free()
+
+    @classmethod
+    def fromint(cls, arg: int, /) -> Any:
+        """Of the class that has all of its methods, whichever class is asked."""
+        from phoenix.mpi._communicators.topology import Cartcomm
+
+        comm = super().fromint(arg)
+        if not comm:
+            return Comm()
+        return Intracomm(comm) if comm._state.topology is None else Cartcomm(comm)
+
+    def Disconnect(self) -> None:
+        self.Barrier()
+        self.Free()
+
+    @classmethod
+    def Get_parent(cls) -> Comm:
+        """No process here was spawned."""
+        from phoenix.mpi._objects.unsupported import Intercomm
+
+        return Intercomm()
+
+    def Abort(self, errorcode: int = 0) -> NoReturn:
+        life.abort(integer(errorcode), f"called Abort with code {errorcode}")
+
+    @classmethod
+    def Create_errhandler(cls, errhandler_fn: Callable[[Any, int], None]) -> Errhandler:
+        return Errhandler._calling(errhandler_fn)
+
+    def Get_errhandler(self) -> Errhandler:
+        return Errhandler(self._live().errhandler)
+
+    def Set_errhandler(self, errhandler: Errhandler) -> None:
+        self._set_errhandler(errhandler)
+
+    def Call_errhandler(self, errorcode: int) -> None:
+        interpose.report(self, MPIError(errorcode))
+
+    def _predefined_attributes(self) -> dict[int, Any]:
+        return {
+            TAG_UB: LARGEST_TAG,
+            IO: ANY_SOURCE,
+            WTIME_IS_GLOBAL: 0,
+            APPNUM: 0,
+            UNIVERSE_SIZE: self._link.engine.size,
+            LASTUSEDCODE: last_used_code(),
+        }
+
+    def _subgroup(self, group: Group) -> tuple[int, ...]:
+        members: tuple[int, ...] = handles.checked(group, Group, "group").members
+        if strangers := set(members).difference(self._members):
+            raise MPIError(ERR_GROUP, f"world rank {min(strangers)} is not in this communicator")
+        return members
+
+
+class Intracomm(Comm, Scans):
+    def Create_group(self, group: Group, tag: int = 0) -> Intracomm:
+        """Only the members of `group` call it."""
+        members, tag = self._subgroup(group), integer(tag)
+        if tag < 0:
+            raise MPIError(ERR_TAG, f"a tag is 0 or more, not {tag}")
+        if group.Get_rank() == UNDEFINED:
+            return Intracomm()
+        made = self._state.groups_made
+        made[members, tag] = made.get((members, tag), 0) + 1
+        return self._child(Intracomm, f"{members}.{tag}.{made[members, tag]}", members)
+
+    def Create_cart(
+        self, dims: Sequence[int], periods: Sequence[bool] | None = None, reorder: bool = False
+    ) -> Any:
+        from phoenix.mpi._communicators import topology
+
+        return topology.create_cart(self, dims, periods, reorder)
+
+    def Cart_map(self, dims: Sequence[int], periods: Sequence[bool] | None = None) -> int:
+        from phoenix.mpi._communicators import topology
+
+        return topology.cart_map(self, dims, periods)
+
+
+COMM_NULL = predefine(Comm(), "COMM_NULL")
+COMM_SELF = predefine(Intracomm._around(CommState()), "COMM_SELF")
+COMM_WORLD = predefine(Intracomm._around(CommState()), "COMM_WORLD")

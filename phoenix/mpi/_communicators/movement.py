@@ -1,0 +1,215 @@
+"""The collectives that move buffers, each as a plan: a coroutine function of a fresh channel.
+
+Making a plan checks the arguments. Running it reads the buffers, so it can be run again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from phoenix import _limits
+from phoenix._comm.collectives.allgather import ALLGATHER
+from phoenix._comm.collectives.alltoall import exchange
+from phoenix._comm.collectives.barrier import dissemination
+from phoenix._comm.collectives.bcast import spread
+from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.collectives.gather import collect
+from phoenix._comm.collectives.scatter import deal
+from phoenix.mpi._communicators.algorithms import (
+    LANDED_BYTES,
+    best,
+    broadcast_large,
+    receive_broadcast,
+)
+from phoenix.mpi._data.buffers import Span, blocks_of, is_in_place, mixed_of, span, vector_of
+from phoenix.mpi._data.memory import IN_PLACE
+from phoenix.mpi._objects.errors import ERR_ARG, ERR_ROOT, ERR_TRUNCATE, MPIError
+
+if TYPE_CHECKING:
+    from phoenix.mpi._communicators.base import CommBase
+
+# A plan returns an error of this rank's alone. Raised inside it, it would fail the others too.
+Plan: TypeAlias = Callable[[Channel], Coroutine[Any, Any, MPIError | None]]
+Parse: TypeAlias = Callable[[Any, int, bool], list[Span]]
+
+COPIED_BYTES = 4 * _limits.KIB  # up to here, bytes are quicker to send than an array
+
+
+def item_of(part: Span) -> Any:
+    data = part.read()
+    return bytes(data) if len(data) <= COPIED_BYTES else np.frombuffer(data, np.uint8)
+
+
+def fill(
+    channel: Channel, parts: Sequence[Span | None], items: Sequence[Any], sources: Sequence[int]
+) -> MPIError | None:
+    error = None
+    for part, item, source in zip(parts, items, sources, strict=True):
+        if part is None:
+            continue
+        if len(item) <= part.nbytes:
+            part.write(item)
+        elif error is None:
+            error = MPIError(
+                ERR_TRUNCATE,
+                f"in {channel.signature}, rank {source} sent {len(item)} bytes, and rank "
+                f"{channel.rank} has room for {part.nbytes}",
+            )
+    return error
+
+
+def gather_to_all(channel: Channel, item: Any) -> Awaitable[Any]:
+    return best(ALLGATHER, channel.size, channel.network, 0, False)(channel, item)
+
+
+def signed(comm: CommBase, signature: str, run: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+    """Run an algorithm to its end."""
+
+    async def operate(channel: Channel) -> Any:
+        with channel:
+            channel.sign(signature)
+            return await run(channel, *args)
+
+    return comm._run(operate)
+
+
+def agree(comm: CommBase, signature: str, value: Any) -> list[Any]:
+    """Every rank's sendable value, for a call that is collective underneath."""
+    values: list[Any] = signed(comm, signature, gather_to_all, value)
+    return values
+
+
+def away_from_root(spec: Any, writable: bool) -> Span:
+    if spec is not None and is_in_place(spec):
+        raise MPIError(ERR_ARG, f"only the root may give {IN_PLACE} here")
+    return span(spec, writable)
+
+
+def barrier(self: CommBase) -> Plan:
+    async def run(channel: Channel) -> None:
+        with channel:
+            channel.sign("Barrier()")
+            await dissemination(channel)
+
+    return run
+
+
+def bcast(self: CommBase, buf: Any, root: int = 0) -> Plan:
+    root = self._rank(root, ERR_ROOT)
+    is_root = root == self._link.rank
+    part = span(buf, not is_root)
+
+    async def run(channel: Channel) -> MPIError | None:
+        with channel:
+            channel.sign(f"Bcast(root={root})")
+            item = None
+            if not is_root:
+                item = await receive_broadcast(channel, root, part.view)
+            elif part.nbytes < LANDED_BYTES:
+                await spread(channel, item_of(part), root)
+            else:
+                await broadcast_large(channel, part.read())
+        return None if item is None else fill(channel, [part], [item], [root])
+
+    return run
+
+
+def _gather(name: str, parse: Parse) -> Callable[..., Plan]:
+    def plan(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
+        root, link = self._rank(root, ERR_ROOT), self._link
+        parts: list[Span | None] = []
+        mine = None
+        if link.rank != root:
+            mine = away_from_root(sendbuf, False)
+        else:
+            parts += parse(recvbuf, link.size, True)
+            if is_in_place(sendbuf):
+                parts[root] = None
+            else:
+                mine = span(sendbuf)
+
+        async def run(channel: Channel) -> MPIError | None:
+            with channel:
+                channel.sign(f"{name}(root={root})")
+                items = await collect(channel, mine and item_of(mine), root)
+            return _fill_own_first(channel, parts, items) if parts else None
+
+        return run
+
+    return plan
+
+
+def _scatter(name: str, parse: Parse) -> Callable[..., Plan]:
+    def plan(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
+        root, link = self._rank(root, ERR_ROOT), self._link
+        if link.rank == root:
+            parts = parse(sendbuf, link.size, False)
+            mine = None if is_in_place(recvbuf) else span(recvbuf, True)
+        else:
+            parts, mine = [], away_from_root(recvbuf, True)
+
+        async def run(channel: Channel) -> MPIError | None:
+            with channel:
+                channel.sign(f"{name}(root={root})")
+                item = await deal(channel, list(map(item_of, parts)), root)
+            return fill(channel, [mine], [item], [root])
+
+        return run
+
+    return plan
+
+
+def _allgather(name: str, parse: Parse) -> Callable[..., Plan]:
+    def plan(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
+        link = self._link
+        given = parse(recvbuf, link.size, True)
+        parts: list[Span | None] = [*given]
+        if is_in_place(sendbuf):
+            mine, parts[link.rank] = given[link.rank], None
+        else:
+            mine = span(sendbuf)
+
+        async def run(channel: Channel) -> MPIError | None:
+            with channel:
+                channel.sign(f"{name}()")
+                items = await gather_to_all(channel, item_of(mine))
+            return _fill_own_first(channel, parts, items)
+
+        return run
+
+    return plan
+
+
+def _alltoall(name: str, parse: Parse) -> Callable[..., Plan]:
+    def plan(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
+        size = self._link.size
+        parts = parse(recvbuf, size, True)
+        outgoing = parts if is_in_place(sendbuf) else parse(sendbuf, size, False)
+
+        async def run(channel: Channel) -> MPIError | None:
+            with channel:
+                channel.sign(f"{name}()")
+                items = await exchange(channel, list(map(item_of, outgoing)))
+            return _fill_own_first(channel, parts, items)
+
+        return run
+
+    return plan
+
+
+def _fill_own_first(
+    channel: Channel, parts: Sequence[Span | None], items: Sequence[Any]
+) -> MPIError | None:
+    """This rank's item is still its input, which may lie anywhere in the receiving buffer."""
+    order = [*range(channel.rank, channel.size), *range(channel.rank)]
+    return fill(channel, [parts[rank] for rank in order], [items[rank] for rank in order], order)
+
+
+gather, gatherv = _gather("Gather", blocks_of), _gather("Gatherv", vector_of)
+scatter, scatterv = _scatter("Scatter", blocks_of), _scatter("Scatterv", vector_of)
+allgather, allgatherv = _allgather("Allgather", blocks_of), _allgather("Allgatherv", vector_of)
+alltoall, alltoallv = _alltoall("Alltoall", blocks_of), _alltoall("Alltoallv", vector_of)
+alltoallw = _alltoall("Alltoallw", mixed_of)

@@ -1,0 +1,231 @@
+"""Cartesian topologies, and the collectives among neighbours."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+from phoenix._comm.collectives.channel import Channel
+from phoenix.mpi._communicators.collectives import forms, own, packed_items
+from phoenix.mpi._communicators.comm import Intracomm
+from phoenix.mpi._communicators.movement import Parse, Plan, agree, fill, item_of, signed
+from phoenix.mpi._data.buffers import blocks_of, mixed_of, span, vector_of
+from phoenix.mpi._data.datatypes import integers
+from phoenix.mpi._data.pickling import pack, unpack
+from phoenix.mpi._objects.constants import PROC_NULL, UNDEFINED
+from phoenix.mpi._objects.errors import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY, MPIError
+from phoenix.mpi._objects.handles import through
+
+
+class Grid(NamedTuple):
+    """Ranks are numbered with the last coordinate changing fastest."""
+
+    dims: tuple[int, ...]
+    periods: tuple[int, ...]
+
+    def coords(self, rank: int) -> list[int]:
+        return [rank // math.prod(self.dims[i + 1 :]) % n for i, n in enumerate(self.dims)]
+
+    def rank(self, coords: Sequence[int]) -> int:
+        rank = 0
+        for coord, length, is_periodic in zip(coords, self.dims, self.periods, strict=True):
+            if not (is_periodic or 0 <= coord < length):
+                return PROC_NULL
+            rank = rank * length + coord % length
+        return rank
+
+    def moved(self, rank: int, axis: int, steps: int) -> int:
+        coords = self.coords(rank)
+        coords[axis] += steps
+        return self.rank(coords)
+
+    def neighbours(self, rank: int) -> list[int]:
+        return [self.moved(rank, axis, step) for axis in range(len(self.dims)) for step in (-1, 1)]
+
+
+async def _swap(channel: Channel, neighbours: list[int], items: list[Any]) -> list[Any]:
+    """What goes out one way along an axis comes in from the other, hence `side ^ 1`."""
+    arrived: list[Any] = [None] * len(neighbours)
+    for side, neighbour in enumerate(neighbours):
+        if neighbour == channel.rank:
+            arrived[side ^ 1] = items[side]
+        elif neighbour != PROC_NULL:
+            await channel.send(neighbour, items[side])
+    for side in range(len(neighbours)):
+        if neighbours[side ^ 1] not in (channel.rank, PROC_NULL):
+            arrived[side ^ 1] = await channel.recv(neighbours[side ^ 1])
+    return arrived
+
+
+def _forms(name: str, parse: Parse, is_gather: bool = False) -> tuple[Callable[..., Any], ...]:
+    def plan(self: Topocomm, sendbuf: Any, recvbuf: Any) -> Plan:
+        neighbours = self.inedges
+        count = len(neighbours)
+        outgoing = [span(sendbuf)] * count if is_gather else parse(sendbuf, count, False)
+        parts = [
+            None if neighbour == PROC_NULL else part
+            for neighbour, part in zip(neighbours, parse(recvbuf, count, True), strict=True)
+        ]
+
+        async def run(channel: Channel) -> MPIError | None:
+            with channel:
+                channel.sign(f"{name}()")
+                items = await _swap(channel, neighbours, list(map(item_of, outgoing)))
+            return fill(channel, parts, items, neighbours)
+
+        return run
+
+    return forms(name, plan)
+
+
+class Topocomm(Intracomm):
+    def __new__(cls, comm: Any = None, *args: Any, **kwargs: Any) -> Self:
+        made = super().__new__(cls, comm, *args, **kwargs)
+        if made and made._state.topology is None:
+            raise TypeError("expecting a topology communicator")
+        return made
+
+    @property
+    def _grid(self) -> Grid:
+        grid: Grid | None = self._live().topology
+        if grid is None:
+            raise MPIError(ERR_TOPOLOGY, "this communicator has no topology; use Create_cart")
+        return grid
+
+    def _inherit(self, old: Any) -> None:
+        self._state.topology = old._grid
+
+    inedges = outedges = property(lambda self: self._grid.neighbours(self._link.rank))
+    inoutedges = property(lambda self: (self.inedges, self.outedges))
+    indegree = outdegree = property(lambda self: 2 * len(self._grid.dims))
+    degrees = property(lambda self: (self.indegree, self.outdegree))
+
+    Neighbor_allgather, Ineighbor_allgather, Neighbor_allgather_init = _forms(
+        "Neighbor_allgather", blocks_of, is_gather=True
+    )
+    Neighbor_allgatherv, Ineighbor_allgatherv, Neighbor_allgatherv_init = _forms(
+        "Neighbor_allgatherv", vector_of, is_gather=True
+    )
+    Neighbor_alltoall, Ineighbor_alltoall, Neighbor_alltoall_init = _forms(
+        "Neighbor_alltoall", blocks_of
+    )
+    Neighbor_alltoallv, Ineighbor_alltoallv, Neighbor_alltoallv_init = _forms(
+        "Neighbor_alltoallv", vector_of
+    )
+    Neighbor_alltoallw, Ineighbor_alltoallw, Neighbor_alltoallw_init = _forms(
+        "Neighbor_alltoallw", mixed_of
+    )
+
+    def neighbor_allgather(self, sendobj: Any) -> list[Any]:
+        return self._swap_objects("neighbor_allgather()", [pack(sendobj)] * self.outdegree)
+
+    def neighbor_alltoall(self, sendobj: Any) -> list[Any]:
+        return self._swap_objects("neighbor_alltoall()", packed_items(sendobj, self.outdegree))
+
+    def _swap_objects(self, signature: str, items: list[Any]) -> list[Any]:
+        neighbours, rank = self.inedges, self._link.rank
+        arrived = signed(self, signature, _swap, neighbours, items)
+        return [
+            None if item is None else own(item) if source == rank else unpack(item)
+            for source, item in zip(neighbours, arrived, strict=True)
+        ]
+
+
+class Cartcomm(Topocomm):
+    def Get_dim(self) -> int:
+        return len(self._grid.dims)
+
+    def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
+        grid = self._grid
+        return list(grid.dims), list(grid.periods), grid.coords(self._link.rank)
+
+    dim = ndim = through("Get_dim")
+    topo = through("Get_topo")
+    dims = property(lambda self: self.Get_topo()[0])
+    periods = property(lambda self: self.Get_topo()[1])
+    coords = property(lambda self: self.Get_topo()[2])
+
+    def Get_cart_rank(self, coords: Sequence[int]) -> int:
+        rank = self._grid.rank(integers(coords, self.dim))
+        if rank == PROC_NULL:
+            raise MPIError(ERR_ARG, f"{list(coords)} is outside a grid of {self.dims}")
+        return rank
+
+    def Get_coords(self, rank: int) -> list[int]:
+        return self._grid.coords(self._rank(rank))
+
+    def Shift(self, direction: int, disp: int) -> tuple[int, int]:
+        grid, rank = self._grid, self._link.rank
+        direction, disp = integers([direction, disp])
+        if not 0 <= direction < len(grid.dims):
+            raise MPIError(ERR_DIMS, f"a grid of {self.dims} has no direction {direction}")
+        return grid.moved(rank, direction, -disp), grid.moved(rank, direction, disp)
+
+    def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
+        grid, remains = self._grid, _flags(remain_dims, self.dim)
+        corner = [0 if stays else at for stays, at in zip(remains, self.coords, strict=True)]
+        kept = [axis for axis, stays in enumerate(remains) if stays]
+        part = Grid(tuple(grid.dims[i] for i in kept), tuple(grid.periods[i] for i in kept))
+        return _on_grid(self, f"Sub({list(remains)})", grid.rank(corner), part)
+
+
+def create_cart(comm: Intracomm, dims: Any, periods: Any = None, reorder: bool = False) -> Cartcomm:
+    """`reorder` allows another order, and does not ask for one."""
+    grid = _checked_grid(comm, dims, periods)
+    color = 0 if comm._link.rank < math.prod(grid.dims) else UNDEFINED
+    return _on_grid(comm, f"Create_cart({list(grid.dims)}, {list(grid.periods)})", color, grid)
+
+
+def cart_map(comm: Intracomm, dims: Any, periods: Any = None) -> int:
+    rank = comm._link.rank
+    return rank if rank < math.prod(_checked_grid(comm, dims, periods).dims) else UNDEFINED
+
+
+def _on_grid(comm: Intracomm, signature: str, color: int, grid: Grid) -> Cartcomm:
+    agree(comm, signature, None)
+    new: Cartcomm = comm._split(color, comm._link.rank, Cartcomm)
+    if new:
+        new._state.topology = grid
+    return new
+
+
+def _checked_grid(comm: Intracomm, dims: Any, periods: Any) -> Grid:
+    dims = integers(dims)
+    if min(dims, default=1) < 1:
+        raise MPIError(ERR_DIMS, f"a grid cannot be {dims}; Compute_dims fills in zeros")
+    if math.prod(dims) > comm._link.size:
+        raise MPIError(ERR_ARG, f"a grid of {dims} needs more than {comm._link.size} ranks")
+    if periods is None or isinstance(periods, bool):
+        periods = [bool(periods)] * len(dims)
+    return Grid(tuple(dims), _flags(periods, len(dims)))
+
+
+def _flags(values: Sequence[Any], count: int) -> tuple[int, ...]:
+    return tuple(integers([bool(value) for value in values], count))
+
+
+def Compute_dims(nnodes: int, dims: Any) -> list[int]:
+    """As Open MPI chooses: each prime factor, the largest first, goes to the shortest side."""
+    given = integers(dims) if hasattr(dims, "__len__") else [0] * operator.index(dims)
+    rest, remainder = divmod(operator.index(nnodes), math.prod(side or 1 for side in given))
+    sides = [1] * given.count(0)
+    if nnodes < 1 or remainder or min(given, default=0) < 0 or (rest > 1 and not sides):
+        raise MPIError(ERR_DIMS, f"{nnodes} ranks cannot make a grid of {given}")
+    for prime in reversed(_prime_factors(int(rest))):
+        sides[sides.index(min(sides))] *= prime
+    sides.sort()
+    return [side or sides.pop() for side in given]
+
+
+def _prime_factors(number: int) -> list[int]:
+    factors = []
+    for candidate in range(2, math.isqrt(number) + 1):
+        while number % candidate == 0:
+            factors.append(candidate)
+            number //= candidate
+    return [*factors, number] if number > 1 else factors
+
+
+__all__ = ["Cartcomm", "Compute_dims", "Topocomm"]

@@ -1,0 +1,1 @@
+"""Buffers, datatypes, pickles and reduction operations."""

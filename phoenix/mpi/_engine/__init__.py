@@ -1,0 +1,1 @@
+"""Carries one rank's messages."""

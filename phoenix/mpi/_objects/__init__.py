@@ -1,0 +1,1 @@
+"""MPI's handles, errors, groups and constants."""

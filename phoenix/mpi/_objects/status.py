@@ -1,0 +1,98 @@
+"""`Status`: where a message came from, and how large it is."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from phoenix.mpi._data.datatypes import Datatype
+from phoenix.mpi._data.predefined import BYTE
+from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
+from phoenix.mpi._objects.errors import ERR_COUNT, SUCCESS, MPIError
+
+__all__ = ["Status"]
+
+
+class Status:
+    source: int
+    tag: int
+    error: int
+    count: int  # of bytes
+    cancelled: bool
+
+    def __new__(cls, status: Status | None = None, *_: Any, **__: Any) -> Self:
+        self = super().__new__(cls)
+        self.error = SUCCESS
+        self._fill()
+        if status is not None:
+            self.__setstate__(checked(status).__getstate__())
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Status):
+            return NotImplemented
+        return self.__getstate__() == other.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def Get_source(self) -> int:
+        return self.source
+
+    def Set_source(self, source: int) -> None:
+        self.source = source
+
+    def Get_tag(self) -> int:
+        return self.tag
+
+    def Set_tag(self, tag: int) -> None:
+        self.tag = tag
+
+    def Get_error(self) -> int:
+        return self.error
+
+    def Set_error(self, error: int) -> None:
+        self.error = error
+
+    def Get_count(self, datatype: Datatype = BYTE) -> int:
+        """How many whole items of `datatype` came, or UNDEFINED if a part of one did too."""
+        size: int = datatype.size
+        if not size:
+            return 0
+        return UNDEFINED if self.count % size else self.count // size
+
+    def Get_elements(self, datatype: Datatype) -> int:
+        elements: int = datatype._elements(self.count)
+        return elements
+
+    def Set_elements(self, datatype: Datatype, count: int) -> None:
+        if count < 0:
+            raise MPIError(ERR_COUNT, f"the count of elements is {count}")
+        size = datatype.size
+        whole, rest = divmod(count, datatype._elements(size)) if size else (0, 0)
+        self.count = whole * size + next(
+            part for part in range(size + 1) if datatype._elements(part) == rest
+        )
+
+    def Is_cancelled(self) -> bool:
+        return self.cancelled
+
+    def Set_cancelled(self, flag: bool) -> None:
+        self.cancelled = bool(flag)
+
+    def _fill(
+        self,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        count: int = 0,
+        is_cancelled: bool = False,
+    ) -> None:
+        self.source, self.tag, self.count, self.cancelled = source, tag, count, is_cancelled
+
+
+def checked(status: Any) -> Status:
+    if not isinstance(status, Status):
+        raise TypeError(f"status must be an MPI.Status or None, not {type(status).__name__}")
+    return status

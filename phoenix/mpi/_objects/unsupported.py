@@ -1,0 +1,144 @@
+"""The names of mpi4py 4 that are left out. Each exists, and raises an error when it is used.
+
+So a program that only mentions one, in an annotation or an `isinstance`, still runs.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from phoenix.mpi._communicators.comm import Comm, Intracomm
+from phoenix.mpi._communicators.request import Prequest
+from phoenix.mpi._communicators.topology import Topocomm
+from phoenix.mpi._data.datatypes import Datatype
+from phoenix.mpi._objects.errors import unsupported
+from phoenix.mpi._objects.groups import Group
+from phoenix.mpi._objects.handles import Handle, predefine
+from phoenix.mpi._objects.status import Status
+
+
+class File(Handle):
+    _NULL = "FILE_NULL"
+
+
+class Session(Handle):
+    _NULL = "SESSION_NULL"
+
+
+class Intercomm(Comm):
+    def __init__(self, comm: Any = None) -> None:
+        if self:
+            raise unsupported("MPI.Intercomm (intercommunicators)")
+
+
+class Graphcomm(Topocomm):
+    def __init__(self, comm: Any = None) -> None:
+        if self:
+            raise unsupported(f"MPI.{type(self).__name__} (graph topologies)")
+
+
+class Distgraphcomm(Topocomm):
+    __init__ = Graphcomm.__init__
+
+
+FILE_NULL = predefine(File(), "FILE_NULL")
+SESSION_NULL = predefine(Session(), "SESSION_NULL")
+
+_BUFFERS = "Attach_buffer Detach_buffer Flush_buffer Iflush_buffer"
+_HANDLERS = "Create_errhandler Get_errhandler Set_errhandler Call_errhandler"
+
+# By feature, and by class or None for the module. Properties are marked with a dot.
+LEFT_OUT: dict[str, dict[type | None, str]] = {
+    "MPI-IO": {
+        None: "Register_datarep",
+        File: f"""
+            Open Close Delete Sync Preallocate Seek Seek_shared Set_size Set_info Set_view
+            Set_atomicity Get_size Get_amode Get_group Get_info Get_view Get_atomicity Get_position
+            Get_position_shared Get_byte_offset Get_type_extent {_HANDLERS}
+            .size .amode .group .group_size .group_rank .info .atomicity
+        """
+        + " ".join(
+            f"{verb} {verb}_at {verb}_all {verb}_at_all {verb}_shared"
+            for verb in ("Read", "Write", "Iread", "Iwrite")
+        )
+        + "".join(
+            f" {verb}_ordered {verb}_{how}_begin {verb}_{how}_end"
+            for verb in ("Read", "Write")
+            for how in ("all", "at_all", "ordered")
+        ),
+    },
+    "spawning and connecting processes": {
+        None: "Open_port Close_port Publish_name Unpublish_name Lookup_name",
+        Comm: "Join",
+        Intracomm: "Spawn Spawn_multiple Accept Connect",
+    },
+    "intercommunicators": {
+        Intracomm: "Create_intercomm",
+        Intercomm: """
+            Create_from_groups Merge Get_remote_group Get_remote_size .remote_group .remote_size
+        """,
+    },
+    "graph topologies": {
+        Intracomm: "Create_graph Create_dist_graph Create_dist_graph_adjacent Graph_map",
+        Graphcomm: """
+            Get_dims Get_topo Get_neighbors Get_neighbors_count
+            .dims .nnodes .nedges .topo .index .edges .nneighbors .neighbors
+        """,
+        Distgraphcomm: "Get_dist_neighbors Get_dist_neighbors_count",
+    },
+    "sessions": {
+        Session: f"""
+            Init Finalize Get_info Get_num_psets Get_nth_pset Get_pset_info Create_group
+            {_BUFFERS} {_HANDLERS}
+        """,
+        Intracomm: "Create_from_group",
+        Group: "Create_from_session_pset",
+    },
+    "partitioned communication": {
+        Comm: "Psend_init Precv_init",
+        Prequest: "Pready Pready_range Pready_list Parrived",
+    },
+    "fault tolerance": {
+        Comm: "Revoke Is_revoked Get_failed Ack_failed Agree Iagree Shrink Ishrink"
+    },
+    "a communicator's own send buffer": {Comm: _BUFFERS},
+    "external data representations": {Datatype: "Pack_external Unpack_external Pack_external_size"},
+    "interfaces to C and Fortran": {
+        None: "Get_abi_version Get_abi_info Get_abi_fortran_info _addressof _handleof _sizeof",
+        Datatype: "Create_f90_integer Create_f90_real Create_f90_complex",
+        Status: "py2f f2py tomemory",
+    },
+    "hardware inquiries": {None: "Get_hw_resource_info"},
+    "removing error codes": {None: "Remove_error_class Remove_error_code Remove_error_string"},
+}
+
+
+def _refusing(name: str, feature: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise unsupported(f"MPI.{name} ({feature})")
+
+    return refuse
+
+
+def _define_all() -> None:
+    for feature, owners in LEFT_OUT.items():
+        for owner, names in owners.items():
+            for marked in names.split():
+                name = marked.lstrip(".")
+                if owner is None:
+                    globals()[name] = _refusing(name, feature)
+                    __all__.append(name)
+                else:
+                    refuse = _refusing(f"{owner.__name__}.{name}", feature)
+                    setattr(owner, name, refuse if name == marked else property(refuse))
+
+
+__all__ = [
+    "FILE_NULL",
+    "SESSION_NULL",
+    "Distgraphcomm",
+    "File",
+    "Graphcomm",
+    "Intercomm",
+    "Session",
+]
+_define_all()

@@ -1,0 +1,145 @@
+"""Init, Finalize, and what MPI says about itself."""
+
+import os
+import threading
+import time
+import warnings
+from importlib import metadata
+
+from phoenix.mpi._communicators.base import CommBase, integer
+from phoenix.mpi._communicators.comm import COMM_SELF, COMM_WORLD
+from phoenix.mpi._engine.context import WORLD, open_context
+from phoenix.mpi._objects.constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
+from phoenix.mpi._objects.errors import ERR_ARG, MPIError
+from phoenix.mpi._objects.handles import ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN
+from phoenix.mpi._objects.info import INFO_ENV
+from phoenix.mpi._startup import lifecycle as life
+from phoenix.mpi._startup.settings import option
+
+__all__ = [
+    "Finalize",
+    "Get_library_version",
+    "Get_processor_name",
+    "Get_version",
+    "Init",
+    "Init_thread",
+    "Is_finalized",
+    "Is_initialized",
+    "Is_thread_main",
+    "Pcontrol",
+    "Query_thread",
+    "Wtick",
+    "Wtime",
+    "get_vendor",
+]
+
+_LEVELS = {"single": 0, "funneled": 1, "serialized": 2, "multiple": 3}
+_HANDLERS = {
+    "exception": ERRORS_RETURN,
+    "default": None,
+    "fatal": ERRORS_ARE_FATAL,
+    "abort": ERRORS_ABORT,
+}
+
+
+class _Threads:
+    level = THREAD_SINGLE
+    main: threading.Thread | None = None
+
+
+def Init() -> None:
+    Init_thread(THREAD_SINGLE)
+
+
+def Init_thread(required: int = THREAD_MULTIPLE) -> int:
+    """Every level is provided. Calls are safe from any thread at any of them."""
+    if (level := integer(required)) not in _LEVELS.values():
+        raise MPIError(ERR_ARG, f"{required} is not a thread level")
+    engine = life.begin(Finalize)
+    _Threads.level, _Threads.main = level, threading.current_thread()
+    COMM_WORLD._state.link = open_context(engine, WORLD, range(engine.size))
+    COMM_SELF._state.link = open_context(engine, "self", [engine.rank])
+    INFO_ENV["maxprocs"] = INFO_ENV["soft"] = str(engine.size)
+    INFO_ENV["thread_level"] = f"MPI_THREAD_{list(_LEVELS)[level].upper()}"
+    CommBase._folds_from_left = option("fast_reduce") in (False, "no")
+    errhandler = _HANDLERS[_choice("errors", list(_HANDLERS), "exception")]
+    CommBase._first_errhandler = errhandler
+    for comm in (COMM_WORLD, COMM_SELF):
+        comm.Set_errhandler(errhandler or ERRORS_ARE_FATAL)
+    return level
+
+
+def Finalize() -> None:
+    if life.has_begun() and not life.is_over():
+        COMM_SELF._delete_attributes()  # libraries clean up in these callbacks
+    life.end()
+
+
+def initialize_as_told() -> None:
+    """On import, as `mpi4py.rc` says."""
+    if option("initialize") not in (False, "no"):
+        level = _LEVELS[_choice("thread_level", list(_LEVELS), "multiple")]
+        Init_thread(THREAD_SINGLE if option("threads") in (False, "no") else level)
+
+
+def _choice(name: str, choices: list[str], default: str) -> str:
+    if (value := option(name)) in choices:
+        return str(value)
+    text = f"mpi4py.rc.{name} is {value!r}; it should be one of {', '.join(choices)}"
+    warnings.warn(text, RuntimeWarning, stacklevel=2)
+    return default
+
+
+def Is_initialized() -> bool:
+    return life.has_begun()
+
+
+def Is_finalized() -> bool:
+    return life.is_over()
+
+
+def Query_thread() -> int:
+    return _Threads.level
+
+
+def Is_thread_main() -> bool:
+    return threading.current_thread() is _Threads.main
+
+
+def Get_processor_name() -> str:
+    return os.uname().nodename
+
+
+def Wtime() -> float:
+    return time.perf_counter() - _EPOCH
+
+
+def Wtick() -> float:
+    return time.get_clock_info("perf_counter").resolution
+
+
+def Get_version() -> tuple[int, int]:
+    return VERSION, SUBVERSION
+
+
+def Get_library_version() -> str:
+    return f"Phoenix {_release()}"
+
+
+def get_vendor() -> tuple[str, tuple[int, ...]]:
+    return "Phoenix", tuple(int(part) for part in _release().split(".")[:3] if part.isdigit())
+
+
+def Pcontrol(level: int) -> None:
+    """MPI defines this to do nothing, unless a profiler replaces it."""
+    integer(level)
+
+
+def _release() -> str:
+    try:
+        return metadata.version("phoenix-runtime")
+    except metadata.PackageNotFoundError:  # run from a checkout
+        return "0.0.0"
+
+
+_EPOCH = time.perf_counter()

@@ -1,0 +1,222 @@
+"""A window's one-sided operations."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from phoenix.mpi._communicators.movement import item_of
+from phoenix.mpi._communicators.request import Request
+from phoenix.mpi._data.buffers import Span, committed, span
+from phoenix.mpi._data.datatypes import Datatype, Type
+from phoenix.mpi._data.ops import NO_OP, REPLACE, SUM, Op
+from phoenix.mpi._objects.constants import PROC_NULL, WIN_FLAVOR_DYNAMIC
+from phoenix.mpi._objects.errors import (
+    ERR_ARG,
+    ERR_COUNT,
+    ERR_DISP,
+    ERR_OP,
+    ERR_TRUNCATE,
+    ERR_TYPE,
+    ERR_WIN,
+    MPIError,
+)
+from phoenix.mpi._objects.handles import Attributes, checked
+from phoenix.mpi._windows.exposure import Place
+from phoenix.mpi._windows.onesided import ACCUMULATE, FETCH, GET, PUT, SWAP, Window
+
+# The target, and the number of the operation there; None if there was nothing to do.
+Issued = tuple[int, int] | None
+
+
+class Access(Attributes):
+    _ERROR, _NULL = ERR_WIN, "WIN_NULL"
+
+    def Put(self, origin: Any, target_rank: int, target: Any = None) -> None:
+        _put(self._live(), origin, target_rank, target, None)
+
+    def Get(self, origin: Any, target_rank: int, target: Any = None) -> None:
+        _get(self._live(), origin, target_rank, target)
+
+    def Accumulate(self, origin: Any, target_rank: int, target: Any = None, op: Op = SUM) -> None:
+        _accumulate(self._live(), origin, target_rank, target, op, None)
+
+    def Get_accumulate(
+        self, origin: Any, result: Any, target_rank: int, target: Any = None, op: Op = SUM
+    ) -> None:
+        _fetch(self._live(), origin, result, target_rank, target, op)
+
+    def Rput(self, origin: Any, target_rank: int, target: Any = None) -> Request:
+        return self._request(_put(self._live(), origin, target_rank, target, _ignore))
+
+    def Rget(self, origin: Any, target_rank: int, target: Any = None) -> Request:
+        return self._request(_get(self._live(), origin, target_rank, target))
+
+    def Raccumulate(
+        self, origin: Any, target_rank: int, target: Any = None, op: Op = SUM
+    ) -> Request:
+        return self._request(_accumulate(self._live(), origin, target_rank, target, op, _ignore))
+
+    def Rget_accumulate(
+        self, origin: Any, result: Any, target_rank: int, target: Any = None, op: Op = SUM
+    ) -> Request:
+        return self._request(_fetch(self._live(), origin, result, target_rank, target, op))
+
+    # The next two wait for their answer. It is nearly always needed at once, and programs that
+    # read it before their Flush work on Open MPI's shared memory.
+
+    def Fetch_and_op(
+        self, origin: Any, result: Any, target_rank: int, target_disp: int = 0, op: Op = SUM
+    ) -> None:
+        window = self._live()
+        if target_rank != PROC_NULL:
+            _single(result, "result")
+            if op != NO_OP:
+                _single(origin, "origin")
+        if issued := _fetch(window, origin, result, target_rank, target_disp, op):
+            window.wait(*issued)
+
+    def Compare_and_swap(
+        self, origin: Any, compare: Any, result: Any, target_rank: int, target_disp: int = 0
+    ) -> None:
+        window = self._live()
+        if target_rank == PROC_NULL:
+            return
+        new, expected = _single(origin, "origin"), _single(compare, "compare")
+        old = _single(result, "result", True)
+        if not new.nbytes == expected.nbytes == old.nbytes:
+            raise ValueError("mismatch in origin, compare and result MPI datatypes")
+        rank, place, _, _ = _aim(window, "Compare_and_swap", target_rank, target_disp, old)
+        message = SWAP, place, bytes(new.read()), bytes(expected.read())
+        window.wait(rank, window.issue(rank, message, old.write))
+
+    def _request(self, issued: Issued) -> Request:
+        window, (rank, number) = self._state, issued or (PROC_NULL, 0)
+        return Request._when(
+            lambda: window.is_answered(rank, number),
+            f"for rank {rank} to answer",
+            lambda: window.raise_refusal(rank),
+        )
+
+
+Taker = Callable[[Any], None] | None
+
+
+def _ignore(_: Any) -> None:
+    pass
+
+
+def _put(window: Window, origin: Any, rank: int, target: Any, taker: Taker) -> Issued:
+    if rank == PROC_NULL:
+        return None
+    given = span(origin)
+    rank, place, _, nbytes = _aim(window, "Put", rank, target, given)
+    _check_room("Put", given.nbytes, nbytes)
+    if not given.nbytes:
+        return None
+    return rank, window.issue(rank, (PUT, place, item_of(given)), taker, given.nbytes)
+
+
+def _get(window: Window, origin: Any, rank: int, target: Any) -> Issued:
+    if rank == PROC_NULL:
+        return None
+    kept = span(origin, True)
+    rank, place, _, nbytes = _aim(window, "Get", rank, target, kept)
+    _check_room("Get", nbytes, kept.nbytes)
+    return (rank, window.issue(rank, (GET, place), kept.write, nbytes)) if nbytes else None
+
+
+def _accumulate(
+    window: Window, origin: Any, rank: int, target: Any, op: Op, taker: Taker
+) -> Issued:
+    if rank == PROC_NULL:
+        return None
+    given = span(origin)
+    rank, place, state, nbytes = _aim(window, "Accumulate", rank, target, given)
+    update = _update(given, state, nbytes, op)
+    if not given.nbytes:
+        return None
+    return rank, window.issue(rank, (ACCUMULATE, place, *update), taker, given.nbytes)
+
+
+def _fetch(window: Window, origin: Any, result: Any, rank: int, target: Any, op: Op) -> Issued:
+    if rank == PROC_NULL:
+        return None
+    kept = span(result, True)
+    given = None if op == NO_OP else span(origin)
+    rank, place, state, nbytes = _aim(window, "Get_accumulate", rank, target, given or kept)
+    _check_room("Get_accumulate", nbytes, kept.nbytes)
+    message = (GET, place) if given is None else (FETCH, place, *_update(given, state, nbytes, op))
+    return (rank, window.issue(rank, message, kept.write, nbytes)) if nbytes else None
+
+
+def _update(given: Span, target: Type, nbytes: int, op: Op) -> tuple[Any, str, str]:
+    """The data, and the names of the operation and the basic type."""
+    operation, basic, theirs = checked(op, Op, "op"), given.datatype._state.basic, target.basic
+    if not operation.constant or op == NO_OP:
+        raise MPIError(ERR_OP, f"a window accumulates with a predefined operation, not {op!r}")
+    _check_room("Accumulate", given.nbytes, nbytes)
+    if not given.nbytes:
+        return b"", "REPLACE", ""
+    if basic is None or theirs is None:
+        raise MPIError(ERR_TYPE, "to accumulate, a datatype must be made of one predefined type")
+    if basic.dtype != theirs.dtype:
+        raise MPIError(ERR_ARG, f"cannot accumulate {basic.name} into {theirs.name}")
+    if op != REPLACE:
+        operation.dtype_for(theirs)
+    return item_of(given), operation.constant, theirs.constant
+
+
+def _aim(
+    window: Window, call: str, rank: int, target: Any, like: Span
+) -> tuple[int, Place, Type, int]:
+    """Check an access. Gives its rank, place, type and size there."""
+    rank = window.comm._rank(rank)
+    displacement, count, datatype = _target_of(target, like)
+    state = committed(datatype)
+    if count < 0:
+        raise MPIError(ERR_COUNT, f"a count cannot be {count}")
+    if displacement < 0:
+        raise MPIError(ERR_DISP, f"a displacement cannot be {displacement}")
+    window.epochs.check_access(rank, call)
+    if window.epochs.started is not None:
+        window.await_post(rank)
+    nbytes, origin = count * state.size, displacement * window.disp_units[rank]
+    place: Place = origin, origin + nbytes, None
+    if not state.is_dense:
+        runs = state.layout.runs.repeated(count, state.extent)
+        low, high = runs.bounds
+        gaps = None if runs.is_single else (runs.starts, runs.lengths, runs.loops, -low)
+        place = origin + low, origin + high, gaps
+    if nbytes:
+        window.check_range(rank, place, window.flavor == WIN_FLAVOR_DYNAMIC)
+    return rank, place, state, nbytes
+
+
+def _target_of(target: Any, like: Span) -> tuple[int, int, Datatype]:
+    if target is None:
+        return 0, like.count, like.datatype
+    if not isinstance(target, list | tuple):
+        if not hasattr(target, "__index__"):
+            raise ValueError("target: expecting integral or list/tuple")
+        return int(operator.index(target)), like.count, like.datatype
+    if len(target) > 3:
+        raise ValueError("target: expecting 3 items at most")
+    defaults: list[Any] = [0, like.count, like.datatype]
+    displacement, count, datatype = list(target) + defaults[len(target) :]
+    if not isinstance(datatype, Datatype):
+        datatype = Datatype.fromcode(datatype)
+    return int(operator.index(displacement)), int(operator.index(count)), datatype
+
+
+def _single(spec: Any, what: str, writable: bool = False) -> Span:
+    one = span(spec, writable)
+    if one.count != 1:
+        raise ValueError(f"{what}: expecting a single element, got {one.count}")
+    return one
+
+
+def _check_room(call: str, nbytes: int, room: int) -> None:
+    if nbytes > room:
+        raise MPIError(ERR_TRUNCATE, f"{call} moves {nbytes} bytes into a place for {room}")

@@ -1,0 +1,1 @@
+"""The project's own seeded trials of the guarantees."""

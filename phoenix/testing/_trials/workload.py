@@ -1,0 +1,187 @@
+"""A program, drawn from a seed, that uses every part of the runtime under an `Audit`."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from random import Random
+from typing import Any
+
+import numpy as np
+import trio
+
+from phoenix._api import messaging
+from phoenix._api.calls import gather, messages, once
+from phoenix._api.store import Store
+from phoenix._runtime.current import PEER
+from phoenix._space.vpset import SPACE, VpSet
+from phoenix.testing._simulation import Simulation
+from phoenix.testing._trials.audit import PROMPT_S, Audit
+
+_NAP_S = 300e-6
+_PAYLOAD_ITEMS = 1100  # just enough to travel beside the header
+
+
+class DeliberateError(Exception):
+    pass
+
+
+class Workload:
+    def __init__(self, simulation: Simulation, audit: Audit, churn: bool) -> None:
+        self._simulation, self._audit = simulation, audit
+        self._random = random = Random(simulation.seed)
+        self._vps = [0, SPACE - 1, SPACE // 2, *(random.randrange(SPACE) for _ in range(4))]
+        self._counts: Store[int] = Store("counts")
+        self._claims = random.random() < 0.3
+        audit.settled = not (churn or self._claims)
+        choices = [self._exchange, self._exchange, self._leave_early, self._calls, self._long_pause]
+        self._phases: list[Callable[[], Awaitable[None]]] = random.choices(choices, k=2)
+        self.fault = random.choice(["error", "crash", "deadlock"] + [""] * 17)
+
+    async def main(self) -> None:
+        for phase in self._phases:
+            await phase()
+        await self._receive_the_rest()
+        counted = dict(pair for part in await gather(self._counts.items) for pair in part)
+        if PEER.get().active:
+            self._audit.expect("exactly once, in stores", counted, self._audit.counts)
+        if self.fault == "error":
+            await gather(self._fail_somewhere)
+        elif self.fault == "crash":
+            await once(lambda: self._simulation.crash(self._random.choice(self._members())))
+            await trio.sleep_forever()
+        elif self.fault == "deadlock":
+            await messaging.P_recv()
+
+    async def _exchange(self) -> None:
+        await self._send_some(hops=2)
+        async for dest, message in messages():
+            await self._handle(dest, message)
+        if not self._claims:
+            await once(self._audit.expect_all_delivered, PEER.get().calls.finished)
+
+    async def _leave_early(self) -> None:
+        await self._send_some(hops=3)
+        phase = PEER.get().calls.finished
+        async for dest, message in messages():
+            await self._handle(dest, message)
+            if self._random.random() < 0.2:
+                self._audit.drop_before(phase + 1)
+                break
+        await self._send_some(hops=0)
+
+    async def _calls(self) -> None:
+        async def part(vps: VpSet) -> VpSet:
+            await self._send_some(hops=1, most=2)
+            await messaging.safe_point()
+            self._audit.expect("safe points", vps - PEER.get().holdings.held, VpSet.empty())
+            return vps
+
+        edges = [edge for vps in await gather(part) for edge in vps.intervals()[0]]
+        self._audit.expect("gather", [edges[0], *edges[1::2]], [0, *edges[2::2], SPACE])
+        try:
+            await gather(self._fail_somewhere)
+        except DeliberateError:
+            await once(self._send_some, 1)
+        else:
+            self._audit.expect("gather", "a result", "its part's exception")
+
+    async def _long_pause(self) -> None:
+        """One peer stays far from any safe point. Sends to it, and leaves, must not wait."""
+
+        async def pause() -> None:
+            await self._send_some(hops=1)
+            staying = [peer for peer in self._members() if not peer.leaving]
+            leavers = [peer for peer in staying if peer is not PEER.get()][:1]
+            if len(staying) < 2 or self._audit.settled:
+                leavers = []
+            for leaver in leavers:
+                self._simulation.leave(leaver)
+            await trio.sleep(1.2 * PROMPT_S)
+            lingering = [peer.me for peer in leavers if peer.ending is None]
+            self._audit.expect("no global pause", lingering, [])
+
+        async def chatter() -> None:
+            await trio.sleep(10 * _NAP_S)
+            await self._send_some(hops=0)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(chatter)
+            await once(pause)
+
+    async def _receive_the_rest(self) -> None:
+        calls = PEER.get().calls
+        while True:
+            if self._claims:
+                await once(messaging.P_set_assigned_vps, VpSet.all())
+            async for dest, message in messages():
+                self._note(dest, message)
+            # A leaver's vps become unowned, so one round may not do.
+            if not self._claims or not await once(self._is_missing_any, calls.finished):
+                break
+        await once(self._audit.expect_all_delivered, calls.finished)
+
+    def _is_missing_any(self, phase: int) -> bool:
+        all_owned = any(peer.holdings.owned == VpSet.all() for peer in self._members())
+        return not all_owned and bool(self._audit.missing(phase))
+
+    async def _send_some(self, hops: int, most: int = 6) -> None:
+        for _ in range(self._random.randint(1, most)):
+            await self._send(hops)
+            if self._random.random() < 0.3:
+                await trio.sleep(self._random.uniform(0, _NAP_S))
+
+    async def _send(self, hops: int) -> None:
+        random, audit = self._random, self._audit
+        dest = random.choice(self._vps) if random.random() < 0.8 else self._some_vps()
+        number = audit.post(dest)
+        payload = np.full(_PAYLOAD_ITEMS if random.random() < 0.25 else 1, number)
+        patience_s = random.choice([0, 3e-6]) if random.random() < 0.15 else np.inf
+        is_member = PEER.get().active
+        with trio.move_on_after(patience_s):
+            with audit.promptly("no send deadlock") if is_member else nullcontext():
+                if isinstance(dest, int):
+                    await messaging.P_send(dest, (number, hops, payload))
+                else:
+                    await messaging.P_broadcast(dest, (number, hops, payload))
+            audit.posted(number)
+        payload[:] = -1
+
+    def _note(self, dest: int | VpSet, message: Any) -> None:
+        number, _, payload = message
+        self._audit.receive(dest, number)
+        self._audit.expect("cancellation, or a reused buffer", set(payload.tolist()), {number})
+        payload[:] = -2
+        if isinstance(dest, int):
+            self._counts[dest] = self._counts.get(dest, 0) + 1
+
+    async def _handle(self, dest: int | VpSet, message: Any) -> None:
+        random, audit = self._random, self._audit
+        self._note(dest, message)
+        choice = random.random()
+        if message[1] and isinstance(dest, int):
+            with audit.no_moves():
+                await self._send_some(message[1] - 1, most=2)
+        if choice < 0.1:
+            with messaging.pinned(), audit.no_moves():
+                await trio.sleep(random.uniform(0, _NAP_S))
+                await messaging.safe_point()
+        elif choice < 0.2:
+            with trio.move_on_after(random.uniform(0, _NAP_S)):
+                self._note(*await messaging.P_recv())
+        elif choice < 0.45 and self._claims:
+            wanted = self._some_vps()
+            with trio.move_on_after(random.choice([_NAP_S, np.inf, np.inf])):
+                await messaging.P_set_assigned_vps(wanted)
+                audit.expect("claims", messaging.P_get_assigned_vps() - wanted, VpSet.empty())
+
+    def _some_vps(self) -> VpSet:
+        random = self._random
+        ends = [*self._vps, SPACE, random.randrange(SPACE), random.randrange(SPACE)]
+        cuts = sorted(random.sample(ends, 2 * random.randint(1, 2)))
+        return VpSet.from_intervals(zip(cuts[::2], cuts[1::2], strict=True))
+
+    def _fail_somewhere(self, vps: VpSet) -> None:
+        if self._vps[3] in vps:
+            raise DeliberateError
+
+    def _members(self) -> list[Any]:
+        return [peer for peer in self._simulation.running() if peer.active and not peer.dismissed]
