@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.jobs import Jobs
+
+# Methods marked `needs_lock` check their callers, here and in every peer that a test starts.
+os.environ["_PHOENIX_CHECK_LOCKS"] = "1"
 
 # The same examples in every run, and no failure for a slow machine.
 settings.register_profile(

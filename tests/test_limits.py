@@ -7,8 +7,8 @@ from phoenix import PhoenixError, _limits
 from phoenix._comm.spill_store import SpillStore
 from phoenix._protocol.messages import Outcome, Signature
 from phoenix._storage.result_log import ResultLog
-from phoenix._storage.spill import FrameQueue
-from phoenix._transport.frame import USER
+from phoenix._transport.frame import USER, Frame
+from phoenix._transport.frame_queue import FrameQueue
 
 UNITS = {"": 1, "KiB": _limits.KIB, "MiB": _limits.MIB, "GiB": _limits.GIB}
 
@@ -24,7 +24,7 @@ def test_the_docs_give_the_present_values():
 def test_a_queue_refuses_to_spill_past_the_limit_and_loses_nothing(monkeypatch):
     monkeypatch.setattr(_limits, "SPILL_BYTES", 250)
     queue = FrameQueue(memory_bytes=0)
-    frames = [(USER, 0, vp, bytes(100), ()) for vp in range(3)]
+    frames = [Frame(USER, 0, vp, bytes(100), ()) for vp in range(3)]
     queue.append(frames[0])
     queue.append(frames[1])
     with pytest.raises(PhoenixError, match="limit of 250 bytes"):

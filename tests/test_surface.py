@@ -128,7 +128,7 @@ def test_checkpoints_name_no_class_that_is_not_listed(tmp_path, monkeypatch):
     async def read_checkpoints(job):
         while True:
             for life in job.lives:
-                record = life.peer.calls.record
+                record = life.peer.calls.result_log
                 data = [value for n in range(record.length) for value in record[n].values]
                 for blocks in life.replicas.copies.values():
                     data += [piece for body, buffers in blocks for piece in (body, *buffers)]

@@ -174,7 +174,7 @@ class _MessageLoop:
                 if mailbox.ready and not ((peer.leaving or peer.is_held) and peer.is_paused()):
                     with peer.lock:
                         frame = mailbox.ready.popleft()
-                    return frame[2], codec.decode(frame[3], frame[4])
+                    return frame.dest, codec.decode(frame.body, frame.buffers)
                 if not waiting.spin(seen):
                     calls.resting_task = trio.lowlevel.current_task()
                     await waiting.sleep("waits in messages()")

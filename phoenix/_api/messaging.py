@@ -14,7 +14,7 @@ from phoenix._codec import decode, encode
 from phoenix._runtime.current import PEER, current, outside_a_job
 from phoenix._space.vpset import SPACE, VpSet, checked_vp
 from phoenix._tags import stored_as
-from phoenix._transport.frame import USER
+from phoenix._transport.frame import USER, Frame
 from phoenix.errors import UsageError
 
 # Whether this task is inside pinned(). Another task's pin is something to wait for, not an error.
@@ -41,7 +41,7 @@ async def P_send(dest: SupportsIndex, msg: object) -> None:
         await peer.joiner.catch_up()
     body, buffers = encode(msg)
     with peer.lock:
-        frame = (USER, peer.calls.finished, vp, body, buffers)
+        frame = Frame(USER, peer.calls.finished, vp, body, buffers)
         if not peer.active:
             return peer.joiner.defer(frame)
         pending = peer.post.send(vp, frame)
@@ -64,7 +64,7 @@ async def P_broadcast(vps: VpSet, msg: object) -> None:
         await peer.joiner.catch_up()
     body, buffers = encode(msg)
     with peer.lock:
-        frame = (USER, peer.calls.finished, vps, body, buffers)
+        frame = Frame(USER, peer.calls.finished, vps, body, buffers)
         if not peer.active:
             return peer.joiner.defer(frame)
         pending_sends = peer.post.broadcast(vps, frame)
@@ -94,7 +94,7 @@ async def P_recv() -> tuple[Any, Any]:
             with peer.lock:
                 frame = ready.popleft()
             peer.has_received = True
-            return frame[2], decode(frame[3], frame[4])
+            return frame.dest, decode(frame.body, frame.buffers)
         if not waiting.spin(seen):
             await waiting.sleep(lambda: f"waits in P_recv, owning {peer.holdings.owned}")
         elif ready.count and not peer.leaving:
@@ -141,7 +141,7 @@ async def safe_point() -> None:
     if not peer.active:
         await peer.joiner.catch_up()
     with peer.lock:
-        peer.transport.poll(False)
+        peer.poll(False)
     await peer.waiting.until(lambda: not peer.is_frozen(), "waits to hand over its vps")
 
 

@@ -7,7 +7,7 @@ from phoenix._address import Address, show_address
 from phoenix._protocol import messages as m
 from phoenix._protocol.roster import Program
 from phoenix._transport.client import ask
-from phoenix._transport.frame import PROTOCOL
+from phoenix._transport.frame import PROTOCOL, Frame
 from phoenix.errors import ProtocolError, UsageError
 
 TIMEOUT_S = 5.0
@@ -42,8 +42,8 @@ def fetch_program(
 
 
 def _ask(address: Address, token: str, question: m.Message, timeout_s: float) -> Any:
-    frame = ask(address, token, (PROTOCOL, 0, 0, *codec.encode(question)), timeout_s)
-    answer = codec.decode(frame[3], frame[4])
+    frame = ask(address, token, Frame(PROTOCOL, 0, 0, *codec.encode(question)), timeout_s)
+    answer = codec.decode(frame.body, frame.buffers)
     if not isinstance(answer, m.Answer):
         raise ProtocolError(f"the peer at {show_address(address)} gave no answer: {answer!r:.80}")
     return answer.value

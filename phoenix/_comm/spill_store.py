@@ -18,7 +18,7 @@ import numpy as np
 from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._codec.packed import pack, unpack
-from phoenix._storage.spill import check_spill, disk_error
+from phoenix._transport.frame_queue import check_spill, disk_error
 from phoenix.errors import NotSendableError
 
 # What a waiting message with a small value takes, roughly.

@@ -159,7 +159,7 @@ class Lookout(Observer):
                 part.tick()
 
     def _count_traffic(self) -> None:
-        for other, counts in self.peer.transport.traffic().items():
+        for other, counts in self.peer.transport.stats().traffic.items():
             if other >= 0:
                 self._traffic[other] = max(counts, self._traffic.get(other, counts))
 
@@ -177,7 +177,7 @@ class Lookout(Observer):
             from phoenix._observe.stacks import stacks
 
             own["stacks"] = stacks(peer, self.meter, self._trio_thread)
-        return {"job": history(peer), "own": own, "relayed": peer.transport.relayed()}
+        return {"job": history(peer), "own": own, "relayed": peer.transport.stats().relayed}
 
     def _load(self) -> dict[str, Any]:
         self._start_meter()

@@ -101,7 +101,7 @@ class Survey:
     def _expire(self, number: int) -> None:
         with self._peer.lock:
             if self._peer.ending is None:
-                self._peer.transport.poll(False)  # it may be this process that has stood still
+                self._peer.poll(False)  # it may be this process that has stood still
             self._conclude(number)
 
     def _conclude_if_whole(self, number: int) -> None:

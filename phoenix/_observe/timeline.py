@@ -13,7 +13,7 @@ from typing import Any
 from phoenix import _limits
 from phoenix._api.hooks import Operation
 from phoenix._observe.tracefile import FIRST_PID
-from phoenix._transport.frame import Frame, size_bytes
+from phoenix._transport.frame import AnyFrame, size_bytes
 
 # Perfetto wants the numbers of all threads to differ.
 _TRACKS = 4096
@@ -46,11 +46,11 @@ class Timeline:
 
     # A link keeps the order of these frames, so both ends give each the same number.
 
-    def sent(self, peer: int, frame: Frame) -> None:
+    def sent(self, peer: int, frame: AnyFrame) -> None:
         self._sent[peer] += 1
         self._note_message(True, peer, self._sent[peer], frame)
 
-    def arrived(self, peer: int, frame: Frame) -> None:
+    def arrived(self, peer: int, frame: AnyFrame) -> None:
         self._received[peer] += 1
         self._note_message(False, peer, self._received[peer], frame)
 
@@ -104,7 +104,7 @@ class Timeline:
         self._dropped += not has_room
         return has_room
 
-    def _note_message(self, is_out: bool, peer: int, number: int, frame: Frame) -> None:
+    def _note_message(self, is_out: bool, peer: int, number: int, frame: AnyFrame) -> None:
         if self._has_room():
             facts = is_out, peer, self.generation, number, size_bytes(frame), perf_counter()
             self._pending.append((self._message, *facts))

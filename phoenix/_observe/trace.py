@@ -103,7 +103,7 @@ class Tracer:
         if kind in ("sealed", "installed"):
             vps, is_out = facts["vps"], kind == "sealed"
             key = facts["order"], vps.intervals()[0][0]
-            other = facts["heir" if is_out else "donor"]
+            other = facts["destination" if is_out else "source"]
             timeline.move(is_out, other, key, {"share": vps.size / SPACE, "vps": f"{vps!s:.200}"})
         elif kind == "checkpoint began":
             self._checkpoints = {kind: perf_counter()}

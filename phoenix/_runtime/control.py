@@ -18,7 +18,7 @@ from phoenix._protocol.election import Loss
 from phoenix._protocol.leader.coordinator import Coordinator
 from phoenix._protocol.roster import Member
 from phoenix._runtime.failure import Ending, aborted
-from phoenix._transport.frame import CONTROL, PROTOCOL, Lane
+from phoenix._transport.frame import CONTROL, PROTOCOL, Frame, Lane
 from phoenix._transport.interface import Exited
 
 if TYPE_CHECKING:
@@ -43,7 +43,11 @@ class Control:
         if peer == self._peer.me:
             self.receive(peer, message)
         else:
-            self._peer.transport.send(peer, lane, (PROTOCOL, 0, 0, *codec.encode(message)))
+            self._peer.transport.send(
+                peer,
+                lane,
+                Frame(PROTOCOL, 0, 0, *codec.encode(message), self._peer.life.generation),
+            )
 
     def request(self, request: m.Request) -> None:
         self.tell(self._peer.roster.leader, request)
@@ -60,7 +64,9 @@ class Control:
                 if peer == me:
                     self._inbox.append((me, message))
                 else:
-                    frame = frame or (PROTOCOL, 0, 0, *codec.encode(message))
+                    frame = frame or Frame(
+                        PROTOCOL, 0, 0, *codec.encode(message), self._peer.life.generation
+                    )
                     transport.send(peer, CONTROL, frame)
             if isinstance(message, m.Succession):
                 self.coordinator = None

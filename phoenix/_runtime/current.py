@@ -26,7 +26,7 @@ class _Watched:
         vars(self).update(_peer=peer, _on_use=on_use)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("shelves", "post", "mailbox", "claim"):
+        if name in ("shards", "post", "mailbox", "claim"):
             self._on_use()
         return getattr(self._peer, name)
 

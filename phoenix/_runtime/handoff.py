@@ -8,7 +8,7 @@ them at a safe point of its own. Every method needs the network's lock.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from phoenix import _codec as codec
@@ -17,8 +17,8 @@ from phoenix._protocol.holdings import is_open, may_install
 from phoenix._runtime import parts
 from phoenix._runtime.parts import Block
 from phoenix._space.vpset import VpSet
-from phoenix._storage.spill import FrameQueue
-from phoenix._transport.frame import HANDED, PROTOCOL, Frame
+from phoenix._transport.frame import CALL, MOVED_CALL, MOVED_USER, PROTOCOL, STATE, USER, Frame
+from phoenix._transport.frame_queue import FrameQueue
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -29,8 +29,8 @@ class Arrival:
     source: int
     begin: m.Begin
     blocks: list[Block] = field(default_factory=list)
-    waiting: FrameQueue = field(default_factory=FrameQueue)  # were in the donor's mailbox
-    later: FrameQueue = field(default_factory=FrameQueue)  # came after the seal
+    waiting: FrameQueue[Frame] = field(default_factory=FrameQueue)  # were in the donor's mailbox
+    later: FrameQueue[Frame] = field(default_factory=FrameQueue)  # came after the seal
     complete: bool = False
     shared: bool = False  # the blocks are still part of a checkpoint
 
@@ -70,10 +70,11 @@ class Handoffs:
 
     def collect(self, source: int, frame: Frame) -> None:
         arrival = self._streaming_from(source)
-        if frame[0] == HANDED:
-            arrival.blocks.append(frame[3:])
+        if frame.kind == STATE:
+            arrival.blocks.append((frame.body, frame.buffers))
         else:
-            arrival.waiting.append((frame[0] - HANDED, *frame[1:]))
+            frame.kind = USER if frame.kind == MOVED_USER else CALL
+            arrival.waiting.append(frame)
 
     def end(self, source: int) -> None:
         peer = self._peer
@@ -101,17 +102,17 @@ class Handoffs:
         stores = {name: shard.take(vps) for name, shard in peer.shards.items()}
         blocks = parts.encode_state(list(items), stores, "move to another peer")
         peer.control.tell(give.destination, begin)
-        peer.transport.stream(give.destination, self._frames(blocks, peer.mailbox.take(vps)))
+        peer.stream(give.destination, self._frames(blocks, peer.mailbox.take(vps)))
         peer.waiting.notify()
 
-    def _frames(self, blocks: Iterator[Block], waiting: FrameQueue) -> Iterator[Frame]:
+    def _frames(self, blocks: Iterator[Block], waiting: FrameQueue[Frame]) -> Iterator[Frame]:
         try:
             for body, buffers in blocks:
-                yield HANDED, 0, 0, body, buffers
+                yield Frame(STATE, 0, 0, body, buffers)
             while waiting:
                 frame = waiting.popleft()
-                yield (frame[0] + HANDED, *frame[1:])
-            yield (PROTOCOL, 0, 0, *codec.encode(m.End()))
+                yield replace(frame, kind=MOVED_USER if frame.kind == USER else MOVED_CALL)
+            yield Frame(PROTOCOL, 0, 0, *codec.encode(m.End()))
         except Exception as error:
             # Raised into the link, it would close that before the heir could hear the cause.
             self._peer.fail(error)

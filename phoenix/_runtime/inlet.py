@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from phoenix import _codec as codec
 from phoenix._protocol import messages as m
 from phoenix._protocol.checkpoint_messages import Replica
-from phoenix._transport.frame import DIRECT, HANDED, PROTOCOL, Frame
+from phoenix._transport.frame import CALL, PROTOCOL, REPLICA, DirectFrame, Frame
 from phoenix._transport.interface import Exited
 from phoenix.errors import ProtocolError
 
@@ -22,22 +22,19 @@ class Inlet:
         # Others may hear that this peer is in, or that the job has started, before it does.
         self._early: list[tuple[int, Frame]] = []
         # Takes the frames of kind DIRECT, and news of written parcels, on whichever thread polls.
-        self.on_direct: Callable[[int, Frame], None] | None = None
+        self.on_direct: Callable[[int, DirectFrame], None] | None = None
         self.on_direct_written: Callable[[], None] | None = None
 
     def on_frame(self, sender: int, frame: Frame) -> None:
         peer = self._peer
-        kind = frame[0]
-        if PROTOCOL < kind < DIRECT and sender >= 0 and peer.active:
+        kind = frame.kind
+        if PROTOCOL < kind <= CALL and sender >= 0 and peer.active:
             peer.post.arrive(sender, frame)
-        elif kind == DIRECT and sender >= 0:
-            if self.on_direct is not None:
-                self.on_direct(sender, frame)
         elif kind == PROTOCOL:
             self._on_message(sender, frame)
         elif sender < 0:
             peer.transport.disconnect(sender)
-        elif kind == HANDED and sender in peer.saver.incoming:
+        elif kind == REPLICA and peer.is_member:
             peer.saver.collect(sender, frame)
         elif not peer.active:
             self._early.append((sender, frame))
@@ -73,17 +70,12 @@ class Inlet:
     def replay(self) -> None:
         early, self._early = self._early, []
         for sender, frame in early:
-            if frame[0] != HANDED:
-                self.on_frame(sender, frame)
-            elif self._peer.active:  # it is no part of a spare copy that has begun to come since
-                self._peer.handoffs.collect(sender, frame)
-            else:
-                self._early.append((sender, frame))
+            self.on_frame(sender, frame)
 
     def _on_message(self, sender: int, frame: Frame) -> None:
         peer = self._peer
         try:
-            message = codec.decode(frame[3], frame[4])
+            message = codec.decode(frame.body, frame.buffers)
             if not isinstance(message, m.Message):
                 raise ProtocolError(f"peer {sender} sent {type(message).__name__} as a message")
         except ProtocolError:
@@ -99,7 +91,7 @@ class Inlet:
                 peer.handoffs.begin(sender, message)
             else:
                 peer.handoffs.end(sender)
-        elif isinstance(message, Replica) and sender >= 0:
+        elif isinstance(message, Replica) and sender >= 0 and peer.is_member:
             peer.saver.expect(sender, message)
         elif peer.is_member:
             peer.control.receive(sender, message)

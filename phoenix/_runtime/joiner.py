@@ -15,8 +15,8 @@ from phoenix._address import Address, show_address
 from phoenix._protocol import messages as m
 from phoenix._runtime.failure import Ending
 from phoenix._space.vpset import VpSet
-from phoenix._storage.spill import FrameQueue
 from phoenix._transport.frame import Frame, detached
+from phoenix._transport.frame_queue import FrameQueue
 from phoenix.errors import JoinError
 
 if TYPE_CHECKING:
@@ -38,12 +38,13 @@ class Joiner:
         self._guest: int | None = None  # the connection of the present attempt
         self._leader: int | None = None  # set once it has dialled back
         self._suggested: list[Address] = []
+        self._ids: dict[Address, int] = {}
         self._named_in = 0  # the generation that gave this peer its id
         self._was_answered = False
         self._trouble = ""
         self._ask: m.Ask | None = m.Ask(0, ready=False, signature=None)  # unanswered
         self._put_off_at = -1  # the call that must be entered first
-        self._frames = FrameQueue()
+        self._frames = FrameQueue[Frame]()
         self._claim: VpSet | None = None
         self._events: list[dict[str, Any]] = []
 
@@ -143,7 +144,7 @@ class Joiner:
                 self._send_application()
             case m.Redirect(addresses, peers):
                 self._hang_up()
-                peer.transport.expect(dict(zip(addresses[::-1], peers[::-1], strict=True)))
+                self._ids = dict(zip(addresses[::-1], peers[::-1], strict=True))
                 self._leader, self._suggested, self._was_answered = None, addresses, True
             case m.Refused(cause):
                 peer.fail(JoinError(cause))
@@ -182,7 +183,7 @@ class Joiner:
     async def _apply_at(self, contact: Address) -> None:
         peer = self._peer
         try:
-            address = await peer.transport.address_toward(contact)
+            address = await peer.transport.address_toward(contact, self._ids.get(contact))
         except OSError as error:
             self._trouble = self._trouble or f"{show_address(contact)}: {error}"
             return

@@ -1,8 +1,8 @@
 """Messages that have reached the peer that holds their vps."""
 
 from phoenix._space.vpset import VpSet
-from phoenix._storage.spill import FrameQueue
 from phoenix._transport.frame import CALL, Frame, divided
+from phoenix._transport.frame_queue import FrameQueue
 
 
 class Mailbox:
@@ -10,24 +10,24 @@ class Mailbox:
     ready, since phases only rise. So reading `ready` and then `parked` keeps their order."""
 
     def __init__(self) -> None:
-        self.ready = FrameQueue()  # the program may receive these now
-        self.parked = FrameQueue()  # for unowned vps, or from peers further on in main
-        self.private = FrameQueue()  # for the job-wide call in progress
+        self.ready = FrameQueue[Frame]()  # the program may receive these now
+        self.parked = FrameQueue[Frame]()  # for unowned vps, or from peers further on in main
+        self.private = FrameQueue[Frame]()  # for the job-wide call in progress
         self.owned = VpSet.empty()
         self.phase = 0
         self._first_live_phase = 0
 
     def put(self, frame: Frame) -> None:
-        phase = frame[1]
-        if frame[0] == CALL:
+        phase = frame.phase
+        if frame.kind == CALL:
             if phase >= self.phase:
                 self.private.append(frame)
         elif phase > self.phase:
             self.parked.append(frame)
         elif phase < self._first_live_phase:
             return
-        elif type(frame[2]) is int:
-            (self.ready if frame[2] in self.owned else self.parked).append(frame)
+        elif type(frame.dest) is int:
+            (self.ready if frame.dest in self.owned else self.parked).append(frame)
         else:
             owned, unowned = divided(frame, self.owned)
             if owned is not None:
@@ -49,9 +49,9 @@ class Mailbox:
             self.ready.close()
         self._sort_again(ready_too=False)
 
-    def take(self, vps: VpSet) -> FrameQueue:
+    def take(self, vps: VpSet) -> FrameQueue[Frame]:
         """Remove the messages for `vps`."""
-        taken = FrameQueue()
+        taken = FrameQueue[Frame]()
         for queue in (self.ready, self.parked, self.private):
             for _ in range(len(queue)):
                 leaving, staying = divided(queue.popleft(), vps)
@@ -72,7 +72,7 @@ class Mailbox:
             (self.parked, len(self.parked)),
         ]
         if ready_too:
-            self.parked = FrameQueue()  # what is demoted goes before what was parked
+            self.parked = FrameQueue[Frame]()  # what is demoted goes before what was parked
         for queue, count in counts:
             for _ in range(count):
                 self.put(queue.popleft())

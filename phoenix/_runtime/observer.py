@@ -17,7 +17,7 @@ from phoenix._runtime.meter import Meter
 if TYPE_CHECKING:
     from phoenix._protocol.roster import Member
     from phoenix._runtime.peer import Peer
-    from phoenix._transport.frame import Frame
+    from phoenix._transport.frame import AnyFrame
 
 LOG = logging.getLogger("phoenix")
 LOG.addHandler(logging.NullHandler())
@@ -31,8 +31,8 @@ _NOTES = {
     "lost": (logging.INFO, "{name} was lost"),
     "lead": (logging.INFO, "peer {peer} leads"),
     "recovered": (logging.INFO, "the job goes on from {origin} (recoveries: {generation})"),
-    "sealed": (logging.DEBUG, "peer {me} gives {vps} to peer {heir}"),
-    "installed": (logging.DEBUG, "peer {me} takes {vps} from peer {donor}"),
+    "sealed": (logging.DEBUG, "peer {me} gives {vps} to peer {destination}"),
+    "installed": (logging.DEBUG, "peer {me} takes {vps} from peer {source}"),
     "checkpoint began": (logging.DEBUG, "checkpoint {number} begins"),
     "checkpoint cut": (logging.DEBUG, "checkpoint {number} is cut, and the work goes on"),
     "checkpoint done": (logging.DEBUG, "checkpoint {number} is whole"),
@@ -42,9 +42,9 @@ _NOTES = {
 class Tap(Protocol):
     """Sees the program's messages on their way to and from links."""
 
-    def sent(self, peer: int, frame: Frame) -> None: ...
+    def sent(self, peer: int, frame: AnyFrame) -> None: ...
 
-    def arrived(self, peer: int, frame: Frame) -> None: ...
+    def arrived(self, peer: int, frame: AnyFrame) -> None: ...
 
 
 class Observer:

@@ -18,8 +18,8 @@ from phoenix._codec import memory
 from phoenix._protocol import messages as m
 from phoenix._protocol.checkpoint_messages import Manifest
 from phoenix._space.vpset import VpSet
-from phoenix._storage.spill import FrameQueue
 from phoenix._transport.frame import USER, Frame
+from phoenix._transport.frame_queue import FrameQueue
 from phoenix.errors import CheckpointError, NotSendableError
 
 if TYPE_CHECKING:
@@ -81,7 +81,9 @@ def save_state(peer: Peer, items: list[Any], reports: list[tuple[int, int, bytes
     return blocks
 
 
-def restore(peer: Peer, blocks: list[Block], waiting: FrameQueue, *, shared: bool) -> Contents:
+def restore(
+    peer: Peer, blocks: list[Block], waiting: FrameQueue[Frame], *, shared: bool
+) -> Contents:
     """Empty `blocks`: entries go on the shelves, and messages in `waiting`."""
     contents = Contents()
     blocks.reverse()
@@ -98,7 +100,9 @@ def restore(peer: Peer, blocks: list[Block], waiting: FrameQueue, *, shared: boo
                 peer.shards[name].add(entries)
             case ("messages", list(messages)):
                 for phase, dest, body, buffers in messages:
-                    waiting.append((USER, phase, dest, body, list(map(memory.copy_of, buffers))))
+                    waiting.append(
+                        Frame(USER, phase, dest, body, list(map(memory.copy_of, buffers)))
+                    )
             case _:
                 raise CheckpointError("a part of the checkpoint holds a block of an unknown kind")
     return contents
@@ -113,7 +117,7 @@ def plain_signature(signature: m.Signature) -> tuple[str, bytes, str, int]:
 
 
 def _plain_message(frame: Frame) -> tuple[Any, ...]:
-    return *frame[1:4], [bytes(buffer) for buffer in frame[4]]
+    return frame.phase, frame.dest, frame.body, [bytes(buffer) for buffer in frame.buffers]
 
 
 def _batches(values: list[Any], encode: Callable[[list[Any]], Block]) -> Iterator[Block]:

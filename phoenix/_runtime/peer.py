@@ -7,6 +7,7 @@ vps and stores) changes only on trio's thread, in `settle`.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -36,6 +37,7 @@ from phoenix._runtime.waiting import Waiting
 from phoenix._runtime.watch import Watch
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
+from phoenix._transport.frame import Frame
 from phoenix._transport.interface import Transport
 from phoenix.errors import JoinError
 
@@ -44,13 +46,14 @@ if TYPE_CHECKING:
 
 
 class Peer:
-    life: Supervisor  # set by it, at once
     post: Post  # set once `active`
 
-    def __init__(self, launch: Launch, transport: Transport, machine: Machine) -> None:
+    def __init__(
+        self, launch: Launch, transport: Transport, machine: Machine, life: Supervisor
+    ) -> None:
         self.observer = launch.observer
         self.launch, self.transport, self.machine = launch, transport, machine
-        self.lock = transport.lock
+        self.life, self.lock, self.poll = life, life.lock, life.gate.poll
         self.me = -1
         self.roster = Roster({}, leader=-1)
         self.is_member = False
@@ -119,6 +122,14 @@ class Peer:
             self.is_replaying = True
         if self.leaving:
             self.control.request(m.WantsOut())
+
+    def stream(self, peer: int, frames: Iterator[Frame]) -> None:
+        def stamped(generation: int) -> Iterator[Frame]:
+            while not (self.ending and self.life.terms.saves) and (frame := next(frames, None)):
+                frame.generation = generation
+                yield frame
+
+        self.transport.stream(peer, stamped(self.life.generation))
 
     # At safe points.
 

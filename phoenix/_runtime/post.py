@@ -11,8 +11,8 @@ from phoenix._protocol import messages as m
 from phoenix._protocol.router import Router
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
-from phoenix._storage.spill import FrameQueue
-from phoenix._transport.frame import DATA, USER, Frame, detached, divided
+from phoenix._transport.frame import DATA, USER, Frame, detached, divided, readdressed
+from phoenix._transport.frame_queue import FrameQueue
 from phoenix._transport.interface import PendingSend
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Post:
         self._peer = peer
         self._transport = peer.transport
         self._tap = peer.observer.tap
-        self._held: dict[int, FrameQueue] = {}  # by move, until its fence has passed
+        self._held: dict[int, FrameQueue[Frame]] = {}  # by move, until its fence has passed
 
     def send(self, vp: int, frame: Frame) -> PendingSend | None:
         """Send to one vp. A parcel still reads the frame's buffers."""
@@ -40,6 +40,7 @@ class Post:
         router.sent[holder] += 1
         if self._tap is not None:
             self._tap.sent(holder, frame)
+        frame.generation = self._peer.life.generation
         return self._transport.send(holder, DATA, frame)
 
     def send_to_peer(self, peer: int, frame: Frame) -> PendingSend | None:
@@ -49,18 +50,18 @@ class Post:
         self.router.sent[peer] += 1
         if self._tap is not None:
             self._tap.sent(peer, frame)
+        frame.generation = self._peer.life.generation
         return self._transport.send(peer, DATA, frame)
 
     def broadcast(self, target: VpSet, frame: Frame, *, borrowed: bool = True) -> list[PendingSend]:
-        kind, phase, _, body, buffers = frame
         here, onward = self.router.spread(target)
         pending_sends = [
             pending
             for peer, part in onward
-            if (pending := self.send_to_peer(peer, (kind, phase, part, body, buffers))) is not None
+            if (pending := self.send_to_peer(peer, readdressed(frame, part))) is not None
         ]
         if here:
-            local = (kind, phase, here, body, buffers)
+            local = readdressed(frame, here)
             self._keep(detached(local) if borrowed or pending_sends else local)
         return pending_sends
 
@@ -69,7 +70,7 @@ class Post:
         router.received[sender] += 1
         if self._tap is not None:
             self._tap.arrived(sender, frame)
-        kind, phase, dest, _, _ = frame
+        kind, phase, dest = frame.kind, frame.phase, frame.dest
         if not isinstance(dest, int):
             self.broadcast(dest, frame, borrowed=False)
         elif phase == mailbox.phase and dest in mailbox.owned:
@@ -84,7 +85,7 @@ class Post:
     def moved(self, moved: m.Moved) -> None:
         control, me = self._peer.control, self.router.me
         if self.router.moved(moved):
-            self._held[moved.move] = FrameQueue()
+            self._held[moved.move] = FrameQueue[Frame]()
             control.tell(moved.source, m.Fence(moved.move, me, moved.destination), DATA)
         else:
             control.request(m.Switched(moved.move, me, fenced=False))
@@ -99,13 +100,13 @@ class Post:
         self.router.released(move)
         self.send_all(self._held.pop(move))
 
-    def send_all(self, frames: FrameQueue) -> None:
+    def send_all(self, frames: FrameQueue[Frame]) -> None:
         while frames:
             frame = frames.popleft()
-            if isinstance(frame[2], int):
-                self.send(frame[2], frame)
+            if isinstance(frame.dest, int):
+                self.send(frame.dest, frame)
             else:
-                self.broadcast(frame[2], frame, borrowed=False)
+                self.broadcast(frame.dest, frame, borrowed=False)
 
     def _forward(self, vp: int, frame: Frame) -> None:
         self.send_to_peer(self.router.ownership.holder(vp), frame)

@@ -134,7 +134,7 @@ class Recovery:
         """The agreed plan, its record and this peer's parts. None if there is to be no other."""
         life = self._life
         while life.ending is None and not life.is_starting_over:
-            with life.transport.lock:
+            with life.lock:
                 election, plan = self._election, self.plan
                 is_complete = election is not None and election.is_complete
             if election is not None and is_complete:
@@ -158,16 +158,16 @@ class Recovery:
         life = self._life
         me, leader = life.peer.me, life.peer.roster.leader
         awaited = self.members.keys() - {me} if leader == me else {leader}
-        with life.transport.lock:
+        with life.lock:
             if leader != me:
                 send_timeless(life.transport, leader, e.Finished())
         with trio.move_on_after(_LINGER_S):
             while True:
-                with life.transport.lock:
+                with life.lock:
                     if awaited <= self._finished | self._losses.keys():
                         break
                 await life.woken()
-        with life.transport.lock:
+        with life.lock:
             if leader not in self._finished:
                 self._tell_all(e.Finished())
 
@@ -232,7 +232,7 @@ class Recovery:
     async def _wait_for_reports(self, election: e.Election) -> None:
         life, ballot = self._life, election.ballot
         limit_s = life.launch.evict_after_s
-        with life.transport.lock:
+        with life.lock:
             # A candidate may rightly take long, over the disk or the others, but it must answer.
             self._pinged = set(election.alive[:1]) - {election.me}
             for candidate in self._pinged if limit_s else ():
@@ -243,7 +243,7 @@ class Recovery:
                     break
                 await life.woken()
             return
-        with life.transport.lock:
+        with life.lock:
             if self._election is not election or election.ballot != ballot:
                 return
             alive = set(election.alive)
@@ -252,20 +252,20 @@ class Recovery:
         with trio.move_on_after(KILLING_S):
             while self._election is election and doomed - election.losses.keys():
                 await life.woken()
-        with life.transport.lock:
+        with life.lock:
             for peer in silent - election.losses.keys() if self._election is election else ():
                 self.note_loss(peer, f"it did not answer for {limit_s:g} s", exited=False)
 
     async def _decide(self, election: e.Election) -> None:
         life = self._life
-        with life.transport.lock:
+        with life.lock:
             if not election.is_complete:
                 return
             ballot, causes = election.ballot, election.causes()
             verdict = None if election.has_majority else election.minority()
             plan = draft([election.reports[peer] for peer in election.alive])
         verdict = verdict or await self._complete(plan, causes)
-        with life.transport.lock:
+        with life.lock:
             if election.ballot == ballot and life.ending is None:
                 self._emit(election.announce(verdict or plan))
 
@@ -306,7 +306,7 @@ class Recovery:
             )
         if plan.manifest is None:
             return ResultLog(), {}
-        with life.transport.lock:
+        with life.lock:
             copies = life.replicas.copies.items() if self.plan is plan else ()
             mine = {part: blocks for (_, part), blocks in copies if plan.destinations[part] == me}
         return life.peer.calls.result_log, mine

@@ -19,7 +19,7 @@ from phoenix._protocol.checkpoint_schedule import CheckpointSchedule
 from phoenix._runtime import parts
 from phoenix._runtime.clerk import Clerk
 from phoenix._runtime.parts import Block
-from phoenix._transport.frame import HANDED, PROTOCOL, Frame
+from phoenix._transport.frame import PROTOCOL, REPLICA, Frame
 from phoenix.errors import PhoenixError
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Saver:
 
     def collect(self, sender: int, frame: Frame) -> None:
         spare, blocks = self.incoming[sender]
-        blocks.append(frame[3:])
+        blocks.append((frame.body, frame.buffers))
         if len(blocks) == spare.blocks:
             del self.incoming[sender]
             self._peer.life.replicas.copies[spare.number, spare.part] = blocks
@@ -140,7 +140,7 @@ class Saver:
 
     def _on_copy(self, _: int, copy: s.Copy) -> None:
         blocks = self._peer.life.replicas.copies[copy.number, copy.part]
-        self._peer.transport.stream(copy.to, _frames(copy, blocks))
+        self._peer.stream(copy.to, _frames(copy, blocks))
 
     def _on_kept(self, _: int, kept: s.Kept) -> None:
         self._peer.life.replicas.keep_only(kept.manifest)
@@ -265,6 +265,6 @@ class Saver:
 
 
 def _frames(copy: s.Copy, blocks: list[Block]) -> Iterator[Frame]:
-    yield (PROTOCOL, 0, 0, *codec.encode(s.Replica(copy.number, copy.part, len(blocks))))
+    yield Frame(PROTOCOL, 0, 0, *codec.encode(s.Replica(copy.number, copy.part, len(blocks))))
     for body, buffers in blocks:
-        yield HANDED, 0, 0, body, buffers
+        yield Frame(REPLICA, 0, 0, body, buffers)

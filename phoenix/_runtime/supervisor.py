@@ -6,8 +6,8 @@ they take it.
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from threading import get_ident
-from typing import Any, cast
+from threading import RLock, get_ident
+from typing import Any
 
 import trio
 
@@ -25,7 +25,7 @@ from phoenix._runtime.failure import (
     own_failure,
     sole_cause,
 )
-from phoenix._runtime.generations import Gate, Stamped
+from phoenix._runtime.generations import Gate
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.parts import Block, ReplicaStore
@@ -43,18 +43,19 @@ _PATIENCE_AFTER_FAILURE_S = 0.5
 class Supervisor:
     peer: Peer
     transport: Transport
-    _gate: Gate
+    gate: Gate
 
     def __init__(
         self,
         launch: Launch,
         connect: Callable[[], Transport],
         machine: Machine,
-        make_peer: Callable[[Launch, Transport, Machine], Peer] = Peer,
+        make_peer: Callable[[Launch, Transport, Machine, "Supervisor"], Peer] = Peer,
     ) -> None:
         self.launch, self.machine = launch, machine
         self.ending: Ending | None = None
         self.leaving = False
+        self.lock = RLock()
         self.acquaintances: list[Address] = []  # where a joiner that starts over can also apply
         self._connect, self._make_peer = connect, make_peer
         self._thread, self._token = get_ident(), trio.lowlevel.current_trio_token()
@@ -91,14 +92,10 @@ class Supervisor:
     def adopt(self, terms: s.CheckpointSettings, generation: int) -> None:
         """Take on the job's settings, before any frame goes to another peer."""
         self.terms, self.generation = terms, generation
-        if terms.saves:
-            self.peer.transport = cast(Transport, Stamped(self.transport, generation, self.peer))
-        else:
-            self._gate.bypass()
 
     def forewarn(self) -> bool:
         """Say that this peer is about to leave, if the lead has a use for that. Any thread may."""
-        with self.transport.lock:
+        with self.lock:
             peer = self.peer
             if self.terms.folder is None or not peer.active or peer.leaving or peer.ending:
                 return False
@@ -108,13 +105,13 @@ class Supervisor:
 
     def leave(self) -> None:
         """Any thread may call it."""
-        with self.transport.lock:
+        with self.lock:
             self.leaving = True
             self.peer.leave()
 
     def overdue(self, excuse: str) -> None:
         """This peer could not leave within its grace. Any thread may say so."""
-        with self.transport.lock:
+        with self.lock:
             peer, grace = self.peer, f"{self.launch.grace_s:g} s"
             advice = "reach a safe point more often, or raise --grace"
             trouble = f"could not hand over within {grace}, because {excuse}; {advice}"
@@ -138,7 +135,7 @@ class Supervisor:
             self.peer.halt()
 
     def fail(self, error: BaseException) -> None:
-        with self.transport.lock:
+        with self.lock:
             peer = self.peer
             if peer.ending is None:
                 peer.fail(error)
@@ -179,21 +176,21 @@ class Supervisor:
         self.acquaintances = list(dict.fromkeys(self.acquaintances))
         self.replicas = ReplicaStore()
         self.recovery = Recovery(self)
-        self._gate = Gate(self)
         self.transport = self._connect()
+        self.gate = Gate(self)
         self._new_peer()
 
     def _new_peer(self) -> Peer:
-        peer = self._make_peer(self.launch, self.transport, self.machine)
-        peer.life, peer.leaving = self, self.leaving
+        peer = self._make_peer(self.launch, self.transport, self.machine, self)
+        peer.leaving = self.leaving
         self.peer = peer
         return peer
 
     async def _stay(self, main: Callable[[], Awaitable[Any]]) -> None:
         """For as long as one network lasts."""
         try:
-            with self.transport.lock:
-                self.transport.start(self._gate)
+            with self.lock:
+                self.transport.start(self.gate.pump)
                 self.peer.begin()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.transport.serve)
@@ -215,7 +212,7 @@ class Supervisor:
             self.peer.discard_state()
             if (start := await self.recovery.next_generation()) is None:
                 break
-            with self.transport.lock:
+            with self.lock:
                 if not self.recovery.begin(start[0]):
                     continue
                 self._begin(*start)
@@ -235,7 +232,7 @@ class Supervisor:
             peer.joiner = Replayer(peer, manifest, parts, shared=plan.stored is None)
         self.adopt(self.terms, plan.generation)
         peer.begin(plan)
-        self._gate.replay()
+        self.gate.replay()
 
     async def _close(self) -> None:
         ending, patience_s = self.ending, _PATIENCE_AFTER_FAILURE_S

@@ -50,7 +50,7 @@ class Waiting:
         self.yield_at = -math.inf
         self.spin_s = 0.0
         self._peer = peer
-        self._poll = peer.transport.poll
+        self._poll = peer.poll
         self._meter = peer.launch.observer.meter
         self._slice_s = peer.machine.time_slice_s
         self._thread = get_ident()

@@ -24,7 +24,7 @@ from phoenix._runtime.failure import sole_cause
 from phoenix._runtime.waiting import Signal as Signal
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
-from phoenix._transport.frame import CALL
+from phoenix._transport.frame import CALL, Frame
 from phoenix._transport.interface import PendingSend
 
 if TYPE_CHECKING:
@@ -131,8 +131,8 @@ class Call:
         peer = self._peer
         with peer.lock:
             if not isinstance(dest, int):
-                return peer.post.broadcast(dest, (CALL, self.number, dest, body, buffers))
-            pending = peer.post.send(dest, (CALL, self.number, dest, body, buffers))
+                return peer.post.broadcast(dest, Frame(CALL, self.number, dest, body, buffers))
+            pending = peer.post.send(dest, Frame(CALL, self.number, dest, body, buffers))
         return [] if pending is None else [pending]
 
     async def send(self, dest: int | VpSet, message: object) -> None:
@@ -142,7 +142,7 @@ class Call:
 
     def post_to_senior(self, message: object) -> None:
         """`post` to the senior peer, where `dest` is -1. Dropped if that peer has left."""
-        frame = (CALL, self.number, -1, *codec.encode(message))
+        frame = Frame(CALL, self.number, -1, *codec.encode(message))
         with self._peer.lock:
             if self.senior in self._peer.roster.members:
                 self._peer.post.send_to_peer(self.senior, frame)
@@ -168,14 +168,14 @@ class Call:
     def poll(self) -> None:
         """Move bytes, and deliver what has come. Not a safe point."""
         with self._peer.lock:
-            self._peer.transport.poll(False)
+            self._peer.poll(False)
         self._deliver()
 
     async def safe_point(self) -> None:
         peer = self._peer
         await peer.waiting.pace()
         with peer.lock:
-            peer.transport.poll(False)
+            peer.poll(False)
         self._deliver()
         if peer.attention:
             peer.settle()
@@ -301,9 +301,9 @@ class Call:
         queue = peer.mailbox.private
         while queue.count and not self._stopped:
             with peer.lock:
-                _, _, dest, body, buffers = queue.popleft()
+                frame = queue.popleft()
             try:
-                self.work.deliver(dest, codec.decode(body, buffers))
+                self.work.deliver(frame.dest, codec.decode(frame.body, frame.buffers))
             except Exception as error:
                 self._fail(error)
 

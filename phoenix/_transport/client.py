@@ -7,14 +7,14 @@ from contextlib import suppress
 from phoenix import _limits
 from phoenix._address import Address, show_address
 from phoenix._transport import framing
-from phoenix._transport.frame import CONTROL, Frame
+from phoenix._transport.frame import CONTROL, AnyFrame, Frame
 from phoenix._transport.handshake import WANTS_TLS, WILLING, Dialler
 from phoenix._transport.tcp import sockets
 from phoenix._transport.tcp.connection import Opened, Stream
 from phoenix.errors import ProtocolError
 
 
-def ask(address: Address, token: str, frame: Frame, timeout_s: float) -> Frame:
+def ask(address: Address, token: str, frame: Frame, timeout_s: float) -> AnyFrame:
     """Send `frame` to the peer at `address`, and give the first frame that it sends back.
 
     Raises OSError (TimeoutError after `timeout_s` in all) or ProtocolError.
@@ -46,7 +46,7 @@ def _shake_hands(connection: socket.socket, token: str, deadline_s: float) -> St
     return Opened(connection, handshake).connection
 
 
-def _first_frame(connection: Stream, deadline_s: float) -> Frame:
+def _first_frame(connection: Stream, deadline_s: float) -> AnyFrame:
     decoder = framing.Decoder()
     while not decoder.ended:
         if frames := decoder.feed(_receive(connection, 256 * _limits.KIB, deadline_s)):

@@ -1,21 +1,52 @@
-"""The unit that links carry and mailboxes hold."""
+"""Frames: the units that a transport carries and that mailboxes hold."""
 
 from collections.abc import Sequence
-from typing import Final, TypeAlias
+from dataclasses import dataclass
+from typing import Final, TypeAlias, TypeVar
 
 from phoenix._codec.memory import copy_of
 from phoenix._space.vpset import VpSet
 
-# Kinds. Plain integers and tuples, since an enum or a class would show in the latency.
-PROTOCOL: Final = 0  # between runtimes; phase and dest are 0
-USER: Final = 1  # P_send and P_broadcast
-CALL: Final = 2  # private to the job-wide call numbered `phase`; dest -1 is its senior peer
-DIRECT: Final = 3  # between the ranks of the MPI face, whose own header is in phase and dest
-HANDED: Final = 4  # alone, a piece of moving state; added to USER or CALL, a message that moves
+# The kinds of `Frame`. They are plain integers, since an enum would show in the latency.
+PROTOCOL: Final = 0  # a message between two runtimes, from `_protocol`
+USER: Final = 1  # a message of `P_send` or `P_broadcast`
+CALL: Final = 2  # a message that is private to one job-wide call
+ELECTION: Final = 3  # a message of a recovery's election, which belongs to no generation
+STATE: Final = 4  # a block of the state of vps that are moving
+MOVED_USER: Final = 5  # a USER frame that was waiting for a vp that is moving
+MOVED_CALL: Final = 6  # a CALL frame that was waiting for a vp that is moving
+REPLICA: Final = 7  # a block of a checkpoint, for the receiver to keep
 
-# (kind, phase, dest, body, buffers). `phase` counts the job-wide calls that the sender had
-# finished. A broadcast's `dest` is a VpSet. `body` and `buffers` are an encoded value.
-Frame: TypeAlias = tuple[int, int, int | VpSet, bytes, Sequence[memoryview]]
+# As the `dest` of a CALL frame: the call's senior peer, whichever vps that peer holds.
+TO_SENIOR: Final = -1
+
+
+@dataclass(slots=True)
+class Frame:
+    """An encoded value, with what the runtime needs to know to deliver it."""
+
+    kind: int
+    phase: int  # how many job-wide calls the sender had finished; 0 unless sent by a program
+    dest: int | VpSet  # the vp, or a broadcast's vps; 0 unless sent by a program
+    body: bytes
+    buffers: Sequence[memoryview] = ()  # large arrays, which stay outside the body uncopied
+    generation: int = 0  # of the sender, so that frames from before a recovery can be dropped
+
+
+@dataclass(slots=True)
+class DirectFrame:
+    """A message between the communicators of two processes. It has no vp and is never forwarded."""
+
+    purpose: int  # what the receiving communicator should do with it
+    context: int  # the number of the communicator
+    tag: int  # the program's tag, for a point-to-point message
+    body: bytes
+    buffers: Sequence[memoryview] = ()
+    key: int = 0  # if not 0, the last buffer is for the receive buffer posted under this key
+
+
+AnyFrame: TypeAlias = Frame | DirectFrame
+SomeFrame = TypeVar("SomeFrame", bound=AnyFrame)
 
 # Each lane of a link keeps its order. A CONTROL frame also arrives before every frame sent after
 # it on any lane, and overtakes what is queued on the others. DATA and BULK take turns.
@@ -25,21 +56,30 @@ DATA: Final = 1
 BULK: Final = 2
 
 
-def detached(frame: Frame) -> Frame:
-    """The same frame, sharing no memory with the original."""
-    kind, phase, dest, body, buffers = frame
-    if not buffers:
+def detached(frame: SomeFrame) -> SomeFrame:
+    """An equal frame that shares no buffer with `frame`, so its sender may change the arrays."""
+    if not frame.buffers:
         return frame
-    return kind, phase, dest, body, [copy_of(buffer) for buffer in buffers]
+    copies = [copy_of(buffer) for buffer in frame.buffers]
+    if isinstance(frame, Frame):
+        head = frame.kind, frame.phase, frame.dest
+        return type(frame)(*head, frame.body, copies, frame.generation)
+    assert isinstance(frame, DirectFrame)
+    return type(frame)(frame.purpose, frame.context, frame.tag, frame.body, copies, frame.key)
 
 
-def size_bytes(frame: Frame) -> int:
-    return len(frame[3]) + sum(map(len, frame[4]))
+def size_bytes(frame: AnyFrame) -> int:
+    return len(frame.body) + sum(map(len, frame.buffers))
+
+
+def readdressed(frame: Frame, dest: VpSet) -> Frame:
+    """The part of a broadcast that is for `dest`. It shares the buffers of `frame`."""
+    return Frame(frame.kind, frame.phase, dest, frame.body, frame.buffers, frame.generation)
 
 
 def divided(frame: Frame, vps: VpSet) -> tuple[Frame | None, Frame | None]:
     """The frame's part for `vps`, and its part for other vps. The two share no memory."""
-    kind, phase, dest, body, buffers = frame
+    dest = frame.dest
     if isinstance(dest, int):
         return (frame, None) if dest in vps else (None, frame)
     inside = dest & vps
@@ -47,5 +87,4 @@ def divided(frame: Frame, vps: VpSet) -> tuple[Frame | None, Frame | None]:
         return None, frame
     if inside == dest:
         return frame, None
-    rest = (kind, phase, dest - inside, body, buffers)
-    return (kind, phase, inside, body, buffers), detached(rest)
+    return readdressed(frame, inside), detached(readdressed(frame, dest - inside))

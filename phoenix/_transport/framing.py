@@ -11,13 +11,13 @@ from typing import Final, TypeAlias
 from phoenix import _limits
 from phoenix._codec.memory import allocate
 from phoenix._space.vpset import VpSet
-from phoenix._transport import posted as landing
-from phoenix._transport.frame import BULK, Frame, Lane
+from phoenix._transport.frame import BULK, AnyFrame, DirectFrame, Frame, Lane
+from phoenix._transport.posted import PostedBuffers
 from phoenix.errors import NotSendableError, ProtocolError
 
 Piece: TypeAlias = bytes | memoryview
 Chunk: TypeAlias = list[Piece]
-FrameReader: TypeAlias = Generator[memoryview, None, Frame]
+FrameReader: TypeAlias = Generator[memoryview, None, AnyFrame]
 
 SHORT_BODY_BYTES: Final = 16 * _limits.KIB
 # A round mebibyte of array fits in one chunk, with the rest of its frame.
@@ -36,8 +36,11 @@ SHORT_IN_BURST: Final = 6  # its reader has the kernel acknowledge it at once
 _VP, _NEGATIVE, _SET = range(3)
 
 _CHUNK_HEAD: Final = struct.Struct("<BI")  # type, length
-_SHORT_HEAD: Final = struct.Struct("<BIBQQ")  # type, length of the body, kind, phase, dest
-_FLAT_HEAD: Final = struct.Struct("<BBIQQQ")  # kind, form, buffers, phase, dest, length of the body
+# Both heads hold a frame's four numbers, as "BIQQ". For a `Frame` they are its kind, generation,
+# phase and dest. For a `DirectFrame` they are _DIRECT plus its purpose, its tag, context and key.
+_DIRECT: Final = 128
+_SHORT_HEAD: Final = struct.Struct("<BIBIQQ")  # type, length of the body, the four numbers
+_FLAT_HEAD: Final = struct.Struct("<BIQQBIQ")  # the four numbers, form, buffers, length of the body
 _RECEIPT_CHUNK: Final = struct.Struct("<BIQ")  # type, length, bytes received
 _CHUNK_HEAD_BYTES: Final = _CHUNK_HEAD.size
 _SHORT_HEAD_BYTES: Final = _SHORT_HEAD.size
@@ -54,43 +57,53 @@ def receipt(received_bytes: int) -> bytes:
     return _RECEIPT_CHUNK.pack(_RECEIPT, _RECEIPT_CHUNK.size - _CHUNK_HEAD_BYTES, received_bytes)
 
 
-def short(frame: Frame, chunk_type: int = SHORT) -> bytes | None:
+def short(frame: AnyFrame, chunk_type: int = SHORT) -> bytes | None:
     """The frame as a single chunk, if it has that form."""
-    kind, phase, dest, body, buffers = frame
+    body = frame.body
     length = len(body)
-    if buffers or length > SHORT_BODY_BYTES or type(dest) is not int or dest < 0:
+    if frame.buffers or length > SHORT_BODY_BYTES:
         return None
-    return _pack_short(chunk_type, length, kind, phase, dest) + body
+    if isinstance(frame, Frame):
+        dest = frame.dest
+        if type(dest) is not int or dest < 0:
+            return None
+        head = _pack_short(chunk_type, length, frame.kind, frame.generation, frame.phase, dest)
+        return head + body
+    purpose = _DIRECT + frame.purpose
+    return _pack_short(chunk_type, length, purpose, frame.tag, frame.context, frame.key) + body
 
 
-def flatten(frame: Frame) -> list[Piece]:
+def flatten(frame: AnyFrame) -> list[Piece]:
     """The frame as bytes to be read by `read_flat`. They borrow its buffers."""
-    kind, phase, dest, body, buffers = frame
+    body, buffers = frame.body, frame.buffers
     sizes = list(map(len, buffers))
     count, total_bytes = len(sizes), len(body) + sum(sizes)
     if count > _limits.FRAME_BUFFERS or total_bytes > _limits.MESSAGE_BYTES:
         raise NotSendableError(f"{_over_limit(total_bytes, count)}; send it in parts")
-    if isinstance(dest, VpSet):
-        intervals = dest.to_bytes()
-        form, number = _SET, len(intervals)
+    form, intervals = _VP, b""
+    if isinstance(frame, DirectFrame):
+        fields = _DIRECT + frame.purpose, frame.tag, frame.context, frame.key
+    elif isinstance(frame.dest, VpSet):
+        form, intervals = _SET, frame.dest.to_bytes()
+        fields = frame.kind, frame.generation, frame.phase, len(intervals)
     else:
-        intervals = b""
-        form, number = _NEGATIVE if dest < 0 else _VP, abs(dest)
-    head = _FLAT_HEAD.pack(kind, form, count, phase, number, len(body))
+        form = _NEGATIVE if frame.dest < 0 else _VP
+        fields = frame.kind, frame.generation, frame.phase, abs(frame.dest)
+    head = _FLAT_HEAD.pack(*fields, form, count, len(body))
     head += struct.pack(f"<{count}Q", *sizes) + intervals
     if len(body) <= SHORT_BODY_BYTES:
         return [head + body, *buffers]
     return [head, body, *buffers]
 
 
-def read_flat() -> FrameReader:
+def read_flat(posted: PostedBuffers | None = None) -> FrameReader:
     """Yield buffers, none empty, for the caller to fill in turn with a flat frame; return it."""
     head = allocate(_FLAT_HEAD.size)
     yield head
-    kind, form, count, phase, number, body_bytes = _FLAT_HEAD.unpack(head)
-    set_bytes = number if form == _SET else 0
+    kind, first, second, third, form, count, body_bytes = _FLAT_HEAD.unpack(head)
+    set_bytes = third if form == _SET else 0
     if form > _SET or set_bytes > _limits.SET_INTERVALS * _INTERVAL_BYTES:
-        raise ProtocolError(f"a frame has an impossible destination (form {form}, {number})")
+        raise ProtocolError(f"a frame has an impossible destination (form {form}, {third})")
     if count > _limits.FRAME_BUFFERS or body_bytes > _limits.MESSAGE_BYTES:
         raise ProtocolError(_over_limit(body_bytes, count))
 
@@ -102,7 +115,7 @@ def read_flat() -> FrameReader:
     sizes = struct.unpack_from(f"<{count}Q", front)
     if body_bytes + sum(sizes) > _limits.MESSAGE_BYTES:
         raise ProtocolError(_over_limit(body_bytes + sum(sizes), count))
-    dest = -number if form == _NEGATIVE else number
+    dest = -third if form == _NEGATIVE else third
     if form == _SET:
         try:
             dest = VpSet.from_bytes(front[set_start:body_start])
@@ -111,16 +124,17 @@ def read_flat() -> FrameReader:
     body = bytes(front[body_start:])
     del front
 
-    posted = None
-    if kind & landing.AIMED and sizes:
-        posted = landing.claim(body[: landing.KEY_BYTES], sizes[-1])
-        kind, body = kind - landing.AIMED, body[landing.KEY_BYTES :]
+    last = None
+    if kind >= _DIRECT and third and sizes and posted is not None:
+        last = posted.claim(third, sizes[-1])
     buffers = []
     for number, size in enumerate(sizes, 1):
-        buffers.append(posted if posted is not None and number == count else allocate(size))
+        buffers.append(last if last is not None and number == count else allocate(size))
         if size:
             yield buffers[-1]
-    return kind, phase, dest, body, buffers or ()
+    if kind >= _DIRECT:
+        return DirectFrame(kind - _DIRECT, second, first, body, buffers or (), third)
+    return Frame(kind, second, dest, body, buffers or (), first)
 
 
 def _over_limit(total_bytes: int, count: int) -> str:
@@ -130,7 +144,7 @@ def _over_limit(total_bytes: int, count: int) -> str:
     )
 
 
-def sole_chunk(lane: Lane, frame: Frame) -> Chunk | None:
+def sole_chunk(lane: Lane, frame: AnyFrame) -> Chunk | None:
     """The flat frame as a single chunk, if it fits in one."""
     pieces = flatten(frame)
     length = sum(map(len, pieces))
@@ -139,7 +153,7 @@ def sole_chunk(lane: Lane, frame: Frame) -> Chunk | None:
     return [_CHUNK_HEAD.pack(lane, length), *pieces]
 
 
-def chunks(lane: Lane, frame: Frame, chunk_bytes: int = CHUNK_BYTES) -> list[Chunk]:
+def chunks(lane: Lane, frame: AnyFrame, chunk_bytes: int = CHUNK_BYTES) -> list[Chunk]:
     """The frame as it goes on a connection. The chunks borrow its buffers."""
     if whole := short(frame):
         return [[whole]]
@@ -167,8 +181,8 @@ class _Assembly:
 
     __slots__ = ("gap", "reader")
 
-    def __init__(self) -> None:
-        self.reader = read_flat()
+    def __init__(self, posted: PostedBuffers | None) -> None:
+        self.reader = read_flat(posted)
         self.gap = next(self.reader)  # what is unfilled of the current buffer
 
 
@@ -179,9 +193,19 @@ class Decoder:
     into `gap()`, and announced with `filled`.
     """
 
-    __slots__ = ("_assemblies", "_lane", "_unparsed", "acknowledged", "ended", "in_burst", "owed")
+    __slots__ = (
+        "_assemblies",
+        "_lane",
+        "_posted",
+        "_unparsed",
+        "acknowledged",
+        "ended",
+        "in_burst",
+        "owed",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, posted: PostedBuffers | None = None) -> None:
+        self._posted = posted
         self.owed = 0  # bytes still to come of the current chunk
         self.ended = False  # the goodbye has come
         self.acknowledged = 0  # by the latest receipt; the reader may clear it
@@ -194,10 +218,10 @@ class Decoder:
     def assembling(self) -> bool:
         return bool(self._assemblies)
 
-    def feed(self, data: bytes) -> list[Frame]:
+    def feed(self, data: bytes) -> list[AnyFrame]:
         if self._unparsed:
             data, self._unparsed = self._unparsed + data, b""
-        frames: list[Frame] = []
+        frames: list[AnyFrame] = []
         at, end = 0, len(data)
         while at < end:
             if self.owed:
@@ -211,13 +235,17 @@ class Decoder:
                 start = at + _SHORT_HEAD_BYTES
                 if start > end:
                     break
-                _, length, kind, phase, dest = _unpack_short(data, at)
+                _, length, kind, first, second, third = _unpack_short(data, at)
                 if length > SHORT_BODY_BYTES:
                     raise ProtocolError(f"a short frame claims {length:,} bytes")
                 if start + length > end:
                     break
                 at = start + length
-                frames.append((kind, phase, dest, data[start:at], ()))
+                if kind < _DIRECT:
+                    frames.append(Frame(kind, second, third, data[start:at], (), first))
+                else:
+                    purpose = kind - _DIRECT
+                    frames.append(DirectFrame(purpose, second, first, data[start:at], (), third))
             elif chunk_type == _RECEIPT:
                 if at + _RECEIPT_CHUNK.size > end:
                     break
@@ -240,7 +268,7 @@ class Decoder:
         """Where the next bytes belong."""
         return self._assemblies[self._lane].gap[: self.owed]
 
-    def filled(self, count: int) -> list[Frame]:
+    def filled(self, count: int) -> list[AnyFrame]:
         """The first `count` bytes of `gap()` are in place."""
         assembly = self._assemblies[self._lane]
         self.owed -= count
@@ -267,7 +295,7 @@ class Decoder:
         if chunk_type <= BULK and 0 < length <= LARGEST_CHUNK_BYTES:
             self._lane, self.owed = chunk_type, length
             if chunk_type not in self._assemblies:
-                self._assemblies[chunk_type] = _Assembly()
+                self._assemblies[chunk_type] = _Assembly(self._posted)
         elif chunk_type == _GOODBYE and not length and not self._assemblies:
             self.ended = True
         else:

@@ -24,7 +24,7 @@ from phoenix.errors import ProtocolError
 if TYPE_CHECKING:
     from phoenix._transport.tls import Cipher
 
-VERSION: Final = 3
+VERSION: Final = 4
 GUEST: Final = -1  # in a hello, from: not a peer; to: whoever listens there
 LINE: Final = -2  # in a hello, from: a peer that calls about relaying
 LEG: Final = b"\x8a"  # in place of a hello: a relay's ticket follows

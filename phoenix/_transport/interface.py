@@ -1,11 +1,25 @@
-"""What a peer needs from a network. TCP and the simulation both provide it."""
+"""What every transport provides: ordered lanes of frames to other peers.
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Protocol
+A transport knows nothing of the protocol, and never calls into it. What arrives is appended to
+`events`, and the transport's *owner* (the runtime) takes it from there after each `poll`. So the
+bytes can be moved by Python, by a simulation, or by compiled code on a thread of its own.
+
+A transport guards its own state with a lock of its own. The owner may hold the peer's lock while
+it calls the transport, so the transport must not hold its lock while it calls the owner's `pump`.
+
+Peers go by their ids. A negative number names a *client*: a link whose dialling end is not a peer
+of the job, such as a joiner that has no id yet, or the `phoenix` command.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
 
 from phoenix._address import Address
-from phoenix._transport.frame import Frame, Lane
+from phoenix._transport.frame import AnyFrame, Frame, Lane
+from phoenix._transport.posted import PostedBuffers
 
 
 class Exited(str):
@@ -19,91 +33,130 @@ class Dropped(str):
     """The reason for a loss, when the peer itself says that it has given this one up."""
 
 
-class Receiver(Protocol):
-    """Called with the network's lock held, on trio's thread or on the stand-in's."""
+@dataclass(frozen=True)
+class LinkLost:
+    """The link could not be made, or made again. `reason` may be `Exited` or `Dropped`."""
 
-    def on_frame(self, peer: int, frame: Frame) -> None:
-        """A whole frame arrived. Its buffers are writable and belong to the receiver."""
+    reason: str
 
-    def on_lost(self, peer: int, reason: str) -> None:
-        """A link could not be made, or made again. `reason` may be `Exited` or `Dropped`."""
 
-    def on_goodbye(self, peer: int) -> None:
-        """The other end closed a link in good order, after all its frames."""
+class LinkClosed:
+    """The other end has closed the link in good order, after all its frames."""
 
-    def on_stranded(self, peer: int) -> None:
-        """The only way to `peer` is through a relay that is leaving. Said repeatedly."""
 
-    def on_written(self) -> None:
-        """A parcel that somebody awaits is now written."""
+class RelayLeaving:
+    """The only way to the peer is through a relay that is leaving. This is said repeatedly."""
 
-    def on_error(self, error: Exception) -> None:
-        """A callback, a stream or the disk raised while the network was pumping."""
+
+class SendsWritten:
+    """A `PendingSend` that somebody awaits is now written."""
+
+
+# An exception means that a stream or the disk raised it while the transport was moving bytes.
+Event: TypeAlias = AnyFrame | LinkLost | LinkClosed | RelayLeaving | SendsWritten | Exception
+Events: TypeAlias = deque[tuple[int, Event]]  # each with the peer that it comes from, or is about
 
 
 class PendingSend(Protocol):
-    """A frame that is not yet wholly with the kernel, and still reads the sender's buffers."""
+    """A frame that the transport has not finished with. It still reads the sender's buffers."""
 
-    written: bool  # also set when the link is gone
-    awaited: bool  # set by the sender, to get `on_written`
+    written: bool  # the buffers are free again; also set when the link is gone
+    awaited: bool  # set by the sender, to get a `SendsWritten`
 
     def detach(self) -> None:
-        """Copy what is unsent, so that the sender may change its buffers."""
+        """Copy what is unsent, so that the sender may change its buffers. Needs the peer's lock."""
 
 
-class Transport(Protocol):
-    """Ordered lanes to other peers. Hold `lock` around every call that is not async.
+@dataclass
+class LinkStats:
+    """What `phoenix status` shows of a transport's links, by peer."""
 
-    No method calls the receiver, except `poll` and the async ones. Negative numbers name guests:
-    connections on which the dialling end is not a peer of the job (yet).
+    traffic: dict[int, tuple[int, int]] = field(default_factory=dict)  # bytes sent and received
+    relayed: dict[int, list[int]] = field(default_factory=dict)  # the peers in between, if any
+
+
+class Transport(ABC):
+    """The base of TCP (with its relays), the simulated network, and a lone peer's null transport.
+
+    A subclass must move frames and manage links. The other methods have defaults that suit a
+    transport which needs no addresses, threads or polling.
     """
 
-    lock: AbstractContextManager[object]  # re-entrant
+    def __init__(self) -> None:
+        self.events: Events = deque()
+        self._posted = PostedBuffers()
+        self._pump: Callable[[], None] = lambda: None
 
-    def start(self, receiver: Receiver) -> None: ...
+    # Moving frames.
 
-    def identify(self, peer: int) -> None:
-        """Set the number by which this end names itself when it dials a peer."""
-
-    def expect(self, whose: dict[Address, int]) -> None:
-        """Say which peers guest links to these addresses are for, so that they can be relayed."""
-
-    def introduce(self, peer: int, address: Address) -> None:
-        """Say where `peer` listens. The link is opened on first use, as a guest if `peer` < 0."""
-
-    def send(self, peer: int, lane: Lane, frame: Frame) -> PendingSend | None:
+    @abstractmethod
+    def send(self, peer: int, lane: Lane, frame: AnyFrame) -> PendingSend | None:
         """Send without blocking. None: the buffers are free again. Dropped if `peer` is gone."""
 
+    @abstractmethod
     def stream(self, peer: int, frames: Iterator[Frame]) -> None:
         """Send on the bulk lane, after earlier streams, drawing each frame when there is room."""
 
-    def disconnect(self, peer: int) -> None:
-        """Send what is queued, say goodbye, and forget `peer`."""
+    def post_buffer(self, buffer: memoryview) -> int:
+        """Offer writable, contiguous bytes for one `DirectFrame`, and give the key for its sender.
 
-    def drop(self, peer: int) -> None:
-        """Cut the link without a goodbye or a callback, and never accept `peer` again."""
+        The frame arrives as any other does. Its last buffer is the posted one if the transport
+        could receive straight into it. Otherwise the receiver must copy.
+        """
+        return self._posted.post(buffer)
 
-    def relayed(self) -> dict[int, list[int]]:
-        """The peers whose links pass through others, and through which."""
-
-    def traffic(self) -> dict[int, tuple[int, int]]:
-        """Bytes sent to and received from each peer that has a link."""
+    def withdraw_buffer(self, key: int) -> bool:
+        """Take a posted buffer back. Say whether it was still unused."""
+        return self._posted.withdraw(key)
 
     def poll(self, attentive: bool, patient: bool = False) -> bool:
-        """Move what bytes can move now, and say whether any did.
+        """Move what bytes can move now, and say whether any did. Look at `events` afterwards.
 
-        `attentive` promises another poll very soon, so that the stand-in keeps away. `patient`
-        says that nothing else could use the next few microseconds.
+        `attentive` promises another poll very soon, so that the progress thread keeps away.
+        `patient` says that nothing else could use the next few microseconds.
         """
+        return False
 
-    async def address_toward(self, contact: Address) -> Address:
+    # Managing links.
+
+    @abstractmethod
+    def identify(self, peer: int) -> None:
+        """Set the id by which this end names itself when it dials a peer."""
+
+    @abstractmethod
+    def introduce(self, peer: int, address: Address) -> None:
+        """Say where `peer` listens. The link is opened on first use, as a client if `peer` < 0."""
+
+    @abstractmethod
+    def disconnect(self, peer: int) -> None:
+        """Send what is queued, say goodbye, and forget `peer`. The link's end is not reported."""
+
+    @abstractmethod
+    def drop(self, peer: int) -> None:
+        """Cut the link without a goodbye. Nothing more is heard from `peer`, ever."""
+
+    @abstractmethod
+    async def address_toward(self, contact: Address, peer: int | None = None) -> Address:
         """Listen, if not yet listening, and give the address by which `contact` can reach us.
 
-        Raises OSError if `contact` cannot be reached.
+        `peer` is the id of the peer at `contact`, if that is known. A client link to it can then
+        be relayed. Raises OSError if `contact` cannot be reached.
         """
 
-    async def serve(self) -> None:
-        """Move bytes whenever trio is free to, until cancelled."""
+    def stats(self) -> LinkStats:
+        return LinkStats()
 
-    async def close(self, patience_s: float) -> None:
+    # Starting and stopping.
+
+    def start(self, pump: Callable[[], None]) -> None:
+        """Begin to work. `pump` must call `poll(False)`, and then handle the events.
+
+        The transport calls `pump`, from any thread, when there is work and nobody is polling.
+        """
+        self._pump = pump
+
+    async def serve(self) -> None:  # noqa: B027
+        """Call the pump whenever trio is free and bytes can move, until cancelled or closed."""
+
+    async def close(self, patience_s: float) -> None:  # noqa: B027
         """Disconnect from all, waiting at most `patience_s` for queued frames. Free everything."""

@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 
 from phoenix import _limits
 from phoenix._codec.memory import copy_of
-from phoenix._storage.spill import FRAME_OVERHEAD_BYTES, FrameQueue
 from phoenix._transport import framing
-from phoenix._transport.frame import BULK, CONTROL, DATA, Frame, Lane, size_bytes
+from phoenix._transport.frame import BULK, CONTROL, DATA, AnyFrame, Frame, Lane, size_bytes
+from phoenix._transport.frame_queue import FRAME_OVERHEAD_BYTES, FrameQueue
 from phoenix._transport.framing import Chunk, Piece
 from phoenix._transport.retransmit import Ledger
 
@@ -44,12 +44,12 @@ class _LaneQueue:
         self._outbox, self._lane = outbox, lane
         self.pending_sends: deque[QueuedSend] = deque()
         self._cost_bytes = 0
-        self._spilled = FrameQueue(0)
+        self._spilled: FrameQueue[AnyFrame] = FrameQueue(0)
         # By position in the order of spilling. A parcel that nobody holds needs no memory.
         self._spilled_parcels: WeakValueDictionary[int, QueuedSend] = WeakValueDictionary()
         self._unspilled = 0
 
-    def put(self, frame: Frame) -> QueuedSend:
+    def put(self, frame: AnyFrame) -> QueuedSend:
         pending = QueuedSend(self._outbox)
         # The parcel in progress does not count, or one huge message would send the next to disk.
         waiting_bytes = (
@@ -84,7 +84,7 @@ class _LaneQueue:
         self._spilled.close()
         return dropped
 
-    def _load(self, pending: QueuedSend, frame: Frame) -> None:
+    def _load(self, pending: QueuedSend, frame: AnyFrame) -> None:
         pending.chunks.extend(framing.chunks(self._lane, frame, self._outbox.chunk_bytes))
         # A deque alone takes 600 bytes.
         pending.cost_bytes = size_bytes(frame) + 5 * FRAME_OVERHEAD_BYTES
@@ -114,7 +114,7 @@ class Outbox:
         self._lanes = [_LaneQueue(self, lane) for lane in (CONTROL, DATA, BULK)]
         self._turn: Lane = DATA
 
-    def put(self, lane: Lane, frame: Frame) -> QueuedSend:
+    def put(self, lane: Lane, frame: AnyFrame) -> QueuedSend:
         return self._lanes[lane].put(frame)
 
     def put_chunk(self, chunk: Chunk, written_bytes: int = 0) -> QueuedSend:

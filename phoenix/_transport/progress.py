@@ -8,7 +8,7 @@ only be idle; if trio does not come, the stand-in is on duty until the next poll
 import math
 import select
 from collections.abc import Callable
-from threading import Lock, Thread
+from threading import Lock, Thread, get_ident
 from time import monotonic
 from typing import Final
 
@@ -41,6 +41,10 @@ class ProgressThread:
     @property
     def is_needed(self) -> bool:
         return monotonic() - self.polled_at_s >= _NAP_S
+
+    @property
+    def is_current_thread(self) -> bool:
+        return get_ident() == self._thread.ident
 
     def start(self) -> None:
         self._thread.start()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from phoenix._transport.frame import PROTOCOL, Frame
+from phoenix._transport.frame import ELECTION, PROTOCOL, Frame
 from phoenix.testing._fabric import End
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Faults:
             self.strike(involved)
 
     def _on_frame(self, end: End, frame: Frame) -> None:
-        found = _CLASS_NAME.search(frame[3][:120]) if frame[0] == PROTOCOL else None
+        found = _CLASS_NAME.search(frame.body[:120]) if frame.kind in (PROTOCOL, ELECTION) else None
         everyone = self._simulation.everyone
         involved = [everyone[end.address[1]], everyone[end.transport.address[1]]]
         self.on_message(found[1].decode() if found else "data", involved)

@@ -65,10 +65,12 @@ class _SimulatedMachine(Machine):
 
 
 class SimulatedPeer(Peer):
-    def __init__(self, launch: Launch, transport: Transport, machine: Machine) -> None:
+    def __init__(
+        self, launch: Launch, transport: Transport, machine: Machine, life: Supervisor
+    ) -> None:
         assert isinstance(machine, _SimulatedMachine)
         self.simulation, self.number = machine.simulation, machine.number
-        super().__init__(launch, transport, machine)
+        super().__init__(launch, transport, machine, life)
 
     def activate(self, ownership: Ownership) -> None:
         self.simulation.note_start(self)
@@ -170,7 +172,8 @@ class Simulation:
     def crash(self, peer: Peer, *, silently: bool = False) -> None:
         """As SIGKILL; or `silently`, as a host that loses power."""
         self._transport_of(peer).crash(silently=silently)
-        self._life_of(peer).end(Ending("crashed"))
+        with peer.lock:
+            self._life_of(peer).end(Ending("crashed"))
 
     def partition(self, side: Iterable[Peer]) -> None:
         """Cut these peers off from all others, until `heal`."""

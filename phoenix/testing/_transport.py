@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from copy import copy
 from functools import partial
 
 import trio
@@ -15,14 +15,25 @@ from phoenix._transport.frame import (
     BULK,
     CALL,
     CONTROL,
+    ELECTION,
     PROTOCOL,
     USER,
+    AnyFrame,
     Frame,
     Lane,
     detached,
     size_bytes,
 )
-from phoenix._transport.interface import Dropped, Exited, Receiver
+from phoenix._transport.interface import (
+    Dropped,
+    Event,
+    Exited,
+    LinkClosed,
+    LinkLost,
+    LinkStats,
+    SendsWritten,
+    Transport,
+)
 from phoenix.testing._fabric import End, Fabric
 
 _FIRST_ACCEPTED_GUEST = -1000
@@ -42,38 +53,37 @@ class SimulatedSend:
             self.frame, self._is_detached = detached(self.frame), True
 
 
-class SimulatedTransport:
+class SimulatedTransport(Transport):
     def __init__(self, fabric: Fabric, address: Address) -> None:
-        self.lock: AbstractContextManager[object] = nullcontext()
+        super().__init__()
         self.fabric, self.address = fabric, address
         self.links: dict[int, End] = {}
         self._me = -1
-        self._receiver: Receiver | None = None
+        self._is_running = False
         self._addresses: dict[int, Address] = {}
         self._dropped: set[int] = set()
         self._guests = itertools.count(_FIRST_ACCEPTED_GUEST, -1)
         self._free_at = 0.0  # when the last byte so far will have left this host
         fabric.listeners[address] = self
 
-    def start(self, receiver: Receiver) -> None:
-        self._receiver = receiver
+    def start(self, pump: Callable[[], None]) -> None:
+        super().start(pump)
+        self._is_running = True
 
     def identify(self, peer: int) -> None:
         self._me = peer
 
-    def expect(self, whose: dict[Address, int]) -> None:
-        pass
-
     def introduce(self, peer: int, address: Address) -> None:
         self._addresses[peer] = address
 
-    def send(self, peer: int, lane: Lane, frame: Frame) -> SimulatedSend | None:
+    def send(self, peer: int, lane: Lane, frame: AnyFrame) -> SimulatedSend | None:
+        assert isinstance(frame, Frame)  # mpi4py programs are not simulated
         end = self._end_toward(peer)
         if end is None:
             return None
-        pending = SimulatedSend(frame)
+        pending = SimulatedSend(copy(frame))  # the receiver gets a frame of its own, as over TCP
         written_at = self._carry(end, lane, pending)
-        if not frame[4]:
+        if not frame.buffers:
             return None
         self.fabric.at(written_at, partial(self._written, pending))
         return pending
@@ -98,16 +108,11 @@ class SimulatedTransport:
             end.backlog.clear()
             self._break(end, _DROPPED)
 
-    def relayed(self) -> dict[int, list[int]]:
-        return {}
+    def stats(self) -> LinkStats:
+        ends = self.links.items()
+        return LinkStats({peer: (end.bytes[0], end.bytes[1]) for peer, end in ends if peer >= 0})
 
-    def traffic(self) -> dict[int, tuple[int, int]]:
-        return {peer: (end.bytes[0], end.bytes[1]) for peer, end in self.links.items() if peer >= 0}
-
-    def poll(self, attentive: bool, patient: bool = False) -> bool:
-        return False
-
-    async def address_toward(self, contact: Address) -> Address:
+    async def address_toward(self, contact: Address, peer: int | None = None) -> Address:
         await trio.lowlevel.checkpoint()
         if self.fabric.is_cut(self.address, contact):
             await trio.sleep(self.fabric.dead_after_s)
@@ -115,9 +120,6 @@ class SimulatedTransport:
         if contact not in self.fabric.listeners:
             raise ConnectionRefusedError("connection refused")
         return self.address
-
-    async def serve(self) -> None:
-        await trio.sleep_forever()
 
     async def close(self, patience_s: float) -> None:
         for end in self._stop():
@@ -132,14 +134,14 @@ class SimulatedTransport:
             self.fabric.watch_links()
 
     def time_out(self, end: End, silent_since: float) -> None:
-        if end.silent_since == silent_since and end.is_open and self._receiver is not None:
+        if end.silent_since == silent_since and end.is_open and self._is_running:
             self.drop(end.number)
-            self._receiver.on_lost(end.number, "its host does not answer")
+            self._report(end.number, LinkLost("its host does not answer"))
 
     def _stop(self) -> list[End]:
         if self.fabric.listeners.get(self.address) is self:
             del self.fabric.listeners[self.address]
-        self._receiver = None
+        self._is_running = False
         self._addresses.clear()
         links, self.links = self.links, {}
         return list(reversed(links.values()))
@@ -164,10 +166,10 @@ class SimulatedTransport:
     def _carry(self, end: End, lane: Lane, pending: SimulatedSend) -> float:
         fabric, frame = self.fabric, pending.frame
         size = size_bytes(frame) + _HEADER_BYTES
-        if frame[0] in (USER, CALL):
+        if frame.kind in (USER, CALL):
             fabric.traffic.messages[self._me] += 1
             fabric.traffic.bytes[self._me] += size
-        elif frame[0] == PROTOCOL:
+        elif frame.kind in (PROTOCOL, ELECTION):
             fabric.traffic.control[self._me] += 1
         written_at = trio.current_time() + size / fabric.bytes_per_s
         if lane != CONTROL:
@@ -184,15 +186,15 @@ class SimulatedTransport:
     def _written(self, pending: SimulatedSend) -> None:
         pending.detach()
         pending.written = True
-        if pending.awaited and self._receiver is not None:
-            self._receiver.on_written()
+        if pending.awaited and self._is_running:
+            self._report(self._me, SendsWritten())
 
     def _draw(self, end: End) -> None:
-        while end.streams and end.is_open and self._receiver is not None:
+        while end.streams and end.is_open and self._is_running:
             try:
                 frame = next(end.streams[0], None)
             except Exception as error:
-                self._receiver.on_error(error)
+                self._report(end.number, error)
                 return
             if frame is None:
                 end.streams.popleft()
@@ -202,13 +204,10 @@ class SimulatedTransport:
             return
 
     def _arrive(self, end: End, pending: SimulatedSend) -> None:
-        if (receiver := self._receiver) is not None:
+        if self._is_running:
             pending.detach()
             end.bytes[1] += size_bytes(pending.frame) + _HEADER_BYTES
-            try:
-                receiver.on_frame(end.number, pending.frame)
-            except Exception as error:
-                receiver.on_error(error)
+            self._report(end.number, pending.frame)
             self.fabric.on_delivery()
             if self.fabric.on_frame is not None:
                 self.fabric.on_frame(end, pending.frame)
@@ -233,12 +232,13 @@ class SimulatedTransport:
                 fabric.at(moment, partial(fabric.reach, other, ended))
 
     def _ended(self, end: End, trouble: str | None) -> None:
-        if not end.is_open or self._receiver is None:
+        if not end.is_open or not self._is_running:
             return
         end.is_open = False
         self.links.pop(end.number, None)
         self._addresses.pop(end.number, None)
-        if trouble is None:
-            self._receiver.on_goodbye(end.number)
-        else:
-            self._receiver.on_lost(end.number, trouble)
+        self._report(end.number, LinkClosed() if trouble is None else LinkLost(trouble))
+
+    def _report(self, peer: int, event: Event) -> None:
+        self.events.append((peer, event))
+        self._pump()

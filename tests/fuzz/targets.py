@@ -24,7 +24,7 @@ from phoenix._space.vpset import VpSet
 from phoenix._storage import checkpoint_format, checkpoint_io
 from phoenix._storage.checkpoint_folder import Stored
 from phoenix._transport import framing, handshake
-from phoenix._transport.frame import BULK, CALL, DATA, USER
+from phoenix._transport.frame import BULK, CALL, DATA, USER, Frame
 from phoenix.errors import CheckpointError, ProtocolError
 from tests.support.values import Point, Slotted
 
@@ -66,9 +66,9 @@ def decode_frames(data):
 
 def frame_samples():
     frames = [
-        (DATA, (USER, 1, 2**63, b"short", ())),
-        (DATA, (CALL, 2, -1, b"body", [memoryview(b"abc"), memoryview(b"")])),
-        (BULK, (USER, 3, VpSet.of([1, 5]), b"set", [memoryview(bytes(40))])),
+        (DATA, Frame(USER, 1, 2**63, b"short", ())),
+        (DATA, Frame(CALL, 2, -1, b"body", [memoryview(b"abc"), memoryview(b"")])),
+        (BULK, Frame(USER, 3, VpSet.of([1, 5]), b"set", [memoryview(bytes(40))])),
     ]
     streams = [b"".join(map(b"".join, framing.chunks(*each))) for each in frames]
     ending = framing.receipt(7) + framing.GOODBYE
@@ -185,7 +185,7 @@ def decode_resumption(data):
     )
     plan = Plan(1, [Member(0, ("", 0), "", 0, "")], 1, True, [], False)
     with (
-        mock.patch.object(checkpoint_io, "Archive", lambda folder: archive),
+        mock.patch.object(checkpoint_io, "CheckpointFolder", lambda folder: archive),
         warnings.catch_warnings(action="ignore"),
     ):
         checkpoint_io.find(plan, CheckpointSettings(folder="folder", resume=True), PROGRAM, print)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 ARRIVES_AS_THE_RANK_IS_FOUND_STUCK = """
 import pathlib, sys, time
 from mpi4py import MPI
-from phoenix.mpi import _life as life
+from phoenix.mpi._startup import lifecycle as life
 comm, cue = MPI.COMM_WORLD, pathlib.Path(sys.argv[1])
 if comm.rank == 0:
     engine, waiting = life.engine(), life._life.attendant._peer.waiting
@@ -35,7 +35,7 @@ else:
 HANDLER_WAITS_INSIDE_A_WAIT = """
 import signal, threading, time
 from mpi4py import MPI
-from phoenix.mpi import _life as life
+from phoenix.mpi._startup import lifecycle as life
 comm, main, sleepers = MPI.COMM_WORLD, threading.get_ident(), life.engine().sleepers
 handled = threading.Event()
 def handler(*_):

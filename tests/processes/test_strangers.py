@@ -9,7 +9,7 @@ import pytest
 from phoenix import _limits
 from phoenix._transport import framing
 from phoenix._transport.client import ask
-from phoenix._transport.frame import PROTOCOL, USER
+from phoenix._transport.frame import PROTOCOL, USER, Frame
 from phoenix._transport.handshake import VERSION, Dialler
 from phoenix.errors import ProtocolError
 from tests.support.jobs import Jobs
@@ -89,8 +89,8 @@ def test_another_protocol_is_hung_up_on(address, data):
         struct.pack("<BI", 1, 2**32 - 1),
         struct.pack("<BIBBIQQQ", 1, 30, USER, 0, 0, 0, 0, 2**62),
         struct.pack("<BIBBIQQQQ", 1, 38, USER, 0, 1, 0, 0, 0, 2**62),
-        framing.short((PROTOCOL, 0, 0, b"\xc1 not a value", ())),
-        framing.short((USER, 0, 0, b"\x07", ())),
+        framing.short(Frame(PROTOCOL, 0, 0, b"\xc1 not a value", ())),
+        framing.short(Frame(USER, 0, 0, b"\x07", ())),
     ],
     ids=["long chunk", "long body", "long buffer", "bad value", "a member's frame"],
 )

@@ -15,7 +15,7 @@ from phoenix._runtime import parts
 from phoenix._runtime.current import PEER
 from phoenix._runtime.generations import Gate
 from phoenix._storage.result_log import ResultLog
-from phoenix._transport.frame import PROTOCOL
+from phoenix._transport.frame import ELECTION, PROTOCOL
 from phoenix.errors import DeadlockError, JobError, MismatchError
 from phoenix.testing._simulation import Simulation
 from tests.support.relay import HOPS, RIGHT, VPS, relay
@@ -73,8 +73,8 @@ def kill_on(monkeypatch, job, kind, who, when=lambda message: True):
 
     def watch(gate, sender, frame):
         sort(gate, sender, frame)
-        if frame[0] == PROTOCOL and not struck and sender >= 0:
-            message = codec.decode(*frame[3:])
+        if frame.kind in (PROTOCOL, ELECTION) and not struck and sender >= 0:
+            message = codec.decode(frame.body, frame.buffers)
             if isinstance(message, kind) and when(message):
                 struck.append(kind)
                 by_id = {peer.me: peer for peer in job.everyone}

@@ -203,7 +203,7 @@ async def every_call():
     await linalg.lu_solve(await linalg.lu_factor(a), c)
     await linalg.hpl_residual(a, np.ones(12), np.ones(12))
     await a.free()
-    record = PEER.get().calls.record
+    record = PEER.get().calls.result_log
     return [record[number].signature for number in range(record.length)]
 
 

@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from phoenix._transport.frame import DATA, USER
+from phoenix._transport.frame import DATA, USER, Frame
 from phoenix._transport.handshake import Dialler
+from phoenix._transport.interface import LinkClosed, LinkLost, RelayLeaving, SendsWritten
 from phoenix._transport.tcp import TcpTransport
 
 TOKEN = "a token for tests"
@@ -25,7 +26,7 @@ def has_ipv6():
 
 
 def note(text, dest=0):
-    return USER, 0, dest, text.encode(), ()
+    return Frame(USER, 0, dest, text.encode(), ())
 
 
 def hung_up(connection):
@@ -57,7 +58,7 @@ class End:
         self.transport.identify(number)
         self.events = deque()
         self._arrivals = threading.Semaphore(0)
-        self.transport.start(self)
+        self.transport.start(self._pump)
 
     def call(self, method, *arguments):
         with self.transport.lock:
@@ -78,17 +79,33 @@ class End:
     def on_frame(self, peer, frame):
         self._keep("frame", peer, frame)
 
-    def on_lost(self, peer, reason):
-        self._keep("lost", peer, reason)
+    def _pump(self):
+        self.poll(False)
 
-    def on_goodbye(self, peer):
-        self._keep("goodbye", peer)
+    def poll(self, attentive, patient=False):
+        with self.transport.lock:
+            return self._poll(attentive, patient)
 
-    def on_written(self):
-        self._keep("written")
+    def _poll(self, attentive, patient):
+        moved = self.transport.poll(attentive, patient)
+        while self.transport.events:
+            match self.transport.events.popleft():
+                case peer, LinkLost(reason):
+                    self._keep("lost", peer, reason)
+                case peer, LinkClosed():
+                    self._keep("goodbye", peer)
+                case peer, RelayLeaving():
+                    self.on_stranded(peer)
+                case _, SendsWritten():
+                    self._keep("written")
+                case _, Exception() as error:
+                    self._keep("error", error)
+                case peer, frame:
+                    self.on_frame(peer, frame)
+        return moved
 
-    def on_error(self, error):
-        self._keep("error", error)
+    def on_stranded(self, peer):
+        self._keep("stranded", peer)
 
 
 @asynccontextmanager

@@ -1,5 +1,7 @@
 """The seeded trials pass on the real runtime, and fail when a mechanism is broken."""
 
+from dataclasses import replace
+
 import pytest
 import trio
 from hypothesis import given, settings
@@ -85,7 +87,7 @@ def test_a_donor_that_keeps_its_vps_is_caught(monkeypatch):
 def test_mixed_phases_are_caught(monkeypatch):
     put = Mailbox.put
     monkeypatch.setattr(
-        Mailbox, "put", lambda self, frame: put(self, (frame[0], self.phase, *frame[2:]))
+        Mailbox, "put", lambda self, frame: put(self, replace(frame, phase=self.phase))
     )
     assert is_caught("in phase")
 

@@ -3,7 +3,7 @@ import pytest
 from phoenix import _codec as codec
 from phoenix._cli import job_client
 from phoenix._transport.client import ask
-from phoenix._transport.frame import PROTOCOL
+from phoenix._transport.frame import PROTOCOL, Frame
 from phoenix.errors import ProtocolError
 from tests.support.frames import plain
 from tests.support.tcp import PATIENCE_S, TOKEN, ends, in_trio, note
@@ -11,7 +11,7 @@ from tests.support.tcp import PATIENCE_S, TOKEN, ends, in_trio, note
 
 @in_trio
 async def test_a_guest_gets_its_answer_and_says_goodbye():
-    question = (PROTOCOL, 0, 0, bytes(3_000_000), [memoryview(b"beside")])
+    question = Frame(PROTOCOL, 0, 0, bytes(3_000_000), [memoryview(b"beside")])
     async with ends(1) as (a,):
         a.on_frame = a.send
         assert plain(ask(a.address, TOKEN, question, PATIENCE_S)) == plain(question)
@@ -33,6 +33,6 @@ async def test_a_guest_learns_why_it_gets_no_answer():
 
 
 def test_a_wrong_answer_names_an_ipv6_peer_as_people_write_it(monkeypatch):
-    monkeypatch.setattr(job_client, "ask", lambda *_: (PROTOCOL, 0, 0, *codec.encode("what?")))
+    monkeypatch.setattr(job_client, "ask", lambda *_: Frame(PROTOCOL, 0, 0, *codec.encode("what?")))
     with pytest.raises(ProtocolError, match=r"the peer at \[::1\]:7400 gave no answer"):
         job_client.status(("::1", 7400), TOKEN)

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from phoenix._transport.frame import CONTROL, USER
+from phoenix._transport.frame import CONTROL, USER, Frame
 from phoenix._transport.tcp import coalescing
 from tests.support.proxy import Proxy
 from tests.support.tcp import ends, in_trio, note, pretend_hosts_differ, until
@@ -84,9 +84,9 @@ async def test_a_reader_whose_kernel_cannot_acknowledge_at_once_answers_a_burst(
 @pytest.mark.parametrize(
     "interrupt",
     [
-        lambda a: a.call("poll", True),
+        lambda a: a.poll(True),
         lambda a: a.send(1, note("urgent"), CONTROL),
-        lambda a: a.send(1, (USER, 0, 0, b"", [memoryview(bytes(20_000))])),
+        lambda a: a.send(1, Frame(USER, 0, 0, b"", [memoryview(bytes(20_000))])),
         lambda a: a.call("disconnect", 1),
     ],
     ids=["a wait", "a control frame", "an array", "a goodbye"],
@@ -108,7 +108,7 @@ async def test_frames_with_waits_between_them_are_no_burst():
     async with ends(2) as (a, b):
         await link_up(a, b)
         for frame in BURST:
-            a.call("poll", True)
+            a.poll(True)
             a.send(1, frame)
             assert not is_gathering(a)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from phoenix import _limits
 from phoenix._transport import framing
-from phoenix._transport.frame import BULK, CONTROL, DATA, USER
+from phoenix._transport.frame import BULK, CONTROL, DATA, USER, Frame
 from phoenix.errors import NotSendableError, ProtocolError
 from tests.support.frames import frames, plain
 
@@ -26,7 +26,7 @@ def decode(*parts):
 
 
 def flat_chunk(form=0, count=0, dest=0, body_bytes=0, rest=b""):
-    payload = struct.pack("<BBIQQQ", USER, form, count, 0, dest, body_bytes) + rest
+    payload = struct.pack("<BIQQBIQ", USER, 0, 0, dest, form, count, body_bytes) + rest
     return struct.pack("<BI", DATA, len(payload)) + payload
 
 
@@ -53,7 +53,7 @@ def test_bytes_may_be_received_straight_into_the_gap(frame, step):
             received += decoder.feed(data[:step])
             data = data[step:]
     assert [plain(frame) for frame in received] == [plain(frame)]
-    assert not any(buffer.readonly for buffer in received[0][4])
+    assert not any(buffer.readonly for buffer in received[0].buffers)
 
 
 @seeded
@@ -67,23 +67,23 @@ def test_lanes_interleave(sent):
 
 def test_a_long_body_and_thousands_of_buffers_fit_the_kernels_limits():
     buffers = [memoryview(struct.pack("<I", index)) for index in range(3000)]
-    frame = (USER, 1, 2, bytes(range(256)) * 10_000, buffers)
+    frame = Frame(USER, 1, 2, bytes(range(256)) * 10_000, buffers)
     assert max(map(len, framing.chunks(DATA, frame))) <= 512
     assert decode(*wire_chunks(DATA, frame)) == [plain(frame)]
 
 
 def test_the_documented_bytes():
-    assert framing.short((1, 2, 3, b"hi", ())).hex() == (
-        "03" "02000000" "01" "0200000000000000" "0300000000000000" "6869"
+    assert framing.short(Frame(1, 2, 3, b"hi", (), 4)).hex() == (
+        "03" "02000000" "01" "04000000" "0200000000000000" "0300000000000000" "6869"
     )  # fmt: skip
-    assert wire_chunks(DATA, (USER, 0, 5, b"b", [memoryview(b"xy")])) == [
+    assert wire_chunks(DATA, Frame(USER, 0, 5, b"b", [memoryview(b"xy")])) == [
         flat_chunk(count=1, dest=5, body_bytes=1, rest=struct.pack("<Q", 2) + b"bxy")
     ]
 
 
 def test_nothing_is_read_after_the_goodbye():
     decoder = framing.Decoder()
-    frame = (USER, 0, 0, b"last", ())
+    frame = Frame(USER, 0, 0, b"last", ())
     assert decoder.feed(framing.short(frame) + framing.GOODBYE + b"\xff" * 9) == [frame]
     assert decoder.ended
 
@@ -94,7 +94,7 @@ def test_nothing_is_read_after_the_goodbye():
         b"GET / HTTP/1.1\r\n\r\n",
         struct.pack("<BI", DATA, 2**32 - 1),
         struct.pack("<BI", DATA, 0),
-        struct.pack("<BIBQQ", 3, 2**32 - 1, 0, 0, 0),
+        struct.pack("<BIBIQQ", 3, 2**32 - 1, 0, 0, 0, 0),
         flat_chunk(body_bytes=2**63),
         flat_chunk(count=2**32 - 1),
         flat_chunk(count=2, rest=struct.pack("<QQ", _limits.MESSAGE_BYTES, 1)),
@@ -131,4 +131,4 @@ def test_a_damaged_stream_raises_only_our_error(frame, data):
 def test_the_sender_refuses_a_message_over_the_limit(monkeypatch):
     monkeypatch.setattr(_limits, "MESSAGE_BYTES", 10)
     with pytest.raises(NotSendableError, match="11 bytes"):
-        framing.chunks(DATA, (USER, 0, 0, b"", [memoryview(bytes(11))]))
+        framing.chunks(DATA, Frame(USER, 0, 0, b"", [memoryview(bytes(11))]))

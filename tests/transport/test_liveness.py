@@ -14,7 +14,7 @@ import pytest
 import trio
 
 from phoenix import _limits
-from phoenix._transport.frame import USER
+from phoenix._transport.frame import USER, Frame
 from phoenix._transport.interface import Exited
 from phoenix._transport.tcp import sockets
 from tests.support.proxy import Proxy
@@ -32,7 +32,7 @@ from tests.support.tcp import (
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads and filters Linux's sockets")
 
 NEVER_S = 100_000
-FLOOD = (USER, 0, 0, b"", [memoryview(bytes(48 * _limits.MIB))])  # fills any window
+FLOOD = Frame(USER, 0, 0, b"", [memoryview(bytes(48 * _limits.MIB))])  # fills any window
 SO_ATTACH_FILTER, SO_DETACH_FILTER = 26, 27
 DROP_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
 
@@ -55,7 +55,7 @@ if not os.fork():
 os.read(started, 1)
 end.send(0, note("forked"))
 while True:
-    end.send(0, note("got", end.hear()[2][2]))
+    end.send(0, note("got", end.hear()[2].dest))
 """
 
 
@@ -222,7 +222,7 @@ async def test_a_sentinel_that_is_reset_before_its_welcome_is_no_sign_of_an_exit
             a.transport._keepers[1].sentinel.close()
             assert select.select([proved[0][0]], [], [], PATIENCE_S)[0]
             on_proved(*proved[0])
-            b.transport.poll(False)
+            b.poll(False)
         assert not signs
 
 

@@ -1,11 +1,11 @@
 from phoenix import _limits
-from phoenix._transport.frame import BULK, CONTROL, DATA, USER
+from phoenix._transport.frame import BULK, CONTROL, DATA, USER, Frame
 from phoenix._transport.framing import CHUNK_BYTES, Decoder
 from phoenix._transport.outbox import Outbox
 
 
 def frame(name, data=None):
-    return USER, 0, name, b"", () if data is None else [memoryview(data)]
+    return Frame(USER, 0, name, b"", () if data is None else [memoryview(data)])
 
 
 class Wire:
@@ -21,7 +21,7 @@ class Wire:
     def drain(self):
         while self.outbox.refill():
             self.write(300_001)
-        return [frame[2] for frame in self.frames]
+        return [frame.dest for frame in self.frames]
 
 
 def test_control_overtakes_and_the_other_lanes_take_turns():
@@ -42,7 +42,7 @@ def test_a_parcel_detached_half_way_no_longer_reads_the_senders_memory():
     data.clear()  # raises while any view is left
     wire.drain()
     assert pending.written
-    assert wire.frames[0][4][0] == b"a" * 3 * CHUNK_BYTES
+    assert wire.frames[0].buffers[0] == b"a" * 3 * CHUNK_BYTES
 
 
 def test_a_backlog_goes_to_disk_and_keeps_its_order_and_its_parcels(monkeypatch):
@@ -56,7 +56,7 @@ def test_a_backlog_goes_to_disk_and_keeps_its_order_and_its_parcels(monkeypatch)
     assert not pending.written
     assert wire.drain() == list(range(501))
     assert pending.written and wire.outbox.owes_notice
-    assert wire.frames[-1][4][0] == b"last"
+    assert wire.frames[-1].buffers[0] == b"last"
 
 
 def test_streams_are_drawn_only_when_there_is_room():
@@ -84,7 +84,8 @@ def test_a_buffer_that_lingers_through_a_reconnection_is_not_read_once_given_bac
     outbox.give_back()
     assert pending.written
     lent[:] = bytes(len(lent))
-    ((*_, [arrived]),) = Decoder().feed(b"".join(outbox.batch))
+    [whole] = Decoder().feed(b"".join(outbox.batch))
+    [arrived] = whole.buffers
     assert set(arrived) == {ord("x")}
 
 
@@ -102,6 +103,6 @@ def test_detaching_many_parcels_copies_the_batch_ahead_of_them_once(monkeypatch)
         first.detach()
         lent[:] = bytes(len(lent))
         assert wire.drain() == list(range(20))
-        assert set(wire.frames[0][4][0]) == {ord("x")}
+        assert set(wire.frames[0].buffers[0]) == {ord("x")}
         lent[:], wire.frames = b"x" * len(lent), []
     assert sum(copied) < 2 * len(lent)

@@ -1,38 +1,39 @@
 import pytest
 
-from phoenix._transport import posted as landing
-from phoenix._transport.frame import CALL, DATA
+from phoenix._transport.frame import DATA, DirectFrame
 from phoenix._transport.framing import Decoder, chunks
+from phoenix._transport.posted import PostedBuffers
+from tests.support.frames import plain
 
 PAYLOAD = bytes(range(256)) * 40
+BUFFERS = PostedBuffers()
 
 
 def carried(key):
-    frame = landing.aimed((CALL, 3, 7, b"body", [memoryview(b"first"), memoryview(PAYLOAD)]), key)
-    [arrived] = Decoder().feed(b"".join(b"".join(chunk) for chunk in chunks(DATA, frame)))
-    assert arrived[:4] == (CALL, 3, 7, b"body")
-    assert [bytes(buffer) for buffer in arrived[4]] == [b"first", PAYLOAD]
-    return arrived[4][-1]
+    frame = DirectFrame(2, 3, 7, b"body", [memoryview(b"first"), memoryview(PAYLOAD)], key)
+    [arrived] = Decoder(BUFFERS).feed(b"".join(b"".join(chunk) for chunk in chunks(DATA, frame)))
+    assert plain(arrived) == DirectFrame(2, 3, 7, b"body", [b"first", PAYLOAD], key)
+    return arrived.buffers[-1]
 
 
 @pytest.mark.parametrize("room", [0, 5])
 def test_the_last_buffer_lands_where_it_was_aimed(room):
     posted = bytearray(len(PAYLOAD) + room)
-    key = landing.post(memoryview(posted))
+    key = BUFFERS.post(memoryview(posted))
     assert carried(key).obj is posted
     assert posted == PAYLOAD + bytes(room)
-    assert not landing.withdraw(key)
+    assert not BUFFERS.withdraw(key)
 
 
 def test_a_buffer_that_is_too_small_is_left_alone():
     posted = bytearray(len(PAYLOAD) - 1)
-    carried(landing.post(memoryview(posted)))
+    carried(BUFFERS.post(memoryview(posted)))
     assert not any(posted)
 
 
 def test_a_withdrawn_buffer_is_left_alone():
     posted = bytearray(len(PAYLOAD))
-    key = landing.post(memoryview(posted))
-    assert landing.withdraw(key)
+    key = BUFFERS.post(memoryview(posted))
+    assert BUFFERS.withdraw(key)
     carried(key)
     assert not any(posted)

@@ -7,8 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from phoenix import _limits
-from phoenix._transport import posted as landing
-from phoenix._transport.frame import BULK, CONTROL, DATA, USER
+from phoenix._transport.frame import BULK, CONTROL, DATA, USER, DirectFrame, Frame
 from phoenix._transport.interface import Dropped, Exited
 from tests.support.proxy import Proxy
 from tests.support.tcp import block_until, ends, in_trio, note, pretend_hosts_differ, until
@@ -50,7 +49,7 @@ async def test_frames_arrive_once_and_in_order_through_cuts_at_any_byte(tls, cut
             for end in (a, b):
                 lent = bytearray(NOISE[:size])
                 with end.transport.lock:
-                    frame = (USER, 0, number, b"body", [memoryview(lent)] if size else ())
+                    frame = Frame(USER, 0, number, b"body", [memoryview(lent)] if size else ())
                     if pending := end.send(1 - end.number, frame, number % 3):
                         pending.detach()
                     lent[:] = bytes(size)
@@ -58,9 +57,9 @@ async def test_frames_arrive_once_and_in_order_through_cuts_at_any_byte(tls, cut
             heard = [end.hear() for _ in sizes]
             assert {event[0] for event in heard} == {"frame"}
             for lane in (CONTROL, DATA, BULK):
-                numbers = [frame[2] for *_, frame in heard if frame[2] % 3 == lane]
+                numbers = [frame.dest for *_, frame in heard if frame.dest % 3 == lane]
                 assert numbers == list(range(lane, len(sizes), 3))
-            assert all(b"".join(frame[4]) == NOISE[: sizes[frame[2]]] for *_, frame in heard)
+            assert all(b"".join(frame.buffers) == NOISE[: sizes[frame.dest]] for *_, frame in heard)
         assert proxy.cuts > 3
         assert not a.events and not b.events
 
@@ -82,12 +81,12 @@ async def test_a_buffer_given_back_may_change_though_its_bytes_were_lost(tls):
         greet(a, b)
         proxy.is_swallowing = True
         lent, posted = bytearray(NOISE), memoryview(bytearray(len(NOISE)))
-        frame = landing.aimed((USER, 0, 0, b"", [memoryview(lent)]), landing.post(posted))
+        frame = DirectFrame(0, 0, 0, b"", [memoryview(lent)], b.transport.post_buffer(posted))
         pending = a.send(1, frame)
         await until(lambda: pending is None or pending.written)
         lent[:] = bytes(len(lent))
         proxy.reset()
-        assert b.hear()[2][4][0].obj is posted.obj
+        assert b.hear()[2].buffers[0].obj is posted.obj
         assert posted == NOISE
 
 
@@ -134,10 +133,10 @@ async def test_unacknowledged_bytes_are_bounded_and_the_link_goes_on_at_the_boun
             for end in (a, b):
                 end.send(1 - end.number, note("x" * 10_000, number))
         await until(lambda: proxy.swallowed_bytes >= 2 * _limits.MIB - 100)
-        assert a.call("traffic")[1][0] < 1.1 * _limits.MIB
+        assert a.call("stats").traffic[1][0] < 1.1 * _limits.MIB
         proxy.reset()
         for end in (a, b):
-            assert [end.hear()[2][2] for _ in range(600)] == list(range(600))
+            assert [end.hear()[2].dest for _ in range(600)] == list(range(600))
         kept = a.transport._links[1].ledger
         await until(lambda: kept.sent - kept.acknowledged < _limits.MIB)
 
@@ -193,10 +192,10 @@ async def test_a_link_that_ends_lets_go_of_the_frame_that_was_arriving():
     async with ends(2) as (a, b):
         greet(a, b)
         link, posted = b.transport._links[0], bytearray(48 * _limits.MIB)
-        frame = USER, 0, 0, b"", [memoryview(bytes(len(posted)))]
+        key = b.transport.post_buffer(memoryview(posted))
         with a.transport.lock:
-            a.send(1, landing.aimed(frame, landing.post(memoryview(posted))))
-            a.transport.poll(False)
+            a.send(1, DirectFrame(0, 0, 0, b"", [memoryview(bytes(len(posted)))], key))
+            a.poll(False)
             block_until(lambda: link.received > 1000)
             b.call("drop", 0)
         posted.clear()  # refused while anything views it

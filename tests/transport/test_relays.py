@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import psutil
 import trio
 
-from phoenix._transport.frame import USER
+from phoenix._transport.frame import USER, Frame
 from phoenix._transport.handshake import LEG, LEG_BYTES
 from phoenix._transport.interface import Exited
 from phoenix._transport.poller import Poller
@@ -53,7 +53,7 @@ def exchange(one, other):
 async def test_a_peer_that_cannot_be_dialled_dials_back():
     async with web(2, [(1, 0)]) as (public, hidden):
         exchange(public, hidden)
-        assert public.call("relayed") == hidden.call("relayed") == {}
+        assert public.call("stats").relayed == hidden.call("stats").relayed == {}
 
 
 @in_trio
@@ -77,16 +77,19 @@ async def test_a_stranger_that_listens_at_a_private_address_is_passed_by():
 async def test_stand_ins_relay_over_several_hops_whichever_way_the_lines_were_dialled():
     async with web(4, [(0, 1), (2, 1), (3, 2)]) as (first, _, _, last):
         payload = os.urandom(8 << 20)
-        first.send(3, (USER, 0, 0, b"", [memoryview(payload)]))
-        assert next_from(last, 0)[4][0] == payload
-        assert (first.call("relayed"), last.call("relayed")) == ({3: [1, 2]}, {0: [2, 1]})
+        first.send(3, Frame(USER, 0, 0, b"", [memoryview(payload)]))
+        assert next_from(last, 0).buffers[0] == payload
+        assert (first.call("stats").relayed, last.call("stats").relayed) == (
+            {3: [1, 2]},
+            {0: [2, 1]},
+        )
 
 
 @in_trio
 async def test_a_leaving_relay_waits_until_links_have_moved_and_nothing_is_lost():
     async with web(4, [(1, 0), (2, 0), (3, 0), (1, 3), (2, 3)]) as (leaver, left, right, _):
         exchange(left, right)
-        assert left.call("relayed") == {2: [0]}
+        assert left.call("stats").relayed == {2: [0]}
         sent = 0
 
         async def keep_sending():
@@ -100,7 +103,7 @@ async def test_a_leaving_relay_waits_until_links_have_moved_and_nothing_is_lost(
             nursery.start_soon(keep_sending)
             with trio.fail_after(PATIENCE_S):
                 await leaver.transport.close(2 * PATIENCE_S)
-            await until(lambda: left.call("relayed") == {2: [3]})
+            await until(lambda: left.call("stats").relayed == {2: [3]})
             nursery.cancel_scope.cancel()
         assert [next_from(right, 1) for _ in range(sent)] == [note(str(n)) for n in range(sent)]
 
@@ -126,7 +129,7 @@ async def test_a_relay_that_is_stuck_is_gone_round_once_it_is_dropped():
             for end in (left, right, spare):
                 end.call("drop", 0)
             assert next_from(right, 1) == note("held up")
-        assert right.call("relayed") == {1: [3]}
+        assert right.call("stats").relayed == {1: [3]}
 
 
 @in_trio
@@ -149,7 +152,7 @@ async def test_an_exit_beyond_a_relay_is_told_from_silence():
         exchange(left, right)
         # All at once, as its kernel would, and with no news unread: that would reset the line.
         with relay.transport.lock, right.transport.lock:
-            right.transport.poll(False)
+            right.poll(False)
             right.transport._relays.close()
             for keeper in right.transport._keepers.values():
                 keeper.link.cut()

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from phoenix._transport.frame import USER
+from phoenix._transport.frame import USER, Frame
 from phoenix._transport.framing import CHUNK_BYTES, Decoder
 from phoenix._transport.outbox import Outbox
 from phoenix._transport.retransmit import Ledger
@@ -30,7 +30,7 @@ class Channel:
     def send(self, lane, size):
         content = PATTERN[len(self.sent[lane]) :][:size]
         buffer = bytearray(content)
-        frame = (USER, 0, lane, b"", [memoryview(buffer)] if size else ())
+        frame = Frame(USER, 0, lane, b"", [memoryview(buffer)] if size else ())
         self.lent.append((self.outbox.put(lane, frame), buffer))
         self.sent[lane].append(content)
 
@@ -51,7 +51,8 @@ class Channel:
     def arrive(self, count):
         data, self.in_flight = bytes(self.in_flight[:count]), self.in_flight[count:]
         self.received += len(data)
-        for _, _, lane, _, buffers in self.decoder.feed(data):
+        for frame in self.decoder.feed(data):
+            lane, buffers = frame.dest, frame.buffers
             self.heard[lane].append(b"".join(buffers))
 
     def note_receipt(self):

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from phoenix import _limits
-from phoenix._transport.frame import CONTROL, USER
+from phoenix._transport.frame import CONTROL, USER, Frame
 from phoenix._transport.tcp import TcpTransport
 from phoenix.errors import JoinError
 from tests.support.tcp import TOKEN, End, ends, has_ipv6, in_trio, note
@@ -37,10 +37,11 @@ async def test_frames_of_any_size_arrive_in_order_while_trio_is_busy(host, epoll
     sizes = [0, 1, 5000, 70_000, 3, 9 * _limits.MIB, 2]
     async with ends(2, host) as (a, b):
         for size in sizes:
-            a.send(1, (USER, 7, size, b"body", [memoryview(LARGE)[:size]]))
+            a.send(1, Frame(USER, 7, size, b"body", [memoryview(LARGE)[:size]]))
             a.send(1, note("between"))
         for size in sizes:
-            _, peer, (*head, (buffer,)) = b.hear()
+            _, peer, frame = b.hear()
+            head, (buffer,) = [frame.kind, frame.phase, frame.dest, frame.body], frame.buffers
             assert (peer, head) == (0, [USER, 7, size, b"body"])
             assert bytes(buffer) == LARGE[:size]
             assert b.hear() == ("frame", 0, note("between"))
@@ -57,7 +58,7 @@ async def test_trios_thread_moves_bytes_without_the_stand_in(driver, monkeypatch
         a.send(1, note("hello"))
         while not b.events:
             if driver == "poll":
-                a.call("poll", True), b.call("poll", True)
+                a.poll(True), b.poll(True)
             else:
                 await trio.lowlevel.checkpoint()
         assert b.hear() == ("frame", 0, note("hello"))
@@ -106,7 +107,7 @@ async def test_small_frames_survive_a_full_socket_and_control_overtakes_them():
             with a.transport.lock:
                 a.send(1, note("data", count + 1))
                 a.send(1, note("control", count + 2), CONTROL)
-        heard = [b.hear()[2][2] for _ in range(count + 3)]
+        heard = [b.hear()[2].dest for _ in range(count + 3)]
         assert heard.index(count + 2) < heard.index(count + 1)
         assert [dest for dest in heard if dest != count + 2] == list(range(count + 2))
 
@@ -126,12 +127,12 @@ async def test_an_awaited_parcel_is_announced_even_on_a_new_link():
 async def test_a_goodbye_follows_all_that_was_queued_or_streamed():
     async with ends(2) as (a, b):
         with a.transport.lock:
-            a.call("stream", 1, ((USER, 0, n, b"", [memoryview(LARGE)]) for n in range(2)))
+            a.call("stream", 1, (Frame(USER, 0, n, b"", [memoryview(LARGE)]) for n in range(2)))
             a.call("disconnect", 1)
             assert a.send(1, note("too late")) is None
-        b.send(0, (USER, 0, 0, b"", [memoryview(LARGE)]))
+        b.send(0, Frame(USER, 0, 0, b"", [memoryview(LARGE)]))
         await a.transport.close(20)
-        assert [bytes(b.hear()[2][4][0]) == LARGE for _ in range(2)] == [True, True]
+        assert [bytes(b.hear()[2].buffers[0]) == LARGE for _ in range(2)] == [True, True]
         assert b.hear() == ("goodbye", 0)
         assert b.send(0, note("to nobody")) is None
         assert {event[0] for event in a.events} <= {"frame"}
@@ -156,8 +157,8 @@ async def test_a_link_cut_in_mid_frame_is_lost_and_frees_its_parcels():
         a.send(1, note("open"))
         b.hear()
         with b.transport.lock:
-            pending = b.send(0, (USER, 0, 0, b"", [memoryview(LARGE)]))
-            a.send(1, (USER, 0, 0, b"", [memoryview(LARGE)]))
+            pending = b.send(0, Frame(USER, 0, 0, b"", [memoryview(LARGE)]))
+            a.send(1, Frame(USER, 0, 0, b"", [memoryview(LARGE)]))
             await a.transport.close(0)
         assert b.hear()[:2] == ("lost", 0)
         assert pending.written
@@ -199,18 +200,19 @@ async def test_a_guest_dials_by_name_and_is_answered_under_a_fresh_number():
 
 
 @in_trio
-async def test_errors_of_callbacks_and_streams_are_reported():
+async def test_errors_of_streams_are_reported():
     def broken():
         yield note("whole")
         raise KeyError("stream")
 
     async with ends(2) as (a, b):
-        b.on_frame = lambda peer, frame: 1 / 0
-        a.send(1, note("boom"))
-        assert isinstance(b.hear()[1], ZeroDivisionError)
+        a.send(1, note("open"))
+        b.hear()
         a.call("stream", 1, broken())
         assert isinstance(a.hear()[1], KeyError)
-        assert b.hear()[:2] == ("lost", 0)
+        while (event := b.hear())[0] == "frame":
+            assert event[2] == note("whole")
+        assert event[:2] == ("lost", 0)
 
 
 @pytest.mark.parametrize(
@@ -252,7 +254,7 @@ async def test_closing_frees_every_descriptor_and_the_stand_in():
         b.hear()
     assert psutil.Process().num_fds() <= descriptors
     assert not [thread for thread in threading.enumerate() if "stand-in" in thread.name]
-    assert not a.call("poll", False)
+    assert not a.poll(False)
 
 
 @in_trio
@@ -263,7 +265,7 @@ async def test_a_spinning_receiver_hears_every_link_and_every_end(monkeypatch):
         def spin():
             while not a.events:
                 for end in (b, c, a):
-                    end.call("poll", True)
+                    end.poll(True)
             return a.hear()
 
         for number, sender in enumerate([b, b, c, b, c, c, c, b]):

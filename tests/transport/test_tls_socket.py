@@ -7,7 +7,7 @@ import pytest
 
 from phoenix import _limits
 from phoenix._transport.client import ask
-from phoenix._transport.frame import USER
+from phoenix._transport.frame import USER, Frame
 from phoenix._transport.tcp import sockets
 from phoenix._transport.tcp.tls_socket import SecureSocket
 from tests.support.frames import plain
@@ -69,7 +69,7 @@ async def test_frames_of_any_size_cross_a_full_encrypted_connection(monkeypatch)
     pretend_hosts_differ(monkeypatch)
     noise = memoryview(os.urandom(_limits.MIB + 1) * 12)
     sizes = [0, 1, 4096, 16_383, 16_384, 16_385, 131_072, len(noise), 3, 70_000]
-    frames = [(USER, 0, size, b"body", [noise[:size], noise[:7]]) for size in sizes]
+    frames = [Frame(USER, 0, size, b"body", [noise[:size], noise[:7]]) for size in sizes]
     frames += [note("x" * 9001, number) for number in range(100)]
     async with ends(2) as (a, b):
         a.send(1, note("open"))
@@ -97,7 +97,7 @@ async def test_peers_that_disagree_on_tls_are_told(tls):
 @in_trio
 async def test_a_command_from_another_host_uses_tls_whatever_the_job_does(tls, monkeypatch):
     pretend_hosts_differ(monkeypatch)
-    question = (USER, 0, 0, SECRET.encode() * 30_000, [memoryview(b"beside")])
+    question = Frame(USER, 0, 0, SECRET.encode() * 30_000, [memoryview(b"beside")])
     async with ends(1, tls=tls) as (a,):
         a.on_frame = a.send
         with Proxy(a.address, keeps=True) as path:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Final
 
 from phoenix import _limits
-from phoenix._transport.frame import CONTROL, Frame, Lane
+from phoenix._transport.frame import CONTROL, AnyFrame, Frame, Lane
 from phoenix._transport.framing import (
     CHUNK_BYTES,
     GOODBYE,
@@ -23,9 +23,10 @@ from phoenix._transport.framing import (
     short,
     sole_chunk,
 )
-from phoenix._transport.interface import PendingSend, Receiver
+from phoenix._transport.interface import Events, PendingSend, SendsWritten
 from phoenix._transport.outbox import Outbox
 from phoenix._transport.poller import READABLE, WRITABLE, Poller
+from phoenix._transport.posted import PostedBuffers
 from phoenix._transport.tcp import sockets
 from phoenix._transport.tcp.ack_wait import RECEIPT_BYTES, Linger
 from phoenix._transport.tcp.coalescing import Burst, acknowledge_now
@@ -52,7 +53,8 @@ class Link:
         self,
         peer: int,
         poller: Poller,
-        receiver: Receiver,
+        events: Events,
+        posted: PostedBuffers,
         on_broken: Callable[[str, bool], None],
         on_end: Callable[[str | None], None],
     ) -> None:
@@ -72,12 +74,12 @@ class Link:
         self._jammed = False  # a write to this connection has failed
         self._secure: SecureSocket | None = None
         self._watching = 0
-        self._poller, self._receiver = poller, receiver
+        self._poller, self._events = poller, events
         self._on_broken, self._on_end = on_broken, on_end
         self._outbox = Outbox()
         self.ledger = self._outbox.ledger
         self._recent = self.ledger.recent
-        self._decoder = Decoder()
+        self._decoder = Decoder(posted)
         self._burst = Burst(poller)
         self._linger = Linger(poller, self._outbox, lambda: self.received, self._on_given_back)
 
@@ -105,7 +107,7 @@ class Link:
         self.is_open = self._idle = self._jammed = False
         self._watching = 0
 
-    def send(self, lane: Lane, frame: Frame) -> PendingSend | None:
+    def send(self, lane: Lane, frame: AnyFrame) -> PendingSend | None:
         if not self._idle:
             if self._mute or self.closing:
                 return None
@@ -133,7 +135,7 @@ class Link:
         self._want_to_write()
         return self._outbox.put_chunk([data], count)
 
-    def _send_flat(self, lane: Lane, frame: Frame) -> PendingSend | None:
+    def _send_flat(self, lane: Lane, frame: AnyFrame) -> PendingSend | None:
         self._burst.end()
         chunk = sole_chunk(lane, frame)
         if chunk is None:
@@ -192,7 +194,7 @@ class Link:
     def give_notice(self) -> None:
         if self._outbox.owes_notice:
             self._outbox.owes_notice = False
-            self._receiver.on_written()
+            self._events.append((self.peer, SendsWritten()))
 
     def _on_given_back(self) -> None:
         self._rest()
@@ -243,12 +245,7 @@ class Link:
                 return True
             self.received += count
             for frame in frames:
-                try:
-                    self._receiver.on_frame(self.peer, frame)
-                except Exception as error:
-                    self._receiver.on_error(error)
-                if self.is_over:
-                    return True
+                self._events.append((self.peer, frame))
             if decoder.ended or (self.said_goodbye and self._is_settled()):
                 return self._part()
             if not count:

@@ -29,8 +29,9 @@ from phoenix._transport.handshake import (
     Acceptor,
     Greeting,
 )
-from phoenix._transport.interface import Dropped, Exited, Receiver
+from phoenix._transport.interface import Dropped, Events, Exited
 from phoenix._transport.poller import Alarm, Poller
+from phoenix._transport.posted import PostedBuffers
 from phoenix._transport.tcp import sockets
 from phoenix._transport.tcp.connection import Opened, Terms, welcome
 from phoenix._transport.tcp.dial import Call, Dial, Failure, OnDone
@@ -74,11 +75,17 @@ class Owner(Protocol):
 
 class Keeper:
     def __init__(
-        self, owner: Owner, receiver: Receiver, peer: int, name: bytes, address: Address | None
+        self,
+        owner: Owner,
+        events: Events,
+        posted: PostedBuffers,
+        peer: int,
+        name: bytes,
+        address: Address | None,
     ) -> None:
         self.peer, self.name, self.address = peer, name, address
         self.partner = NAMELESS
-        self.link = Link(peer, owner.poller, receiver, self._on_broken, self._on_end)
+        self.link = Link(peer, owner.poller, events, posted, self._on_broken, self._on_end)
         self.sentinel = Sentinel(owner.poller, self._on_sign_of_exit)
         self.spare: tuple[socket.socket, Acceptor] | None = None
         self._owner, self._dead_after_s = owner, owner.terms.dead_after_s

@@ -6,8 +6,8 @@ a new connection finds the link that it is for.
 
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import count
 from threading import RLock
 from time import monotonic
@@ -17,7 +17,7 @@ import trio
 
 from phoenix import _limits
 from phoenix._address import Address, show_address
-from phoenix._transport.frame import Frame, Lane
+from phoenix._transport.frame import AnyFrame, DirectFrame, Frame, Lane
 from phoenix._transport.handshake import (
     GIVEN_UP,
     GUEST,
@@ -29,7 +29,14 @@ from phoenix._transport.handshake import (
     Acceptor,
     Greeting,
 )
-from phoenix._transport.interface import PendingSend, Receiver
+from phoenix._transport.interface import (
+    LinkClosed,
+    LinkLost,
+    LinkStats,
+    PendingSend,
+    RelayLeaving,
+    Transport,
+)
 from phoenix._transport.poller import Poller
 from phoenix._transport.progress import ProgressThread
 from phoenix._transport.relay.relays import Relays
@@ -48,10 +55,8 @@ _LONGEST_DEAD_AFTER_S: Final = 1e6  # the kernel counts milliseconds in 31 bits
 _EVENTS_A_POLL: Final = 32
 
 
-class TcpTransport:
-    """Implements `phoenix._transport.interface.Network`."""
-
-    _receiver: Receiver
+class TcpTransport(Transport):
+    """Carries frames over TCP, directly or through relays."""
 
     def __init__(
         self,
@@ -63,7 +68,8 @@ class TcpTransport:
         tls: bool = True,
         dead_after_s: float = _limits.SILENT_HOST_SECONDS,
     ) -> None:
-        self.lock: AbstractContextManager[object] = RLock()
+        super().__init__()
+        self.lock = RLock()
         dead_after_s = min(max(dead_after_s, _LEAST_DEAD_AFTER_S), _LONGEST_DEAD_AFTER_S)
         self.terms = Terms(token, tls, dead_after_s)
         self.number = GUEST
@@ -79,99 +85,122 @@ class TcpTransport:
         self._closing = False
         self.poller = Poller()
         self._ready, self._handlers = self.poller.ready, self.poller.handlers
-        self._standin = ProgressThread(self.poller, self._stand_in)
+        self._standin = ProgressThread(self.poller, lambda: self._pump())
         self._door: Door | None = None
         self._near_host: str | None = None
-        self._relays = Relays(self, self._admit, lambda peer: self._receiver.on_stranded(peer))
+        self._relays = Relays(
+            self, self._admit, lambda peer: self.events.append((peer, RelayLeaving()))
+        )
         if listener_fd is not None:
             self._open_door(socket.socket(fileno=listener_fd))
 
-    def start(self, receiver: Receiver) -> None:
-        self._receiver = receiver
-        self._relays.start()
+    def start(self, pump: Callable[[], None]) -> None:
+        super().start(pump)
+        with self.lock:
+            self._relays.start()
         self._standin.start()
 
     def identify(self, peer: int) -> None:
-        self.number = peer
-        self._relays.identify(peer)
-        if self._door is not None:
-            self._door.number = peer
-
-    def expect(self, whose: dict[Address, int]) -> None:
-        self._relays.expect(whose)
+        with self.lock:
+            self.number = peer
+            self._relays.identify(peer)
+            if self._door is not None:
+                self._door.number = peer
 
     def introduce(self, peer: int, address: Address) -> None:
-        if peer < 0 and self._addresses.get(peer) != address:
-            self.disconnect(peer)
-        if keeper := self._keepers.get(peer):
-            if keeper.link.closing:
-                self._unseat(keeper)
-            else:
-                keeper.address = address
-        if peer not in self._dropped:
-            self._addresses[peer] = address
-            self._relays.introduce(peer, address)
+        with self.lock:
+            if peer < 0 and self._addresses.get(peer) != address:
+                self.disconnect(peer)
+            if keeper := self._keepers.get(peer):
+                if keeper.link.closing:
+                    self._unseat(keeper)
+                else:
+                    keeper.address = address
+            if peer not in self._dropped:
+                self._addresses[peer] = address
+                self._relays.introduce(peer, address)
 
-    def send(self, peer: int, lane: Lane, frame: Frame) -> PendingSend | None:
-        link = self._links.get(peer) or self._dial(peer)
-        return link.send(lane, frame) if link else None
+    def send(self, peer: int, lane: Lane, frame: AnyFrame) -> PendingSend | None:
+        with self.lock:
+            link = self._links.get(peer) or self._dial(peer)
+            return link.send(lane, frame) if link else None
 
     def stream(self, peer: int, frames: Iterator[Frame]) -> None:
-        if link := self._links.get(peer) or self._dial(peer):
-            link.stream(frames)
+        with self.lock:
+            if link := self._links.get(peer) or self._dial(peer):
+                link.stream(frames)
 
     def disconnect(self, peer: int) -> None:
-        self._addresses.pop(peer, None)
-        self._relays.forget(peer)
-        if link := self._links.get(peer):
-            link.disconnect()
+        with self.lock:
+            self._addresses.pop(peer, None)
+            self._relays.forget(peer)
+            if link := self._links.get(peer):
+                link.disconnect()
+            self._withdraw_events(peer, LinkLost, LinkClosed)
 
     def drop(self, peer: int) -> None:
-        self._addresses.pop(peer, None)
-        self._relays.drop(peer)
-        if peer >= 0:
-            self._dropped.add(peer)
-        for keeper in [each for each in self._unended.values() if each.peer == peer]:
-            keeper.link.cut()
-            keeper.cancel()
-            self.ended(keeper, None)
-            self.poller.call_soon(keeper.link.give_notice)
+        with self.lock:
+            self._addresses.pop(peer, None)
+            self._relays.drop(peer)
+            if peer >= 0:
+                self._dropped.add(peer)
+            for keeper in [each for each in self._unended.values() if each.peer == peer]:
+                keeper.link.cut()
+                keeper.cancel()
+                self.ended(keeper, None)
+                self.poller.call_soon(keeper.link.give_notice)
+            self._withdraw_events(peer, LinkLost, LinkClosed, Frame, DirectFrame)
+
+    def _withdraw_events(self, peer: int, *kinds: type) -> None:
+        """One poll can queue many events, and the owner may end a link while it handles one."""
+        kept = [each for each in self.events if each[0] != peer or not isinstance(each[1], kinds)]
+        self.events.clear()
+        self.events.extend(kept)
 
     def reset(
         self, peer: int, cause: str = "its connection was reset", silent_s: float = 0
     ) -> None:
         """Give up the connection of the link to `peer`, and make another."""
-        if keeper := self._keepers.get(peer):
-            keeper.reset(cause, silent_s)
+        with self.lock:
+            if keeper := self._keepers.get(peer):
+                keeper.reset(cause, silent_s)
 
-    def relayed(self) -> dict[int, list[int]]:
-        return self._relays.relayed()
-
-    def traffic(self) -> dict[int, tuple[int, int]]:
-        links = self._links.items()
-        return {peer: (link.ledger.sent, link.received) for peer, link in links if peer >= 0}
+    def stats(self) -> LinkStats:
+        with self.lock:
+            links = [(peer, link) for peer, link in self._links.items() if peer >= 0]
+            traffic = {peer: (link.ledger.sent, link.received) for peer, link in links}
+            return LinkStats(traffic, self._relays.relayed())
 
     def poll(self, attentive: bool, patient: bool = False) -> bool:
         poller = self.poller
-        if attentive:
-            poller.waits += 1
-            while poller.before_waiting:
-                next(iter(poller.before_waiting))()
-            try:
-                if poller.hunch.follow(patient):
+        with self.lock:
+            if attentive:
+                poller.waits += 1
+                while poller.before_waiting:
+                    next(iter(poller.before_waiting))()
+                try:
+                    if poller.hunch.follow(patient):
+                        return True
+                except Exception as error:
+                    self.events.append((self.number, error))
                     return True
-            except Exception as error:
-                self._receiver.on_error(error)
+            elif self._standin.is_current_thread:
+                # If it is not needed, then trio's thread had the lock, and was polling.
+                if self._standin.is_needed:
+                    self._handle(self._ready(0, _EVENTS_A_POLL))
                 return True
-        events = self._ready(0, _EVENTS_A_POLL)
-        if events:
-            self._handle(events)
-        self._standin.polled_at_s = now_s = monotonic()
-        self._standin.attentive = attentive
-        poller.hunch.renew(now_s)
-        return bool(events)
+            events = self._ready(0, _EVENTS_A_POLL)
+            if events:
+                self._handle(events)
+            self._standin.polled_at_s = now_s = monotonic()
+            self._standin.attentive = attentive
+            poller.hunch.renew(now_s)
+            return bool(events)
 
-    async def address_toward(self, contact: Address) -> Address:
+    async def address_toward(self, contact: Address, peer: int | None = None) -> Address:
+        if peer is not None:
+            with self.lock:
+                self._relays.expect({contact: peer})
         if self._near_host is None or contact not in self._relays.expected:
             self._near_host = await _host_toward(contact)  # one that is expected may be relayed
         near_host = self._near_host
@@ -200,7 +229,6 @@ class TcpTransport:
                 await trio.lowlevel.wait_readable(self.poller.fd)
                 if not self._closing:
                     self._pump()
-        await trio.sleep_forever()
 
     async def close(self, patience_s: float) -> None:
         if self._closing:
@@ -223,6 +251,7 @@ class TcpTransport:
         finally:
             with self.lock:
                 self._free()
+            self._pump()
 
     def _free(self) -> None:
         for keeper in list(self._unended.values()):
@@ -235,22 +264,13 @@ class TcpTransport:
         self._ready = lambda *_: []
         self.poller.close()
 
-    def _pump(self) -> None:
-        with self.lock:
-            self.poll(False)
-
-    def _stand_in(self) -> None:
-        with self.lock:
-            if self._standin.is_needed:  # else trio's thread had the lock, and was polling
-                self._handle(self._ready(0, _EVENTS_A_POLL))
-
     def _handle(self, events: list[tuple[int, int]]) -> None:
         for fd, mask in events:
             if handler := self._handlers.get(fd):
                 try:
                     handler(mask)
                 except Exception as error:
-                    self._receiver.on_error(error)
+                    self.events.append((self.number, error))
 
     def _open_door(self, listener: socket.socket) -> None:
         on_leg = self._relays.mesh.chains.on_leg
@@ -263,7 +283,7 @@ class TcpTransport:
 
     def _new_keeper(self, peer: int) -> Keeper:
         name = self._incarnation + next(self._serials).to_bytes(8, "little")
-        keeper = Keeper(self, self._receiver, peer, name, self._addresses.get(peer))
+        keeper = Keeper(self, self.events, self._posted, peer, name, self._addresses.get(peer))
         self._keepers[peer] = self._unended[name] = keeper
         self._links[peer] = keeper.link
         return keeper
@@ -345,10 +365,7 @@ class TcpTransport:
             self._relays.ended(keeper.peer)
         if keeper.link.closing:
             return
-        if reason is None:
-            self._receiver.on_goodbye(keeper.peer)
-        else:
-            self._receiver.on_lost(keeper.peer, reason)
+        self.events.append((keeper.peer, LinkClosed() if reason is None else LinkLost(reason)))
 
 
 async def _host_toward(contact: Address) -> str:

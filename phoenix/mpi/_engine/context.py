@@ -12,7 +12,7 @@ import numpy as np
 from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._comm.collectives import model
-from phoenix._transport.frame import DIRECT
+from phoenix._transport.frame import DirectFrame
 from phoenix._transport.framing import SHORT_BODY_BYTES
 from phoenix._transport.interface import PendingSend
 from phoenix.mpi._data.pickling import Packed
@@ -24,7 +24,6 @@ from phoenix.mpi._engine.header import (
     NOTICE,
     OBJECT,
     OFFER,
-    PURPOSE_BITS,
 )
 from phoenix.mpi._engine.inbox import Inbox
 from phoenix.mpi._engine.rendezvous import Send
@@ -87,15 +86,15 @@ class Context:
 
     def send(self, data: Any, dest: int, tag: int, at_once: bool) -> Activity:
         """`at_once`: however large it is, copy it rather than wait for the receiver."""
-        engine, header = self.engine, tag << PURPOSE_BITS | EAGER
+        engine = self.engine
         with engine.entered():
             if len(data) <= SHORT_BODY_BYTES:
                 body = data if type(data) is bytes else data.tobytes()
-                engine.post(dest, (DIRECT, header, self.number, body, ()))
+                engine.post(dest, DirectFrame(EAGER, self.number, tag, body))
             elif len(data) > _limits.EAGER_BYTES and not at_once:
                 return engine.rendezvous.offer(self, dest, tag, memoryview(data), False)
             elif pending := engine.post(
-                dest, (DIRECT, header, self.number, b"", [memoryview(data)])
+                dest, DirectFrame(EAGER, self.number, tag, b"", [memoryview(data)])
             ):
                 pending.detach()
         return DONE
@@ -113,7 +112,7 @@ class Context:
         else:
             purpose, buffers = OBJECT, [memoryview(part) for part in packed]
         with self.engine.entered():
-            frame = DIRECT, tag << PURPOSE_BITS | purpose, self.number, b"", buffers
+            frame = DirectFrame(purpose, self.number, tag, b"", buffers)
             pending = self.engine.post(dest, frame)
             if pending is None:
                 return DONE
@@ -140,7 +139,7 @@ class Context:
         """Never blocks. With `borrow`, a parcel still reads the message's large arrays."""
         body, buffers = codec.encode(message)
         with self.engine.lock:
-            frame = DIRECT, purpose, self.number, body, buffers
+            frame = DirectFrame(purpose, self.number, 0, body, buffers)
             pending = self.engine.post(self.members[dest], frame)
             if pending is None or not buffers:
                 return None

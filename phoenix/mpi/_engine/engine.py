@@ -21,13 +21,12 @@ from phoenix import _codec as codec
 from phoenix._comm.spill_store import SpillStore
 from phoenix._runtime.meter import Meter
 from phoenix._runtime.observer import Tap
-from phoenix._transport import posted
-from phoenix._transport.frame import BULK, DATA, DIRECT, Frame, Lane, detached
+from phoenix._transport.frame import BULK, DATA, DirectFrame, Lane, detached
 from phoenix._transport.interface import PendingSend, Transport
 from phoenix.errors import DeadlockError
 from phoenix.mpi._engine import threads
 from phoenix.mpi._engine.context import Context
-from phoenix.mpi._engine.header import ANSWER, COLLECTIVE, EAGER, LANDED, PURPOSE_BITS, PURPOSE_MASK
+from phoenix.mpi._engine.header import ANSWER, COLLECTIVE, EAGER, LANDED
 from phoenix.mpi._engine.rendezvous import Rendezvous
 from phoenix.mpi._objects.errors import ERR_OTHER, MPIError
 
@@ -55,14 +54,16 @@ class Engine:
     def __init__(
         self,
         transport: Transport,
+        lock: threading.RLock,
+        poll: Callable[[bool], bool],
         members: Sequence[tuple[int, str]],
         me: int,
         cost_parameters: str = "",
     ) -> None:
         """`members` has the peer and the host of each rank."""
-        self.lock = transport.lock
+        self.lock = lock
         # Whether this thread holds the lock. `threading.Condition` asks in the same way.
-        self.is_inside: Callable[[], bool] = transport.lock._is_owned  # type: ignore[attr-defined]
+        self.is_inside: Callable[[], bool] = lock._is_owned  # type: ignore[attr-defined]
         peers = [peer for peer, _ in members]
         self.rank, self.size = peers.index(me), len(peers)
         self.hosts = [host for _, host in members]
@@ -82,7 +83,8 @@ class Engine:
         self.tap: Tap | None = None
         self.has_a_core = False
         self.on_change: Callable[[], None] | None = None  # a thread sleeps, or is no longer stuck
-        self._send, self._poll = transport.send, transport.poll
+        self._send, self._poll = transport.send, poll
+        self._transport = transport
         self._peers = [None if peer == me else peer for peer in peers]
         self._ranks = {peer: rank for rank, peer in enumerate(peers)}
         self._chores: deque[Callable[[], None]] = deque()
@@ -107,7 +109,7 @@ class Engine:
 
     # Frames. These need the lock.
 
-    def post(self, rank: int, frame: Frame, lane: Lane = DATA) -> PendingSend | None:
+    def post(self, rank: int, frame: DirectFrame, lane: Lane = DATA) -> PendingSend | None:
         """Send to a world rank. A parcel still reads the frame's buffers."""
         peer = self._peers[rank]
         if peer is None:
@@ -119,17 +121,16 @@ class Engine:
             self.tap.sent(peer, frame)
         return self._send(peer, lane, frame)
 
-    def on_frame(self, peer: int, frame: Frame) -> None:
+    def on_frame(self, peer: int, frame: DirectFrame) -> None:
         self.received[peer] += 1
         if self.tap is not None:
             self.tap.arrived(peer, frame)
-        _, header, number, body, buffers = frame
-        context = self.contexts.get(number)  # type: ignore[arg-type]
+        context = self.contexts.get(frame.context)
         # Small messages skip the queue of chores.
-        if context is not None and header & PURPOSE_MASK == EAGER and not buffers:
-            context.inbox.arrive(self._ranks[peer], header >> PURPOSE_BITS, body)
-        elif context is not None and header == COLLECTIVE:
-            context.roll.deliver(context, codec.decode(body, buffers))
+        if context is not None and frame.purpose == EAGER and not frame.buffers:
+            context.inbox.arrive(self._ranks[peer], frame.tag, frame.body)
+        elif context is not None and frame.purpose == COLLECTIVE:
+            context.roll.deliver(context, codec.decode(frame.body, frame.buffers))
         else:
             self.soon(partial(self._act, self._ranks[peer], frame))
             return
@@ -158,32 +159,30 @@ class Engine:
 
     def expose(self, view: memoryview, then: Callable[[], None] | None = None) -> int:
         """A key by which one other rank can `land` bytes in `view`."""
-        key = posted.post(view)
+        key = self._transport.post_buffer(view)
         self._exposed[key] = view, then
         return key
 
     def land(self, rank: int, key: int, data: memoryview) -> PendingSend | None:
         # On the bulk lane, so that small messages pass it.
-        frame: Frame = (DIRECT, key << PURPOSE_BITS | LANDED, 0, b"", [data] if data else ())
-        return self.post(rank, frame if rank == self.rank else posted.aimed(frame, key), BULK)
+        frame = DirectFrame(LANDED, 0, 0, b"", [data] if data else (), key)
+        return self.post(rank, frame, BULK)
 
     def has_landed(self, key: int) -> bool:
         return key not in self._exposed
 
-    def _act(self, rank: int, frame: Frame) -> None:
-        _, header, number, body, buffers = frame
-        purpose, detail = header & PURPOSE_MASK, header >> PURPOSE_BITS
+    def _act(self, rank: int, frame: DirectFrame) -> None:
+        purpose, body, buffers = frame.purpose, frame.body, frame.buffers
         if purpose == ANSWER:
             self.rendezvous.on_answer(rank, body)
         elif purpose == LANDED:
-            self._on_landed(detail, buffers)
+            self._on_landed(frame.key, buffers)
         else:
-            assert isinstance(number, int)
-            self.context(number).take(rank, purpose, detail, body, buffers)
+            self.context(frame.context).take(rank, purpose, frame.tag, body, buffers)
 
     def _on_landed(self, key: int, buffers: Sequence[memoryview]) -> None:
         view, then = self._exposed.pop(key)
-        if posted.withdraw(key) and buffers:  # the network put them elsewhere
+        if self._transport.withdraw_buffer(key) and buffers:  # the network put them elsewhere
             view[: len(buffers[0])] = buffers[0]
         if then is not None:
             then()

@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from phoenix._codec.memory import allocate
-from phoenix._transport.frame import DIRECT
+from phoenix._transport.frame import DirectFrame
 from phoenix._transport.interface import PendingSend
 from phoenix.mpi._engine.activity import Activity
-from phoenix.mpi._engine.header import ANSWER, ANSWER_BODY, OFFER, OFFER_BODY, PURPOSE_BITS
+from phoenix.mpi._engine.header import ANSWER, ANSWER_BODY, OFFER, OFFER_BODY
 
 if TYPE_CHECKING:
     from phoenix.mpi._engine.context import Context
@@ -78,7 +78,7 @@ class Rendezvous:
         number = next(self._numbers)
         send = self.sends[number] = Send(context, dest, tag, data)
         body = OFFER_BODY.pack(number, len(data), is_synchronous)
-        self._engine.post(dest, (DIRECT, tag << PURPOSE_BITS | OFFER, context.number, body, ()))
+        self._engine.post(dest, DirectFrame(OFFER, context.number, tag, body))
         return send
 
     def on_offer(self, source: int, body: bytes) -> tuple[int, int]:
@@ -133,4 +133,4 @@ class Rendezvous:
 
     def _answer(self, offer: _Offer, view: memoryview, then: Callable[[], None]) -> None:
         body = ANSWER_BODY.pack(offer.number, self._engine.expose(view, then), len(view))
-        self._engine.post(offer.source, (DIRECT, ANSWER, 0, body, ()))
+        self._engine.post(offer.source, DirectFrame(ANSWER, 0, 0, body))

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from phoenix import _codec as codec
 from phoenix._comm.collectives.channel import Channel, Envelope, Ledger
 from phoenix._comm.spill_store import SpillStore
-from phoenix._transport.frame import DIRECT
+from phoenix._transport.frame import DirectFrame
 from phoenix._transport.interface import PendingSend
 from phoenix.errors import MismatchError
 from phoenix.mpi._engine.activity import Activity
@@ -179,7 +179,7 @@ class Collective(Activity):
     async def transmit(self, dest: int, envelope: Envelope, give: bool) -> None:
         body, buffers = codec.encode(envelope)
         context = self.context
-        frame = DIRECT, COLLECTIVE, context.number, body, buffers
+        frame = DirectFrame(COLLECTIVE, context.number, 0, body, buffers)
         pending = self.engine.post(context.members[dest], frame)
         if buffers and not give:
             await self._written(pending, dest)

@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from threading import RLock
 from typing import NoReturn
 
 from phoenix._api import run
@@ -55,7 +56,8 @@ def begin(finalize: Callable[[], None]) -> Engine:
     if has_begun():
         raise MPIError(ERR_OTHER, "MPI can be initialized only once; see mpi4py.rc.initialize")
     if run._launched is None:
-        made = Engine(NullTransport(), [(0, os.uname().nodename)], 0)
+        transport = NullTransport()
+        made = Engine(transport, RLock(), transport.poll, [(0, os.uname().nodename)], 0)
     else:
         attendant = Attendant(run._launched.launch)
         made = attendant.start()

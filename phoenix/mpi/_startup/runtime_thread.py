@@ -26,7 +26,7 @@ from phoenix._runtime.launch import Launch
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.work import Call, Work, perform
 from phoenix._space.vpset import VpSet
-from phoenix._transport.frame import Frame
+from phoenix._transport.frame import DirectFrame
 from phoenix.errors import JoinError, UsageError
 from phoenix.mpi._engine.engine import TICK_S, Engine
 
@@ -145,13 +145,15 @@ class Attendant:
 
     async def _main(self) -> None:
         peer = self._peer = current("MPI.Init")
-        early: list[tuple[int, Frame]] = []  # from ranks that hear the survey's result first
+        early: list[tuple[int, DirectFrame]] = []  # from ranks that hear the survey's result first
         peer.inlet.on_direct = lambda sender, frame: early.append((sender, frame))
         [(members, parameters)] = await perform("MPI.Init", (), _Survey(peer), 1)
         if peer.me not in dict(members) or not peer.is_member:
             await self._turn_away(len(members))
         with peer.lock:
-            engine = self._engine = Engine(peer.transport, members, peer.me, parameters)
+            engine = self._engine = Engine(
+                peer.transport, peer.lock, peer.poll, members, peer.me, parameters
+            )
             engine.sent, engine.received = peer.post.router.sent, peer.post.router.received
             engine.meter, engine.tap = peer.observer.meter, peer.observer.tap
             peer.observer.backlog = engine.count_unmatched

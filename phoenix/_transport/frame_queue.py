@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from io import BufferedRandom
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 from phoenix import _limits
-from phoenix._transport.frame import Frame, size_bytes
+from phoenix._transport.frame import SomeFrame, size_bytes
 from phoenix._transport.framing import flatten, read_flat
 from phoenix.errors import ResourceError
 
@@ -18,27 +18,27 @@ T = TypeVar("T")
 FRAME_OVERHEAD_BYTES = 200
 
 
-class FrameQueue:
+class FrameQueue(Generic[SomeFrame]):
     """First in, first out. The oldest frames are in memory, and the rest in unlinked files."""
 
     __slots__ = ("_disk", "_memory", "_room_bytes", "count")
 
     def __init__(self, memory_bytes: int = _limits.QUEUE_MEMORY_BYTES) -> None:
         self.count = 0  # as `len`, whose call would show in the latency
-        self._memory: deque[Frame] = deque()
+        self._memory: deque[SomeFrame] = deque()
         self._room_bytes = memory_bytes
-        self._disk: _DiskQueue | None = None
+        self._disk: _DiskQueue[SomeFrame] | None = None
 
     def __len__(self) -> int:
         return self.count
 
-    def append(self, frame: Frame) -> None:
+    def append(self, frame: SomeFrame) -> None:
         """Keep `frame` and its buffers. Raises ResourceError if the disk is needed and fails."""
         if self._disk is None:
             # The frame that crosses the limit stays: it is in memory already.
             if self._room_bytes > 0:
                 self._memory.append(frame)
-                size = size_bytes(frame) if frame[4] else len(frame[3])
+                size = size_bytes(frame) if frame.buffers else len(frame.body)
                 self._room_bytes -= size + FRAME_OVERHEAD_BYTES
                 self.count += 1
                 return
@@ -46,11 +46,11 @@ class FrameQueue:
         self._disk.append(frame)
         self.count += 1
 
-    def popleft(self) -> Frame:
+    def popleft(self) -> SomeFrame:
         """Raises IndexError if there is none."""
         if self._memory or self._disk is None:
             frame = self._memory.popleft()
-            size = size_bytes(frame) if frame[4] else len(frame[3])
+            size = size_bytes(frame) if frame.buffers else len(frame.body)
             self._room_bytes += size + FRAME_OVERHEAD_BYTES
             self.count -= 1
             return frame
@@ -60,7 +60,7 @@ class FrameQueue:
             self.close()
         return frame
 
-    def map(self, convert: Callable[[Frame], T]) -> list[T]:
+    def map(self, convert: Callable[[SomeFrame], T]) -> list[T]:
         """Of every frame in order. The queue stays as it is, even if memory runs out."""
         in_memory = [convert(frame) for frame in self._memory]
         return in_memory if self._disk is None else in_memory + self._disk.map(convert)
@@ -75,7 +75,7 @@ class FrameQueue:
             self.popleft()
 
 
-class _DiskQueue:
+class _DiskQueue(Generic[SomeFrame]):
     """One file is read while the next is written, so a queue that never empties frees its past."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ class _DiskQueue:
         self._writing: BufferedRandom | None = None
         self._failure: OSError | None = None  # for good, since a file may end in half a frame
 
-    def append(self, frame: Frame) -> None:
+    def append(self, frame: SomeFrame) -> None:
         self._check()
         check_spill(self._size_bytes + size_bytes(frame))
         try:
@@ -99,10 +99,10 @@ class _DiskQueue:
         self.count += 1
         self._size_bytes += size_bytes(frame)
 
-    def popleft(self) -> Frame:
+    def popleft(self) -> SomeFrame:
         self._check()
         try:
-            frame = _read_frame(self._oldest_file())
+            frame: SomeFrame = _read_frame(self._oldest_file())
         except OSError as error:
             self._failure = error
             raise disk_error(error) from error
@@ -111,7 +111,7 @@ class _DiskQueue:
         self._size_bytes -= size_bytes(frame)
         return frame
 
-    def map(self, convert: Callable[[Frame], T]) -> list[T]:
+    def map(self, convert: Callable[[SomeFrame], T]) -> list[T]:
         self._check()
         results: list[T] = []
         files = (self._reading, self._unread), (self._writing, self.count - self._unread)
@@ -150,7 +150,7 @@ class _DiskQueue:
             raise disk_error(self._failure) from self._failure
 
 
-def _read_frame(file: BufferedRandom) -> Frame:
+def _read_frame(file: BufferedRandom) -> Any:
     reader = read_flat()
     try:
         while True:
@@ -158,8 +158,7 @@ def _read_frame(file: BufferedRandom) -> Frame:
             if file.readinto(gap) != len(gap):
                 raise OSError("the file was cut short")
     except StopIteration as finished:
-        frame: Frame = finished.value
-        return frame
+        return finished.value
 
 
 def check_spill(total_bytes: int) -> None:
