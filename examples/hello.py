@@ -1,4 +1,4 @@
-"""Greet every vp with one broadcast. Each peer hears it once, for the part that it owns.
+"""Greet every vp with one broadcast. Each peer receives it once, for the vps that it owns.
 
 phoenix-run -n 4 examples/hello.py
 """

@@ -30,7 +30,7 @@ Finished {tests:6} tests with the following results:
 
 
 async def grid(layout: Layout) -> tuple[int, int]:
-    """Phoenix has no grid of processes: P and Q are how many peers share a column and a row."""
+    """Phoenix has no process grid, so report as P and Q how many peers share a column and a row."""
     shares = set(await phoenix.gather(lambda _: phoenix.P_get_assigned_vps()))
     p, q = (
         sum(bool(share & line) for share in shares) for line in (layout.column(0), layout.row(0))

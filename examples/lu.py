@@ -35,7 +35,7 @@ async def solve_and_check(args: argparse.Namespace) -> bool:
     a = await make_matrix(args)
     b = await make_rhs(args, a)
 
-    # The wall clock, read through `once`: the peers that finish may not be those that began.
+    # Read the wall clock through `once`, so that a peer that joins later gets the same start time.
     started = await phoenix.once(time.time)
     x = await solve(a, b, overwrite_a=True)
     seconds = await phoenix.once(time.time) - started

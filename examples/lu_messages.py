@@ -2,8 +2,9 @@
 
     phoenix-run -n 4 examples/lu_messages.py --send partial
 
-Each tile lives at a vp and acts when its inputs have come; nothing else orders the work. There is
-no pivoting, so the matrix is diagonally dominant. To solve real systems, see lu.py.
+Each tile lives at a vp, and takes its next step as soon as the tiles that it needs have arrived.
+Nothing else orders the work. There is no pivoting, so the program makes a diagonally dominant
+matrix, which needs none. To solve real systems, see lu.py.
 """
 
 import argparse
@@ -25,7 +26,7 @@ tiles = phoenix.Store("tiles")
 
 @dataclass
 class Tile:
-    """Takes min(i, j) updates, then one last step that makes it part of L or U."""
+    """Tile (i, j) takes min(i, j) updates, then one last step that makes it part of L or U."""
 
     i: int
     j: int
@@ -57,13 +58,19 @@ class Tile:
 
 @functools.cache
 def vp_at(i: int, j: int) -> int:
-    """The bits of i and j, interleaved and reversed: any share holds an even sample of tiles."""
+    """The vp of tile (i, j), made by reversing and interleaving the bits of i and j.
+
+    That scatters neighbouring tiles, so any peer's share holds an even sample of the matrix.
+    """
     bits = zip(f"{j:032b}"[::-1], f"{i:032b}"[::-1], strict=True)
     return int("".join(map("".join, bits)), 2)
 
 
 def consumers(i: int, j: int, count: int) -> list[int]:
-    """A tile of L is needed to its right, one of U below it, and a diagonal one both ways."""
+    """The vps of the tiles that need tile (i, j) once it is finished.
+
+    They are to the right of a tile of L, below a tile of U, and both ways from a diagonal tile.
+    """
     right = [vp_at(i, column) for column in range(j + 1, count)] if i >= j else []
     below = [vp_at(row, j) for row in range(i + 1, count)] if i <= j else []
     return right + below
@@ -94,7 +101,7 @@ async def factor(count: int, send: str) -> None:
             await advance(tiles[dest], count, send)
             continue
         i, j, values = message
-        # A broadcast is delivered once for all the vps that this peer has of it.
+        # A broadcast arrives once, and `dest` is all of its vps that this peer owns.
         for vp in [dest] if send == "each" else [v for v in consumers(i, j, count) if v in dest]:
             tile = tiles[vp]
             tile.inputs[i, j] = values

@@ -10,7 +10,7 @@ import phoenix
 
 
 def period(r: float, limit: int = 50_000) -> int | None:
-    """By Brent's method: compare with a mark that is set again at every power of two."""
+    """Find the cycle by Brent's method: compare x with its value at the last power-of-two step."""
     x = mark = 0.5
     marked_at = 0
     for step in range(1, limit):
