@@ -1,7 +1,8 @@
-"""What a part of docs/figures.md is made of, and how it gets into the page.
+"""Turns the results of a benchmark into tables and plots, and writes them into docs/figures.md.
 
-The page is its own record. Figures lie between `<!-- NAME -->` and `<!-- end -->`, where a run of
-the part NAME replaces them. Everything else is prose, which no run touches.
+Each benchmark is a "part" with a name. Its figures lie between `<!-- NAME -->` and `<!-- end -->`
+in the page, and a run of that part replaces them. No run touches the prose around them. The page is
+the only place where figures are kept.
 """
 
 import re
@@ -21,7 +22,7 @@ Value = Samples | NotRun | float | str | None
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on ours over theirs, or on ours alone where there is no rival."""
+    """A bound on Phoenix's figure divided by the rival's, or on Phoenix's if there is no rival."""
 
     words: str
     holds: Callable[[float], bool]
@@ -37,13 +38,13 @@ def at_least(bound: float) -> Target:
 
 
 def times_faster(bound: float) -> Target:
-    """For times. The ratio is theirs over ours."""
+    """A target for times, whose ratio is the rival's time divided by Phoenix's."""
     return Target(f"at least {bound:g}x faster", lambda ratio: ratio >= bound, is_inverse=True)
 
 
 @dataclass(frozen=True)
 class Check:
-    """A target that is no number."""
+    """A target that is passed or failed, with no number to compare."""
 
     words: str
     passed: bool
@@ -51,6 +52,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Row:
+    """One of Phoenix's figures, with a rival's figure and a target if it has them."""
+
     figure: str
     ours: Value
     rival: str = ""
@@ -67,7 +70,11 @@ class Row:
         return [self.figure, *shown, ratio, words, self._verdict()]
 
     def _by_round(self) -> list[float]:
-        """What a target bounds. Neighbouring runs are compared, since a machine's speed drifts."""
+        """The value that a target bounds, for each round.
+
+        A machine's speed drifts, so each of Phoenix's runs is compared only with the rival's run in
+        the same round.
+        """
         sides = [self.ours, 1.0 if self.theirs is None else self.theirs]
         if isinstance(self.target, Target) and self.target.is_inverse:
             sides.reverse()
@@ -78,7 +85,7 @@ class Row:
         return [above[index] / below[index] for index in range(rounds)]
 
     def _verdict(self) -> str:
-        """The median decides. If single rounds disagree with it, that is said too."""
+        """Whether the median meets the target, and how many rounds agree if some do not."""
         if self.target is None:
             return ""
         if isinstance(self.target, Check):
@@ -105,57 +112,89 @@ class Plot:
     svg: str
 
 
+@dataclass(frozen=True)
+class Grid:
+    """A table with a line for each contender and a column for each figure."""
+
+    results: Results
+
+    def markdown(self, rows: Sequence[Row]) -> str:
+        """Leaves out the measurements that `rows` show, so that the page gives each only once."""
+        shown = {id(value) for row in rows for value in (row.ours, row.theirs)}
+        columns = [
+            {name: value for name, value in by_name.items() if id(value) not in shown}
+            for by_name in self.results.values()
+        ]
+        lines = []
+        for name in dict.fromkeys(name for column in columns for name in column):
+            cells = [column.get(name, "") for column in columns]
+            if isinstance(cells[0], NotRun):
+                cells[1:] = [""] * len(cells[1:])
+            lines.append([name, *cells])
+        return table(["Other settings", *self.results], lines)
+
+
 # A part yields these. A string is Markdown.
-Block = str | Row | Plot
+Block = str | Row | Grid | Plot
 
 
 def versus(
     results: Results, figure: str, rival: str, target: Target | None = None, headline: bool = False
 ) -> Row:
-    """The first contender against another."""
+    """A row that compares the first contender, which is Phoenix, with `rival`."""
     ours = next(iter(results[figure].values()))
     return Row(figure, ours, rival, results[figure][rival], target, headline)
 
 
-def grid(results: Results, figures: Sequence[str] | None = None) -> str:
-    """A line for each contender, and a column for each figure."""
-    figures = figures or list(results)
-    rows = []
-    for name in dict.fromkeys(name for figure in figures for name in results[figure]):
-        cells = [results[figure].get(name, "") for figure in figures]
-        if isinstance(cells[0], NotRun):
-            cells[1:] = [""] * len(cells[1:])
-        rows.append([name, *cells])
-    return table(["", *figures], rows)
+def grid(results: Results, figures: Sequence[str] | None = None) -> Grid:
+    """A table of the given figures, or of all of them, for every contender."""
+    return Grid({figure: results[figure] for figure in figures or results})
+
+
+def _lines_of(rows: Iterable[Row]) -> list[list[object]]:
+    """The cells of each row. A figure that has several rivals is shown only beside the first."""
+    lines: list[list[object]] = []
+    for _, same in groupby((row.cells() for row in rows), lambda cells: cells[:2]):
+        first, *others = same
+        lines += [first, *(["", "", *cells[2:]] for cells in others)]
+    return lines
 
 
 def _table_of(rows: Iterable[Row]) -> str:
-    """Without the columns that no row uses."""
-    lines = [row.cells() for row in rows]
+    """A Markdown table of the rows, without the columns that none of them uses."""
+    lines = _lines_of(rows)
     used = [index for index in range(len(COLUMNS)) if any(line[index] != "" for line in lines)]
     return table([COLUMNS[i] for i in used], [[line[i] for i in used] for line in lines])
 
 
 class Page:
+    """The Markdown file that holds the figures."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def put(self, name: str, blocks: Sequence[Block], stamp: str) -> str:
-        """Replace a part's figures, in its section and in the headline. Gives what is new."""
+        """Replaces a part's figures in its section and in the opening table, and returns them."""
         text = self.path.read_text()  # only now, so that prose may be edited during a run
-        headline = [each for each in blocks if isinstance(each, Row) and each.headline]
+        rows = [each for each in blocks if isinstance(each, Row)]
+        headline = [row for row in rows if row.headline]
         pieces = []
         for kind, group in groupby((each for each in blocks if each not in headline), type):
-            alike = list(group)
-            pieces += [_table_of(alike)] if kind is Row else map(self._placed, alike)
+            if kind is Row:
+                pieces.append(_table_of(group))
+            else:
+                pieces += (self._placed(each, rows) for each in group)
         section = "\n\n".join([*pieces, f"<sub>{stamp}</sub>"])
         text = _replace(text, name, section)
         self.path.write_text(_replace(text, HEADLINE, _headline(text, name, headline)))
         return f"{_table_of(headline)}\n\n{section}" if headline else section
 
-    def _placed(self, block: str | Plot) -> str:
+    def _placed(self, block: str | Grid | Plot, rows: Sequence[Row]) -> str:
+        """The Markdown for a block. A plot is saved in a folder beside the page, and linked."""
         if isinstance(block, str):
             return block
+        if isinstance(block, Grid):
+            return block.markdown(rows)
         file = self.path.with_suffix("") / f"{block.name}.svg"
         file.parent.mkdir(exist_ok=True)
         file.write_text(block.svg)
@@ -175,14 +214,17 @@ def _replace(text: str, name: str, content: str) -> str:
 
 
 def _headline(text: str, name: str, rows: Sequence[Row]) -> str:
-    """Each line begins with a link that names its part. Lines follow the order of the sections."""
+    """The table that opens the page, with the lines of the part `name` replaced by `rows`.
+
+    Each line begins with a link that names its part. Lines follow the order of the sections.
+    """
 
     def part_of(line: str) -> str:
         return line[len("| [") : line.index("]")]
 
     heading = re.findall(r"^#+ (.*)", text[: _find(text, name).start()], re.MULTILINE)[-1]
     anchor = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
-    new = table(["Part", *COLUMNS], ([f"[{name}](#{anchor})", *row.cells()] for row in rows))
+    new = table(["Part", *COLUMNS], ([f"[{name}](#{anchor})", *line] for line in _lines_of(rows)))
     header, rule, *lines = new.splitlines()
     old = [line for line in _find(text, HEADLINE)[1].splitlines() if line.startswith("| [")]
     lines += [line for line in old if part_of(line) != name]

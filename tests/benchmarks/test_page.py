@@ -9,7 +9,7 @@ import harness
 import plots
 import pytest
 from harness import NotRun, Samples
-from page import HEADLINE, Page, Row, at_most
+from page import HEADLINE, Page, Row, at_most, grid, versus
 
 PROSE = """\
 # Figures
@@ -117,6 +117,18 @@ def test_a_missing_rival_is_shown_with_its_reason_on_one_line(page, run):
     assert run(one=[headline(11, NotRun("a | b\nis absent"))]) == []
     (line,) = headline_of(page)
     assert line.endswith("| 11 | rival | not run: a / b is absent |  | at most 1.25 | not run |")
+
+
+def test_a_figure_with_several_rivals_is_shown_once(page, run):
+    run(one=[headline(11), headline(11, 22)], two=[Row("time", 5, "a", 10), Row("time", 5, "b", 1)])
+    assert [line.split(" | ")[1:3] for line in headline_of(page)] == [["time", "11"], ["", ""]]
+    assert "| time | 5 | a | 10 | 0.50x |\n|  |  | b | 1 | 5.00x |" in page.path.read_text()
+
+
+def test_a_grid_leaves_out_what_the_rows_of_its_part_show(page, run):
+    results = {"time": {"Phoenix": Samples([7]), "best": Samples([8]), "other": Samples([8])}}
+    run(one=[versus(results, "time", "best", headline=True), grid(results)])
+    assert "| Other settings | time |\n| --- | --- |\n| other | 8 |\n\n" in page.path.read_text()
 
 
 def test_a_plot_is_saved_beside_the_page_with_those_that_ran(page, run):
