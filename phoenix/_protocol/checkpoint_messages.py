@@ -104,6 +104,13 @@ class Agreed(Message):
 
 
 @message
+class JoinComplete(Message):
+    """The joiner is a voter and holds the replicas that it needs, so members may announce it."""
+
+    joiner: int
+
+
+@message
 class Stopping(Message):
     """No peer would remain. Leavers work on, as far as a checkpoint."""
 
@@ -164,6 +171,18 @@ class Filed(SavingRequest):
 @message
 class Noted(SavingRequest):
     joiner: int
+
+
+@message
+class VoterAck(SavingRequest):
+    """The sender, a joiner, has received its vote."""
+
+
+@message
+class CommitAck(SavingRequest):
+    """The sender knows that this checkpoint is committed."""
+
+    number: int
 
 
 @message

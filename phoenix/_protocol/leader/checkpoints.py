@@ -170,6 +170,8 @@ class Checkpoints:
             case s.Noted(joiner) if joiner in self.unagreed:
                 self.unagreed[joiner].discard(sender)
                 return self._agree(roster)
+            case s.VoterAck():
+                return [(tuple(roster.members), s.JoinComplete(sender))]
             case s.Warned():
                 self.warned.add(sender)
             case s.Stuck(why) if not self.has_last:
