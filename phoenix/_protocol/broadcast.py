@@ -10,10 +10,11 @@ from phoenix._space.vpset import VpSet
 
 
 def split(target: VpSet, ownership: Ownership) -> list[tuple[int, VpSet]]:
-    """At most two `(next peer, part)` pairs that tile `target`, with half of its holders each.
+    """Choose the next hops of a broadcast: at most two `(next peer, part)` pairs.
 
-    `target` excludes what the caller keeps. Dividing by holder, never inside one's share, gives
-    each holder one copy, after at most log2(peers) hops.
+    `target` excludes the vps that the caller keeps. Each part covers half of the peers that hold
+    the target, and goes to one of those peers. No peer's share is ever cut in two, so each holder
+    gets one copy, after at most log2(peers) hops.
     """
     shares = ownership.partition(target)
     if len(shares) <= 2:

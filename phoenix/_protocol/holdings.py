@@ -1,10 +1,14 @@
-"""Which vps one peer holds, owns and must give away.
+"""Tracks which vps one peer holds, which of them it owns, and which it must send away.
 
-*Held* vps have their state here, and job-wide calls work on them. *Owned* vps are the held ones
-that the program sees. They differ for vps that were dropped, and for vps that came from a peer
-further on in `main`: those are adopted when this peer gets as far.
+A peer *holds* a vp if the vp's state is on that peer. Job-wide calls work on all held vps. A peer
+*owns* the held vps that its program can see. A vp is held but not owned in two cases: the program
+has dropped it with a claim, or it came from a peer that was further on in `main`. In the second
+case this peer *adopts* the vp when it gets as far itself, so that no part of `main` runs twice for
+the same vp.
 
-A *place* in `main` is 3k before call k, 3k + 1 after entering it, and 3k + 2 once it is open.
+A *place* is a number that says how far a peer has got in `main`. It is 3k before job-wide call k,
+3k + 1 after entering that call, and 3k + 2 once the call is open. To *seal* vps is to give them up
+at the start of a move, and their state is labelled with the place at which that happened.
 """
 
 from collections.abc import Iterable
@@ -13,9 +17,10 @@ from typing import Final
 from phoenix._protocol import messages as m
 from phoenix._space.vpset import VpSet
 
-BETWEEN: Final = 0
-ENTERED: Final = 1
-OPEN: Final = 2
+# The three stages of a job-wide call, as one peer sees them.
+BETWEEN: Final = 0  # the program has not reached the call yet
+ENTERED: Final = 1  # it waits for the other peers to reach the call
+OPEN: Final = 2  # it does its part of the call's work
 
 
 def place_of(call: int, stage: int) -> int:
@@ -27,39 +32,56 @@ def is_open(place: int) -> bool:
 
 
 def may_install(sealed_at: int, place: int) -> bool:
-    # State sealed on entering a call must be installable earlier, or a claim could not take it.
+    """Say whether a peer at `place` may install state that was sealed at the place `sealed_at`.
+
+    State from inside an open call must wait until the call is open here too. Other state only needs
+    this peer to have finished the same calls. In particular, the source may have entered the next
+    call while this peer has not: otherwise a claim, which blocks before the call, could never take
+    vps from a peer that is already waiting in it.
+    """
     return place >= (sealed_at if is_open(sealed_at) else sealed_at - sealed_at % 3)
 
 
 class Holdings:
+    """The vps of one peer, and the moves and claims that are about to change them."""
+
     def __init__(self, vps: VpSet) -> None:
         self.held = vps
         self.owned = vps
-        self.orders: dict[int, m.Give] = {}
-        self.last_chance: list[int] = []  # orders to decline after one more try
+        self.orders: dict[int, m.Give] = {}  # by number, what is left of each MoveOrder
+        self.last_chance: list[int] = []  # orders to try once more, and then decline
         self.claims_made = 0
-        self.claims_granted = 0
-        self._grant: m.Granted | None = None
+        self.claims_granted = 0  # the number of the last claim that has taken effect
+        self._grant: m.Granted | None = None  # received, but not yet in effect
+        # Held vps that are not owned yet, each set with the place at which it will be.
         self._unadopted: list[tuple[int, VpSet]] = []
 
     @property
     def wanted(self) -> VpSet:
+        """The held vps that the leader has ordered this peer to send away."""
         if not self.orders:
             return VpSet.empty()
         return VpSet.union_of(give.vps for give in self.orders.values()) & self.held
 
     @property
     def has_news(self) -> bool:
+        """Whether an order, an adoption or a grant is waiting for a safe point."""
         return bool(self.orders or self._unadopted or self._grant)
 
     def install(self, begin: m.Begin, owned: VpSet | None = None) -> None:
-        """`owned`: the part to adopt, if not all."""
+        """Hold the vps of a move that has arrived, and schedule their adoption.
+
+        If `owned` is given, only those vps will be adopted. A checkpoint uses that to restore vps
+        that were held but not owned.
+        """
         self.held |= begin.vps
-        # Balancing may have sent these before the lead heard of this peer's claim.
+        # A peer that has made a claim owns only what it claimed. Balancing may have sent these vps
+        # before the leader heard of the claim.
         if begin.adopt and not self.claims_made:
             self._unadopted.append((begin.place, begin.vps if owned is None else owned))
 
     def claim(self, vps: VpSet) -> m.Claim:
+        """Stop owning everything outside `vps` at once, and return the request for the rest."""
         self.claims_made += 1
         self.owned &= vps
         self._unadopted.clear()
@@ -67,11 +89,16 @@ class Holdings:
         return m.Claim(self.claims_made, vps)
 
     def granted(self, granted: m.Granted) -> None:
+        """Keep the leader's grant for the next safe point, unless a newer claim has replaced it."""
         if granted.claim == self.claims_made:
             self._grant = granted
 
     def adopt(self, place: int, uninstalled: Iterable[VpSet] = ()) -> None:
-        """At a safe point, own what is due. A grant waits until all its state is installed."""
+        """Start to own the vps that are due at `place`. Call this only at a safe point.
+
+        `uninstalled` lists the vps whose state has arrived but is not installed yet. A grant takes
+        effect only when none of its vps are among them.
+        """
         if self._grant is not None and all(map(self._grant.vps.isdisjoint, uninstalled)):
             self.owned |= self._grant.vps & self.held
             self.claims_granted, self._grant = self._grant.claim, None
@@ -81,7 +108,11 @@ class Holdings:
         self._unadopted = [entry for entry in self._unadopted if entry[0] > place]
 
     def seal(self, give: m.Give, vps: VpSet, place: int) -> m.Begin:
-        """Give up `vps`, which are part of the order `give`."""
+        """Give up `vps`, which are all or part of the order `give`, and return the MoveBegin.
+
+        If some of the vps were still waiting to be adopted here, their state comes from further on
+        in `main` than this peer. The message then carries that later place instead of `place`.
+        """
         self.held -= vps
         self.owned -= vps
         for sealed_at, unadopted in self._unadopted:
@@ -95,5 +126,6 @@ class Holdings:
         return m.Begin(give.order, vps, place, give.adopt)
 
     def decline(self, order: int) -> m.Declined | None:
+        """Drop what is left of an order, and return the message for the leader if anything was."""
         give = self.orders.pop(order, None)
         return None if give is None else m.Declined(order, give.vps)

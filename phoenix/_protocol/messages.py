@@ -1,4 +1,23 @@
-"""What peers say to each other, beside the program's own messages."""
+"""The control messages that peers send each other, as opposed to the program's own messages.
+
+A *member* is a peer that belongs to the job. One member, the *leader*, puts all changes in one
+order. A *joiner* is a peer that wants to become a member, and a *leaver* is a member that is on its
+way out. A *vp* (virtual process) is an address to which the program sends messages, and each vp is
+held by one member at a time. The main exchanges are:
+
+    start         MemberReady, AllMembersReady, JobStarted
+    call          CallEntered, CallOpened, CallResults, CallClosed
+    move          MoveOrder, MoveBegin, MoveEnd, MoveArrived, MoveCommitted,
+                  Fence, RouteSwitched, FenceCleared
+    join          JoinRequest, IdAssigned, JoinRequest, JoinInvite,
+                  CatchUpRequest, CatchUpResults, ..., MemberJoined, JoinAccepted
+    leave         LeaveRequest, MemberLeaving, (moves), LeaveGranted,
+                  FlushMarker, LeaverFinished, FlushAck, MemberLeft
+    new leader    NewLeader, NewLeaderAck, LeadershipTransfer
+    quiescence    IdleReport, IdleProbe, IdleProbeReply
+
+The messages for checkpoints, elections and heartbeats are defined in the files for those subjects.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias, TypeVar, dataclass_transform
@@ -10,6 +29,8 @@ from phoenix._space.vpset import VpSet
 
 
 class Message:
+    """The base class of all control messages. Two messages are equal if their fields are."""
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 
@@ -18,30 +39,38 @@ class Message:
         return f"{type(self).__name__}({fields})"
 
 
-Kind = TypeVar("Kind", bound=type[Message])
+M = TypeVar("M", bound=type[Message])
 
 
 @dataclass_transform()
-def message(kind: Kind) -> Kind:
-    """`dataclass`, at a quarter of the cost to each peer's start: it generates only `__init__`."""
-    kind.__doc__ = kind.__doc__ or kind.__name__
+def message(kind: M) -> M:
+    """Make a message class a dataclass that has only a generated `__init__`.
+
+    Every peer defines all these classes when it starts, and this costs a quarter of what a full
+    `dataclass` does. `Message` supplies `__eq__` and `__repr__`.
+    """
+    kind.__doc__ = kind.__doc__ or kind.__name__  # or `dataclass` would spend time making one
     dataclass(repr=False, eq=False)(kind)
     return kind
 
 
-Effect: TypeAlias = tuple[tuple[int, ...], Message]  # a message, and the peers that get it
+# What a state machine asks the runtime to do: send the message to each of these peers.
+Effect: TypeAlias = tuple[tuple[int, ...], Message]
 
-# Two calls never open: they end when the job is quiet.
+# The names of the two job-wide calls that are never opened: a `messages()` loop, and the wait after
+# `main` returns. They end at quiescence, when every peer is idle and no message is in flight.
 MESSAGES: Final = "messages"
 RETURN: Final = "return from main"
 
 
 @dataclass
 class Signature:
+    """Identifies a job-wide call, so that the leader can check that all peers make the same one."""
+
     name: str
-    digest: bytes
-    arguments: str  # for people
-    total: int = 0  # the weight of all its reports
+    digest: bytes  # a fingerprint of the arguments
+    arguments: str  # the arguments as text for error messages; never compared
+    total: int = 0  # the call is complete when the weights of its results add up to this
 
     def matches(self, other: "Signature") -> bool:
         return (self.name, self.digest, self.total) == (other.name, other.digest, other.total)
@@ -52,44 +81,78 @@ class Signature:
 
 @dataclass
 class Outcome:
-    """An entry of the record. Values and the error stay encoded."""
+    """How a job-wide call ended. Every peer appends it to its result log for joiners to replay.
+
+    The values and the error stay encoded until the program needs them.
+    """
 
     signature: Signature
     values: list[bytes]
     error: bytes | None = None
-    cut_short: bool = False  # somebody left messages() early
+    cut_short: bool = False  # some peer left its messages() loop early
 
 
-# The log: from the lead to every member, all in one order.
+# The log. The leader sends these to every member, and all members see them in the same order.
 
 
 @message
 class Assembled(Message):
+    """The leader announces that every founder has sent MemberReady.
+
+    The founders are the peers with which the job starts, or restarts after a crash. `founders`
+    lists the leader and those whose details differ from what the launcher predicted. Each receiver
+    updates its roster with them.
+    """
+
     founders: list[Member]
 
 
 @message
 class Started(Message):
+    """The leader starts the job, once all founders are ready and there are enough members.
+
+    Each receiver takes its share of the vps from `ownership` and lets `main` run.
+    """
+
     ownership: Ownership
 
 
 @message
 class Joined(Message):
+    """The leader has admitted a joiner. Each existing member adds the joiner to its roster."""
+
     member: Member
 
 
 @message
 class Leaving(Message):
+    """The leader announces that `peer` has asked to leave. Each member marks it as leaving.
+
+    The peer remains a member until MemberLeft.
+    """
+
     peer: int
 
 
 @message
 class Left(Message):
+    """The leader announces that `peer` holds nothing and that all it sent has arrived.
+
+    The leaver exits. Every other member removes the leaver from its roster and closes their link.
+    """
+
     peer: int
 
 
 @message
 class Moved(Message):
+    """The leader announces that the state of `vps` has reached `destination`.
+
+    Each member updates its ownership map. A member that has ever sent to `source` then sends a
+    Fence along the old route, and any other member answers RouteSwitched at once. `move` is the
+    number by which those messages refer to this move.
+    """
+
     move: int
     vps: VpSet
     source: int
@@ -98,118 +161,220 @@ class Moved(Message):
 
 @message
 class Opened(Message):
+    """The leader announces that all members have entered the call and no vps are in transit.
+
+    Each member starts its part of the work. `senior` is the peer that leads at this moment, and
+    does the work that only one peer should do, such as running the function of `once`.
+    """
+
     senior: int
 
 
 @message
 class Closed(Message):
+    """The leader announces the outcome of the job-wide call in progress.
+
+    Each member appends the outcome to its result log and returns it to the program. If the call was
+    the return from `main`, the job is finished.
+    """
+
     outcome: Outcome
 
 
 @message
 class NewLeader(Message):
+    """A leader that wants to leave names `peer` as its successor.
+
+    Each member answers NewLeaderAck, and sends all later requests to the successor.
+    """
+
     peer: int
 
 
-# From the lead to one member.
+# From the leader to individual members.
 
 
 @message
 class Give(Message):
+    """The leader orders the holder of `vps` to send them to `destination`.
+
+    The holder, called the source, does so at its next safe point. If some of the vps are busy, it
+    sends them later as a separate transfer under the same `order` number.
+    """
+
     order: int
     vps: VpSet
     destination: int
-    adopt: bool  # false: the vps arrive unowned
+    adopt: bool  # if false, the destination holds the vps but does not own them without a claim
 
 
 @message
 class Recall(Message):
+    """The leader withdraws a MoveOrder, because the plan has changed or a call must open or close.
+
+    The source answers MoveDeclined for the vps that it has not yet sent, if there are any.
+    """
+
     order: int
-    at_once: bool  # false: first give what can go
+    at_once: bool  # if false, the source first sends what it can at its next safe point
 
 
 @message
 class Released(Message):
+    """The leader tells a member that its Fence has reached the destination of `move`.
+
+    The member then sends the messages that it has held back, along the new route.
+    """
+
     move: int
 
 
 @message
 class Granted(Message):
+    """The leader answers a ClaimRequest, once the claimed vps have all moved to the claimant.
+
+    The claimant owns `vps` from its next safe point. They are fewer than it asked for if another
+    peer has claimed some since, or if the claimant is leaving.
+    """
+
     claim: int
     vps: VpSet
 
 
 @message
 class Dismissed(Message):
-    pass
+    """The leader tells a leaver that it holds no vps and that no message is on its way to it.
+
+    The leaver stops `main` at its next safe point, flushes its links and sends LeaverFinished.
+    """
 
 
 @message
 class Evicted(Message):
+    """The leader tells a recent joiner that it waits for a message which will never come.
+
+    This happens when the joiner is blocked in `P_recv` and the rest of the job has gone on to a
+    job-wide call. The joiner leaves, so that the job does not deadlock. It reports `cause` as an
+    error, unless `job_is_over`.
+    """
+
     cause: str
     job_is_over: bool
 
 
 @message
 class Probe(Message):
+    """The leader asks every member whether it has stayed idle since its last IdleReport.
+
+    Each member answers IdleProbeReply. See leader/quiescence.py.
+    """
+
     round: int
 
 
 @message
 class Shown(Message):
+    """The leader passes a log line or other event to one member of each launcher.
+
+    The receiver gives the event to its launcher, which shows it to the user.
+    """
+
     event: dict[str, Any]
 
 
 @message
 class Succession(Message):
+    """A retiring leader sends its whole state to its successor, after every NewLeaderAck.
+
+    The successor starts to lead, and first handles the requests that came during the change.
+    """
+
     coordinator: Any
 
 
+# From a member to the leader.
+
+
 class Request(Message):
-    """From a member to the lead."""
+    """The base class of the messages that a member sends to the leader's `Coordinator`."""
 
 
 @message
 class Present(Request):
+    """A founder tells the leader that it is running, and gives its real host and pid.
+
+    After a crash, each survivor sends this once it has replayed `main` up to the checkpoint. The
+    leader sends AllMembersReady when it has heard from everyone.
+    """
+
     member: Member
 
 
 @message
 class WantsOut(Request):
-    pass
+    """A member asks to leave. The leader announces MemberLeaving and moves its vps elsewhere."""
 
 
 @message
 class Farewell(Request):
-    flushing: list[int]
+    """A leaver tells the leader that it has stopped `main` and will send nothing more.
+
+    The leader announces MemberLeft once it also has a FlushAck from each of `receivers`.
+    """
+
+    receivers: list[int]  # the peers to which the leaver has sent a FlushMarker
 
 
 @message
 class Flushed(Request):
+    """A member tells the leader that the FlushMarker from `leaver` has arrived.
+
+    So has everything that the leaver sent to this member. See leader/departures.py.
+    """
+
     leaver: int
 
 
 @message
 class Following(Request):
-    """The sender's last request to a retiring lead."""
+    """A member acknowledges NewLeader. This is its last request to the retiring leader.
+
+    When all members have acknowledged, the retiring leader sends LeadershipTransfer.
+    """
 
 
 @message
 class Lost(Request):
+    """A member tells the leader that it has lost contact with `peer`.
+
+    The leader ignores this if the peer has already left. Otherwise the job recovers from a
+    checkpoint if recovery is on, and aborts if not.
+    """
+
     peer: int
     cause: str
-    exited: bool = False
+    exited: bool = False  # the process is known to have ended, and is not merely silent
 
 
 @message
 class Claim(Request):
+    """A member asks to own exactly `vps`, because its program called `P_set_assigned_vps`.
+
+    The leader turns automatic balancing off for good, orders the necessary moves, and then answers
+    ClaimGranted. `claim` numbers the sender's claims, so that it can ignore the grant of an old
+    one.
+    """
+
     claim: int
     vps: VpSet
 
 
 @message
 class Shuffle(Request):
-    """Move vps as balancing would. The simulation uses it to move them at odd moments."""
+    """A member asks the leader to move `vps` to `destination`, as balancing would.
+
+    Only the simulation sends this, to test moves at unexpected moments.
+    """
 
     vps: VpSet
     destination: int
@@ -217,19 +382,34 @@ class Shuffle(Request):
 
 @message
 class Arrived(Request):
+    """The destination of a move tells the leader that all the state of `vps` has arrived.
+
+    The leader updates the ownership map and announces MoveCommitted.
+    """
+
     order: int
     vps: VpSet
 
 
 @message
 class Declined(Request):
+    """The source of a move tells the leader that it keeps `vps`, which it was ordered to send.
+
+    This usually answers CancelMoveOrder. The leader may order the same move again later.
+    """
+
     order: int
     vps: VpSet
 
 
 @message
 class Switched(Request):
-    """Nothing from `sender` is left on the old path of a move."""
+    """Tells the leader that no message from `sender` is left on the old route of `move`.
+
+    If `fenced`, this comes from the move's destination, which has received the sender's Fence, and
+    the leader passes FenceCleared to the sender. Otherwise it comes from the sender itself, which
+    never used the old route.
+    """
 
     move: int
     sender: int
@@ -238,29 +418,55 @@ class Switched(Request):
 
 @message
 class Entered(Request):
+    """A member tells the leader that its program has reached job-wide call number `call`.
+
+    The leader aborts the job if the signature differs from another member's. It sends CallOpened
+    once all members have entered.
+    """
+
     call: int
     signature: Signature
 
 
 @message
 class Reported(Request):
+    """A member sends the leader some results of the open call.
+
+    The leader closes the call when the weights of all results add up to the signature's total.
+    """
+
     call: int
     reports: list[tuple[int, int, bytes]]  # key, weight, encoded value
 
 
 @message
 class Failed(Request):
+    """A member tells the leader that its part of the open call raised `error`.
+
+    The leader closes the call with the first error that it gets, and every peer raises that error.
+    """
+
     call: int
     error: bytes
 
 
 @message
 class CutShort(Request):
+    """A member tells the leader that its program has left a `messages()` loop early.
+
+    The leader then ends the loop on all peers, without waiting for quiescence.
+    """
+
     call: int
 
 
 @message
 class Speed(Request):
+    """A member tells the leader that `amount` of work in the open call took `seconds`.
+
+    The leader rebalances the vps if some peer is steadily slower. See leader/speeds.py.
+    """
+
     call: int
     amount: float
     seconds: float
@@ -268,22 +474,38 @@ class Speed(Request):
 
 @message
 class Idle(Request):
-    call: int
-    balance: int  # frames sent, less frames received
-    resting: bool  # ready for the quiet call to end
-    waits: list[str] | None  # set if only a message could make this peer go on
-    unread: int
-    has_received: bool = True  # any message by P_recv, ever
+    """A member tells the leader that it has been idle for a moment.
+
+    The leader uses these reports to end `messages()` and the job, and to detect deadlock. See
+    leader/quiescence.py.
+    """
+
+    call: int  # how many calls had closed; the leader ignores a report from an earlier call
+    balance: int  # the frames that the sender has sent, minus those that it has received
+    resting: bool  # the sender is waiting for messages() or the job to end
+    waits: list[str] | None  # what its tasks wait for, if only a message can wake them
+    unread: int  # messages in its mailbox
+    has_received: bool = True  # its program has received at least one message with P_recv
 
 
 @message
 class Still(Request):
+    """A member answers an IdleProbe, and says whether it has done nothing since its IdleReport.
+
+    If the member has done anything, the leader discards that report and waits for a new one.
+    """
+
     round: int
     unchanged: bool
 
 
 @message
 class Show(Request):
+    """A member asks the leader to pass a log line or other event to the job's other launchers.
+
+    The sender has already given the event to its own launcher. The leader sends PublishedEvent.
+    """
+
     event: dict[str, Any]
 
 
@@ -292,19 +514,35 @@ class Show(Request):
 
 @message
 class Begin(Message):
+    """The source of a move tells the destination that the state of `vps` follows.
+
+    The source has given these vps up, and from here on the destination keeps the messages that
+    arrive for them. `order` and `adopt` are copied from the MoveOrder.
+    """
+
     order: int
     vps: VpSet
-    place: int
+    place: int  # how far in `main` the state had got; see holdings.py
     adopt: bool
 
 
 @message
 class End(Message):
-    pass
+    """The source of a move tells the destination that it has sent all the state of a MoveBegin.
+
+    The destination sends MoveArrived to the leader, and installs the state at a safe point.
+    """
 
 
 @message
 class Fence(Message):
+    """A marker that follows the last messages of `sender` along the old route of a move.
+
+    The sender sends it to the move's source, on the same FIFO lane as the program's messages, and
+    the source forwards it to `destination`. The destination then has all of the sender's earlier
+    messages, and sends RouteSwitched to the leader. See router.py.
+    """
+
     move: int
     sender: int
     destination: int
@@ -312,40 +550,69 @@ class Fence(Message):
 
 @message
 class Flush(Message):
-    pass
+    """A marker that a leaver sends, after its last message, to every peer that it has sent to.
+
+    It travels on the same FIFO lane as the program's messages. The receiver sends FlushAck to the
+    leader.
+    """
 
 
 @message
 class Greeting(Message):
-    """Opens a link, so that each end learns of the other's death."""
+    """A member sends this only to open a link, so that each end notices if the other dies.
+
+    The receiver does nothing with it.
+    """
 
 
 @message
 class PleaseLeave(Message):
+    """The `phoenix leave` command asks any member to make `peer` leave.
+
+    That member answers the client and forwards this message to `peer`, which starts to leave.
+    """
+
     peer: int
 
 
 @message
 class Abort(Message):
+    """Ends the whole job. A peer that fails sends it, as do the leader and the `phoenix` command.
+
+    Each receiver stops with exit status `status` and reports `cause`. It also passes the message to
+    the leader, which passes it to every member.
+    """
+
     reason: str  # error, deadlock, mismatch or stopped
     status: int
     cause: str
 
 
-# Between a member and a joiner or a command.
+# Between a member and a joiner, or a client such as `phoenix status`.
 
 
 @message
 class Apply(Message):
-    member: Member  # with the id that an earlier lead gave it, or -1
+    """A joiner asks any member to let it into the job.
+
+    The answer is JoinRefused if the joiner runs another program, and JoinRedirect if the receiver
+    is not the leader. The leader answers IdAssigned if the joiner has no valid id, and otherwise
+    dials the joiner back and sends JoinInvite.
+    """
+
+    member: Member  # its id is the one from IdAssigned, or -1 if it has none yet
     program: Program
-    attempt: int
-    generation: int = 0  # in which it was given its id
+    attempt: int  # echoed in JoinInvite, so that the joiner can ignore a stale invitation
+    generation: int = 0  # the generation in which the id was assigned
 
 
 @message
 class Named(Message):
-    """The joiner's id. It applies again under it, and can then be found behind a NAT."""
+    """The leader gives a joiner its id, which is valid until the job next recovers from a crash.
+
+    The joiner repeats its JoinRequest under that id, so that the job can reach it even behind a
+    NAT.
+    """
 
     peer: int
     generation: int
@@ -353,64 +620,106 @@ class Named(Message):
 
 @message
 class Invited(Message):
-    """Comes over the link that the lead dialled back."""
+    """The leader sends a joiner the job's settings, over a link that the leader has dialled.
+
+    Its arrival proves that the job can reach the joiner. The joiner adopts the settings and starts
+    to send CatchUpRequest.
+    """
 
     peer: int
     attempt: int
-    terms: Any  # for the joiner's observer
-    saving: Any  # the job's saving.Terms
+    terms: Any  # the job's settings for tracing and profiling
+    saving: Any  # the job's CheckpointSettings
     generation: int
-    addresses: list[Address]  # of the members, in case the lead crashes
+    addresses: list[Address]  # of all members, for the joiner to try if the leader crashes
 
 
 @message
 class Ask(Message):
-    known_calls: int
-    ready: bool  # wants to be a member, if the record has no more
-    signature: Signature | None  # the call that it has entered
+    """A joiner asks the leader for more of the result log, or to be admitted if it has it all.
+
+    The answer is CatchUpResults while the joiner is behind. After that it is JoinAccepted,
+    JoinDeferred, JoinTooLate or JoinRefused.
+    """
+
+    known_calls: int  # how many outcomes the joiner already has
+    ready: bool  # the joiner wants to be admitted if there are no more outcomes
+    signature: Signature | None  # the call that the joiner has entered, if any
 
 
 @message
 class History(Message):
+    """The leader sends a joiner the next outcomes from the result log.
+
+    The joiner replays `main`, and each job-wide call returns its logged outcome without doing the
+    work again.
+    """
+
     outcomes: list[Outcome]
 
 
 @message
 class NotYet(Message):
-    """A call is open, and the joiner has not entered it."""
+    """The leader tells a joiner that a call is open, and that the joiner must enter it first.
+
+    The joiner runs `main` up to that call, and then sends another CatchUpRequest.
+    """
 
 
 @message
 class Welcome(Message):
+    """The leader admits a joiner, and sends it the current roster and ownership map.
+
+    The joiner becomes a member, and receives the leader's log from this point on.
+    """
+
     members: list[Member]
     leaving: list[int]
-    serial: int
-    ownership: Ownership | None
-    senior: int | None  # set if the call is open
-    next_id: int  # lower ones are never given again
+    serial: int  # the version of the roster
+    ownership: Ownership | None  # None if the job has not started
+    senior: int | None  # as in CallOpened, if a call is open
+    next_id: int  # lower ids are never assigned again
 
 
 @message
 class Redirect(Message):
-    addresses: list[Address]  # the lead's first
-    peers: list[int]  # whose they are
+    """A member that does not lead, or is retiring as leader, tells a joiner where to apply.
+
+    The joiner sends its JoinRequest to each of `addresses` in turn.
+    """
+
+    addresses: list[Address]  # the leader's address comes first
+    peers: list[int]  # the id of the peer at each address
 
 
 @message
 class Refused(Message):
+    """A member turns a joiner away for good. The joiner raises a JoinError that gives `cause`."""
+
     cause: str
 
 
 @message
 class Over(Message):
-    pass
+    """The leader tells a joiner whose `main` has already returned that it has nothing to join.
+
+    The joiner exits as one that came too late, without an error.
+    """
 
 
 @message
 class Inquiry(Message):
-    topic: str  # status or program
+    """A client, such as `phoenix status`, asks any member about the job, and gets a ClientReply."""
+
+    topic: str  # status, program, health, load or stacks
 
 
 @message
 class Answer(Message):
+    """A member answers a client's ClientQuery, LeaveCommand or Abort.
+
+    `value` is the information that a query asked for. For a command it is None, except that a
+    LeaveCommand which names no member gets the list of the members' ids.
+    """
+
     value: Any

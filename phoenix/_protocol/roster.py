@@ -1,4 +1,4 @@
-"""Who is in a job, and what it runs."""
+"""The membership of a job: which peers belong to it, which one leads, and what program they run."""
 
 from dataclasses import dataclass, field
 
@@ -7,22 +7,26 @@ from phoenix._address import Address
 
 @dataclass(frozen=True)
 class Member:
+    """What every peer knows about one member of the job."""
+
     id: int
     address: Address
     host: str
-    pid: int  # 0 until a starting peer has reported in
-    launcher: str
-    weight: float = 1.0
+    pid: int  # 0 until a founder has reported to the leader
+    launcher: str  # identifies the launcher process that started this peer
+    weight: float = 1.0  # its share of the vps is in proportion to this
 
     def __str__(self) -> str:
         if not self.pid and self.launcher:
-            return f"peer {self.id} (not yet started)"  # its host is a guess too
+            return f"peer {self.id} (not yet started)"  # its host is not known yet either
         return f"peer {self.id} ({self.host}, pid {self.pid})"
 
 
 @dataclass(frozen=True)
 class Program:
-    name: str  # for people; not compared, since paths differ between machines
+    """Identifies a program and its arguments. A joiner or a checkpoint must match the job's."""
+
+    name: str  # only for display; never compared, since paths differ between machines
     digest: str  # of the file's bytes
     arguments: tuple[str, ...]
 
@@ -35,12 +39,16 @@ class Program:
 
 @dataclass
 class Roster:
-    """The members, longest-serving first. Every peer's copy changes in the same order."""
+    """One peer's view of the membership. `members` is in order of joining, oldest first.
+
+    Each peer changes its copy only as the leader's log says, so all copies go through the same
+    versions in the same order.
+    """
 
     members: dict[int, Member]
     leader: int
     leaving: set[int] = field(default_factory=set)
-    serial: int = 0  # counts joins and leaves
+    serial: int = 0  # the version of the roster, which rises with each join and leave
 
     def add(self, member: Member) -> None:
         self.members[member.id] = member
@@ -52,12 +60,16 @@ class Roster:
         self.serial += 1
 
     def staying(self) -> list[int]:
+        """Return the members that have not asked to leave, oldest first."""
         return [peer for peer in self.members if peer not in self.leaving]
 
     def one_for_each_launcher(self, but: str | None) -> tuple[int, ...]:
-        # A leaver may be gone before it can pass anything on, so others are preferred.
+        """Choose one member from each launcher except `but`, to pass an event to that launcher."""
+        # A leaver may be gone before it can pass anything on. So leavers are sorted first, and any
+        # other member of the same launcher overwrites them in the dictionary.
         ordered = sorted(self.members.values(), key=lambda member: member.id not in self.leaving)
         return tuple({each.launcher: each.id for each in ordered if each.launcher != but}.values())
 
     def name(self, peer: int) -> str:
+        """Describe a peer for an error or a log line, even if the peer is not a member."""
         return str(self.members.get(peer, f"peer {peer}"))

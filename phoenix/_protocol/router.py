@@ -1,10 +1,27 @@
-"""Where one peer sends each frame.
+"""Decides where one peer sends each message, while vps move between peers.
 
-- `accepted` is what this peer keeps on arrival: it shrinks when the peer seals vps, and grows when
-  their state begins to come. A frame for any other vp is passed on.
-- A sender changes to a move's new path only when the lead announces the move, and holds its
-  messages until a fence has run through the old path. So none overtakes an earlier one.
-- Bookkeeping grows with peers and with moves under way, never with the vps addressed.
+**Forwarding.** Each peer routes by its own copy of the ownership map, which may be out of date. So
+a receiver keeps a frame only if the vp is in its `accepted` set, and forwards any other. That set
+shrinks as soon as the peer gives vps up, and grows as soon as their state begins to arrive.
+
+**Order.** Messages from one sender to one vp must arrive in the order sent (FIFO), even across a
+move. The danger is that a message on the new, direct route overtakes an earlier one that the old
+holder is still forwarding. A fence prevents that:
+
+1. The sender keeps to the old route until the leader announces the move.
+2. The sender then holds back its messages for the moved vps, and sends a Fence along the old route.
+   Links are FIFO, so the fence reaches the destination after all the earlier messages.
+3. The destination tells the leader, and the leader tells the sender, which sends the held messages
+   along the new route.
+
+**Broadcast.** A broadcast carries the set of vps that it has yet to reach. Each receiver keeps the
+part that it accepts and divides the rest between at most two other peers, which forms a binary
+tree. The parts never overlap and always add up to the target, so each vp gets exactly one copy
+whatever each peer believes. An outdated map only costs extra hops: every step either divides the
+target, or passes all of it to a more recent holder.
+
+The router's memory grows with the number of peers and of moves under way, and never with the number
+of vps that the program addresses.
 """
 
 from collections import defaultdict
@@ -16,36 +33,50 @@ from phoenix._space.vpset import VpSet
 
 
 class Router:
+    """One peer's routing table, its fences, and its counts of frames sent and received."""
+
     def __init__(self, me: int, ownership: Ownership) -> None:
         self.me = me
         self.ownership = ownership
-        self.accepted = ownership.held_by(me)
-        self.fenced: dict[int, VpSet] = {}  # by move
+        self.accepted = ownership.held_by(me)  # frames for other vps are forwarded
+        self.fenced: dict[int, VpSet] = {}  # by move, the vps whose messages are held back
+        # Frames exchanged with each peer, which quiescence detection adds up.
         self.sent: defaultdict[int, int] = defaultdict(int)
         self.received: defaultdict[int, int] = defaultdict(int)
 
     def fence_before(self, vp: int) -> int | None:
-        """The move for which a message to `vp` must be held, if any."""
+        """Return the move whose fence a message to `vp` must wait for, or None to send at once."""
         for move, vps in self.fenced.items():
             if vp in vps:
                 return move
         return None
 
     def spread(self, target: VpSet) -> tuple[VpSet, list[tuple[int, VpSet]]]:
-        """The part of a broadcast that stays here, and who gets the other parts."""
+        """Divide a broadcast into the part that stays here and `(next peer, part)` pairs."""
         here = target & self.accepted
         return here, [] if here == target else broadcast.split(target - here, self.ownership)
 
     def sealed(self, vps: VpSet, destination: int) -> None:
+        """Note that this peer has given up `vps`, and forward their frames from here on."""
         self.accepted -= vps
         self.ownership = self.ownership.assign(vps, destination)
-        self.sent[destination] += 1  # the hand-off is in flight until its End arrives
+        self.sent[destination] += (
+            1  # the move counts as a frame in flight until its MoveEnd arrives
+        )
 
     def arriving(self, vps: VpSet) -> None:
+        """Note that the state of `vps` has begun to arrive, and keep their frames from here on.
+
+        The map does not change yet. This peer's own messages stay on the old route until the leader
+        announces the move, like those of any other sender.
+        """
         self.accepted |= vps
 
     def moved(self, moved: m.Moved) -> bool:
-        """Take the new path, and say whether the old one needs a fence."""
+        """Switch to the new route of a move, and return whether the old route needs a fence.
+
+        No fence is needed if this peer has never sent anything to the move's source.
+        """
         self.ownership = self.ownership.assign(moved.vps, moved.destination)
         if moved.source not in self.sent:
             return False
@@ -53,12 +84,17 @@ class Router:
         return True
 
     def released(self, move: int) -> None:
+        """Stop holding back messages for `move`, whose fence has reached the destination."""
         del self.fenced[move]
 
     def forget(self, peer: int) -> None:
+        """Drop the counts for a peer that has left, whose own counts have left with it."""
         self.sent.pop(peer, None)
         self.received.pop(peer, None)
 
     def balance(self) -> int:
-        """Summed over the members, the number of frames in flight."""
+        """Return frames sent minus frames received.
+
+        The sum of this over all members is the number of frames in flight.
+        """
         return sum(self.sent.values()) - sum(self.received.values())

@@ -1,43 +1,10 @@
-"""One peer's own state machines: its router and its holdings."""
+"""When a peer starts to own the vps that a move or a claim has brought it."""
 
 from phoenix._protocol import messages as m
 from phoenix._protocol.holdings import BETWEEN, ENTERED, OPEN, Holdings, place_of
-from phoenix._protocol.router import Router
-from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
 
 SOME = VpSet.range(0, 100)
-MOVE = m.Moved(7, SOME, source=0, destination=1)
-
-
-def router(me):
-    return Router(me, Ownership.equal([0, 1, 2]))
-
-
-def test_only_a_peer_that_used_the_old_path_holds_its_messages():
-    assert not router(2).moved(MOVE)
-    sender = router(2)
-    sender.sent[0] += 1
-    assert sender.moved(MOVE)
-    assert (sender.fence_before(99), sender.fence_before(100)) == (7, None)
-    sender.released(7)
-    assert (sender.fence_before(99), sender.ownership.holder(99)) == (None, 1)
-
-
-def test_an_heirs_own_messages_keep_to_the_old_path_until_the_move_is_announced():
-    destination = router(1)
-    destination.arriving(SOME)
-    assert (destination.accepted >= SOME, destination.ownership.holder(5)) == (True, 0)
-
-
-def test_a_donor_passes_on_the_sealed_part_of_a_broadcast():
-    source = router(0)
-    source.sealed(SOME, destination=1)
-    assert source.spread(VpSet.range(50, 150)) == (
-        VpSet.range(100, 150),
-        [(1, VpSet.range(50, 100))],
-    )
-    assert source.balance() == 1
 
 
 def test_vps_from_further_on_in_main_are_adopted_there_even_through_a_second_move():

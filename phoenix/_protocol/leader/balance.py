@@ -1,12 +1,17 @@
-"""Chooses the ownership map to aim for after peers have joined, left or changed speed.
+"""Weighted rebalancing: chooses a new ownership map after peers join, leave or change speed.
 
-Exact shares, few moves and a small map cannot all be had: an exact join takes a sliver from every
-peer. So a change levels only a *group* of peers, just large enough to end near their fair shares,
-and spends a quarter as many moves again on merging the map's smallest intervals away.
+A peer's *fair* share of the vps is in proportion to its weight. We want fair shares, few moved vps
+and a map with few intervals, but cannot have all three: to make every share exactly fair, a joiner
+would take a sliver from every other peer. So `rebalance` evens out only a *group* of peers, which
+is just large enough for all of them to end near their fair shares. It then moves up to a quarter as
+many vps again to defragment the map, by merging the smallest intervals into their neighbours.
+docs/design/balancing.md gives the steps and the tolerances.
 
-Invariants of the result: every share is within `_limits.SHARE_TOLERANCE` of fair; it differs from
-the given map in at most 1.25 times the vps that fair shares would need; balancing it again with
-the same weights changes nothing.
+The result has these guarantees:
+
+- Every share is within `_limits.SHARE_TOLERANCE` of fair.
+- At most 1.25 times as many vps move as exactly fair shares would need.
+- Rebalancing the result with the same weights changes nothing.
 """
 
 from collections.abc import Mapping
@@ -18,17 +23,20 @@ from phoenix._space.ownership import Ownership, proportional_sizes
 from phoenix._space.resize import resized
 from phoenix._space.vpset import SPACE
 
-# A levelled share ends this far inside the tolerance, so that noise in weights moves nothing.
+# A corrected share ends this far inside the tolerance. This hysteresis keeps small changes in the
+# weights from moving anything.
 _MARGIN = 0.02
-# A join involves about 1 / tolerance peers, so a small job can afford exact shares.
+# The tolerance grows with the job. A join takes vps from about 1 / tolerance peers, so a small job
+# can afford exact shares.
 _TOLERANCE_PER_PEER = 0.0025
 
+# A boundary this close to a fraction with at most this denominator is moved onto the fraction.
 _ROUNDING_VPS = 1 << 10
 _SIMPLE_DENOMINATOR = 1 << 16
 
 
 def rebalance(ownership: Ownership, weights: Mapping[int, float]) -> Ownership:
-    """The map to aim for. The keys of `weights` are the peers that stay."""
+    """Return the map to aim for. The keys of `weights` are the peers that are staying."""
     peers = sorted(weights)
     fair = dict(zip(peers, proportional_sizes([weights[peer] for peer in peers]), strict=True))
     tolerance = min(max(_MARGIN, _TOLERANCE_PER_PEER * len(peers)), _limits.SHARE_TOLERANCE)
@@ -38,12 +46,14 @@ def rebalance(ownership: Ownership, weights: Mapping[int, float]) -> Ownership:
         return ownership
     needed = sum(max(0, size - sizes.get(peer, 0)) for peer, size in group.items())
     spare = int(needed * _limits.TIDYING_FRACTION)
+    # Defragmenting can push other shares out of tolerance, and correcting those costs more moves.
+    # So check each result, and defragment less if it breaks a guarantee.
     for allowance in (spare, spare // 2, 0):
-        tidied = _tidied(ownership, fair, group, tolerance - _MARGIN, allowance)
-        tidied_sizes = tidied.sizes()
-        wanted = tidied_sizes | _levelled_group(tidied_sizes, fair, tolerance)
-        plan = _rounded(resized(tidied, wanted), ownership)
-        if ownership.difference(plan) <= needed + spare and not _strays(
+        defragmented = _defragmented(ownership, fair, group, tolerance - _MARGIN, allowance)
+        new_sizes = defragmented.sizes()
+        wanted = new_sizes | _levelled_group(new_sizes, fair, tolerance)
+        plan = _snapped_to_fractions(resized(defragmented, wanted), ownership)
+        if ownership.difference(plan) <= needed + spare and not _outside_tolerance(
             plan.sizes(), fair, tolerance
         ):
             return plan
@@ -54,8 +64,8 @@ def _is_near(size: int, fair: int, tolerance: float) -> bool:
     return abs(size - fair) <= fair * tolerance
 
 
-def _strays(sizes: dict[int, int], fair: dict[int, int], tolerance: float) -> list[int]:
-    """The peers whose shares must change, joiners and leavers among them."""
+def _outside_tolerance(sizes: dict[int, int], fair: dict[int, int], tolerance: float) -> list[int]:
+    """Return the peers whose shares are too far from fair, which includes joiners and leavers."""
     return [
         peer
         for peer in sorted(sizes.keys() | fair.keys())
@@ -66,35 +76,44 @@ def _strays(sizes: dict[int, int], fair: dict[int, int], tolerance: float) -> li
 def _levelled_group(
     sizes: dict[int, int], fair: dict[int, int], tolerance: float
 ) -> dict[int, int]:
-    """New sizes for the strays, and for as few others as let all of them end near fair."""
-    group = _strays(sizes, fair, tolerance)
+    """Choose the group of peers whose shares will change, and return the new size of each.
+
+    The group starts as the peers that are outside the tolerance. While it holds too few vps in all,
+    the most overloaded other peer is added, and while it holds too many, the most underloaded. The
+    group's vps are then divided among it in proportion to the fair shares.
+    """
+    group = _outside_tolerance(sizes, fair, tolerance)
     if not group:
         return {}
     held = sum(sizes.get(peer, 0) for peer in group)
-    due = sum(fair.get(peer, 0) for peer in group)
+    deserved = sum(fair.get(peer, 0) for peer in group)
     others = sorted(
         (peer for peer in fair.keys() - group if fair[peer]),
         key=lambda peer: (sizes[peer] / fair[peer], peer),
     )
-    while not _is_near(held, due, tolerance - _MARGIN):
-        peer = others.pop() if held < due else others.pop(0)
+    while not _is_near(held, deserved, tolerance - _MARGIN):
+        peer = others.pop() if held < deserved else others.pop(0)
         group.append(peer)
         held += sizes[peer]
-        due += fair[peer]
-    cuts = [held * partial // due for partial in accumulate(fair.get(peer, 0) for peer in group)]
+        deserved += fair[peer]
+    cuts = [
+        held * partial // deserved for partial in accumulate(fair.get(peer, 0) for peer in group)
+    ]
     return {peer: hi - lo for peer, (lo, hi) in zip(group, pairwise([0, *cuts]), strict=True)}
 
 
-def _tidied(
+def _defragmented(
     ownership: Ownership,
     fair: dict[int, int],
     group: dict[int, int],
     tolerance: float,
     allowance: int,
 ) -> Ownership:
-    """`ownership`, with its smallest intervals merged into neighbours for `allowance` more moves.
+    """Merge the smallest intervals into their neighbours, moving at most `allowance` extra vps.
 
-    Levelling makes up for what a peer of the group gains or loses; others must stay near fair.
+    A peer in `group` may gain or lose any amount, because its size is corrected afterwards. Any
+    other peer must stay within `tolerance` of its fair share. Of two possible neighbours, the less
+    loaded one gets the interval. An interval that has absorbed another is not itself merged away.
     """
     sizes = ownership.sizes()
     holders = list(ownership.holders)
@@ -108,7 +127,7 @@ def _tidied(
         length, holder = lengths[index], holders[index]
         sides = [side for side in (index - 1, index + 1) if 0 <= side < len(holders)]
         if not fair.get(holder):
-            # A leaver's interval moves anyway, so it is free to a neighbour that has room.
+            # A leaver's interval must move anyway, so giving it to a neighbour costs nothing.
             cost = 0
             sides = [side for side in sides if stays_near(holders[side], length)]
         elif length <= allowance and (holder in group or stays_near(holder, -length)):
@@ -126,10 +145,11 @@ def _tidied(
     return Ownership.from_runs(zip(lengths, holders, strict=True))
 
 
-def _rounded(plan: Ownership, before: Ownership) -> Ownership:
-    """`plan`, with each new boundary that misses a simple fraction by rounding put back on it.
+def _snapped_to_fractions(plan: Ownership, before: Ownership) -> Ownership:
+    """Move each new boundary of `plan` onto the simple fraction that it misses only by rounding.
 
-    Ranks and tiles sit exactly on such fractions, so an error of one vp would misplace one.
+    Ranks and matrix tiles sit exactly at fractions of the space such as 1/4. A boundary that is off
+    by one vp would put one of them on the wrong peer.
     """
     known = set(before.starts)
     bounds = [start if start in known else _nearest_simple(start) for start in plan.starts]

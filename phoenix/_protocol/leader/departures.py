@@ -1,7 +1,9 @@
-"""The lead's account of leavers: who has been dismissed, and whose last frames have arrived.
+"""Lets the leader tell when a leaver can exit without losing any message that it has sent.
 
-A leaver's farewell names every peer that it has sent to, and each of those reports the flush that
-follows its data. The farewell and the reports may reach the lead in any order.
+This is a flush protocol. After its last message, the leaver sends a FlushMarker to every peer that
+it has ever sent to, and lists those peers to the leader in LeaverFinished. Links are FIFO, so a
+peer that receives the marker has everything else too, and tells the leader so with FlushAck. The
+list and the acknowledgements may reach the leader in any order.
 """
 
 from collections.abc import Set
@@ -10,9 +12,13 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Departures:
-    dismissed: set[int] = field(default_factory=set)
-    receivers: dict[int, set[int]] = field(default_factory=dict)  # by leaver that said farewell
-    flushed: dict[int, set[int]] = field(default_factory=dict)  # by leaver, who has all it sent
+    """The leader's record of how far each leaver has got with flushing its links."""
+
+    dismissed: set[int] = field(default_factory=set)  # leavers that were sent LeaveGranted
+    # For each leaver that has finished, the peers that it has sent to.
+    receivers: dict[int, set[int]] = field(default_factory=dict)
+    # For each leaver, the peers that have acknowledged its marker.
+    flushed: dict[int, set[int]] = field(default_factory=dict)
 
     def note_farewell(self, leaver: int, receivers: list[int]) -> None:
         self.receivers[leaver] = set(receivers)
@@ -21,7 +27,10 @@ class Departures:
         self.flushed.setdefault(leaver, set()).add(receiver)
 
     def next_to_go(self, members: Set[int]) -> int | None:
-        """A leaver of which nothing is still on its way to any of `members`."""
+        """Return a leaver whose messages have all arrived, or None if there is no such leaver.
+
+        A receiver that is no longer in `members` does not have to acknowledge.
+        """
         for leaver, receivers in self.receivers.items():
             if receivers & members <= self.flushed.get(leaver, set()):
                 return leaver

@@ -1,9 +1,19 @@
-"""The lead's account of which vps should move, and which are moving.
+"""The leader's side of migration: which vps should move, and which are moving.
 
-A move goes: Give to the donor; state to the heir; Arrived; Moved to all; Switched from all.
+A move has three phases:
 
-- `ownership` changes only on Arrived, so it names the one peer that has, or last had, the state.
-- A vp is in at most one order or switch. So a message is forwarded at most once for each move.
+1. *Planned.* Balancing or a claim wants the vps on another peer, but no order has gone out yet.
+2. *Ordered.* The leader has sent MoveOrder to the source. The source streams the state to the
+   destination, which reports MoveArrived. Until the source starts, the leader can cancel.
+3. *Switching.* The leader has announced MoveCommitted, and waits for a RouteSwitched on behalf of
+   every member. After that, no message is left on the old route (see router.py).
+
+Two invariants keep this simple:
+
+- `ownership` changes only on MoveArrived. So for each vp it names the one peer that has the state,
+  or that had it last if the state is in transit.
+- A vp is in at most one order or switch at a time. So a message is forwarded at most once for each
+  move.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,33 +27,49 @@ from phoenix._space.vpset import VpSet
 
 
 @dataclass
-class Order:
+class PendingOrder:
+    """A MoveOrder that the leader has sent and that has not been fully carried out or declined."""
+
     source: int
     destination: int
-    vps: VpSet  # neither arrived nor declined yet
-    recalled: bool = False
+    vps: VpSet  # those that have neither arrived nor been declined yet
+    recalled: bool = False  # the source has been sent CancelMoveOrder
 
 
 @dataclass
-class Switch:
+class PendingSwitch:
+    """A move whose state has arrived, but for which some members still use the old route."""
+
     source: int
     destination: int
     vps: VpSet
-    senders: set[int]  # whose old path may still carry messages
+    senders: set[int]  # the members that may still have messages on the old route
 
 
 @dataclass
 class Moves:
+    """The authoritative ownership map, and every move that is planned or under way.
+
+    The methods that return effects return the messages for the coordinator to send.
+    """
+
     ownership: Ownership
-    manual: bool = False  # somebody has claimed, so balancing is off
-    wishes: dict[int, VpSet] = field(default_factory=dict)  # by heir, for balance
-    claims: dict[int, m.Claim] = field(default_factory=dict)  # by claimant, not yet granted
-    orders: dict[int, Order] = field(default_factory=dict)
-    switches: dict[int, Switch] = field(default_factory=dict)
-    serial: int = 0
+    manual: bool = False  # the program has claimed vps, so automatic balancing is off
+    # By destination, the vps that balancing wants to move there.
+    wishes: dict[int, VpSet] = field(default_factory=dict)
+    # By claimant, the claims that have not been granted yet.
+    claims: dict[int, m.Claim] = field(default_factory=dict)
+    orders: dict[int, PendingOrder] = field(default_factory=dict)
+    switches: dict[int, PendingSwitch] = field(default_factory=dict)
+    serial: int = 0  # the last number given to an order or a switch
 
     def rebalance(self, weights: dict[int, float]) -> list[m.Effect]:
-        """Aim for shares in proportion to `weights`, whose keys are the peers that stay."""
+        """Plan shares in proportion to `weights`, whose keys are the peers that are staying.
+
+        The new plan starts from the map as it will be once the current orders are carried out, so
+        that moves under way are not undone without need. Orders that do not fit the new plan are
+        cancelled. If balancing is off, only the orders towards a leaver are cancelled.
+        """
         if self.manual:
             return self._recall(lambda order: order.destination not in weights)
         expected = self.ownership
@@ -57,11 +83,17 @@ class Moves:
         )
 
     def shuffle(self, vps: VpSet, destination: int) -> None:
+        """Plan to move `vps` to `destination`, in place of any other plan for them."""
         if not self.manual:
-            self.wishes = {peer: wish - vps for peer, wish in self.wishes.items()}
+            self.wishes = {peer: planned - vps for peer, planned in self.wishes.items()}
             self.wishes[destination] = self.wishes.get(destination, VpSet.empty()) | vps
 
     def claim(self, claimant: int, claim: m.Claim) -> list[m.Effect]:
+        """Record a claim, and cancel the orders that conflict with it.
+
+        Where claims overlap, the latest wins. The first claim of a job turns balancing off and
+        cancels every order, since all of them came from balancing.
+        """
         was_manual, self.manual = self.manual, True
         self.wishes.clear()
         for peer, earlier in self.claims.items():
@@ -75,23 +107,25 @@ class Moves:
         )
 
     def recall_all(self, *, at_once: bool) -> list[m.Effect]:
+        """Cancel every order, so that a call can open or close with no vps in transit."""
         return self._recall(lambda order: True, at_once=at_once)
 
     def arrived(self, arrived: m.Arrived, members: Iterable[int]) -> list[m.Effect]:
-        order = self._shorten(arrived.order, arrived.vps)
+        """Commit a move whose state has arrived: update the map and announce it to `members`."""
+        order = self._remove_from_order(arrived.order, arrived.vps)
         self.ownership = self.ownership.assign(arrived.vps, order.destination)
         self.serial += 1
         everyone = tuple(members)
-        self.switches[self.serial] = Switch(
+        self.switches[self.serial] = PendingSwitch(
             order.source, order.destination, arrived.vps, set(everyone)
         )
         return [(everyone, m.Moved(self.serial, arrived.vps, order.source, order.destination))]
 
     def declined(self, declined: m.Declined) -> None:
-        self._shorten(declined.order, declined.vps)
+        self._remove_from_order(declined.order, declined.vps)
 
     def switched(self, move: int, sender: int) -> bool:
-        """Say whether that was the last sender of the move."""
+        """Note that `sender` is off the old route of `move`, and return whether it was the last."""
         switch = self.switches.get(move)
         if switch is None:
             return False
@@ -102,12 +136,17 @@ class Moves:
         return True
 
     def forget(self, peer: int) -> None:
+        """Stop waiting for a peer that has left, and drop its claim."""
         self.claims.pop(peer, None)
         for move in list(self.switches):
             self.switched(move, peer)
 
     def involves(self, peer: int) -> bool:
-        moving: list[Order | Switch] = [*self.orders.values(), *self.switches.values()]
+        """Say whether `peer` holds any vps, or is the source or destination of a move."""
+        moving: list[PendingOrder | PendingSwitch] = [
+            *self.orders.values(),
+            *self.switches.values(),
+        ]
         return peer in self.ownership.holders or any(
             peer in (move.source, move.destination) for move in moving
         )
@@ -115,20 +154,26 @@ class Moves:
     def plan(
         self, roster: Roster, destination_for: Callable[[int, int], int | None]
     ) -> list[m.Effect]:
-        """Order every move that can start. `heir_for(donor, heir)` may put off or redirect one."""
+        """Send an order for every planned move that can start, and grant the claims that are met.
+
+        Vps that are already moving wait for a later call of this method. For each balancing move,
+        `destination_for(source, destination)` returns the peer that should get the vps, or None to
+        put the move off.
+        """
         if not (self.wishes or self.claims or roster.leaving):
             return []
         moving = self._in_motion()
         effects = self._plan_claims(roster, moving)
-        for destination, wish in list(self.wishes.items()):
-            for source, vps in self.ownership.partition(wish - moving).items():
+        for destination, planned in list(self.wishes.items()):
+            for source, vps in self.ownership.partition(planned - moving).items():
                 if source == destination:
                     self.wishes[destination] -= vps
-                elif (taker := destination_for(source, destination)) is not None:
-                    effects.append(self._order(source, taker, vps, adopt=True))
+                elif (chosen := destination_for(source, destination)) is not None:
+                    effects.append(self._order(source, chosen, vps, adopt=True))
             if not self.wishes[destination]:
                 del self.wishes[destination]
         if self.manual:
+            # Balancing is off, so the leader keeps a leaver's vps until some peer claims them.
             moving = self._in_motion()
             for leaver in sorted(roster.leaving):
                 if vps := self.ownership.held_by(leaver) - moving:
@@ -136,6 +181,10 @@ class Moves:
         return effects
 
     def _plan_claims(self, roster: Roster, moving: VpSet) -> list[m.Effect]:
+        """Grant each claim whose vps are all on the claimant, and order the moves for the rest.
+
+        A claimant that is leaving is granted only what it already has.
+        """
         effects: list[m.Effect] = []
         for claimant, claim in list(self.claims.items()):
             parts = self.ownership.partition(claim.vps - moving)
@@ -150,17 +199,21 @@ class Moves:
 
     def _order(self, source: int, destination: int, vps: VpSet, *, adopt: bool) -> m.Effect:
         self.serial += 1
-        self.orders[self.serial] = Order(source, destination, vps)
+        self.orders[self.serial] = PendingOrder(source, destination, vps)
         return (source,), m.Give(self.serial, vps, destination, adopt)
 
-    def _shorten(self, number: int, vps: VpSet) -> Order:
+    def _remove_from_order(self, number: int, vps: VpSet) -> PendingOrder:
+        """Take arrived or declined vps out of an order, and drop the order if none are left."""
         order = self.orders[number]
         order.vps -= vps
         if not order.vps:
             del self.orders[number]
         return order
 
-    def _recall(self, is_stale: Callable[[Order], bool], *, at_once: bool = True) -> list[m.Effect]:
+    def _recall(
+        self, is_stale: Callable[[PendingOrder], bool], *, at_once: bool = True
+    ) -> list[m.Effect]:
+        """Cancel the orders for which `is_stale` is true, each only once."""
         effects: list[m.Effect] = []
         for number, order in self.orders.items():
             if not order.recalled and is_stale(order):
@@ -169,5 +222,9 @@ class Moves:
         return effects
 
     def _in_motion(self) -> VpSet:
-        moving: list[Order | Switch] = [*self.orders.values(), *self.switches.values()]
+        """Return the vps that are in an order or a switch, and so may not start another move."""
+        moving: list[PendingOrder | PendingSwitch] = [
+            *self.orders.values(),
+            *self.switches.values(),
+        ]
         return VpSet.union_of(move.vps for move in moving)

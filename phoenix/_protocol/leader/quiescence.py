@@ -1,8 +1,20 @@
-"""Finds the moment at which every peer is idle and nothing is in flight.
+"""Quiescence detection: finds a moment at which every peer is idle and no message is in flight.
 
-Peers push an Idle report when they have been idle for a moment. When all have, and their counts of
-frames cancel out, a probe asks each whether its report has held ever since. If all have, then all
-held at the instant when the probe was sent.
+Quiescence ends a `messages()` loop, and ends the job after `main` has returned everywhere. If some
+peer is blocked on anything else at that moment, the job is deadlocked.
+
+The method is termination detection by counting messages, in two waves:
+
+1. A peer that has been idle for a moment sends an IdleReport, with the number of frames that it has
+   sent minus the number that it has received. The leader waits until it has a report from every
+   member and the numbers add up to zero.
+2. That is not yet proof, because the reports were made at different times. A peer may have been
+   woken after its report, and an uncounted receive can cancel out an uncounted send. So the leader
+   sends an IdleProbe, which asks each peer whether it has done anything since its report.
+
+If no peer has, then all the reports were true at the instant when the probe was sent. At that
+instant every peer was idle and every frame sent had been received, so nothing could wake a peer
+again.
 """
 
 from collections.abc import Collection
@@ -16,15 +28,18 @@ _WAITS_SHOWN = 40
 
 @dataclass
 class Quiet:
-    reports: dict[int, m.Idle] = field(default_factory=dict)
-    round: int = 0
-    unanswered: set[int] | None = None  # None: no probe is out
+    """The leader's state for quiescence detection: the idle reports, and the probe that is out."""
+
+    reports: dict[int, m.Idle] = field(default_factory=dict)  # each peer's latest
+    round: int = 0  # numbers the probes, so that an answer to an old one does not count
+    unanswered: set[int] | None = None  # who has yet to answer; None if no probe is out
 
     def report(self, peer: int, idle: m.Idle) -> None:
         self.reports[peer] = idle
         self.disturb()
 
     def answer(self, peer: int, still: m.Still) -> None:
+        """Count a peer's answer to the probe, or discard its report if it has been active since."""
         if not still.unchanged:
             self.forget(peer)
         elif still.round == self.round and self.unanswered is not None:
@@ -35,18 +50,26 @@ class Quiet:
         self.disturb()
 
     def disturb(self) -> None:
-        """The lead has said something that may wake a peer, so a probe that is out is void."""
+        """Abandon the probe that is out, because something has happened that may wake a peer."""
         self.unanswered = None
 
     @property
     def confirmed(self) -> bool:
+        """Whether every member has answered the current probe, so that the job is quiescent."""
         return self.unanswered is not None and not self.unanswered
 
     @property
     def all_resting(self) -> bool:
+        """Whether every peer that has reported is only waiting for messages() or the job to end."""
         return all(idle.resting for idle in self.reports.values())
 
     def probe(self, members: Collection[int]) -> list[m.Effect]:
+        """Start the second wave, if the reports suggest quiescence and no probe is out already.
+
+        The reports must allow one of two conclusions. Either every peer is waiting for the call to
+        end, or every peer can be woken only by a message, which is a deadlock. A peer that has a
+        timer running, for example, can wake by itself.
+        """
         if self.unanswered is not None or len(self.reports) < len(members):
             return []
         reports = self.reports.values()
@@ -60,6 +83,7 @@ class Quiet:
 
 
 def deadlock_report(reports: dict[int, m.Idle], roster: Roster) -> str:
+    """Return the text of the deadlock error, which lists what each peer's tasks wait for."""
     lines = [
         f"  {roster.name(peer)}: {wait}"
         for peer, idle in sorted(reports.items())

@@ -1,3 +1,5 @@
+"""How one peer routes messages across a move, and how a broadcast spreads among many peers."""
+
 import math
 import random
 from collections import Counter, deque
@@ -7,13 +9,47 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from phoenix._protocol import messages as m
 from phoenix._protocol.broadcast import split
+from phoenix._protocol.router import Router
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
 from tests.support.spaces import fragmented, ownerships, vp_sets
 
 OUTSIDER = 99_999
 MOST_COPIES = 50_000
+SOME = VpSet.range(0, 100)
+MOVE = m.Moved(7, SOME, source=0, destination=1)
+
+
+def router(me):
+    return Router(me, Ownership.equal([0, 1, 2]))
+
+
+def test_only_a_peer_that_used_the_old_route_holds_its_messages():
+    assert not router(2).moved(MOVE)
+    sender = router(2)
+    sender.sent[0] += 1
+    assert sender.moved(MOVE)
+    assert (sender.fence_before(99), sender.fence_before(100)) == (7, None)
+    sender.released(7)
+    assert (sender.fence_before(99), sender.ownership.holder(99)) == (None, 1)
+
+
+def test_a_destinations_own_messages_keep_to_the_old_route_until_the_move_is_announced():
+    destination = router(1)
+    destination.arriving(SOME)
+    assert (destination.accepted >= SOME, destination.ownership.holder(5)) == (True, 0)
+
+
+def test_a_source_passes_on_the_sealed_part_of_a_broadcast():
+    source = router(0)
+    source.sealed(SOME, destination=1)
+    assert source.spread(VpSet.range(50, 150)) == (
+        VpSet.range(100, 150),
+        [(1, VpSet.range(50, 100))],
+    )
+    assert source.balance() == 1
 
 
 @dataclass
