@@ -1,7 +1,8 @@
-"""BLAS and LAPACK, in place on views of column-major arrays, with the GIL released.
+"""Calls to BLAS and LAPACK that work in place on column-major views, and release the GIL.
 
-`scipy.linalg.blas` holds the GIL and copies any block that is not contiguous. The pointers that
-SciPy exports for Cython reach the same library and do neither, so messages move during a call.
+`scipy.linalg.blas` holds the GIL and copies any block that is not contiguous. The function pointers
+that SciPy exports for Cython reach the same library and do neither, so other threads can send and
+receive messages during a call.
 """
 
 import ctypes
@@ -16,13 +17,16 @@ from scipy.linalg import blas, cython_blas, cython_lapack
 Array: TypeAlias = NDArray[Any]
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
-# GEMM first packs its left operand, which costs more than reading it for this many vectors.
+# Up to this many vectors are multiplied by GEMV. GEMM first packs its left operand, which costs
+# more than reading that operand once for each vector.
 _VECTORS = 2
 _LONG_COLUMN = 1024
 _CACHED_ELEMENTS = 1 << 15
-# A power of two. With 256, an LU's backward error would be ten times as large.
+# The order of the diagonal blocks that `solve_lower_wide` inverts. It must be a power of two. With
+# 256, an LU's backward error would be ten times as large.
 _INVERTED_ROWS = 32
-# After pivoting, the elements of such an inverse are seldom over 2, but can reach 2**30.
+# An inverse with a larger element is not used. After pivoting, the elements are seldom over 2, but
+# they can reach 2**30.
 _LARGEST_IN_INVERSE = 4
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -35,6 +39,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 @cache
 def _routine(name: str, type_code: str) -> Callable[..., None]:
+    """Return a routine such as "gemm", for the dtype with this type code, as a ctypes function."""
     full_name = _PREFIXES[type_code] + name
     capsule = cython_blas.__pyx_capi__.get(full_name) or cython_lapack.__pyx_capi__[full_name]
     signature = _capsule_name(capsule)
@@ -59,6 +64,7 @@ def _is_column_major(a: Array) -> bool:
 
 
 def _readable(a: Array, like: Array) -> Array:
+    """Return `a` in a form that BLAS can read beside `like`, copying only if necessary."""
     if a.dtype == like.dtype and _is_column_major(a):
         return a
     return np.array(a, like.dtype, order="F")
@@ -119,16 +125,17 @@ def divide_by_upper(b: Array, lu: Array) -> None:
 
 
 def solve_lower_wide(lu: Array, b: Array) -> None:
-    """`solve_triangle` with L, for many columns. Substituting has a third of a product's speed.
+    """Compute `b = inv(L) @ b` for the unit lower triangle of `lu`, faster when `b` is wide.
 
-    So L is halved down to small triangles, and `b` is multiplied by their inverses, unless one is
-    large enough to cost accuracy.
+    TRSM runs at a third of the speed of GEMM. So L is halved recursively down to small diagonal
+    blocks, and `b` is multiplied by the inverses of those blocks. If an inverse is large enough to
+    cost accuracy, the function falls back to TRSM.
     """
     order, code = len(b), b.dtype.char
     if lu.shape != (order, order) or order <= _INVERTED_ROWS or b.shape[1] < _INVERTED_ROWS:
         return solve_triangle(lu, b, lower=True)
     lu, inverses = _readable(lu, b), _identities(order, code).copy("F")
-    # Views of the parts would take longer to make than the products do.
+    # Blocks are addressed by pointer, since making NumPy views would take longer than the products.
     in_l, in_inverses, in_b = _locator(lu), _locator(inverses), _locator(b)
     one, minus_one, columns = _scalar(1, code), _scalar(-1, code), _int(b.shape[1])
     trsm, trmm, gemm = (_routine(name, code) for name in ("trsm", "trmm", "gemm"))
@@ -141,7 +148,9 @@ def solve_lower_wide(lu: Array, b: Array) -> None:
     if not np.abs(inverses).max() <= _LARGEST_IN_INVERSE:
         return solve_triangle(lu, b, lower=True)
     for top, rows in strips:
-        if half := top & -top:  # the rows of the first half that ends here
+        # The recursion is unrolled. A first half of `half` rows ends at `top`, so subtract its
+        # contribution from the second half before solving that.
+        if half := top & -top:
             shape = _int(min(half, order - top)), columns, _int(half)
             operands = *in_l(top, top - half), *in_b(top - half, 0)
             gemm(b"N", b"N", *shape, minus_one, *operands, one, *in_b(top, 0))
@@ -156,15 +165,16 @@ def _identities(columns: int, type_code: str) -> Array:
 
 
 def _locator(a: Array) -> Callable[[int, int], tuple[int, bytes]]:
-    """Gives `_place(a[row:, column:])`."""
+    """Return a function of (row, column) that equals `_place(a[row:, column:])`, but is faster."""
     (address, leading), down, across = _place(a), a.itemsize, a.strides[1]
     return lambda row, column: (address + row * down + column * across, leading)
 
 
 def factor(a: Array) -> Array:
-    """LU with partial pivoting. Row `i` was swapped with row `result[i]`, for each `i` in turn.
+    """Factor `a` in place by LU with partial pivoting (GETRF), and return the row swaps.
 
-    A zero pivot is left on the diagonal for the caller to find.
+    Row `i` was swapped with row `result[i]`, for each `i` in turn. A zero pivot is left on the
+    diagonal for the caller to find.
     """
     swaps = np.empty(min(a.shape), np.intc)
     status = ctypes.c_int()
@@ -175,7 +185,7 @@ def factor(a: Array) -> Array:
 
 
 def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:
-    """Apply the swaps that `factor` gave."""
+    """Apply to `a` the row swaps that `factor` returned (LASWP), or with `undo` reverse them."""
     from_one = np.add(swaps, 1, dtype=np.intc)
     _routine("laswp", a.dtype.char)(
         *(_int(a.shape[1]), *_place(a), _int(1), _int(len(swaps))),
@@ -198,5 +208,5 @@ def flops(multiply_adds: float, dtype: np.dtype[Any]) -> float:
 
 
 def side_by_side(blocks: list[Array]) -> Array:
-    """The blocks as one column-major array."""
+    """Concatenate the blocks horizontally into one column-major array."""
     return blocks[0] if len(blocks) == 1 else np.concatenate([block.T for block in blocks]).T

@@ -1,4 +1,4 @@
-"""Whether a matrix fits the job's memory. All peers get the same answer."""
+"""Checks whether a matrix fits in the job's memory, with the same answer on every peer."""
 
 import os
 from collections import Counter
@@ -11,43 +11,48 @@ from phoenix._api.calls import gather
 from phoenix._runtime.current import current
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._tags import stored_as
-from phoenix.linalg._files.source import local_memory_bytes
+from phoenix.linalg._files.reader import local_memory_bytes
 from phoenix.linalg._tiles import free_unreachable
 
 # Smaller matrices are not worth a round of messages.
 SURELY_FITS_BYTES = 16 * _limits.MIB
 
 _CGROUP = Path("/sys/fs/cgroup")
-# The limit, the statistics, and which of them cannot be reclaimed: for cgroup v2, then v1.
+# For cgroup v2 and then v1: the file with the memory limit, the file of statistics, and the
+# statistic that counts memory which cannot be reclaimed.
 _CONTAINER_FILES = [
     (_CGROUP / "memory.max", _CGROUP / "memory.stat", "anon"),
     (_CGROUP / "memory/memory.limit_in_bytes", _CGROUP / "memory/memory.stat", "total_rss"),
 ]
 
 
-def _figure(path: Path, name: str) -> int:
+def _read_field(path: Path, name: str) -> int:
+    """Read one number from a file of `name value` lines, such as /proc/meminfo."""
     return int(dict(line.split()[:2] for line in path.read_text().splitlines())[name])
 
 
 def free_bytes() -> int:
-    """What this host, or container, can still give."""
+    """The memory that is still available on this host, or in this container if that is less."""
     free = [local_memory_bytes()]
     with suppress(OSError, KeyError, ValueError):
-        free.append(_figure(Path("/proc/meminfo"), "MemAvailable:") * _limits.KIB)
+        free.append(_read_field(Path("/proc/meminfo"), "MemAvailable:") * _limits.KIB)
     for limit, statistics, used in _CONTAINER_FILES:
         with suppress(OSError, KeyError, ValueError):  # an absent limit reads "max"
-            free.append(int(limit.read_text()) - _figure(statistics, used))
+            free.append(int(limit.read_text()) - _read_field(statistics, used))
     return max(0, min(free))
 
 
 @dataclass(frozen=True)
-class Capacity:
+class MemoryCapacity:
+    """How large a matrix the job has room for."""
+
     spread_bytes: int  # the largest matrix that fits when it is shared out as the vps are
     whole_bytes: int  # the largest of which every peer can hold a copy
     peers: int
 
 
 def refuse_over(room_bytes: int, needed_bytes: int, what: str, advice: str) -> None:
+    """Raise MemoryError if `what` needs more bytes than there is room for."""
     if needed_bytes > room_bytes:
         raise MemoryError(
             f"{what} takes {needed_bytes / _limits.GIB:,.2f} GiB, and the job has room for "
@@ -56,18 +61,22 @@ def refuse_over(room_bytes: int, needed_bytes: int, what: str, advice: str) -> N
 
 
 @stored_as("phoenix.linalg.capacity:_describe")
-def _describe(vps: VpSet) -> tuple[str, int, int, int]:
+def _describe_share(vps: VpSet) -> tuple[str, int, int, int]:
     return os.uname().nodename, current("a matrix").me, vps.size, free_bytes()
 
 
-async def survey() -> Capacity:
+async def survey() -> MemoryCapacity:
+    """Ask every peer for its host's free memory, in a job-wide call.
+
+    The host with the least memory for its share of the vps sets the limit.
+    """
     free_unreachable()
-    parts = await gather(_describe)
+    parts = await gather(_describe_share)
     shares: Counter[str] = Counter()
     for host, _, size, _ in parts:
         shares[host] += size
     peers = Counter({peer: host for host, peer, _, _ in parts}.values())
-    return Capacity(
+    return MemoryCapacity(
         spread_bytes=min(free * SPACE // shares[host] for host, _, _, free in parts),
         whole_bytes=min(free // peers[host] for host, _, _, free in parts),
         peers=peers.total(),

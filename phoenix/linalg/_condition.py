@@ -1,4 +1,4 @@
-"""Estimating the 1-norm of an inverse from solves alone."""
+"""Estimates the 1-norm of a matrix's inverse from solves alone, to detect ill-conditioning."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -7,22 +7,25 @@ import numpy as np
 
 from phoenix.linalg._blas import Array
 
-# For a Gaussian g, |inv(A) g| falls below this fraction of |inv(A)| less often than this.
-PROBE_DOUBT = 1e-4
+# For a Gaussian vector g, the chance that |inv(A) g| < PROBE_MARGIN * |inv(A)| is below
+# PROBE_MARGIN. So one solve with g is enough to clear most matrices.
+PROBE_MARGIN = 1e-4
 _ROUNDS = 5
 
 
 def probe(size: int) -> Array:
-    """The same Gaussian vector every time."""
+    """A fixed Gaussian vector. The size of its solution is a cheap first test of conditioning."""
     return np.random.default_rng(2002).standard_normal(size)
 
 
 async def inverse_norm(
     solve: Callable[[Array, bool], Awaitable[Array]], size: int, dtype: np.dtype[Any]
 ) -> float:
-    """Hager's lower bound with Higham's safeguard, as in LAPACK's `gecon`.
+    """Estimate the 1-norm of the inverse by Hager's method, as LAPACK's GECON does.
 
-    `solve(b, adjoint)` solves for the columns of `b`.
+    The method climbs towards the column of the inverse with the largest norm, and gives a lower
+    bound. Higham's safeguard also tries a vector of alternating signs, for the matrices on which
+    that climb fails. `solve(b, adjoint)` must solve for the columns of `b`.
     """
     alternating = np.linspace(1, 2, size) * (-1) ** np.arange(size)
     starts = np.stack([np.ones(size), alternating], axis=1)
@@ -44,5 +47,6 @@ async def inverse_norm(
 
 
 def norm(x: Array) -> float:
+    """The 1-norm of a vector, summed in double precision."""
     with np.errstate(over="ignore"):
         return float(np.abs(x).sum(dtype=float))

@@ -1,11 +1,18 @@
-"""Message-driven work on cells, which can move between any two tasks.
+"""The dataflow scheduler on which every distributed matrix operation runs.
 
-All that an algorithm knows in mid-run is in its cells, its *tasks* and its *letters*, each of which
-belongs to a vp. A task runs when the letters that it needs have reached its vp. So the algorithms
-never see a move: this class packs up whatever belongs to the vps that go.
+An operation is written as a graph of small *tasks*. Each task belongs to a vp and names the
+*inputs* that it needs. An input is a value that another task has sent to that vp under a key. A
+task runs once all its inputs have arrived.
 
-Letters are shared, not copied, between the vps of a peer. Nobody may change one that has several
-readers, and a sender may not change what it has sent.
+The whole state of a running operation is its supertiles, waiting tasks, inputs and counters, and
+each of these belongs to a vp. Between any two tasks the scheduler can therefore hand a vp to
+another peer, or save it in a checkpoint. The algorithms themselves have no code for either.
+
+The vps of one peer share an input rather than copying it. So a task must not change an input that
+has several readers, nor a value that it has sent.
+
+Checkpoints store the tags of actions, the arguments and priorities of tasks, and the keys of
+inputs. None of them may change.
 """
 
 import heapq
@@ -16,22 +23,25 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
-# The codec would load these at the first array, which is on the path that every peer waits for.
+# Imported early. The codec would otherwise import them at the first array, on the critical path.
+from phoenix._codec import arrays, scientific  # noqa: F401
 from phoenix._runtime.work import Call, Signal, Work, perform
 from phoenix._space.vpset import VpSet
-from phoenix.linalg._tiles import Tiles
+from phoenix.linalg._tiles import LocalTiles
 
-# A method that takes a vp and a task's arguments, and returns the flops that it did, if any.
+# The code of a task: a method that takes a vp and the task's arguments. If it computes, it returns
+# its number of flops, from which the runtime measures the peer's speed.
 Action: TypeAlias = Callable[..., float | None]
 Priority: TypeAlias = tuple[int, ...]
 
-# Stands for a vp at the peer where `once` runs. What belongs to it never moves.
+# A pseudo-vp for the longest-serving peer, where `once` runs. Its tasks and inputs never move.
 SENIOR = -1
 
+# Copying a supertile next to its neighbours pays off if it has at least this many updates to come.
 _UPDATES_TO_REPAY = 8
 
-_LETTER, _TASK, _COUNT = range(3)
-# What to do, and with what: (kind, key, value).
+_INPUT, _TASK, _COUNT = range(3)
+# A message to a vp, as (kind, key, value). docs/design/checkpoint-format.md lists the three kinds.
 _Item: TypeAlias = tuple[int, Any, Any]
 
 
@@ -49,7 +59,9 @@ def task_action(tag: str) -> Callable[[_Method], _Method]:
 
 
 @dataclass(slots=True)
-class _Task:
+class _DataflowTask:
+    """A scheduled call of an action. It can run when no key of an input is `missing`."""
+
     priority: Priority
     action: str
     arguments: tuple[Any, ...]
@@ -57,9 +69,14 @@ class _Task:
 
 
 class Flow(Work):
-    """Subclasses schedule their first tasks in `start`."""
+    """One peer's part in a matrix operation: a priority scheduler of dataflow tasks.
 
-    spins = 8  # most waits are for one task of another peer, which takes a few milliseconds
+    A subclass marks its actions with `task_action`, and schedules its first tasks in `start`.
+    """
+
+    # Poll for longer than usual before sleeping. Most waits are for a single task of another peer,
+    # which takes a few milliseconds.
+    spins = 8
 
     _tags: ClassVar[dict[str, str]] = {}  # of the actions, by method name
     _methods: ClassVar[dict[str, str]] = {}  # the names of the actions' methods, by tag
@@ -69,12 +86,15 @@ class Flow(Work):
         cls._tags = cls._tags | own
         cls._methods = {tag: name for name, tag in cls._tags.items()}
 
-    def __init__(self, output: Tiles | None = None) -> None:
-        self.output = output  # a matrix that the call makes
-        self._tasks: defaultdict[int, dict[int, _Task]] = defaultdict(dict)
-        self._letters: defaultdict[int, dict[Hashable, Any]] = defaultdict(dict)
+    def __init__(self, output: LocalTiles | None = None) -> None:
+        # The matrix that the operation creates, if any. It is freed if the operation fails.
+        self.output = output
+        self._tasks: defaultdict[int, dict[int, _DataflowTask]] = defaultdict(dict)
+        self._inputs: defaultdict[int, dict[Hashable, Any]] = defaultdict(dict)
         self._counts: defaultdict[int, dict[Hashable, tuple[int, int]]] = defaultdict(dict)
-        self._ready: list[tuple[Priority, int, int]] = []  # may name tasks that are gone
+        # A heap of (priority, serial number, vp). It may list tasks that were claimed or have moved
+        # away.
+        self._ready: list[tuple[Priority, int, int]] = []
         self._serials = count()
         self._outbox: list[tuple[Sequence[int], _Item]] = []
         self._has_ready = Signal()
@@ -82,6 +102,7 @@ class Flow(Work):
         self._is_held = False
 
     async def perform(self, name: str, arguments: tuple[object, ...], reports: int) -> list[Any]:
+        """Run the operation as a job-wide call, and return its `reports` results in key order."""
         try:
             return await perform(name, arguments, self, reports)
         except Exception:
@@ -89,10 +110,11 @@ class Flow(Work):
                 self.output.drop()
             raise
         finally:
-            # The call refers back to this, and such a cycle would keep whole matrices alive.
+            # The call refers back to this object, and that cycle would keep whole matrices alive.
             vars(self).pop("call", None)
 
     def start(self, vps: VpSet) -> None:
+        """Schedule the first tasks of `vps`, the vps that this peer holds when the call opens."""
         raise NotImplementedError
 
     def schedule(
@@ -103,35 +125,41 @@ class Flow(Work):
         *arguments: object,
         needs: Iterable[Hashable] = (),
     ) -> None:
-        """Run `action(vp, *arguments)` once `vp`, which is held here, has the letters `needs`.
+        """Run `action(vp, *arguments)` once the inputs with the keys `needs` have reached `vp`.
 
-        Of the tasks that can run, the one with the lowest priority goes first.
+        This peer must hold `vp`. Of the tasks that are ready, the lowest `priority` runs first.
         """
         self._apply(vp, (_TASK, self._tags[action.__name__], (priority, arguments, needs)))
 
-    def ask(self, vp: int, priority: Priority, action: Action, *arguments: object) -> None:
-        """Schedule a task at a vp that may be held anywhere."""
+    def schedule_remote(
+        self, vp: int, priority: Priority, action: Action, *arguments: object
+    ) -> None:
+        """Schedule a task that needs no inputs, at a vp that any peer may hold."""
         self._outbox.append(
             ((vp,), (_TASK, self._tags[action.__name__], (priority, arguments, ())))
         )
 
     def send(self, vps: Sequence[int], key: Hashable, value: object) -> None:
-        """Give each of `vps` a letter. Several make a range broadcast."""
-        self._outbox.append((vps, (_LETTER, key, value)))
+        """Give `value` to each of `vps` as the input `key`. Remote vps share one broadcast."""
+        self._outbox.append((vps, (_INPUT, key, value)))
 
     def count(self, vp: int, key: Hashable, amount: int, total: int) -> None:
-        """Add to a count, which becomes the letter `key` at `vp` when it reaches `total`."""
+        """Add `amount` to a counter at `vp`. When it reaches `total`, `vp` gets the input `key`."""
         self._outbox.append(((vp,), (_COUNT, key, (amount, total))))
 
     def read(self, vp: int, key: Hashable) -> Any:
-        return self._letters[vp][key]
+        """Return an input of `vp`, and keep it for later tasks."""
+        return self._inputs[vp][key]
 
     def take(self, vp: int, key: Hashable) -> Any:
-        """Read a letter for the last time. It is freed when all its readers here have."""
-        return self._letters[vp].pop(key)
+        """Remove and return an input of `vp`. It is freed once all local readers take it."""
+        return self._inputs[vp].pop(key)
 
     def claim(self, vps: Iterable[int], action: Action, step: int, most: int) -> list[int]:
-        """Take over the ready tasks `action(vp, step)` of up to `most` of `vps`, to run as one."""
+        """Unschedule the ready task `action(vp, step)` of up to `most` of `vps`; return those vps.
+
+        The caller does their work together with its own, in one wide BLAS call.
+        """
         claimed: list[int] = []
         wanted = (self._tags[action.__name__], (step,))
         for vp in vps:
@@ -144,8 +172,11 @@ class Flow(Work):
                     break
         return claimed
 
-    def pack_arrivals(self, tiles: Tiles, updates_left: Callable[[int], int]) -> None:
-        """After a move, set cells side by side again where wider products will repay the copy."""
+    def repack_after_move(self, tiles: LocalTiles, updates_left: Callable[[int], int]) -> None:
+        """After a move, make supertiles adjacent in memory again where that repays the copy.
+
+        `updates_left(j)` is the number of products that tile column `j` has yet to take part in.
+        """
         if self._has_arrivals:
             self._has_arrivals = False
             for band in tiles.grid.vps:
@@ -154,16 +185,21 @@ class Flow(Work):
 
     def begin(self, call: Call, vps: VpSet) -> None:
         if self.output:
-            self.output.allocate(self.output.grid.cells_in(vps))
+            self.output.allocate(self.output.grid.supertiles_in(vps))
         self.start(vps)
 
     async def run(self) -> None:
+        """Run ready tasks in order of priority until the runtime ends the call.
+
+        Before each task the loop passes a safe point, where messages are delivered and vps may
+        move. While a checkpoint is being taken (`_is_held`), no task starts.
+        """
         while True:
             self._flush()
             if self._ready and not self._is_held:
                 await self.call.safe_point()
             else:
-                await self.call.wait(self._has_ready, self._why)
+                await self.call.wait(self._has_ready, self._describe_wait)
             if self._is_held:
                 continue
             started = time.perf_counter()
@@ -171,11 +207,14 @@ class Flow(Work):
                 try:
                     await self.call.computed(flops, time.perf_counter() - started)
                 finally:
-                    self._flush()  # a simulated leaver may be stopped while that time passes
+                    # In a simulation `computed` sleeps, and a leaving peer may be stopped
+                    # meanwhile. Its messages must still go out.
+                    self._flush()
                 if self._is_held:
                     self.call.rested()
 
     def _run_next(self) -> float | None:
+        """Run the most urgent ready task that is still here, and return its flops."""
         while self._ready:
             _, serial, vp = heapq.heappop(self._ready)
             if task := self._tasks[vp].pop(serial, None):
@@ -183,24 +222,28 @@ class Flow(Work):
                 return action(vp, *task.arguments)
         return None
 
-    def _why(self) -> str:
+    def _describe_wait(self) -> str:
+        """Say what this peer is waiting for, for a deadlock report."""
         for vp, tasks in self._tasks.items():
             for task in tasks.values():
                 return f"{task.action} at vp {vp} waits for {sorted(map(str, task.missing))}"
         return "its part of a matrix operation waits for the other peers'"
 
     def _apply(self, vp: int, item: _Item) -> None:
+        """Add a task, an input or a counter's increment to a vp that this peer holds."""
         kind, key, value = item
         if kind == _TASK:
             priority, arguments, needs = value
-            letters = self._letters[vp]
-            task = _Task(priority, key, arguments, {need for need in needs if need not in letters})
+            inputs = self._inputs[vp]
+            task = _DataflowTask(
+                priority, key, arguments, {need for need in needs if need not in inputs}
+            )
             serial = next(self._serials)
             self._tasks[vp][serial] = task
             if not task.missing:
                 self._make_ready(vp, serial, task)
-        elif kind == _LETTER:
-            self._letters[vp][key] = value
+        elif kind == _INPUT:
+            self._inputs[vp][key] = value
             for serial, task in self._tasks[vp].items():
                 if key in task.missing:
                     task.missing.remove(key)
@@ -210,16 +253,20 @@ class Flow(Work):
             amount, total = value
             amount += self._counts[vp].pop(key, (0, total))[0]
             if amount == total:
-                self._apply(vp, (_LETTER, key, None))
+                self._apply(vp, (_INPUT, key, None))
             else:
                 self._counts[vp][key] = (amount, total)
 
-    def _make_ready(self, vp: int, serial: int, task: _Task) -> None:
+    def _make_ready(self, vp: int, serial: int, task: _DataflowTask) -> None:
         heapq.heappush(self._ready, (task.priority, serial, vp))
         self._has_ready.set()
 
     def _flush(self) -> None:
-        """Send what the last task wrote. Single items for one peer share a message."""
+        """Send the items that the last task put in the outbox.
+
+        Items for local vps take effect at once. An item for several remote vps becomes a range
+        broadcast. Items for single remote vps are bundled into one message for each peer.
+        """
         if not self._outbox:
             return
         call, outbox, self._outbox = self.call, self._outbox, []
@@ -239,11 +286,13 @@ class Flow(Work):
             elif remote:
                 bundles.setdefault(ownership.holder(remote[0]), []).append((remote[0], item))
         for bundle in bundles.values():
-            # If the map was stale, the broadcast divides and each holder picks out its own.
+            # The bundle is addressed to all its vps. If the ownership map is stale, the runtime
+            # forwards it to each true holder, and `deliver` picks out that holder's items.
             readers = {vp for vp, _ in bundle}
             call.post(VpSet.of(readers) if len(readers) > 1 else readers.pop(), bundle)
 
     def deliver(self, dest: int | VpSet, message: Any) -> None:
+        """Apply a message from `_flush`. An item with no addressee is for every vp in `dest`."""
         if isinstance(dest, int):
             readers = {dest}
         else:
@@ -267,20 +316,23 @@ class Flow(Work):
 
     def export(self, vps: VpSet) -> list[Any]:
         items = self._items(vps)
-        for table in (self._letters, self._counts, self._tasks):
+        for table in (self._inputs, self._counts, self._tasks):
             for vp in [vp for vp in table if vp in vps]:
                 del table[vp]
         return items
 
     def _items(self, vps: VpSet) -> list[Any]:
-        """Pairs of vps and an item for each, as docs/design/checkpoint-format.md lists them."""
+        """List the tasks, inputs and counters of `vps` as (vps, item), for a move or a checkpoint.
+
+        An input that several vps share is listed once, so it is still shared after the move.
+        """
 
         def entries(table: dict[int, dict[Any, Any]]) -> list[tuple[int, Any, Any]]:
             return [(vp, *pair) for vp in table if vp in vps for pair in table[vp].items()]
 
         shared: dict[tuple[Hashable, int], tuple[list[int], _Item]] = {}
-        for vp, key, value in entries(self._letters):
-            shared.setdefault((key, id(value)), ([], (_LETTER, key, value)))[0].append(vp)
+        for vp, key, value in entries(self._inputs):
+            shared.setdefault((key, id(value)), ([], (_INPUT, key, value)))[0].append(vp)
         items = list(shared.values())
         items += [([vp], (_COUNT, key, value)) for vp, key, value in entries(self._counts)]
         items += [

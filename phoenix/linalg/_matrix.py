@@ -1,4 +1,4 @@
-"""A dense matrix whose tiles live at vps."""
+"""The public `Matrix` class: creating, loading, saving, collecting and freeing a matrix."""
 
 from __future__ import annotations
 
@@ -16,32 +16,34 @@ from phoenix._api.calls import once
 from phoenix._tags import stored_as
 from phoenix.errors import UsageError
 from phoenix.linalg import _capacity as capacity
-from phoenix.linalg import _elements as elements
 from phoenix.linalg import _layouts as layouts
+from phoenix.linalg import _validation as validation
 from phoenix.linalg._blas import Array
-from phoenix.linalg._files import Source, open_matrix
-from phoenix.linalg._generate import Fill, Formula, evaluate, random_formula
-from phoenix.linalg._grid import grid_of
-from phoenix.linalg._layouts import Layout
-from phoenix.linalg._tiles import Tiles
-from phoenix.linalg._transfer import Collection, Loading, Redistribution, Saving
+from phoenix.linalg._files import MatrixReader, open_matrix
+from phoenix.linalg._fill import Fill, Formula, evaluate, random_formula
+from phoenix.linalg._layouts import Layout, grid_of
+from phoenix.linalg._tiles import LocalTiles
+from phoenix.linalg._transfer import Loading, Redistribution, Saving, TileGather
 
 
 @stored_as("phoenix.linalg.matrix:Matrix")
 class Matrix:
-    """Made by its class methods. Every `async` method is a job-wide call.
+    """A dense matrix whose tiles are spread over the job's peers.
 
-    `block` is the side of a tile, and `layout` names how tiles are shared out. The defaults suit
-    the matrix's size and the number of peers. Another matrix's `layout` gives both.
+    Create one with a class method. Every `async` method is a job-wide call.
+
+    `block` is the side of a tile, and `layout` names how tiles are distributed. The defaults suit
+    the matrix's size and the number of peers. Passing another matrix's `layout` sets both.
     """
 
-    def __init__(self, tiles: Tiles) -> None:
-        if not isinstance(tiles, Tiles):
+    _invalid_because: str | None = None  # such as "freed", once the matrix may not be used
+
+    def __init__(self, tiles: LocalTiles) -> None:
+        if not isinstance(tiles, LocalTiles):
             raise TypeError(
                 "make a Matrix with Matrix.load, .random, .from_numpy or .from_function"
             )
         self._tiles = tiles
-        self._fate: str | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -61,7 +63,7 @@ class Matrix:
 
     def __repr__(self) -> str:
         rows, columns = self.shape
-        state = self._fate or f"block {self.block}, {self.layout.name}"
+        state = self._invalid_because or f"block {self.block}, {self.layout.name}"
         return f"<Matrix {rows} x {columns} of {self.dtype}, {state}>"
 
     def __array__(self, *_: object, **__: object) -> Array:
@@ -78,18 +80,18 @@ class Matrix:
         layout: str | Layout = "auto",
         dtype: DTypeLike | None = None,
     ) -> Matrix:
-        """`fn(i, j)` gives the elements at index arrays shaped (m, 1) and (1, n).
+        """Create a matrix whose elements are `fn(i, j)`, for index arrays shaped (m, 1) and (1, n).
 
-        It is called on many small parts, on any peer, so it must depend on nothing else.
-        The default `dtype` is that of its values at the four corners.
+        `fn` is called for many small parts of the matrix, on any peer, so its result must depend
+        only on the indices. The default `dtype` is that of its values at the four corners.
         """
-        shape = elements.checked_shape(shape)
+        shape = validation.checked_shape(shape)
         if not callable(fn):
             raise TypeError(f"fn must be a function of (i, j), not {type(fn).__name__}")
         if inspect.iscoroutinefunction(fn):
             raise TypeError("fn must be a plain function of (i, j), not an async one")
         corners = [np.unique([0, size - 1]) for size in shape]
-        dtype = elements.checked_dtype(dtype, evaluate(fn, *corners).dtype)
+        dtype = validation.checked_dtype(dtype, evaluate(fn, *corners).dtype)
         return await _filled("from_function", fn, fn, await new_tiles(shape, dtype, block, layout))
 
     @classmethod
@@ -103,11 +105,14 @@ class Matrix:
         layout: str | Layout = "auto",
         dtype: DTypeLike | None = None,
     ) -> Matrix:
-        """Uniform in [-0.5, 0.5), as HPL's. The values depend on `seed` and their places alone."""
+        """Create a matrix of random values that are uniform in [-0.5, 0.5), as in HPL.
+
+        Each value depends only on `seed` and its position, and not on the layout or the peers.
+        """
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise ValueError(f"the seed must be an integer from 0 up, not {seed!r:.60}")
-        dtype = elements.checked_dtype(dtype, np.dtype(float))
-        tiles = await new_tiles(elements.checked_shape(shape), dtype, block, layout)
+        dtype = validation.checked_dtype(dtype, np.dtype(float))
+        tiles = await new_tiles(validation.checked_shape(shape), dtype, block, layout)
         return await _filled("random", int(seed), random_formula(int(seed), dtype), tiles)
 
     @classmethod
@@ -120,10 +125,10 @@ class Matrix:
         layout: str | Layout = "auto",
         dtype: DTypeLike | None = None,
     ) -> Matrix:
-        """A copy of an array that is equal on every peer. A vector becomes one column."""
-        values = elements.as_columns(array, "the array")
-        dtype = elements.checked_dtype(dtype, values.dtype)
-        tiles = await new_tiles(elements.checked_shape(values.shape), dtype, block, layout)
+        """Copy an array that is equal on every peer into a matrix. A vector becomes one column."""
+        values = validation.as_columns(array, "the array")
+        dtype = validation.checked_dtype(dtype, values.dtype)
+        tiles = await new_tiles(validation.checked_shape(values.shape), dtype, block, layout)
 
         def pick(i: Array, j: Array) -> Array:
             part: Array = values[i[:, 0], j[0, 0] : j[0, -1] + 1]
@@ -141,12 +146,16 @@ class Matrix:
         layout: str | Layout = "auto",
         dtype: DTypeLike | None = None,
     ) -> Matrix:
-        """Read a file where `once` runs. docs/reference/matrix-files.md lists the formats."""
+        """Read a matrix from a file on the longest-serving peer, which is where `once` runs.
+
+        docs/reference/matrix-files.md lists the formats.
+        """
         name, room = os.fspath(path), await capacity.survey()
         with ExitStack() as files:
-
-            @cache  # text is parsed once, unless the peer that did it leaves in between
-            def opened() -> Source:
+            # A text file is parsed only once, unless the peer that read its header leaves before
+            # the transfer.
+            @cache
+            def opened() -> MatrixReader:
                 source = open_matrix(name, room.spread_bytes)
                 files.callback(source.close)
                 return source
@@ -155,35 +164,40 @@ class Matrix:
             def header(_: str) -> tuple[tuple[int, int], str]:
                 return opened().shape, opened().dtype.char
 
-            def unchanged() -> Source:
+            def unchanged() -> MatrixReader:
                 if header(name) != (shape, stored):
                     raise UsageError(f"{name} changed while it was being loaded")
                 return opened()
 
             shape, stored = await once(header, name)
-            dtype = elements.checked_dtype(dtype, np.dtype(stored))
+            dtype = validation.checked_dtype(dtype, np.dtype(stored))
             tiles = await new_tiles(shape, dtype, block, layout, room)
-            await Loading(unchanged, tiles).perform("Matrix.load", (name, *tiles.traits), 1)
+            await Loading(unchanged, tiles).perform("Matrix.load", (name, *tiles.parameters), 1)
         return cls(tiles)
 
     @hooks.operation
     async def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file where `once` runs, in the format that its name says, whole or not at all."""
+        """Write the matrix to a file on the longest-serving peer, which is where `once` runs.
+
+        The name's suffix chooses the format. The file appears complete or not at all.
+        """
         tiles, name = tiles_of(self), os.fspath(path)
         await Saving(tiles, name).perform("Matrix.save", (tiles.name, name), 1)
 
     @hooks.operation
     async def to_numpy(self) -> Array:
-        """The whole matrix, on every peer."""
+        """Return the whole matrix as a NumPy array, on every peer."""
         tiles = tiles_of(self)
         size_bytes = self.shape[0] * self.shape[1] * self.dtype.itemsize
         if size_bytes > capacity.SURELY_FITS_BYTES:
-            # Its parts and the whole exist together for a moment.
+            # The reported supertiles and the assembled array exist together for a moment.
             room = (await capacity.survey()).whole_bytes // 2
             capacity.refuse_over(room, size_bytes, f"each peer's copy of {self}", "save it instead")
-        flow = Collection(tiles)
-        cells = await flow.perform("Matrix.to_numpy", (tiles.name,), len(tiles.grid.cells))
-        return flow.assemble(cells)
+        flow = TileGather(tiles)
+        supertiles = await flow.perform(
+            "Matrix.to_numpy", (tiles.name,), len(tiles.grid.supertiles)
+        )
+        return flow.assemble(supertiles)
 
     @hooks.operation
     async def redistribute(
@@ -193,34 +207,35 @@ class Matrix:
         block: int | None = None,
         dtype: DTypeLike | None = None,
     ) -> Matrix:
-        """A copy, with whichever of these are given changed."""
+        """Return a copy with another layout, tile size or dtype. The rest stays the same."""
         source = tiles_of(self)
         target = await new_tiles(
             self.shape,
-            elements.checked_dtype(dtype, self.dtype),
+            validation.checked_dtype(dtype, self.dtype),
             self.block if block is None and not isinstance(layout, Layout) else block,
             self.layout.name if layout is None else layout,
         )
-        arguments = (source.name, *target.traits)
+        arguments = (source.name, *target.parameters)
         await Redistribution(source, target).perform("Matrix.redistribute", arguments, 1)
         return Matrix(target)
 
     @hooks.operation
     async def free(self) -> None:
-        """Give the memory back now. Freeing twice does nothing."""
-        if self._fate is None:
+        """Free the matrix's memory on every peer at once. Freeing twice does nothing."""
+        if self._invalid_because is None:
             await once(_agree_to_free, self._tiles.name)
-            give_up(self, "freed").drop()
+            invalidate(self, "freed").drop()
 
 
 @stored_as("phoenix.linalg.matrix:_agree_to_free")
 def _agree_to_free(name: str) -> None:
-    """Makes freeing a job-wide call, so that a peer that skips it is told."""
+    """Do nothing. Passing this to `once` makes a peer that skips `free` get a MismatchError."""
 
 
-async def _filled(how: str, recipe: object, formula: Formula, tiles: Tiles) -> Matrix:
-    arguments = (recipe, *tiles.traits)
-    await Fill(tiles, formula).perform(f"Matrix.{how}", arguments, len(tiles.grid.cells))
+async def _filled(how: str, definition: object, formula: Formula, tiles: LocalTiles) -> Matrix:
+    """Fill `tiles` from `formula`. Peers check that they agree on `definition`, its source."""
+    arguments = (definition, *tiles.parameters)
+    await Fill(tiles, formula).perform(f"Matrix.{how}", arguments, len(tiles.grid.supertiles))
     return Matrix(tiles)
 
 
@@ -229,14 +244,17 @@ async def new_tiles(
     dtype: np.dtype[Any],
     block: int | None,
     layout: str | Layout,
-    room: capacity.Capacity | None = None,
-) -> Tiles:
-    """For the very next job-wide call to fill. Raises MemoryError if they would not fit."""
+    room: capacity.MemoryCapacity | None = None,
+) -> LocalTiles:
+    """Choose the layout and create the storage of a matrix that the next job-wide call must fill.
+
+    Raises MemoryError if the matrix would not fit in the job's memory.
+    """
     if isinstance(layout, Layout):
         block = layout.block if block is None else block
         layout = layout.name
     layouts.check_name(layout)
-    block = None if block is None else elements.positive(block, "block")
+    block = None if block is None else validation.positive(block, "block")
     size_bytes = shape[0] * shape[1] * dtype.itemsize
     if room or block is None or layout == "auto" or size_bytes > capacity.SURELY_FITS_BYTES:
         room = room or await capacity.survey()
@@ -246,21 +264,22 @@ async def new_tiles(
         if layout == "auto":
             layout = layouts.choose_name(shape, block, room.peers)
     assert block is not None
-    return Tiles(grid_of(layout, shape, min(block, 1 << 31)), dtype)
+    return LocalTiles(grid_of(layout, shape, min(block, 1 << 31)), dtype)
 
 
-def tiles_of(matrix: Matrix, what: str = "the matrix") -> Tiles:
+def tiles_of(matrix: Matrix, what: str = "the matrix") -> LocalTiles:
+    """Return the local storage of `matrix`, after checking that it is a Matrix and still usable."""
     if not isinstance(matrix, Matrix):
-        elements.refuse_unawaited(matrix, what)
+        validation.refuse_unawaited(matrix, what)
         is_array = isinstance(matrix, list | tuple) or hasattr(matrix, "ndim")
         advice = "; make one with `await Matrix.from_numpy(array)`" if is_array else ""
         raise TypeError(f"{what} must be a Matrix, not {type(matrix).__name__}{advice}")
-    if matrix._fate is not None:
-        raise UsageError(f"{what} can no longer be used: it was {matrix._fate}")
+    if matrix._invalid_because is not None:
+        raise UsageError(f"{what} can no longer be used: it was {matrix._invalid_because}")
     return matrix._tiles
 
 
-def give_up(matrix: Matrix, fate: str) -> Tiles:
-    """Take the tiles from `matrix`, any later use of which is an error that names its `fate`."""
-    matrix._fate = fate
+def invalidate(matrix: Matrix, reason: str) -> LocalTiles:
+    """Take the storage away from `matrix`. Any later use raises an error that gives `reason`."""
+    matrix._invalid_because = reason
     return matrix._tiles

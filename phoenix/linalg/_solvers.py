@@ -1,4 +1,8 @@
-"""Solving dense linear systems."""
+"""The public functions that solve dense linear systems: `lu_factor`, `lu_solve` and `solve`.
+
+They check their arguments, run the operations in `_lu` and `_substitution`, and warn of a solution
+that cannot be trusted.
+"""
 
 import sys
 import warnings
@@ -12,21 +16,22 @@ from phoenix._api import hooks
 from phoenix._runtime.failure import LIBRARIES
 from phoenix._tags import stored_as
 from phoenix.linalg import _condition as condition
-from phoenix.linalg import _elements as elements
+from phoenix.linalg import _validation as validation
 from phoenix.linalg._blas import Array
-from phoenix.linalg._lu import Factorization
-from phoenix.linalg._matrix import Matrix, give_up, new_tiles, tiles_of
+from phoenix.linalg._lu import LUFactorization
+from phoenix.linalg._matrix import Matrix, invalidate, new_tiles, tiles_of
 from phoenix.linalg._substitution import Substitution
-from phoenix.linalg._tiles import SPARE_COLUMNS, Tiles
+from phoenix.linalg._tiles import SPARE_COLUMNS, LocalTiles
 
 
 @stored_as("phoenix.linalg.solvers:Factors")
 class Factors:
-    """What `lu_factor` gives, for `lu_solve`."""
+    """The LU factors and row swaps of a matrix, as `lu_factor` returns them for `lu_solve`."""
+
+    _is_condition_checked = False  # only the first solve looks for ill-conditioning
 
     def __init__(self, matrix: Matrix, swaps: list[Array], norm: float) -> None:
         self._matrix, self._swaps, self._norm = matrix, swaps, norm
-        self._is_judged = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,11 +46,11 @@ class Factors:
 
     @hooks.operation
     async def free(self) -> None:
-        """Give the memory back now."""
+        """Free the factors' memory on every peer, without waiting for garbage collection."""
         await self._matrix.free()
 
 
-def _square_tiles(a: Matrix) -> Tiles:
+def _square_tiles(a: Matrix) -> LocalTiles:
     if isinstance(a, Factors):
         raise TypeError("a is already factored; solve with `await lu_solve(factors, b)`")
     tiles = tiles_of(a, "a")
@@ -54,13 +59,14 @@ def _square_tiles(a: Matrix) -> Tiles:
     return tiles
 
 
-def _right_hand_sides(b: Matrix | ArrayLike, size: int) -> Tiles | Array:
-    sides: Tiles | Array
+def _right_hand_sides(b: Matrix | ArrayLike, size: int) -> LocalTiles | Array:
+    """Check `b` against a system of `size` rows. Return its tiles, or an array of its columns."""
+    sides: LocalTiles | Array
     if isinstance(b, Matrix):
         sides, rows = tiles_of(b, "b"), b.shape[0]
     else:
-        sides = elements.as_columns(b, "b")
-        sides, rows = sides.astype(elements.working_dtype(sides.dtype), copy=False), len(sides)
+        sides = validation.as_columns(b, "b")
+        sides, rows = sides.astype(validation.working_dtype(sides.dtype), copy=False), len(sides)
         if not np.isfinite(sides).all():
             raise ValueError("the right-hand side must not contain infs or NaNs")
     if rows != size:
@@ -71,33 +77,35 @@ def _right_hand_sides(b: Matrix | ArrayLike, size: int) -> Tiles | Array:
 @stored_as("phoenix.linalg.solvers:lu_factor")
 @hooks.operation
 async def lu_factor(a: Matrix, overwrite_a: bool = False) -> Factors:
-    """Factor a square matrix, with row pivoting. `overwrite_a` saves a copy, and uses `a` up.
+    """Compute the LU factorisation of a square matrix, with row pivoting.
 
-    Raises `numpy.linalg.LinAlgError` if it is exactly singular.
+    With `overwrite_a` the factors take over the memory of `a`, which cannot be used afterwards.
+    Raises `numpy.linalg.LinAlgError` if `a` is exactly singular.
     """
     factors, _ = await _factor(a, _square_tiles(a).dtype, overwrite_a)
     return factors
 
 
 async def _factor(
-    a: Matrix, dtype: np.dtype[Any], overwrite: bool, riders: Array | None = None
+    a: Matrix, dtype: np.dtype[Any], overwrite: bool, rhs: Array | None = None
 ) -> tuple[Factors, Array]:
+    """Factor `a` in `dtype`. Return the factors, and `rhs` after its forward substitution."""
     source = target = tiles_of(a)
-    riders = np.empty((a.shape[0], 0)) if riders is None else riders
+    rhs = np.empty((a.shape[0], 0)) if rhs is None else rhs
     if not overwrite or dtype != a.dtype:
         target = await new_tiles(a.shape, dtype, a.block, a.layout.name)
     if overwrite:
-        give_up(a, "overwritten by its LU factors")
-    arguments = (source.name, str(dtype), bool(overwrite), riders)
+        invalidate(a, "overwritten by its LU factors")
+    arguments = (source.name, str(dtype), bool(overwrite), rhs)
     try:
-        swaps, norm, riders = await Factorization(source, target, riders).outcome(arguments)
+        swaps, norm, rhs = await LUFactorization(source, target, rhs).factorize(arguments)
     except Exception:
         target.drop()
         raise
     finally:
         if overwrite and source is not target:
             source.drop()
-    return Factors(Matrix(target), swaps, norm), riders
+    return Factors(Matrix(target), swaps, norm), rhs
 
 
 @overload
@@ -114,22 +122,25 @@ async def lu_solve(factors: Factors, b: Matrix | ArrayLike) -> Matrix | Array:
     than the factors, whatever the precision of `b`.
     """
     if not isinstance(factors, Factors):
-        elements.refuse_unawaited(factors, "factors")
+        validation.refuse_unawaited(factors, "factors")
         advice = "; for a matrix, use `await solve(a, b)`" if isinstance(factors, Matrix) else ""
         raise TypeError(f"lu_solve takes what lu_factor gave, not {type(factors).__name__}{advice}")
     return await _substitute(factors, b)
 
 
 async def _substitute(factors: Factors, b: Matrix | ArrayLike) -> Matrix | Array:
+    """Solve for the program's `b`, and warn of ill-conditioning or overflow."""
     tiles = tiles_of(factors._matrix, "the factors")
     sides = _right_hand_sides(b, factors.shape[0])
     dtype, output = np.result_type(tiles.dtype, sides.dtype), None
-    if isinstance(sides, Tiles):
+    if isinstance(sides, LocalTiles):
         output = await new_tiles(sides.grid.shape, dtype, sides.grid.block, sides.grid.name)
     elif not sides.size:
         return sides.astype(dtype)
-    flow = Substitution(tiles, factors._swaps, sides, output, probe=not factors._is_judged)
-    arguments = (tiles.name, sides.name if isinstance(sides, Tiles) else sides)
+    flow = Substitution(
+        tiles, factors._swaps, sides, output, probe=not factors._is_condition_checked
+    )
+    arguments = (tiles.name, sides.name if isinstance(sides, LocalTiles) else sides)
     parts = await flow.perform("lu_solve", arguments, flow.reports)
     if flow.probe:
         await _warn_if_singular(factors, parts.pop(0))
@@ -144,22 +155,29 @@ async def _substitute(factors: Factors, b: Matrix | ArrayLike) -> Matrix | Array
 async def _sweep(
     factors: Factors, b: Array, *, adjoint: bool = False, upper_only: bool = False
 ) -> Array:
-    """For a `b` that all peers worked out from job-wide results, and so need not compare."""
+    """Solve for an array that Phoenix computed itself, without checks or warnings.
+
+    Every peer derived `b` from job-wide results, so it is left out of the call's digest.
+    """
     tiles = tiles_of(factors._matrix)
     flow = Substitution(tiles, factors._swaps, b, adjoint=adjoint, upper_only=upper_only)
     parts = await flow.perform("lu_solve", (tiles.name, adjoint, upper_only), flow.reports)
     return np.concatenate(parts, axis=1)
 
 
-async def _finish_riders(factors: Factors, riders: Array) -> Array:
-    x = await _sweep(factors, riders, upper_only=True)
+async def _back_substitute(factors: Factors, rhs: Array) -> Array:
+    """Finish a solve whose forward substitution was done during the factorisation.
+
+    The last column of `rhs` is the probe for ill-conditioning, and is not returned.
+    """
+    x = await _sweep(factors, rhs, upper_only=True)
     await _warn_if_singular(factors, condition.norm(x[:, -1]))
     _warn_if_overflowed(x.dtype, is_finite=bool(np.isfinite(x[:, :-1]).all()))
     return x[:, :-1].copy()
 
 
 def _warn(message: str) -> None:
-    """At the program's own line."""
+    """Issue a LinAlgWarning that points at the program's own line, rather than at a library's."""
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARIES):
         level, frame = level + 1, frame.f_back
@@ -173,10 +191,14 @@ def _warn_if_overflowed(dtype: np.dtype[Any], *, is_finite: bool) -> None:
 
 
 async def _warn_if_singular(factors: Factors, probed_norm: float) -> None:
-    """Estimating the condition takes several more solves, which the probe mostly spares."""
-    factors._is_judged = True
+    """Warn if the factored matrix is singular to working precision.
+
+    Estimating the condition number takes several more solves. They are skipped if `probed_norm`,
+    the norm of the probe's solution, shows that the matrix is far from singular.
+    """
+    factors._is_condition_checked = True
     eps = float(np.finfo(factors.dtype).eps)
-    if factors._norm * probed_norm * eps < condition.PROBE_DOUBT:
+    if factors._norm * probed_norm * eps < condition.PROBE_MARGIN:
         return
 
     async def solve_for(b: Array, adjoint: bool) -> Array:
@@ -196,21 +218,23 @@ async def solve(a: Matrix, b: ArrayLike, overwrite_a: bool = False) -> Array: ..
 @stored_as("phoenix.linalg.solvers:solve")
 @hooks.operation
 async def solve(a: Matrix, b: Matrix | ArrayLike, overwrite_a: bool = False) -> Matrix | Array:
-    """`lu_factor`, then `lu_solve`, in the higher precision of `a` and `b`."""
+    """Solve `a @ x = b` by `lu_factor` and `lu_solve`, in the higher precision of `a` and `b`."""
     sides = _right_hand_sides(b, _square_tiles(a).grid.shape[0])
     dtype = np.result_type(a.dtype, np.finfo(sides.dtype).dtype)
-    riders = None
+    # A few right-hand sides, and the probe, fit in the spare columns of the factors. The
+    # factorisation then does their forward substitution.
+    rhs = None
     if (
         isinstance(sides, np.ndarray)
         and sides.shape[1] < SPARE_COLUMNS
         and np.can_cast(sides.dtype, dtype)
     ):
-        riders = np.column_stack([sides, condition.probe(a.shape[0])])
-    factors, riders = await _factor(a, dtype, overwrite_a and b is not a, riders)
+        rhs = np.column_stack([sides, condition.probe(a.shape[0])])
+    factors, rhs = await _factor(a, dtype, overwrite_a and b is not a, rhs)
     try:
-        if not riders.size:
+        if not rhs.size:
             return await _substitute(factors, b)
-        x = await _finish_riders(factors, riders)
+        x = await _back_substitute(factors, rhs)
         return x[:, 0] if np.ndim(b) == 1 else x
     finally:
         tiles_of(factors._matrix).drop()

@@ -1,8 +1,11 @@
-"""Solving with LU factors. The factors stay where they are, and right-hand sides visit them.
+"""Distributed forward and back substitution with LU factors, written as dataflow tasks.
 
-A *chunk* of right-hand sides visits the diagonal cells, down the matrix and back up. Each solves
-for its own rows, and has the cells of its column take their share out of the other rows. Chunks
-follow each other, a few at a time, so with many right-hand sides all peers work at once.
+The factors stay where they are, and the right-hand sides travel in *chunks* of one tile's width.
+With n tile columns, a chunk passes through 2n *stages*: down the diagonal for the first triangle,
+and back up for the second. At each stage the diagonal supertile solves for its own rows of the
+chunk, and the rest of that tile column subtracts their contribution from the rows still unsolved.
+
+A few chunks are pipelined one behind another, so with many right-hand sides all peers work at once.
 """
 
 from typing import Any
@@ -14,23 +17,27 @@ from phoenix.linalg import _blas as blas
 from phoenix.linalg import _condition as condition
 from phoenix.linalg._blas import Array
 from phoenix.linalg._flow import Flow, task_action
-from phoenix.linalg._tiles import Tiles
+from phoenix.linalg._tiles import LocalTiles
 
 
 class Substitution(Flow):
-    """Solves A X = B, or with A's conjugate transpose if `adjoint`, or with U if `upper_only`.
+    """Solves A X = B, given the LU factors of A and the row swaps of each step.
 
-    `b` is an array, whose chunks are reported, or a matrix, whose solution goes to `output`, each
-    cell of which reports whether it is finite. With `probe`, `condition.probe` goes along, and the
-    1-norm of its solution is reported first.
+    With `adjoint` it solves with the conjugate transpose of A. With `upper_only` it does only the
+    back substitution with U.
+
+    If `b` is an array, each chunk of the solution is reported. If `b` is a distributed matrix, the
+    solution goes to `output`, and each supertile of that reports whether it is finite. With
+    `probe`, the vector `condition.probe` is solved too, and the 1-norm of its solution is the first
+    report.
     """
 
     def __init__(
         self,
-        factors: Tiles,
+        factors: LocalTiles,
         swaps: list[Array],
-        b: Array | Tiles,
-        output: Tiles | None = None,
+        b: Array | LocalTiles,
+        output: LocalTiles | None = None,
         *,
         adjoint: bool = False,
         upper_only: bool = False,
@@ -41,43 +48,47 @@ class Substitution(Flow):
         self.b, self.adjoint, self.probe = b, adjoint, probe
         self.dtype = np.result_type(factors.dtype, b.dtype)
         self.steps = self.grid.tile_columns
-        self.first_stop = self.steps if upper_only else 0
-        if isinstance(b, Tiles):
-            self.chunks, parts = b.grid.tile_columns, len(b.grid.cells)
+        self.first_stage = self.steps if upper_only else 0
+        if isinstance(b, LocalTiles):
+            self.chunks, parts = b.grid.tile_columns, len(b.grid.supertiles)
         else:
             self.chunks = parts = -(-b.shape[1] // self.grid.block)
         self.reports = parts + probe
 
     def start(self, vps: VpSet) -> None:
         if self.grid.diagonal(0) in vps:
-            self.schedule(self.grid.diagonal(0), (0,), self.open)
+            self.schedule(self.grid.diagonal(0), (0,), self.admit_first_chunks)
 
     @task_action("open")
-    def open(self, vp: int) -> None:
-        window = (self.b if isinstance(self.b, Tiles) else self.factors).window
+    def admit_first_chunks(self, vp: int) -> None:
+        """Fill the pipeline. Each later chunk is admitted when an earlier one finishes."""
+        window = (self.b if isinstance(self.b, LocalTiles) else self.factors).window
         for chunk in range(min(window, self.chunks)):
             self._admit(vp, chunk, window)
 
     def _admit(self, vp: int, chunk: int, window: int) -> None:
+        """Schedule a chunk's first and last tasks, which run at the first diagonal supertile."""
         needs = []
-        if isinstance(self.b, Tiles):
+        if isinstance(self.b, LocalTiles):
             for band, row in enumerate(self.b.grid.vps):
-                self.ask(row[chunk], (-1,), self.fetch)
+                self.schedule_remote(row[chunk], (-1,), self.fetch)
                 needs.append(("b", chunk, band))
-        self.schedule(vp, (0, chunk), self.set_out, chunk, needs=needs)
-        self.schedule(vp, (-1,), self.come_home, chunk, window, needs=[("x", chunk)])
+        self.schedule(vp, (0, chunk), self.assemble_chunk, chunk, needs=needs)
+        self.schedule(vp, (-1,), self.finish_chunk, chunk, window, needs=[("x", chunk)])
 
     @task_action("fetch")
     def fetch(self, vp: int) -> None:
-        assert isinstance(self.b, Tiles)
-        band, chunk = self.b.grid.cells[vp]
+        """Send one supertile of a distributed `b` to the vp that assembles its chunk."""
+        assert isinstance(self.b, LocalTiles)
+        band, chunk = self.b.grid.supertiles[vp]
         self.send([self.grid.diagonal(0)], ("b", chunk, band), self.b[vp])
 
     @task_action("set_out")
-    def set_out(self, vp: int, chunk: int) -> None:
+    def assemble_chunk(self, vp: int, chunk: int) -> None:
+        """Copy a chunk of `b` into one working array, and send that to the first stage."""
         size, block = self.grid.shape[0], self.grid.block
         parts: list[tuple[Any, Array]]
-        if isinstance(self.b, Tiles):
+        if isinstance(self.b, LocalTiles):
             bands = enumerate(self.b.grid.rows)
             parts = [(rows, self.take(vp, ("b", chunk, band))) for band, rows in bands]
         else:
@@ -88,34 +99,41 @@ class Substitution(Flow):
             x[rows, :width] = part
         if self._has_probe(chunk):
             x[:, -1] = condition.probe(size)
-        if isinstance(self.b, Tiles) and not np.isfinite(x).all():
+        if isinstance(self.b, LocalTiles) and not np.isfinite(x).all():
             raise ValueError("the right-hand side must not contain infs or NaNs")
-        self._send_to(self.first_stop, chunk, x)
+        self._send_to_stage(self.first_stage, chunk, x)
 
-    def _send_to(self, stop: int, chunk: int, x: Array) -> None:
-        self.ask(self.grid.diagonal(self._step(stop)[0]), (0, chunk), self.visit, chunk, stop, x)
+    def _send_to_stage(self, stage: int, chunk: int, x: Array) -> None:
+        self.schedule_remote(
+            self.grid.diagonal(self._step(stage)[0]), (0, chunk), self.solve_stage, chunk, stage, x
+        )
 
     def _has_probe(self, chunk: int) -> bool:
         return self.probe and not chunk
 
-    def _step(self, stop: int) -> tuple[int, bool]:
-        """The step at a chunk's `stop`, and whether it uses L there rather than U."""
-        is_descending = stop < self.steps
-        return stop if is_descending else 2 * self.steps - 1 - stop, is_descending != self.adjoint
+    def _step(self, stage: int) -> tuple[int, bool]:
+        """The tile column of a stage, and whether the stage uses L rather than U."""
+        is_descending = stage < self.steps
+        return stage if is_descending else 2 * self.steps - 1 - stage, is_descending != self.adjoint
 
-    def _triangle_rows(self, band: int, stop: int) -> slice:
-        """The rows of a cell that are in the triangle in use, but not in the diagonal tile."""
-        (step, lower), above = self._step(stop), self.grid.above[band]
+    def _triangle_rows(self, band: int, stage: int) -> slice:
+        """A supertile's rows that are in the stage's triangle, but not in the diagonal tile."""
+        (step, lower), above = self._step(stage), self.grid.above[band]
         return slice(above[step + 1], above[-1]) if lower else slice(0, above[step])
 
-    def _bands(self, stop: int) -> list[tuple[int, Array]]:
-        """Each band that has such rows, with their numbers in the matrix."""
+    def _bands(self, stage: int) -> list[tuple[int, Array]]:
+        """Each band for which `_triangle_rows` is not empty, with those rows' numbers in `x`."""
         bands = enumerate(self.grid.rows)
-        rows = [(band, rows[self._triangle_rows(band, stop)]) for band, rows in bands]
+        rows = [(band, rows[self._triangle_rows(band, stage)]) for band, rows in bands]
         return [pair for pair in rows if len(pair[1])]
 
-    def _solve_tile(self, vp: int, stop: int, x: Array) -> None:
-        step, lower = self._step(stop)
+    def _solve_tile(self, vp: int, stage: int, x: Array) -> None:
+        """Solve with the stage's diagonal tile, in place in `x`.
+
+        The step's row swaps are applied just before a solve with L, or undone just after a solve
+        with its conjugate transpose.
+        """
+        step, lower = self._step(stage)
         span = self.grid.span(step)
         start, end = self.grid.above[self.grid.band_of[step]][step : step + 2]
         if lower and not self.adjoint:
@@ -125,62 +143,78 @@ class Substitution(Flow):
             blas.swap_rows(x[span.start :], self.swaps[step], undo=True)
 
     @task_action("visit")
-    def visit(self, vp: int, chunk: int, stop: int, x: Array) -> float:
-        step, _ = self._step(stop)
+    def solve_stage(self, vp: int, chunk: int, stage: int, x: Array) -> float:
+        """Take a chunk through one stage, at that stage's diagonal supertile.
+
+        A plain solve is right-looking: it solves with the diagonal tile, and then updates the
+        unsolved rows. An adjoint solve reads the same tile column as a row, so it is left-looking:
+        it first subtracts the contribution of the solved rows, and solves last.
+
+        With one band the whole tile column is here. With several, each band computes its own
+        product in `multiply`, and `subtract` collects them.
+        """
+        step, _ = self._step(stage)
         own = x[self.grid.span(step)]
         work = own.size * len(own) / 2
         if not self.adjoint:
-            self._solve_tile(vp, stop, x)
+            self._solve_tile(vp, stage, x)
         if self.grid.bands == 1:
-            rows = self._triangle_rows(0, stop)
+            rows = self._triangle_rows(0, stage)
             target, operand = (own, x[rows]) if self.adjoint else (x[rows], own)
             blas.add_product(target, self.factors[vp][rows], operand, -1, adjoint=self.adjoint)
             work += own.size * len(x[rows])
-            self._go_on(vp, chunk, stop, x)
+            self._finish_stage(vp, chunk, stage, x)
         else:
             needs = []
-            for band, numbers in self._bands(stop):
+            for band, numbers in self._bands(stage):
                 operand = x[numbers] if self.adjoint else own.copy("F")
-                cell = self.grid.vps[band][step]
-                self.ask(cell, (0, chunk), self.multiply, chunk, stop, operand)
+                supertile = self.grid.vps[band][step]
+                self.schedule_remote(supertile, (0, chunk), self.multiply, chunk, stage, operand)
                 needs.append(("product", chunk, band))
-            self.schedule(vp, (0, chunk), self.subtract, chunk, stop, x, needs=needs)
+            self.schedule(vp, (0, chunk), self.subtract, chunk, stage, x, needs=needs)
         return blas.flops(work, self.dtype)
 
     @task_action("multiply")
-    def multiply(self, vp: int, chunk: int, stop: int, operand: Array) -> float:
-        band, step = self.grid.cells[vp]
-        part = self.factors[vp][self._triangle_rows(band, stop)]
+    def multiply(self, vp: int, chunk: int, stage: int, operand: Array) -> float:
+        """Multiply one band's off-diagonal tiles by part of a chunk, and send the product back."""
+        band, step = self.grid.supertiles[vp]
+        part = self.factors[vp][self._triangle_rows(band, stage)]
         product = np.zeros((part.shape[self.adjoint], operand.shape[1]), self.dtype, order="F")
         blas.add_product(product, part, operand, 1, adjoint=self.adjoint)
         self.send([self.grid.diagonal(step)], ("product", chunk, band), product)
         return blas.flops(part.size * operand.shape[1], self.dtype)
 
     @task_action("subtract")
-    def subtract(self, vp: int, chunk: int, stop: int, x: Array) -> None:
-        span = self.grid.span(self._step(stop)[0])
-        with np.errstate(all="ignore"):  # the condition estimate says so, once
-            for band, numbers in self._bands(stop):
+    def subtract(self, vp: int, chunk: int, stage: int, x: Array) -> None:
+        """Subtract the bands' products from the chunk, and finish the stage."""
+        span = self.grid.span(self._step(stage)[0])
+        # An overflow is reported once, by the warning after the solve.
+        with np.errstate(all="ignore"):
+            for band, numbers in self._bands(stage):
                 x[span if self.adjoint else numbers] -= self.take(vp, ("product", chunk, band))
-        self._go_on(vp, chunk, stop, x)
+        self._finish_stage(vp, chunk, stage, x)
 
-    def _go_on(self, vp: int, chunk: int, stop: int, x: Array) -> None:
+    def _finish_stage(self, vp: int, chunk: int, stage: int, x: Array) -> None:
+        """Pass the chunk on to its next stage, or to `finish_chunk` after the last."""
         if self.adjoint:
-            self._solve_tile(vp, stop, x)
-        if stop + 1 == 2 * self.steps:
+            self._solve_tile(vp, stage, x)
+        if stage + 1 == 2 * self.steps:
             self.send([vp], ("x", chunk), x)
         else:
-            self._send_to(stop + 1, chunk, x)
+            self._send_to_stage(stage + 1, chunk, x)
 
     @task_action("come_home")
-    def come_home(self, vp: int, chunk: int, window: int) -> None:
+    def finish_chunk(self, vp: int, chunk: int, window: int) -> None:
+        """Report a solved chunk, or send it to the output matrix, and admit the next chunk."""
         x = self.take(vp, ("x", chunk))
         if self._has_probe(chunk):
             self.call.report(0, condition.norm(x[:, -1]))
             x = x[:, :-1]
         if self.output:
             for row, numbers in zip(self.output.grid.vps, self.output.grid.rows, strict=True):
-                self.ask(row[chunk], (-1,), self.store, x[numbers] if len(numbers) < len(x) else x)
+                self.schedule_remote(
+                    row[chunk], (-1,), self.store, x[numbers] if len(numbers) < len(x) else x
+                )
         else:
             self.call.report(1 + chunk, x)
         if chunk + window < self.chunks:
@@ -188,6 +222,7 @@ class Substitution(Flow):
 
     @task_action("store")
     def store(self, vp: int, values: Array) -> None:
+        """Write one supertile of the solution, and report whether it is finite."""
         assert self.output is not None
         self.output[vp][:] = values
         self.call.report(vp, bool(np.isfinite(values).all()))

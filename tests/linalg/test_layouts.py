@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from phoenix import VpSet
 from phoenix._space.ownership import Ownership
 from phoenix.linalg import LAYOUTS, Layout
-from phoenix.linalg._grid import Grid
-from phoenix.linalg._layouts import choose_block, choose_name
+from phoenix.linalg._layouts import TileGrid, choose_block, choose_name
 
 sizes = st.integers(1, 70)
-grids = st.builds(Grid, st.sampled_from(LAYOUTS), st.tuples(sizes, sizes), st.integers(1, 9))
+grids = st.builds(TileGrid, st.sampled_from(LAYOUTS), st.tuples(sizes, sizes), st.integers(1, 9))
 
 
 def holders(name, peers, tiles=8):
@@ -26,12 +25,12 @@ def holders(name, peers, tiles=8):
 def test_bands_divide_the_rows_and_none_is_empty(grid):
     assert all(map(len, grid.rows))
     assert sorted(np.concatenate(grid.rows)) == list(range(grid.shape[0]))
-    assert len(grid.cells) == grid.bands * grid.tile_columns
+    assert len(grid.supertiles) == grid.bands * grid.tile_columns
 
 
 @given(grids, st.integers(1, 20))
-def test_equal_shares_hold_equally_many_cells(grid, peers):
-    counts = Counter(map(Ownership.equal(range(peers)).holder, grid.cells))
+def test_equal_shares_hold_equally_many_supertiles(grid, peers):
+    counts = Counter(map(Ownership.equal(range(peers)).holder, grid.supertiles))
     assert max(counts.values()) - min(counts[peer] for peer in range(peers)) <= 1
 
 
@@ -76,5 +75,5 @@ def test_the_default_block_widens_sooner_on_few_peers():
 
 
 def test_the_hilbert_curve_steps_only_to_neighbours():
-    path = Grid("hilbert", (8, 8), 1).cells.values()
+    path = TileGrid("hilbert", (8, 8), 1).supertiles.values()
     assert {abs(a[0] - b[0]) + abs(a[1] - b[1]) for a, b in pairwise(path)} == {1}

@@ -11,13 +11,15 @@ from phoenix.testing._simulation import Simulation
 from tests.support.simulated import me, results
 
 
-def cells_here():
-    return [cell for shard in PEER.get().shards.values() for cell in shard.entries.values()]
+def supertiles_here():
+    return [
+        supertile for shard in PEER.get().shards.values() for supertile in shard.entries.values()
+    ]
 
 
 def test_a_dropped_matrix_leaves_room_for_the_next(monkeypatch):
     def free_bytes():
-        return 30_000_000 - sum(cell.nbytes for cell in cells_here())
+        return 30_000_000 - sum(supertile.nbytes for supertile in supertiles_here())
 
     async def main():
         kept = await Matrix.random((1500, 1500))
@@ -38,7 +40,7 @@ def test_cells_of_a_dropped_matrix_that_arrive_late_are_freed_too():
             await phoenix.leave()
         for _ in range(2):
             await (await Matrix.random((8, 8))).free()
-        return len(cells_here())
+        return len(supertiles_here())
 
     assert results(main, 3) == {0: 0, 1: 0}
 

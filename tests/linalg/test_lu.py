@@ -3,10 +3,15 @@
 import numpy as np
 import pytest
 import scipy.linalg
+from hypothesis import given
+from hypothesis import strategies as st
 
 from phoenix._runtime.current import current
 from phoenix.linalg import Matrix, hpl_residual, lu_factor, lu_solve
+from phoenix.linalg import _blas as blas
 from phoenix.linalg import _lu as lu
+from phoenix.linalg._layouts import TileGrid
+from phoenix.linalg._lu import pivot_rows_of, plan_swaps, swaps_for
 from phoenix.testing._simulation import Simulation
 from tests.support.matrices import BOTH_KINDS, on_matrix, sample
 
@@ -64,15 +69,15 @@ def test_two_dimensions_look_far_enough_ahead():
 
 @pytest.mark.parametrize("layout", ["block", "cyclic-2d"])
 def test_a_slow_peer_keeps_only_a_few_panels(layout, monkeypatch):
-    kept, update = [], lu.Factorization.update
+    kept, update = [], lu.LUFactorization.update
 
     def watched(self, vp, step):
-        keys = {key for letters in self._letters.values() for key in letters}
+        keys = {key for inputs in self._inputs.values() for key in inputs}
         kept.append(sum(key[0] == "panel" for key in keys) / self.window)
         return update(self, vp, step)
 
     watched.__name__ = "update"
-    monkeypatch.setattr(lu.Factorization, "update", watched)
+    monkeypatch.setattr(lu.LUFactorization, "update", watched)
     simulation = Simulation(2, flops_per_s=1e7)
     simulation.slowdown[1] = 3
     on_matrix(lu_factor, sample((48, 48)), simulation=simulation, block=2, layout=layout)
@@ -107,3 +112,20 @@ def test_it_ends_on_peers_that_did_not_see_it_start(layout, monkeypatch):
     monkeypatch.setattr(lu, "progress", on_panel)
     assert simulation.run(main) < 16
     assert len(steps) == 16 and steps[0] < 2 <= min(steps[-3:])
+
+
+@given(st.permutations(range(32)))
+def test_a_swap_plan_between_bands_does_what_the_swaps_do(order):
+    grid, pivot_rows = TileGrid("cyclic-2d", (36, 36), 4), np.array(order[:4])
+    swaps = swaps_for(pivot_rows)
+    assert pivot_rows_of(swaps).tolist() == order[:4]
+    swapped = np.arange(36.0)[:, None]
+    blas.swap_rows(swapped[4:], swaps)
+
+    rows, plan = np.arange(36.0), plan_swaps(grid, 1, swaps)
+    top, old_top = rows[4:8], rows[4:8].copy()
+    top[plan.staying_slots] = old_top[plan.staying]
+    for band, band_swaps in plan.by_band.items():
+        places = grid.rows[band][band_swaps.places]
+        top[band_swaps.slots], rows[places] = rows[places], old_top[band_swaps.displaced]
+    assert rows.tolist() == swapped[:, 0].tolist()

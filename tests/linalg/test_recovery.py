@@ -10,10 +10,10 @@ from phoenix import _limits
 from phoenix._runtime.current import PEER
 from phoenix.linalg import Matrix, lu_factor, lu_solve, matmul, solve
 from phoenix.linalg._flow import Flow
-from phoenix.linalg._lu import Factorization
+from phoenix.linalg._lu import LUFactorization
+from phoenix.linalg._products import Summa
 from phoenix.linalg._substitution import Substitution
-from phoenix.linalg._summa import Summa
-from phoenix.linalg._tiles import Tiles
+from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._transfer import Loading, Redistribution, Saving
 from tests.support.matrices import assert_close, sample
 from tests.support.simulated import killing_when
@@ -58,7 +58,7 @@ def test_a_factorisation(crash_in, layout, overwrite):
         a = await Matrix.from_numpy(A, block=4, layout=layout)
         return await solve(a, B[:, 0], overwrite_a=overwrite)
 
-    assert_close(crash_in(Factorization, main, victim=overwrite), np.linalg.solve(A, B[:, 0]))
+    assert_close(crash_in(LUFactorization, main, victim=overwrite), np.linalg.solve(A, B[:, 0]))
 
 
 @pytest.mark.parametrize("layout", ["cyclic", "cyclic-2d"])
@@ -97,21 +97,21 @@ def test_a_file_is_read_or_written_again(crash_in, tmp_path, kind):
     assert [path.name for path in tmp_path.iterdir()] == ["a.npy"]
 
 
-def test_the_cells_of_before_a_recovery_are_freed(monkeypatch):
-    cells, allocate = [], Tiles.allocate
+def test_the_supertiles_of_before_a_recovery_are_freed(monkeypatch):
+    supertiles, allocate = [], LocalTiles.allocate
 
     def note(tiles, vps):
         vps = list(vps)
         allocate(tiles, vps)
         if PEER.get().me and not PEER.get().generation:
-            cells.extend(weakref.ref(tiles.entries[vp]) for vp in vps)
+            supertiles.extend(weakref.ref(tiles.entries[vp]) for vp in vps)
 
     async def main():
         factors = await lu_factor(await Matrix.from_numpy(A, block=4, layout="cyclic"))
-        return factors.shape, sum(cell() is not None for cell in cells)
+        return factors.shape, sum(supertile() is not None for supertile in supertiles)
 
-    monkeypatch.setattr(Tiles, "allocate", note)
-    job = killing_when(lambda: len(cells) > 8, flops_per_s=1e6)
+    monkeypatch.setattr(LocalTiles, "allocate", note)
+    job = killing_when(lambda: len(supertiles) > 8, flops_per_s=1e6)
     gc.disable()  # large arrays are few objects, so the collector may not run for a long time
     try:
         assert job.run(main) == (A.shape, 0)

@@ -3,13 +3,13 @@ import psutil
 
 import phoenix.testing
 from phoenix._limits import MIB
-from phoenix.linalg._grid import Grid
-from phoenix.linalg._tiles import Tiles
+from phoenix.linalg._layouts import TileGrid
+from phoenix.linalg._tiles import LocalTiles
 
 
 def test_neighbours_join_into_one_array_unless_they_are_scattered():
     async def main():
-        tiles = Tiles(Grid("cyclic", (300, 14), 4), np.dtype(float))
+        tiles = LocalTiles(TileGrid("cyclic", (300, 14), 4), np.dtype(float))
         vps = tiles.grid.vps[0]
         tiles.allocate(vps)
         [(_, whole)] = tiles.joined(vps)
@@ -19,7 +19,7 @@ def test_neighbours_join_into_one_array_unless_they_are_scattered():
         tiles.entries[vps[1]] = tiles.entries[vps[1]].copy()
         parts = list(tiles.joined(vps))
         assert [columns for columns, _ in parts] == [slice(0, 4), slice(4, 8), slice(8, 14)]
-        assert all((cells == np.arange(14)[columns]).all() for columns, cells in parts)
+        assert all((supertiles == np.arange(14)[columns]).all() for columns, supertiles in parts)
 
         tiles.pack(vps)
         [(_, whole)] = tiles.joined(vps)
@@ -28,9 +28,9 @@ def test_neighbours_join_into_one_array_unless_they_are_scattered():
     phoenix.testing.run(main, peers=1)
 
 
-def test_a_cell_gives_its_memory_back_after_its_last_view_and_spares_its_neighbours():
+def test_a_supertile_gives_its_memory_back_after_its_last_view_and_spares_its_neighbours():
     async def main():
-        tiles = Tiles(Grid("block", (10_001, 1200), 400), np.dtype(float))
+        tiles = LocalTiles(TileGrid("block", (10_001, 1200), 400), np.dtype(float))
         left, middle, right = tiles.grid.vps[0]
         tiles.allocate([left, middle, right])
         for vp in (left, middle, right):

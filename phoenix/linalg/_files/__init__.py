@@ -1,4 +1,7 @@
-"""Matrices in files. Readers go by a file's content, and writers by its name."""
+"""Reads and writes matrix files, on one peer.
+
+A file to be read is recognised by its content. A file to be written gets the format of its suffix.
+"""
 
 import contextlib
 import os
@@ -10,12 +13,25 @@ from numpy.typing import NDArray
 
 from phoenix._tags import stored_as
 from phoenix.errors import MatrixFileError
-from phoenix.linalg._files import binary, market, table
-from phoenix.linalg._files.sink import Sink, create_matrix
-from phoenix.linalg._files.source import Origin, Source, local_memory_bytes
-from phoenix.linalg._files.streams import Text, damage_reported, open_bytes
+from phoenix.linalg._files import delimited, matrix_market, npy
+from phoenix.linalg._files.reader import (
+    InputFile,
+    MatrixReader,
+    TextLines,
+    local_memory_bytes,
+    open_bytes,
+    reporting_damage,
+)
+from phoenix.linalg._files.writer import MatrixWriter, create_matrix
 
-__all__ = ["MatrixFileError", "Sink", "Source", "create_matrix", "open_matrix", "read_array"]
+__all__ = [
+    "MatrixFileError",
+    "MatrixReader",
+    "MatrixWriter",
+    "create_matrix",
+    "open_matrix",
+    "read_array",
+]
 
 _ARCHIVE_MEMBER = re.compile(r"(.+\.npz(?:\.(?:gz|bz2|xz))?):(.+)", re.I)
 _FOREIGN_FORMATS = {
@@ -27,39 +43,43 @@ _FOREIGN_FORMATS = {
 }
 
 
-def open_matrix(path: str | os.PathLike[str], max_bytes: int | None = None) -> Source:
-    """Open a matrix for reading in stripes, unless it would take over `max_bytes` as a dense one.
+def open_matrix(path: str | os.PathLike[str], max_bytes: int | None = None) -> MatrixReader:
+    """Open a matrix file for reading in stripes.
 
+    The file is refused if its matrix would take over `max_bytes` when dense. A path such as
     `system.npz:A` names one array of an archive.
     """
     name, member = os.fspath(path), None
     if not os.path.exists(name) and (match := _ARCHIVE_MEMBER.fullmatch(name)):
         name, member = match.groups()
-    origin = Origin(os.fspath(path), max_bytes)
-    with contextlib.ExitStack() as files, damage_reported(origin):
-        stream = open_bytes(Path(name).expanduser(), files)
+    file = InputFile(os.fspath(path), max_bytes)
+    with contextlib.ExitStack() as cleanup, reporting_damage(file):
+        stream = open_bytes(Path(name).expanduser(), cleanup)
         head = stream.read(512)
         stream.seek(0)
         if head.startswith(b"\x93NUMPY"):
-            return binary.open_npy(origin, stream, files)
+            return npy.open_npy(file, stream, cleanup)
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            return binary.open_npz(origin, stream, files, member)
+            return npy.open_npz(file, stream, cleanup, member)
         for magic, kind in _FOREIGN_FORMATS.items():
             if head.startswith(magic):
-                raise origin.error(f"this is {kind}; save the matrix as .npy, .mtx or .csv")
+                raise file.error(f"this is {kind}; save the matrix as .npy, .mtx or .csv")
         if head[257:262] == b"ustar":
-            raise origin.error("this is a tar archive; unpack it and name the matrix's file")
+            raise file.error("this is a tar archive; unpack it and name the matrix's file")
         if name.lower().endswith((".npy", ".npz")):
-            raise origin.error("this does not start as NumPy's files do; check how it was written")
-        text = Text(origin, stream)
-        if market.has_banner(text) or re.search(r"(?i)\.(mtx|mm)(\.(gz|bz2|xz))?$", name):
-            return market.read(origin, text)
-        return table.read(origin, text)
+            raise file.error("this does not start as NumPy's files do; check how it was written")
+        text = TextLines(file, stream)
+        if matrix_market.has_banner(text) or re.search(r"(?i)\.(mtx|mm)(\.(gz|bz2|xz))?$", name):
+            return matrix_market.read(file, text)
+        return delimited.read(file, text)
 
 
 @stored_as("phoenix.linalg.files:read_array")
 def read_array(path: str | os.PathLike[str]) -> NDArray[Any]:
-    """The whole of a file. A vector, or a table of one row or column, has one dimension."""
-    with contextlib.closing(open_matrix(path, local_memory_bytes())) as source:
-        array = source.read(slice(None), slice(None))
-        return array.ravel() if source.is_vector or source.is_one_line else array
+    """Read a whole matrix file into a NumPy array, on this peer alone.
+
+    A vector, or a table with a single row or column, gives a one-dimensional array.
+    """
+    with contextlib.closing(open_matrix(path, local_memory_bytes())) as reader:
+        array = reader.read(slice(None), slice(None))
+        return array.ravel() if reader.is_vector or reader.is_one_line else array

@@ -1,4 +1,7 @@
-"""NumPy's .npy and .npz, read in stripes. A memory map would count towards the peer's memory."""
+"""Reads NumPy's .npy and .npz files, and the sparse .npz files that SciPy saves.
+
+Dense arrays are read in stripes. A memory map would count towards the peer's memory.
+"""
 
 import contextlib
 import io
@@ -9,40 +12,41 @@ import zipfile
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy
+from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from phoenix import _limits
-from phoenix.linalg._elements import working_dtype
-from phoenix.linalg._files.source import Origin, Source, SparseSource
-from phoenix.linalg._files.streams import damage_reported
+from phoenix.linalg._files.reader import InputFile, MatrixReader, SparseReader, reporting_damage
+from phoenix.linalg._validation import working_dtype
 
 
-class _NpySource(Source):
-    def __init__(self, origin: Origin, stream: IO[bytes], stream_bytes: int | None) -> None:
-        self._origin, self._stream = origin, stream
-        self.files = contextlib.ExitStack()
-        shape, fortran, self._stored = _header(origin, stream)
+class _NpyReader(MatrixReader):
+    """Reads rectangles of one .npy array from a stream, whose length is `stream_bytes` if known."""
+
+    def __init__(self, file: InputFile, stream: IO[bytes], stream_bytes: int | None) -> None:
+        self._file, self._stream = file, stream
+        self.cleanup = contextlib.ExitStack()
+        shape, fortran, self._stored = _header(file, stream)
         if self._stored.kind not in "biufc":
-            raise origin.error(f"the array holds {self._stored}, not numbers")
+            raise file.error(f"the array holds {self._stored}, not numbers")
         if len(shape) not in (1, 2):
-            raise origin.error(f"the array has shape {shape}; a matrix has one or two dimensions")
+            raise file.error(f"the array has shape {shape}; a matrix has one or two dimensions")
         self.is_vector = len(shape) == 1
         self.shape = (shape[0], 1 if self.is_vector else shape[1])
         self.dtype = working_dtype(self._stored)
         self.by_rows = not fortran
-        origin.check_size(self.shape, self.dtype)
+        file.check_size(self.shape, self.dtype)
         self._start = stream.tell()
         self._end = self._start + math.prod(shape) * self._stored.itemsize
         if stream_bytes is not None and stream_bytes < self._end:
             raise self._cut_short(stream_bytes)
         if stream_bytes is not None and stream_bytes > self._end:
-            raise origin.error(
+            raise file.error(
                 f"{stream_bytes - self._end:,} bytes follow the array; save one array to a file"
             )
 
     def _cut_short(self, size: int) -> Exception:
-        return self._origin.error(
+        return self._file.error(
             f"the file is cut short: a {self.shape[0]} x {self.shape[1]} array of {self._stored} "
             f"needs {self._end:,} bytes, and there are {size:,}"
         )
@@ -53,7 +57,7 @@ class _NpySource(Source):
         line_bytes = length * self._stored.itemsize
         block = np.empty((len(lines), len(wanted)), self.dtype)
         step = max(1, _limits.PIECE_BYTES // line_bytes)
-        with damage_reported(self._origin):
+        with reporting_damage(self._file):
             self._stream.seek(self._start + lines.start * line_bytes)
             for first in range(0, len(lines), step):
                 part = block[first : first + step]
@@ -67,62 +71,66 @@ class _NpySource(Source):
         return block if self.by_rows else block.T
 
     def close(self) -> None:
-        self.files.close()
+        self.cleanup.close()
 
 
-def _header(origin: Origin, stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _header(file: InputFile, stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Read a .npy header: the shape, whether the array is in Fortran order, and the dtype."""
     try:
-        major, _ = npy.read_magic(stream)
+        major, _ = npy_format.read_magic(stream)
         # Version 3 differs from 2 only in the encoding of field names, which numbers lack.
-        read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
         return read(stream)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-        raise origin.error(f"the .npy header is cut short or damaged ({error})") from error
+        raise file.error(f"the .npy header is cut short or damaged ({error})") from error
 
 
-def open_npy(origin: Origin, stream: IO[bytes], files: contextlib.ExitStack) -> Source:
-    """On success the source takes over `files`."""
+def open_npy(file: InputFile, stream: IO[bytes], cleanup: contextlib.ExitStack) -> MatrixReader:
+    """Open a .npy stream. On success the reader takes over the open files in `cleanup`."""
     is_plain = isinstance(stream, io.BufferedReader | io.BufferedRandom)
-    source = _NpySource(origin, stream, os.fstat(stream.fileno()).st_size if is_plain else None)
-    source.files = files.pop_all()
-    return source
+    reader = _NpyReader(file, stream, os.fstat(stream.fileno()).st_size if is_plain else None)
+    reader.cleanup = cleanup.pop_all()
+    return reader
 
 
 def open_npz(
-    origin: Origin, stream: IO[bytes], files: contextlib.ExitStack, member: str | None
-) -> Source:
-    """On success the source may take over `files`."""
-    archive = files.enter_context(zipfile.ZipFile(stream))
+    file: InputFile, stream: IO[bytes], cleanup: contextlib.ExitStack, member: str | None
+) -> MatrixReader:
+    """Open the array `member` of a .npz archive, or else its only array or its sparse matrix.
+
+    The reader of a dense array takes over the open files in `cleanup`.
+    """
+    archive = cleanup.enter_context(zipfile.ZipFile(stream))
     names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     if not names:
-        raise origin.error(
+        raise file.error(
             "this zip archive holds no NumPy array; unpack it, or if it is a workbook, "
             "save the sheet as CSV"
         )
     if member is None:
         if {"format", "shape", "data"} <= set(names):
-            return _read_sparse(origin, stream, archive)
+            return _read_sparse(file, stream, archive)
         if len(names) > 1:
-            raise origin.error(
+            raise file.error(
                 f"the archive holds the arrays {', '.join(names)}; "
-                f"choose one, as in {origin.name}:{names[0]}"
+                f"choose one, as in {file.name}:{names[0]}"
             )
         member = names[0]
     if member not in names:
-        raise origin.error(f"the archive has no array {member!r}, only {', '.join(names)}")
+        raise file.error(f"the archive has no array {member!r}, only {', '.join(names)}")
     entry = archive.getinfo(f"{member}.npy")
-    source = _NpySource(origin, files.enter_context(archive.open(entry)), entry.file_size)
-    source.files = files.pop_all()
-    return source
+    reader = _NpyReader(file, cleanup.enter_context(archive.open(entry)), entry.file_size)
+    reader.cleanup = cleanup.pop_all()
+    return reader
 
 
-def _read_sparse(origin: Origin, stream: IO[bytes], archive: zipfile.ZipFile) -> Source:
+def _read_sparse(file: InputFile, stream: IO[bytes], archive: zipfile.ZipFile) -> MatrixReader:
     import scipy.sparse
 
     # The archive's directory says how much loading it would take.
     stored_bytes = sum(entry.file_size for entry in archive.infolist())
-    if origin.max_bytes is not None and stored_bytes > max(origin.max_bytes, _limits.PIECE_BYTES):
-        raise origin.error(f"its arrays take {stored_bytes:,} bytes, which is more than fits")
+    if file.max_bytes is not None and stored_bytes > max(file.max_bytes, _limits.PIECE_BYTES):
+        raise file.error(f"its arrays take {stored_bytes:,} bytes, which is more than fits")
     stream.seek(0)
     try:
         matrix = scipy.sparse.load_npz(stream)
@@ -130,9 +138,9 @@ def _read_sparse(origin: Origin, stream: IO[bytes], archive: zipfile.ZipFile) ->
             matrix.check_format(full_check=True)
         rows, columns = matrix.shape
     except (ValueError, KeyError, TypeError, NotImplementedError) as error:
-        raise origin.error(f"this is not a matrix as SciPy saves one ({error})") from error
-    origin.check_size((rows, columns), working_dtype(matrix.dtype))
+        raise file.error(f"this is not a matrix as SciPy saves one ({error})") from error
+    file.check_size((rows, columns), working_dtype(matrix.dtype))
     entries = matrix.tocoo()
-    return SparseSource(
+    return SparseReader(
         (rows, columns), entries.row.astype(np.intp), entries.col.astype(np.intp), entries.data
     )

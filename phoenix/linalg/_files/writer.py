@@ -1,4 +1,7 @@
-"""Writing a matrix in stripes. The file appears under its name whole, or not at all."""
+"""Writes a matrix file in stripes, atomically.
+
+The data goes to a temporary file, which is renamed when it is complete.
+"""
 
 import contextlib
 import gzip
@@ -11,7 +14,7 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy
+from numpy.lib import format as npy_format
 from numpy.typing import DTypeLike, NDArray
 
 from phoenix.errors import MatrixFileError
@@ -20,8 +23,11 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 _SUFFIXES = (".npy", ".npz", ".mtx", *_DELIMITERS)
 
 
-class Sink:
-    """Takes whole stripes in order: of rows if `by_rows`, else of columns."""
+class MatrixWriter:
+    """A matrix file that is being written. Finish with `commit` or `abort`.
+
+    `write` takes stripes in order: of whole rows if `by_rows`, and otherwise of whole columns.
+    """
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         name = Path(path.name.lower())
@@ -53,14 +59,15 @@ class Sink:
         if self._suffix == ".npz":
             target: Any = self._stream
             if isinstance(target, gzip.GzipFile):
-                # It claims to seek but cannot go back. Without `seek`, zipfile only appends.
+                # GzipFile claims to be seekable but cannot go back. Given an object without `seek`,
+                # zipfile only appends.
                 target = SimpleNamespace(write=target.write, flush=target.flush)
             archive = self._wrappers.enter_context(zipfile.ZipFile(target, "w"))
             member = archive.open("arr_0.npy", "w", force_zip64=True)
             self._stream = self._wrappers.enter_context(member)
         if self._suffix in (".npy", ".npz"):
             header = {"descr": self._dtype.str, "fortran_order": False, "shape": shape}
-            npy.write_array_header_1_0(self._stream, header)
+            npy_format.write_array_header_1_0(self._stream, header)
         elif self._suffix == ".mtx":
             field = "complex" if self._dtype.kind == "c" else "real"
             banner = f"%%MatrixMarket matrix array {field} general"
@@ -80,11 +87,11 @@ class Sink:
                 self._stream.write(lines.reshape(-1).view(np.uint8).data)
             else:
                 for line in lines:
-                    self._stream.write(self._spelled(line.tolist()).encode() + b"\n")
+                    self._stream.write(self._format_line(line.tolist()).encode() + b"\n")
             self._written += len(along)
 
-    def _spelled(self, numbers: list[Any]) -> str:
-        """With the fewest digits that read back exactly."""
+    def _format_line(self, numbers: list[Any]) -> str:
+        """Format a row or column as text, with the fewest digits that read back exactly."""
         is_complex = self._dtype.kind == "c"
         if self._suffix == ".mtx":
             return "\n".join(f"{x.real} {x.imag}" if is_complex else str(x) for x in numbers)
@@ -92,6 +99,7 @@ class Sink:
         return _DELIMITERS[self._suffix].join(cells)
 
     def commit(self) -> None:
+        """Sync the complete file to disk, and give it its real name."""
         with self._aborted_on_error():
             if self._written != (total := self._shape[not self.by_rows]):
                 raise ValueError(f"only {self._written} of {total} rows or columns were written")
@@ -104,7 +112,7 @@ class Sink:
             os.replace(self._partial, self._path)
 
     def abort(self) -> None:
-        """Leave things as they were. Does nothing after `commit`."""
+        """Remove the temporary file, leaving any older file alone. Does nothing after `commit`."""
         for close in (self._wrappers.close, self._file.close):
             with contextlib.suppress(OSError):  # a full disk fails the last flush too
                 close()
@@ -119,6 +127,8 @@ class Sink:
             raise
 
 
-def create_matrix(path: str | os.PathLike[str], shape: tuple[int, ...], dtype: DTypeLike) -> Sink:
-    """Start a file in the format that its name says. A vector's shape has one length."""
-    return Sink(Path(path).expanduser(), tuple(map(int, shape)), np.dtype(dtype))
+def create_matrix(
+    path: str | os.PathLike[str], shape: tuple[int, ...], dtype: DTypeLike
+) -> MatrixWriter:
+    """Start writing a file in the format of its suffix. For a vector, `shape` has one element."""
+    return MatrixWriter(Path(path).expanduser(), tuple(map(int, shape)), np.dtype(dtype))

@@ -1,4 +1,4 @@
-"""Checks on numbers that come from the program, and the dtypes that hold them."""
+"""Checks the shapes, dtypes and arrays that a program passes to the matrix functions."""
 
 import inspect
 import operator
@@ -26,14 +26,14 @@ def checked_shape(shape: Any) -> tuple[int, int]:
 
 
 def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype that BLAS has for numbers stored as `dtype`."""
+    """The BLAS dtype (real or complex, single or double) in which to compute with `dtype`."""
     if dtype.kind == "c":
         return np.dtype(np.complex64 if dtype.itemsize == 8 else np.complex128)
     return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64)
 
 
 def checked_dtype(wanted: DTypeLike | None, found: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype of a matrix whose values come as `found`."""
+    """The dtype of a new matrix: `wanted` if given, or else one that suits values of `found`."""
     if wanted is None:
         return working_dtype(found)
     dtype = np.dtype(wanted)
@@ -43,11 +43,13 @@ def checked_dtype(wanted: DTypeLike | None, found: np.dtype[Any]) -> np.dtype[An
 
 
 def refuse_unawaited(value: object, what: str) -> None:
+    """Raise a helpful TypeError if `value` is a coroutine, which means a forgotten `await`."""
     if inspect.iscoroutine(value):
         raise TypeError(f"{what} is a coroutine; put `await` before {value.__qualname__}(...)")
 
 
 def numbers(values: ArrayLike, what: str) -> Array:
+    """Return `values` as a dense numeric array. `what` names them in an error."""
     refuse_unawaited(values, what)
     parts = values if isinstance(values, list | tuple) else [values]
     if any(isinstance(part, np.ma.MaskedArray) for part in parts):
@@ -62,7 +64,7 @@ def numbers(values: ArrayLike, what: str) -> Array:
 
 
 def as_columns(values: ArrayLike, what: str) -> Array:
-    """A matrix as it is, and a vector as one column."""
+    """Return `values` as a two-dimensional array. A vector becomes one column."""
     array = numbers(values, what)
     if array.ndim not in (1, 2):
         raise ValueError(f"{what} must have one or two dimensions, but has shape {array.shape}")
@@ -70,7 +72,7 @@ def as_columns(values: ArrayLike, what: str) -> Array:
 
 
 def converted(values: Array, dtype: np.dtype[Any]) -> Array:
-    """`values` in `dtype`. Only precision may be lost."""
+    """Convert `values` to `dtype`. Raises on overflow, or if imaginary parts would be lost."""
     if values.dtype.kind == "c" and dtype.kind != "c":
         if values.imag.any():
             raise TypeError(

@@ -1,4 +1,7 @@
-"""Numbers as programs, spreadsheets and people write them."""
+"""Parses numbers in the notations of programs, spreadsheets and people.
+
+These include decimal commas, thousands separators, Fortran exponents and complex numbers.
+"""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +14,7 @@ _NUMBER = re.compile(rf"[+-]?{_REAL}", re.ASCII)
 _COMPLEX = re.compile(
     rf"(\()?((?:[+-]?{_REAL} *(?=[+-]))?[+-]? *{_REAL})(?:[ij]|im)(?(1)\))", re.ASCII
 )
-# Fortran drops the letter to make room for a third digit.
+# Fortran writes 1.0E+100 as 1.0+100, dropping the letter to make room for the third digit.
 _BARE_EXPONENT = re.compile(r"([+-]?\d*\.\d+)([+-]\d{3})", re.ASCII)
 _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])d(?=[+-]?\d)")
 _OTHER_MARK = {".": ",", ",": "."}
@@ -24,7 +27,7 @@ _TYPOGRAPHY |= {code + 0xFEE0: code for code in range(ord("!"), ord("~"))}  # fu
 
 
 def parse_number(cell: str, decimal_mark: str = ".") -> float | complex | None:
-    """The number that `cell` spells, if any."""
+    """Parse `cell` with this decimal mark. Return None if it is not a number."""
     text = (cell if cell.isascii() else cell.translate(_TYPOGRAPHY)).strip().lower()
     if decimal_mark == "." and _NUMBER.fullmatch(text):
         return float(text)
@@ -48,7 +51,7 @@ def is_number(cell: str) -> bool:
 
 
 def parse_plain(lines: Iterable[str], delimiter: str | None) -> NDArray[np.float64] | None:
-    """Rows of plain real numbers, at NumPy's speed; None if they need a closer look."""
+    """Parse rows of ordinary real numbers quickly with NumPy. Return None if that fails."""
     try:
         return np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Filling a matrix from a function of its indices, each cell where it lives."""
+"""Fills a new matrix from a function of its indices. Each peer computes its own supertiles."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from phoenix._space.vpset import VpSet
 from phoenix.linalg._blas import Array
-from phoenix.linalg._elements import converted, numbers
 from phoenix.linalg._flow import Flow, task_action
-from phoenix.linalg._tiles import Tiles
+from phoenix.linalg._tiles import LocalTiles
+from phoenix.linalg._validation import converted, numbers
 
 Formula: TypeAlias = Callable[[Array, Array], ArrayLike]
 
@@ -19,6 +19,7 @@ _ELEMENTS = 1 << 15
 
 
 def evaluate(formula: Formula, rows: Array, columns: Array) -> Array:
+    """Call `formula` for these rows and columns, and broadcast its result to their full shape."""
     values = numbers(formula(rows[:, None].copy(), columns[None, :]), "the result of fn")
     try:
         return np.broadcast_to(values, (len(rows), len(columns)))
@@ -30,30 +31,34 @@ def evaluate(formula: Formula, rows: Array, columns: Array) -> Array:
 
 
 class Fill(Flow):
-    """Each cell reports when it is full."""
+    """Evaluates a formula into every supertile, each of which reports when it is full."""
 
-    def __init__(self, tiles: Tiles, formula: Formula) -> None:
+    def __init__(self, tiles: LocalTiles, formula: Formula) -> None:
         super().__init__(tiles)
         self.tiles, self.formula = tiles, formula
 
     def start(self, vps: VpSet) -> None:
-        for vp in self.tiles.grid.cells_in(vps):
-            self.schedule(vp, self.tiles.grid.cells[vp], self.fill)
+        for vp in self.tiles.grid.supertiles_in(vps):
+            self.schedule(vp, self.tiles.grid.supertiles[vp], self.fill)
 
     @task_action("fill")
     def fill(self, vp: int) -> None:
-        grid, cell = self.tiles.grid, self.tiles[vp]
-        band, j = grid.cells[vp]
+        grid, supertile = self.tiles.grid, self.tiles[vp]
+        band, j = grid.supertiles[vp]
         columns = j * grid.block + np.arange(grid.width(j))
-        step = max(1, _ELEMENTS // len(cell))
+        step = max(1, _ELEMENTS // len(supertile))
         for at in range(0, len(columns), step):
             values = evaluate(self.formula, grid.rows[band], columns[at : at + step])
-            cell[:, at : at + step] = converted(values, cell.dtype)
+            supertile[:, at : at + step] = converted(values, supertile.dtype)
         self.call.report(vp, None)
 
 
 def random_formula(seed: int, dtype: np.dtype[Any]) -> Formula:
-    """Uniform in [-0.5, 0.5). An element is a hash of its place, whoever computes it."""
+    """Return a formula for random elements that are uniform in [-0.5, 0.5).
+
+    The generator is counter-based: an element is a hash of the seed and its position, so it does
+    not depend on the layout or on the peer that computes it.
+    """
     real_key, imaginary_key = np.random.SeedSequence(seed).generate_state(2, np.uint64)
 
     def formula(i: Array, j: Array) -> Array:
@@ -64,7 +69,7 @@ def random_formula(seed: int, dtype: np.dtype[Any]) -> Formula:
 
 
 def _uniform(key: np.uint64, i: Array, j: Array) -> Array:
-    """SplitMix64, at position `j * 2**32 + i` of the stream that `key` starts."""
+    """The output of SplitMix64 at position `j * 2**32 + i` of the stream that `key` seeds."""
     word = np.uint64
     gamma = word(0x9E3779B97F4A7C15)
     bits = (j.T.astype(word) << word(32)) * gamma + (i.T.astype(word) * gamma + key)
