@@ -1,8 +1,11 @@
-"""Phoenix's errors, sorted by whose fault they are.
+"""Phoenix's exception classes, grouped by whose fault the error is.
 
-Where Python or NumPy has a custom, Phoenix keeps it: TypeError, ValueError, IndexError or KeyError
-for a bad argument, OSError for a file that the caller named, MemoryError, and LinAlgError.
-Everything else is one of the classes here, or a subclass, as `MPI.Exception` is of `UsageError`.
+Where Python or NumPy has a customary exception, Phoenix raises that: TypeError, ValueError,
+IndexError or KeyError for a bad argument, OSError for a file that the caller named, MemoryError and
+LinAlgError. Every other error is one of the classes here, or a subclass such as `MPI.Exception`.
+
+Checkpoints store exceptions under the names `phoenix.errors:<class>`, so the classes must stay
+here.
 """
 
 __all__ = [
@@ -27,11 +30,11 @@ class PhoenixError(Exception):
     """Base of every error that Phoenix defines."""
 
 
-# The caller's.
+# Mistakes of the calling program.
 
 
 class UsageError(PhoenixError):
-    """The calling program broke a rule."""
+    """The program broke one of the rules for using Phoenix."""
 
 
 class NotOwnedError(UsageError):
@@ -39,25 +42,25 @@ class NotOwnedError(UsageError):
 
 
 class NotSendableError(UsageError, TypeError):
-    """A value cannot cross the wire."""
+    """A value cannot be encoded, so it cannot be sent to another peer or saved."""
 
 
 class MatrixFileError(UsageError, ValueError):
-    """A file does not hold one unambiguous matrix that fits in memory."""
+    """A matrix file is damaged or ambiguous, or its matrix does not fit in memory."""
 
 
-# The machine's, or its files'.
+# Failures of the machine or its files.
 
 
 class ResourceError(PhoenixError):
-    """A disk is full or has failed, or what Phoenix keeps on it would pass a limit."""
+    """A disk is full or has failed, or Phoenix's data on it would exceed a limit."""
 
 
 class CheckpointError(PhoenixError):
     """A checkpoint is damaged, or cannot be resumed by this program or release."""
 
 
-# Another process's, or the whole job's.
+# Failures of another process, or of the whole job.
 
 
 class JobError(PhoenixError):
@@ -65,15 +68,15 @@ class JobError(PhoenixError):
 
 
 class DeadlockError(JobError):
-    """Every peer waits and nothing is in flight."""
+    """Every peer is waiting and no message is in flight, so the job cannot continue."""
 
 
 class MismatchError(JobError):
-    """Peers disagree on a job-wide call, or ranks on a collective."""
+    """Peers made different job-wide calls, or ranks called different collectives."""
 
 
 class JoinError(PhoenixError):
-    """This process could not become a member. The job is unharmed."""
+    """This process could not join the job. The job itself is unharmed."""
 
 
 class ProtocolError(PhoenixError):
@@ -81,10 +84,13 @@ class ProtocolError(PhoenixError):
 
 
 class RemoteError(PhoenixError):
-    """Stands for another peer's exception, of which no class but Exception is defined here."""
+    """Replaces an exception from another peer when its class is not defined on this peer.
+
+    If a base class more specific than Exception is defined here, the replacement derives from that.
+    """
 
 
-# Ours.
+# Bugs in Phoenix.
 
 
 class InternalError(PhoenixError):

@@ -1,4 +1,4 @@
-"""The map from vps to the peers that hold them."""
+"""The ownership map, which says which peer holds each vp."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from phoenix._space.vpset import SPACE, VpSet
 
 
 def proportional_sizes(weights: Sequence[float]) -> list[int]:
-    """Numbers of vps, in proportion to `weights`, that add up to the whole space."""
+    """Divide the 2**64 vps in proportion to `weights`, in sizes that add up exactly."""
     if not weights:
         raise ValueError("the space cannot be shared among no peers")
     if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
@@ -28,9 +28,10 @@ def proportional_sizes(weights: Sequence[float]) -> list[int]:
 
 @dataclass(frozen=True, slots=True)
 class Ownership:
-    """`holders[i]` holds the vps from `starts[i]` up to the next start, or the end of the space.
+    """An immutable map from every vp to the peer that holds it, stored as sorted intervals.
 
-    Neighbouring intervals have different holders, so equal maps compare equal.
+    `holders[i]` holds the vps from `starts[i]` up to the next start, or to the end of the space.
+    Neighbouring intervals always have different holders, so equal maps compare equal.
     """
 
     starts: tuple[int, ...]
@@ -49,7 +50,7 @@ class Ownership:
 
     @staticmethod
     def from_runs(runs: Iterable[tuple[int, int]]) -> Ownership:
-        """The map of consecutive `(size, holder)` runs that fill the space."""
+        """Build a map from consecutive `(size, holder)` runs, which must fill the space."""
         starts: list[int] = []
         holders: list[int] = []
         position = 0
@@ -64,7 +65,7 @@ class Ownership:
 
     @staticmethod
     def equal(peers: Sequence[int], weights: Sequence[float] | None = None) -> Ownership:
-        """One interval for each peer, in order: of equal sizes, or in proportion to `weights`."""
+        """Give each peer one interval, in order: of equal sizes, or in proportion to `weights`."""
         if weights is not None and len(weights) != len(peers):
             raise ValueError(f"{len(peers)} peers need as many weights, not {len(weights)}")
         sizes = proportional_sizes([1] * len(peers) if weights is None else weights)
@@ -74,15 +75,15 @@ class Ownership:
         return len(self.starts)
 
     def holder(self, vp: int) -> int:
-        """The peer that holds `vp`, which the caller has checked."""
+        """The peer that holds `vp`. The caller must have checked that `vp` is in the space."""
         return self.holders[bisect_right(self.starts, vp) - 1]
 
     def intervals(self) -> list[tuple[int, int, int]]:
-        """Every `(lo, hi, holder)`, in order."""
+        """List the map's intervals in order, as `(lo, hi, holder)`."""
         return list(zip(self.starts, (*self.starts[1:], SPACE), self.holders, strict=True))
 
     def assign(self, vps: VpSet, peer: int) -> Ownership:
-        """This map, with `vps` held by `peer`."""
+        """Return a copy of this map in which `peer` holds `vps`."""
         starts: list[int] = []
         holders: list[int] = []
         copied = 0
@@ -97,7 +98,7 @@ class Ownership:
             if hi < SPACE and self.holders[copied - 1] != peer:
                 starts.append(hi)
                 holders.append(self.holders[copied - 1])
-        # Checking the whole map would cost several times more than changing it.
+        # Skip `__post_init__`: validating the whole map costs several times more than changing it.
         changed = object.__new__(Ownership)
         object.__setattr__(changed, "starts", (*starts, *self.starts[copied:]))
         object.__setattr__(changed, "holders", (*holders, *self.holders[copied:]))
@@ -114,7 +115,7 @@ class Ownership:
         return VpSet._from_edges(edges)
 
     def partition(self, vps: VpSet) -> dict[int, VpSet]:
-        """`vps` divided by holder, in the order of each part's first vp."""
+        """Split `vps` by holder. The holders come in the order of their first vp."""
         edges: dict[int, list[int]] = {}
         for lo, hi in vps.intervals():
             first = bisect_right(self.starts, lo)
@@ -128,19 +129,19 @@ class Ownership:
         return {holder: VpSet._from_edges(part) for holder, part in edges.items()}
 
     def sizes(self) -> dict[int, int]:
-        """The number of vps of each peer that holds any."""
+        """Count the vps of each peer that holds any."""
         sizes = dict.fromkeys(self.holders, 0)
         for lo, hi, holder in self.intervals():
             sizes[holder] += hi - lo
         return sizes
 
     def reassigned(self, other: Ownership) -> VpSet:
-        """The vps that have another holder in `other`."""
+        """The vps whose holder in `other` differs from their holder in this map."""
         bounds = sorted({*self.starts, *other.starts, SPACE})
         return VpSet.from_intervals(
             (lo, hi) for lo, hi in pairwise(bounds) if self.holder(lo) != other.holder(lo)
         )
 
     def difference(self, other: Ownership) -> int:
-        """The number of vps that have another holder in `other`."""
+        """Count the vps that would move if this map were replaced by `other`."""
         return self.reassigned(other).size

@@ -1,8 +1,10 @@
-"""Changes the sizes of shares, moving as few vps as possible and cutting few new intervals.
+"""Rebalances an ownership map, moving as few vps and adding as few intervals as possible.
 
-Donors first open gaps, and then heirs fill them. A donor gives whole intervals, smallest first, and
-makes at most one cut. An heir grows its own intervals before it starts another. The two ends of
-the space count as neighbours, since evenly spaced vps fall on a ring.
+A peer whose share must shrink is a *source*, and one whose share must grow is a *destination*.
+First the sources open gaps: each gives up whole intervals, smallest first, and then cuts at most
+one. Then the destinations fill the gaps, growing their own intervals before they start new ones.
+
+The two ends of the space count as neighbours, because evenly spaced vps form a ring.
 """
 
 import heapq
@@ -18,15 +20,17 @@ _Runs: TypeAlias = list[tuple[int, int | None]]
 
 
 def resized(ownership: Ownership, sizes: Mapping[int, int]) -> Ownership:
-    """`ownership` with exactly these sizes. No peer both gives and takes."""
+    """Return a map near `ownership` whose shares have exactly `sizes`. No peer gives and takes."""
     excess = defaultdict(int, ownership.sizes())
     for peer, size in sizes.items():
         excess[peer] -= size
     surplus = {peer: amount for peer, amount in excess.items() if amount > 0}
-    room = {peer: -amount for peer, amount in excess.items() if amount < 0}
+    deficit = {peer: -amount for peer, amount in excess.items() if amount < 0}
     runs: _Runs = [(hi - lo, holder) for lo, hi, holder in ownership.intervals()]
     _give_whole_intervals(runs, surplus)
-    return Ownership.from_runs(_filled(_joined(_cut(runs, surplus, room)), room))
+    return Ownership.from_runs(
+        _fill_gaps(_coalesced(_cut_remainders(runs, surplus, deficit)), deficit)
+    )
 
 
 def _smallest_first(runs: _Runs) -> list[int]:
@@ -34,6 +38,7 @@ def _smallest_first(runs: _Runs) -> list[int]:
 
 
 def _give_whole_intervals(runs: _Runs, surplus: dict[int, int]) -> None:
+    """Turn into gaps the intervals that fit within their holder's surplus, smallest first."""
     for index in _smallest_first(runs):
         size, holder = runs[index]
         if holder in surplus and size <= surplus[holder]:
@@ -41,8 +46,8 @@ def _give_whole_intervals(runs: _Runs, surplus: dict[int, int]) -> None:
             runs[index] = (size, None)
 
 
-def _cut(runs: _Runs, surplus: dict[int, int], room: dict[int, int]) -> _Runs:
-    """Takes what each donor still owes from one end of one of its intervals."""
+def _cut_remainders(runs: _Runs, surplus: dict[int, int], deficit: dict[int, int]) -> _Runs:
+    """Cut each source's remaining surplus from one end of one of its intervals, making a gap."""
     ends: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     for index in _smallest_first(runs):
         holder = runs[index][1]
@@ -50,20 +55,25 @@ def _cut(runs: _Runs, surplus: dict[int, int], room: dict[int, int]) -> _Runs:
             ends[holder] += [(index, 1), (index, -1)]
     cut_ends: dict[int, int] = {}
 
-    def promise(end: tuple[int, int]) -> tuple[int, bool]:
-        """How likely it is that a cut here adds no interval."""
+    def score(end: tuple[int, int]) -> tuple[int, bool]:
+        """Rate a cut at this end by how likely it is to add no interval to the map.
+
+        The best neighbour is a destination, which can simply grow. Next is a gap, and then a source
+        that has yet to cut, since two gaps can merge. A tie goes to an end that does not wrap
+        around the space.
+        """
         index, side = end
         beside = (index + side) % len(runs)
         neighbour = runs[beside][1]
         touches = beside == index + side
-        if neighbour in room:
+        if neighbour in deficit:
             return 3, touches
         if neighbour is None or cut_ends.get(beside) == -side:
             return 2, touches
         return int(neighbour in ends), touches
 
     while ends:
-        index, side = max(ends.pop(next(iter(ends))), key=promise)
+        index, side = max(ends.pop(next(iter(ends))), key=score)
         cut_ends[index] = side
 
     result: _Runs = []
@@ -76,38 +86,44 @@ def _cut(runs: _Runs, surplus: dict[int, int], room: dict[int, int]) -> _Runs:
     return result
 
 
-def _joined(runs: _Runs) -> _Runs:
+def _coalesced(runs: _Runs) -> _Runs:
+    """Merge neighbouring runs that have the same holder, or that are both gaps."""
     return [
         (sum(size for size, _ in touching), holder)
         for holder, touching in groupby(runs, key=lambda run: run[1])
     ]
 
 
-def _filled(runs: _Runs, room: dict[int, int]) -> list[tuple[int, int]]:
+def _fill_gaps(runs: _Runs, deficit: dict[int, int]) -> list[tuple[int, int]]:
+    """Share out the gaps among the destinations, until each has made up its deficit.
+
+    A gap goes first to the destinations that border on it. What is left goes, largest gap first, to
+    the destination that still needs most.
+    """
     gaps = {index: runs[index][0] for index in _smallest_first(runs) if runs[index][1] is None}
-    # What each gap's heirs take, from its lower end upwards and from its upper end downwards.
+    # The (size, destination) pieces taken from the lower end of each gap, and from the upper end.
     lower: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     upper: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
     def take(index: int, destination: int, taken: list[tuple[int, int]]) -> None:
-        size = min(gaps[index], room[destination])
+        size = min(gaps[index], deficit[destination])
         gaps[index] -= size
-        room[destination] -= size
+        deficit[destination] -= size
         taken.append((size, destination))
 
     for index in gaps:
         for side, taken in ((-1, lower), (1, upper)):
             neighbour = runs[(index + side) % len(runs)][1]
-            if neighbour in room:
+            if neighbour in deficit:
                 take(index, neighbour, taken[index])
 
-    neediest = sorted((-amount, destination) for destination, amount in room.items() if amount)
+    neediest = sorted((-amount, destination) for destination, amount in deficit.items() if amount)
     for index in reversed(gaps):
         while gaps[index]:
             _, destination = heapq.heappop(neediest)
             take(index, destination, lower[index])
-            if room[destination]:
-                heapq.heappush(neediest, (-room[destination], destination))
+            if deficit[destination]:
+                heapq.heappush(neediest, (-deficit[destination], destination))
 
     result: list[tuple[int, int]] = []
     for index, (size, holder) in enumerate(runs):

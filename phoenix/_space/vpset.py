@@ -1,8 +1,8 @@
-"""Immutable sets of vps, kept as intervals.
+"""`VpSet`: an immutable set of vps, stored as intervals.
 
-A set is a strictly rising tuple of *edges* (lo, hi, lo, hi, ...), so a vp is a member when an odd
-number of edges are at or below it. An operation takes a step of Python only where its operands
-differ: what lies between is found by bisection, and copied in slices.
+A set is a strictly rising tuple of *edges* (lo, hi, lo, hi, ...). A vp is a member when an odd
+number of edges are at or below it. Set operations loop in Python only where their operands differ.
+The stretches in between are found by bisection and copied as slices.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def _at_least(least: int, value: object, what: str) -> int:
 
 
 def checked_vp(value: object) -> int:
-    """`value` as a plain int, or an error if it is not a vp."""
+    """Return `value` as a plain int. Raises TypeError or ValueError if it is not a vp."""
     vp = value if type(value) is int else _integer(value, "a vp")
     if 0 <= vp < SPACE:
         return vp
@@ -68,6 +68,7 @@ def _check_interval_count(count: int) -> None:
 
 
 def _merged(intervals: Iterable[tuple[int, int]]) -> list[int]:
+    """Return the edges of the union of `intervals`, which may overlap and come in any order."""
     edges: list[int] = []
     for lo, hi in sorted(intervals):
         if edges and lo <= edges[-1]:
@@ -78,7 +79,11 @@ def _merged(intervals: Iterable[tuple[int, int]]) -> list[int]:
 
 
 def _clipped(walked: Sequence[int], other: Sequence[int], *, member: bool) -> list[int]:
-    """The vps of `walked` whose membership of `other` is `member`."""
+    """Return the edges of `walked & other` if `member`, and otherwise of `walked - other`.
+
+    For each interval of `walked`, bisection finds the edges `other[first:last]` that fall inside
+    it. The parity of `first` and `last` says whether the interval starts and ends inside `other`.
+    """
     edges: list[int] = []
     at = last = 0
     while at < len(walked):
@@ -93,7 +98,8 @@ def _clipped(walked: Sequence[int], other: Sequence[int], *, member: bool) -> li
                 edges.append(hi)
             at += 2
             continue
-        # No edge cuts this interval, and a whole run of intervals may share its fate.
+        # No edge of `other` cuts this interval. Find how many following intervals lie on the same
+        # side of `other`, so that all of them can be kept or dropped at once.
         if last == len(other):
             end = len(walked)
         elif other[last] == hi:
@@ -107,7 +113,11 @@ def _clipped(walked: Sequence[int], other: Sequence[int], *, member: bool) -> li
 
 
 def _edges_in_common(one: Sequence[int], at: int, other: Sequence[int], other_at: int) -> int:
-    """The number of edges in the equal intervals that both have from these places on."""
+    """Count the edges of the identical intervals that start at `one[at]` and `other[other_at]`.
+
+    This is a galloping search: the slices that are compared double after a match, and halve
+    otherwise.
+    """
     start, step = at, 2
     while step >= 2:
         if at + step <= len(one) and one[at : at + step] == other[other_at : other_at + step]:
@@ -118,6 +128,7 @@ def _edges_in_common(one: Sequence[int], at: int, other: Sequence[int], other_at
 
 
 def _united(large: Sequence[int], small: Sequence[int]) -> list[int]:
+    """Return the edges of the union, by splicing each interval of `small` into `large`."""
     edges: list[int] = []
     copied = 0
     for lo, hi in zip(small[::2], small[1::2], strict=True):
@@ -135,8 +146,9 @@ def _united(large: Sequence[int], small: Sequence[int]) -> list[int]:
 @stored_as("phoenix.space.vpset:VpSet")
 @final
 class VpSet:
-    """An immutable set of vps, the integers in [0, 2**64)."""
+    """An immutable set of vps (virtual nodes), which are the integers in [0, 2**64)."""
 
+    # Pickles in checkpoints hold this attribute's name, so it must not change.
     __slots__ = ("_edges",)
 
     def __init__(self, *mistaken: Never) -> None:
@@ -146,7 +158,7 @@ class VpSet:
 
     @staticmethod
     def _from_edges(edges: Sequence[int]) -> VpSet:
-        """For this package only: `edges` are trusted to rise strictly, inside the space."""
+        """Build a set without validation. `edges` must rise strictly and lie inside the space."""
         _check_interval_count(len(edges) >> 1)
         vps = object.__new__(VpSet)
         vps._edges = tuple(edges)
@@ -154,12 +166,12 @@ class VpSet:
 
     @staticmethod
     def empty() -> VpSet:
-        """No vp."""
+        """The set with no vps."""
         return _EMPTY
 
     @staticmethod
     def all() -> VpSet:
-        """The whole space."""
+        """The set of all 2**64 vps."""
         return _ALL
 
     @staticmethod
@@ -170,7 +182,7 @@ class VpSet:
 
     @staticmethod
     def of(vps: Iterable[SupportsIndex]) -> VpSet:
-        """Exactly these vps, given in any order."""
+        """The set of exactly these vps, which may come in any order."""
         if not isinstance(vps, Iterable):
             raise TypeError(f"VpSet.of takes a collection of vps; write VpSet.of([{vps!r:.60}])")
         return VpSet._from_edges(_merged((vp, vp + 1) for vp in map(checked_vp, vps)))
@@ -201,21 +213,22 @@ class VpSet:
     def union_of(sets: Iterable[VpSet]) -> VpSet:
         """The union of many sets, in one pass."""
         *smaller, largest = sorted([_EMPTY, *sets], key=lambda vps: len(vps._edges))
-        # Not made a set: it may be over the limit until the largest has filled its gaps.
+        # `rest` stays a list of edges. As a VpSet it could exceed the limit on intervals, even
+        # though the largest set then fills its gaps.
         rest = _merged(chain.from_iterable(map(VpSet.intervals, smaller)))
         return VpSet._from_edges(_united(largest._edges, rest)) if rest else largest
 
     @property
     def size(self) -> int:
-        """The number of vps. `len` could not hold it."""
+        """The number of vps in the set. `len` could not return a number this large."""
         return sum(self._edges[1::2]) - sum(self._edges[::2])
 
     def intervals(self) -> list[tuple[int, int]]:
-        """Sorted half-open `(lo, hi)` pairs, of which no two touch."""
+        """The set as sorted half-open `(lo, hi)` pairs, of which no two touch."""
         return list(zip(self._edges[::2], self._edges[1::2], strict=True))
 
     def split(self, n: SupportsIndex) -> list[VpSet]:
-        """`n` parts, in order, whose sizes differ by at most 1. The larger ones come first."""
+        """Cut the set into `n` consecutive parts whose sizes differ by at most 1, larger first."""
         count = _at_least(1, n, "the number of parts")
         smaller_size, larger_parts = divmod(self.size, count)
         remaining = self.intervals()[::-1]
@@ -238,14 +251,14 @@ class VpSet:
         return not self & other
 
     def to_bytes(self) -> bytes:
-        """The first and last vp of each interval, as little-endian 64-bit words."""
+        """Encode the first and last vp of each interval, as little-endian 64-bit words."""
         words = list(self._edges)
         words[1::2] = [hi - 1 for hi in words[1::2]]
         return struct.pack(f"<{len(words)}Q", *words)
 
     @staticmethod
     def from_bytes(data: bytes | bytearray | memoryview) -> VpSet:
-        """The inverse of `to_bytes`. Raises ValueError for bytes that it could not have made."""
+        """Decode the result of `to_bytes`. Raises ValueError for any other bytes."""
         count, extra_bytes = divmod(len(data), 16)
         if extra_bytes:
             raise ValueError(f"an encoded VpSet has 16 bytes an interval, not {len(data)} in all")

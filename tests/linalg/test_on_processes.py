@@ -11,13 +11,13 @@ REPLACED = """
 import numpy as np
 from phoenix.linalg import Matrix, hpl_residual, _lu as lu, lu_factor, lu_solve, matmul
 
-def dawdling(self, *arguments, update=lu.Factorization.update):
+def dawdling(self, *arguments, update=lu.LUFactorization.update):
     print("updating in", os.environ["ROLE"])
     if not Path("hurry").exists():
         time.sleep(0.1)
     return update(self, *arguments)
 
-dawdling.__name__, lu.Factorization.update = "update", dawdling
+dawdling.__name__, lu.LUFactorization.update = "update", dawdling
 
 async def main():
     a = await Matrix.random((1000, 1000), block=int(sys.argv[2]), layout=sys.argv[1])
