@@ -1,12 +1,14 @@
-"""Values to and from a msgpack body, with large blocks of bytes carried beside it.
+"""Encodes values as bytes and decodes them again, for messages and checkpoints.
 
-In the body an array is a tuple, and a map of one entry, `{tag: parts}`, is any other value that
-msgpack lacks. `writer` makes such trees and `reader` rebuilds values from them.
+A value becomes a msgpack *body* and a list of *buffers*. Large arrays and bytes objects are
+buffers, so that they can be sent without a copy. In the body, a msgpack array is a tuple, and any
+value that msgpack lacks is a map with one entry, `{tag: parts}`. docs/design/value-encoding.md
+lists the tags.
 """
 
-from phoenix._codec.classes import allow_pickle
 from phoenix._codec.copier import copy
-from phoenix._codec.reader import decode
-from phoenix._codec.writer import encode, register_type
+from phoenix._codec.decoder import decode
+from phoenix._codec.encoder import encode, register_type
+from phoenix._codec.pickling import allow_pickle
 
 __all__ = ["allow_pickle", "copy", "decode", "encode", "register_type"]

@@ -1,4 +1,4 @@
-"""NumPy arrays and scalars. This module is loaded when the first one is met."""
+"""Encodes NumPy arrays and scalars. This module is imported when the first of them is met."""
 
 import functools
 import re
@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phoenix import _limits
-from phoenix._codec.classes import Builder, pickled
+from phoenix._codec.classes import Builder
 from phoenix._codec.memory import allocate
+from phoenix._codec.pickling import pickled
 
 _SIMPLE_DTYPE = re.compile(r"[qQ]|[<>|][biufcSUVmM]\d+(\[\w+\])?")
-# "<i8" would turn longlong into int64, which is equal to it but another type.
+# The encoded name of each numeric dtype. longlong is named by its character, because "<i8" would
+# decode as int64, which compares equal but is a different type.
 _NUMBER_NAMES = {
     type(dtype): dtype.char if dtype.char in "qQ" else dtype.str
     for dtype in map(np.dtype, "?bBhHiIlLqQefdgFDG")
@@ -25,7 +27,11 @@ class _UnsendableDtype(Exception):
 
 
 def dtype_tree(dtype: np.dtype[Any]) -> Any:
-    """A string; or (base, shape) for a subarray; or (fields, size, is aligned, is a record)."""
+    """Describe a dtype in plain values.
+
+    A simple dtype is a string, a subarray is (base, shape), and a structured dtype is (fields, item
+    size, is aligned, is a record).
+    """
     if dtype.names is not None and dtype.fields is not None:
         fields = []
         for name in dtype.names:
@@ -43,6 +49,7 @@ def dtype_tree(dtype: np.dtype[Any]) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _dtype(tree: Any) -> np.dtype[Any]:
+    """Rebuild a dtype from the result of `dtype_tree`, refusing any that could hold objects."""
     dtype: np.dtype[Any]
     if type(tree) is str:
         if not _SIMPLE_DTYPE.fullmatch(tree):
@@ -66,6 +73,7 @@ def _dtype(tree: Any) -> np.dtype[Any]:
 
 
 def _array(array: NDArray[Any], buffers: list[memoryview]) -> Any:
+    """Encode an array: inside the body if it is small, and otherwise as a buffer."""
     dtype = array.dtype
     name = _NUMBER_NAMES.get(type(dtype))
     if name is None or not dtype.isnative:
@@ -82,13 +90,16 @@ def _array(array: NDArray[Any], buffers: list[memoryview]) -> Any:
 
 
 def _runs_down_columns(array: NDArray[Any]) -> bool:
-    """A slice of a Fortran array stays in Fortran order, which is what BLAS wants of it."""
+    """Whether to send `array` in Fortran order.
+
+    That includes slices of Fortran arrays, so that they arrive in the order that BLAS needs.
+    """
     flags, strides = array.flags, array.strides
     return not flags.c_contiguous and (flags.f_contiguous or 0 < abs(strides[0]) < abs(strides[-1]))
 
 
 def _copy_of_numbers(array: NDArray[Any]) -> NDArray[Any] | None:
-    """What a receiver would get, or None if the array holds something other than numbers."""
+    """Copy a numeric array as sending it would. Return None if its dtype is not numeric."""
     if type(array.dtype) not in _NUMBER_NAMES:
         return None
     order: Literal["C", "F"] = "F" if array.ndim > 1 and _runs_down_columns(array) else "C"
@@ -100,6 +111,7 @@ def _copy_of_numbers(array: NDArray[Any]) -> NDArray[Any] | None:
 
 
 def _array_of_objects(array: NDArray[Any]) -> Any:
+    """Encode an array whose elements are pointers: strings as a list, anything else by pickle."""
     dtype: Any = array.dtype
     if dtype.kind == "T":
         missing = (dtype.na_object,) if hasattr(dtype, "na_object") else ()
@@ -110,6 +122,7 @@ def _array_of_objects(array: NDArray[Any]) -> Any:
 
 
 def _build_array(parts: tuple[Any, ...]) -> NDArray[Any]:
+    """Rebuild an array, directly on its buffer if that is writable and aligned."""
     name, shape, fortran, data = parts
     if type(data) is bytes:
         is_own = False
@@ -140,7 +153,7 @@ def _scalar(scalar: np.generic, buffers: list[memoryview]) -> Any:
     name = _NUMBER_NAMES.get(type(scalar.dtype))
     if name is not None:
         return {"scalar": (name, scalar.tobytes())}
-    # An array would drop their trailing NULs.
+    # Strings are sent as themselves, because going through an array would drop trailing NULs.
     if isinstance(scalar, str):
         return {"scalar": (None, str.__str__(scalar))}
     if isinstance(scalar, bytes):
@@ -161,9 +174,10 @@ def _build_scalar(parts: tuple[Any, ...]) -> Any:
 
 
 def leaf_for(cls: type) -> Callable[[Any, list[memoryview]], Any] | None:
+    """Return the encoder for a NumPy array or scalar type, or None for any other type."""
     if cls is np.ndarray:
         return _array
-    # The usual results of a reduction, spared the round trip through an array.
+    # Reductions usually return these two types, so they have a faster encoding of their own.
     if cls is np.float64:
         return lambda number, _: {"float64": float(number)}
     if cls is np.int64:

@@ -1,7 +1,7 @@
-"""Values of the program's own classes: dataclasses, registered types and pickles.
+"""Encodes instances of the program's own classes: dataclasses and registered types.
 
-A class travels as its name. The receiver looks for it among the classes that it has already
-defined, so a message can never cause an import.
+An instance is tagged with the name of its class. The receiver looks for that name among the classes
+that it has already defined, so a message can never cause an import.
 """
 
 import dataclasses
@@ -13,24 +13,26 @@ from operator import attrgetter
 from types import MemberDescriptorType
 from typing import Any, TypeAlias
 
-from phoenix._codec import pickling
 from phoenix._tags import TAGGED, tag_of
 from phoenix.errors import ProtocolError
 
-# A reducer takes a value apart into a tag and sendable parts. That tag's builder undoes it.
+# A reducer takes a value apart into a tag and sendable parts. The tag's builder puts it together.
 Reducer: TypeAlias = Callable[[Any], tuple[str, Sequence[Any]]]
 Builder: TypeAlias = Callable[[Any], Any]
 
-# By tag. A class's tag holds a colon, so it cannot clash with a built-in one.
+# The builder of each tag. A class's tag contains a colon, so it cannot clash with a built-in tag.
 builders: dict[str, Builder] = {}
 
 _PROCESS_MARK = os.urandom(4).hex()
 _registered: dict[type, Builder] = {}
-_pickle_allowed = False
 
 
 class Refusal(Exception):
-    """A value cannot be sent. On its way up it collects (container, index of the part) pairs."""
+    """Raised inside the encoder for a value that cannot be sent.
+
+    Each enclosing container appends (itself, index of the part) to `trail` as the exception passes.
+    `encode` turns that into a NotSendableError that says where the value is.
+    """
 
     def __init__(self, value: object, advice: str) -> None:
         self.value = value
@@ -48,18 +50,22 @@ def class_name(cls: Any) -> str:
 
 
 def _class_in_module(name: str) -> type | None:
+    """Look a class up by its stable tag, or by its path in a module that is already imported."""
     if isinstance(tagged := TAGGED.get(name), type):
         return tagged
     module, _, path = name.partition(":")
     found: object = sys.modules.get(module)
     for step in path.split("."):
-        # Not getattr, which a module may answer by importing.
+        # Read `__dict__` directly, because a module's `__getattr__` may import something.
         found = getattr(found, "__dict__", {}).get(step)
     return found if isinstance(found, type) else None
 
 
 def find_class(name: str, base: type = object) -> type | None:
-    """The subclass of `base` with this `class_name`; the newest, if a function defines it."""
+    """Find the subclass of `base` whose `class_name` is `name`, without importing anything.
+
+    A class defined inside a function is found by searching all subclasses, and the newest one wins.
+    """
     found = _class_in_module(name)
     if found is not None and issubclass(found, base):
         return found
@@ -76,14 +82,18 @@ def find_class(name: str, base: type = object) -> type | None:
 
 
 def _tag_of(cls: type) -> str:
+    """The tag under which this process sends instances of `cls`."""
     name = class_name(cls)
     if _class_in_module(name) is cls:
         return name
-    # A function may define many classes of one name. The mark tells them apart in this process.
+    # A function can define many classes with one name. The suffix tells them apart in this process,
+    # and other processes ignore it.
     return f"{name}#{_PROCESS_MARK}{id(cls):016x}"
 
 
 def register(cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> Reducer:
+    """Record how to rebuild instances of `cls`, and return the reducer that takes them apart."""
+
     def build(parts: Sequence[Any]) -> Any:
         (state,) = parts
         return decode(state)
@@ -96,7 +106,7 @@ def register(cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], An
 
 @functools.lru_cache(maxsize=1024)
 def find_builder(tag: str) -> Builder:
-    """The builder of a class that this process has not sent under this tag."""
+    """Find the builder for a tag that is not in `builders`, or raise ProtocolError."""
     name = tag.partition("#")[0]
     if ":" not in name:
         raise ProtocolError(f"a message holds the unknown tag {tag!r:.80}")
@@ -109,7 +119,7 @@ def find_builder(tag: str) -> Builder:
             f"a message holds a {name.replace(':', '.'):.200}, which is neither a dataclass nor a "
             "registered type on this peer; define or register it on every peer before it is sent"
         )
-    return _Layout(cls).build
+    return _DataclassCodec(cls).build
 
 
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
@@ -122,7 +132,7 @@ def _slots(cls: type) -> dict[str, MemberDescriptorType]:
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """What a dataclass instance holds, fields or not, apart from caches."""
+    """Return all of an instance's attributes, from its slots and its dict, except cached values."""
     cls = type(value)
     held = {name: getattr(value, name) for name in _slots(cls) if hasattr(value, name)}
     for name, item in getattr(value, "__dict__", {}).items():
@@ -132,11 +142,12 @@ def attributes(value: object) -> dict[str, Any]:
     return held
 
 
-class _Layout:
-    """Takes one dataclass apart and rebuilds it, without running `__init__` or `__post_init__`.
+class _DataclassCodec:
+    """Takes instances of one dataclass apart, and rebuilds them without running `__init__`.
 
-    The parts are the fields' values. An instance that holds more or less than its fields has one
-    part more: the fields are all None, and a dict of its attributes follows.
+    Normally the parts are the values of the fields, in order. If an instance's attributes are not
+    exactly its fields, every field's part is None, and one more part holds a dict of the
+    attributes.
     """
 
     def __init__(self, cls: type) -> None:
@@ -192,6 +203,7 @@ class _Layout:
 
 
 def dataclass_reducer(cls: type) -> Reducer | None:
+    """Return a reducer for `cls`, or None unless it is a dataclass that its fields describe."""
     if not dataclasses.is_dataclass(cls):
         return None
     # A base written in C, such as list or Exception, has state that the fields do not show.
@@ -199,32 +211,11 @@ def dataclass_reducer(cls: type) -> Reducer | None:
         base is not object and "__new__" in vars(base) and _is_native(base) for base in cls.__mro__
     ):
         return None
-    layout = _Layout(cls)
-    builders[layout.tag] = layout.build
-    return layout.reduce
+    codec = _DataclassCodec(cls)
+    builders[codec.tag] = codec.build
+    return codec.reduce
 
 
 def _is_native(cls: type) -> bool:
+    """Whether the `__new__` that `cls` defines is written in C."""
     return not isinstance(vars(cls)["__new__"], staticmethod)
-
-
-def allow_pickle(allowed: bool) -> None:
-    """Whether this process pickles what it cannot otherwise send, and loads pickles."""
-    global _pickle_allowed
-    _pickle_allowed = allowed
-
-
-def pickled(value: object, advice: str) -> bytes:
-    """The last resort for `value`. `advice` says what to do if pickle is not allowed."""
-    if not _pickle_allowed:
-        raise Refusal(value, f"{advice}, or run with --allow-pickle")
-    try:
-        return pickling.dumps(value)
-    except Exception as error:
-        raise Refusal(value, f"pickle cannot take it either ({error})") from error
-
-
-def unpickled(parts: Sequence[bytes]) -> Any:
-    if not _pickle_allowed:
-        raise ProtocolError("a message holds a pickle; give every launcher --allow-pickle, or none")
-    return pickling.loads(parts[0])

@@ -1,23 +1,26 @@
-"""What a receiver would get, for messages that stay on their peer."""
+"""Copies a value for a message whose receiver is on the same peer.
+
+The result is the same as encoding and decoding would give, but common values skip that work.
+"""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from phoenix._codec.decoder import decode
+from phoenix._codec.encoder import PLAIN, encode
 from phoenix._codec.memory import copy_of
-from phoenix._codec.reader import decode
-from phoenix._codec.writer import PLAIN, encode
 from phoenix._space.vpset import VpSet
 
 _IMMUTABLE = PLAIN | {bytes, complex, VpSet}
 _DIRECT_DEPTH = 3
 
-# Each gives a copy, or None if this value must be encoded after all.
+# Fast copy functions by type. Each returns None if this particular value must be encoded after all.
 _copiers: dict[type, Callable[[Any], Any]] = {}
 
 
 def copy(value: object) -> Any:
-    """What a receiver of `value` would get."""
+    """Return a copy of `value` that is just what a receiver on another peer would get."""
     if type(value) in _IMMUTABLE:
         return value
     if (copied := _copied_directly(value, _DIRECT_DEPTH)) is not None:
@@ -31,6 +34,7 @@ def copy(value: object) -> Any:
 
 
 def _copied_directly(value: Any, depth_left: int) -> Any:
+    """Copy arrays and shallow tuples and lists without encoding. Return None for anything else."""
     cls = type(value)
     if cls in _copiers:
         return _copiers[cls](value)

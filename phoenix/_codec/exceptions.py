@@ -1,4 +1,8 @@
-"""Exceptions as sendable values, so that every peer can raise what one of them raised."""
+"""Encodes exceptions, so that every peer can raise an exception that one of them raised.
+
+If the receiver cannot rebuild the exception in its own class, it makes a *proxy class* with the
+same name and text, derived from those of the original's base classes that it knows.
+"""
 
 import contextlib
 import functools
@@ -16,20 +20,21 @@ _NATIVE_ATTRIBUTES = (
     (OSError, ("filename", "filename2")),
     (ImportError, ("name", "path")),
 )
-# Where a stand-in keeps the original's text.
+# The attribute in which an instance of a proxy class keeps the original exception's text.
 _TEXT = "_phoenix_text"
 
-_Sealed: TypeAlias = tuple[bytes, tuple[bytes, ...], str]
+# An argument or attribute of an exception: its encoded body, its buffers, and a description.
+_EncodedPart: TypeAlias = tuple[bytes, tuple[bytes, ...], str]
 
 
 def pack_exception(error: BaseException, where: str) -> tuple[Any, ...]:
-    """A tuple of strings and bytes that stands for `error`, which was raised on `where`."""
+    """Convert `error` to a sendable tuple. `where` names the peer or rank that raised it."""
     trace = "".join(traceback.format_exception(error)).rstrip()
     return _pack(error), f"Raised on {where}:\n{trace}"
 
 
 def unpack_exception(packed: tuple[Any, ...]) -> BaseException:
-    """The exception again, with its text and notes, and with every base class defined here."""
+    """Rebuild a packed exception, with its text and notes, and a note of the original traceback."""
     state, origin = packed
     return _unpack(state, origin)
 
@@ -41,8 +46,12 @@ def _text(error: BaseException) -> str:
         return describe(error.args)
 
 
-def _sealed(value: object) -> _Sealed:
-    """Encoded apart, so that a part which one end cannot handle does not lose the exception."""
+def _encode_part(value: object) -> _EncodedPart:
+    """Encode one argument or attribute of an exception, with a description to fall back on.
+
+    Each part is encoded separately, so a part that cannot be encoded or decoded does not lose the
+    whole exception.
+    """
     description = describe(value)
     try:
         body, buffers = codec.encode(value)
@@ -51,8 +60,8 @@ def _sealed(value: object) -> _Sealed:
     return body, tuple(map(bytes, buffers)), description
 
 
-def _opened(sealed: _Sealed) -> Any:
-    body, buffers, description = sealed
+def _decode_part(part: _EncodedPart) -> Any:
+    body, buffers, description = part
     try:
         return codec.decode(body, [memoryview(bytearray(buffer)) for buffer in buffers])
     except Exception:
@@ -60,6 +69,7 @@ def _opened(sealed: _Sealed) -> Any:
 
 
 def _attributes(error: BaseException) -> dict[str, Any]:
+    """Collect an exception's attributes from its dict, its slots and its built-in base."""
     held = dict(vars(error))
     for cls, names in _NATIVE_ATTRIBUTES:
         if isinstance(error, cls):
@@ -81,20 +91,20 @@ def _pack(error: BaseException) -> tuple[Any, ...]:
         str(note) if isinstance(note, str) else describe(note)
         for note in (notes if isinstance(notes, list | tuple) else [notes])
     )
-    attributes = tuple((name, _sealed(item)) for name, item in held.items())
+    attributes = tuple((name, _encode_part(item)) for name, item in held.items())
     args, members = error.args, None
     if isinstance(error, BaseExceptionGroup):
         args, members = (error.message,), tuple(map(_pack, error.exceptions))
-    sealed_args = tuple(map(_sealed, args))
-    return lineage, cls.__name__, _text(error), notes, sealed_args, attributes, members
+    encoded_args = tuple(map(_encode_part, args))
+    return lineage, cls.__name__, _text(error), notes, encoded_args, attributes, members
 
 
 def _unpack(state: tuple[Any, ...], *more_notes: str) -> BaseException:
-    lineage, short_name, text, notes, sealed_args, attributes, members = state
-    args = [_opened(sealed) for sealed in sealed_args]
+    lineage, short_name, text, notes, encoded_args, attributes, members = state
+    args = [_decode_part(part) for part in encoded_args]
     if members is not None:
         args.append([_unpack(member) for member in members])
-    held = {name: _opened(sealed) for name, sealed in attributes}
+    held = {name: _decode_part(part) for name, part in attributes}
     error = _rebuilt(lineage, short_name, text, args, held)
     if notes or more_notes:
         vars(error)["__notes__"] = [*notes, *more_notes]  # add_note fails on a frozen dataclass
@@ -104,9 +114,11 @@ def _unpack(state: tuple[Any, ...], *more_notes: str) -> BaseException:
 def _rebuilt(
     lineage: tuple[str, ...], short_name: str, text: str, args: list[Any], held: dict[str, Any]
 ) -> BaseException:
-    """Of its own class if that gives the same text, or else of a stand-in for it.
+    """Make an instance of the original class if that gives the same text, or else of a proxy class.
 
-    Peers may have imported different modules, yet an `except` must do the same on all of them.
+    `lineage` names the original class and its bases. Peers may have imported different modules, so
+    the proxy keeps every base that is defined here. An `except` clause then does the same on all
+    peers.
     """
     found = [_defined_here(name) for name in lineage]
     if found[0] is not None:
@@ -117,19 +129,20 @@ def _rebuilt(
     bases = tuple(dict.fromkeys(cls for cls in found if cls is not None))
     for nearest in range(len(bases)):
         with contextlib.suppress(Exception):  # a class may refuse subclasses, or these arguments
-            cls = _stand_in(lineage[0], short_name, bases[nearest:])
+            cls = _proxy_class(lineage[0], short_name, bases[nearest:])
             return _instance(cls, args, held | {_TEXT: text})
-    return _instance(_stand_in(lineage[0], short_name, (RemoteError,)), [text], {_TEXT: text})
+    return _instance(_proxy_class(lineage[0], short_name, (RemoteError,)), [text], {_TEXT: text})
 
 
 def _defined_here(name: str) -> type | None:
+    """Find the exception class with this name, ignoring proxy classes."""
     cls = find_class(name, BaseException)
     return None if cls is None or _TEXT in vars(cls) else cls
 
 
 @functools.lru_cache(maxsize=256)
-def _stand_in(name: str, short_name: str, bases: tuple[type, ...]) -> type:
-    """A class of this name whose text needs none of the original's state."""
+def _proxy_class(name: str, short_name: str, bases: tuple[type, ...]) -> type:
+    """Make an exception class with this name, whose `str` is the text that was sent with it."""
     module, _, qualified_name = name.partition(":")
     namespace = {
         "__module__": module,
@@ -141,7 +154,8 @@ def _stand_in(name: str, short_name: str, bases: tuple[type, ...]) -> type:
 
 
 def _instance(cls: Any, args: list[Any], held: dict[str, Any]) -> BaseException:
-    # The class's own constructor may take other arguments than it leaves in `args`.
+    """Create an exception with these `args` and attributes, bypassing its own constructor."""
+    # The class's own constructor may take different arguments from those that it leaves in `args`.
     native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     error: BaseException = native.__new__(cls, *args)
     native.__init__(error, *args)

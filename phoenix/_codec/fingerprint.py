@@ -1,4 +1,8 @@
-"""Short digests and descriptions of values, with which peers check that they agree on a call."""
+"""Digests and short descriptions of values.
+
+Peers compare digests to check that they made a job-wide call with the same arguments, and show the
+descriptions if they did not. Checkpoints store digests, so the digest of a value must never change.
+"""
 
 import contextlib
 import dataclasses
@@ -12,7 +16,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from phoenix import _limits
-from phoenix._codec import classes, writer
+from phoenix._codec import classes, encoder
 from phoenix._space.vpset import VpSet
 
 _DIGEST_BYTES = 16
@@ -22,24 +26,27 @@ _SHOWN_EXACTLY = frozenset({type(None), bool, int, float, complex, str})
 
 
 def fingerprint(value: object) -> bytes:
-    """A digest that is the same on every peer for equal values of the same types.
+    """Return a digest that is the same on every peer for equal values of the same types.
 
-    Functions and classes count by name, and other unsendable values by their type's name.
+    A function or class is hashed by its name. Any other unsendable value is hashed by the name of
+    its type alone.
     """
     return _digest(value, ())
 
 
 def _digest(value: object, ancestors: tuple[int, ...]) -> bytes:
+    """Hash a value's type and content. `ancestors` holds its containers' ids, to stop at cycles."""
     name = classes.class_name(type(value)).replace("pathlib._local:", "pathlib:")  # Python 3.13
     digest = hashlib.blake2b(name.encode(), digest_size=_DIGEST_BYTES)
     if id(value) not in ancestors and len(ancestors) <= _limits.NESTING_DEPTH:
-        # A registered encoder may fail, and then the value is not sendable: its type must do.
+        # A registered encoder may raise. The value is then unsendable, so only its type is hashed.
         with contextlib.suppress(Exception):
             digest.update(b"\0" + _content(value, (*ancestors, id(value))))
     return digest.digest()
 
 
 def _content(value: Any, ancestors: tuple[int, ...]) -> bytes:
+    """The bytes that represent a value in its digest. The order of a set or dict is ignored."""
     cls = type(value)
     if cls is int:
         return b"%x" % value
@@ -49,7 +56,7 @@ def _content(value: Any, ancestors: tuple[int, ...]) -> bytes:
         return bytes(value)
     if cls in (list, tuple):
         if _SHOWN_EXACTLY.issuperset(map(type, value)) and complex not in map(type, value):
-            return writer.encode(value)[0]
+            return encoder.encode(value)[0]
         return b"".join([_digest(item, ancestors) for item in value])
     if cls in (set, frozenset):
         return b"".join(sorted([_digest(item, ancestors) for item in value]))
@@ -69,27 +76,29 @@ def _content(value: Any, ancestors: tuple[int, ...]) -> bytes:
             return _array_content(numpy.asarray(value))
         if isinstance(value, numpy.dtype):
             return str(value).encode()
-    if dataclasses.is_dataclass(cls) and not writer.is_registered(cls):
+    if dataclasses.is_dataclass(cls) and not encoder.is_registered(cls):
         # A field that equality ignores may differ between peers.
         names = [field.name for field in dataclasses.fields(cls) if field.compare]
         return b"".join([_digest(getattr(value, name, None), ancestors) for name in names])
-    reduced = writer.reduced(value)
+    reduced = encoder.reduced(value)
     return b"" if reduced is None else _digest(tuple(reduced[1]), ancestors)
 
 
 def _array_content(array: Any) -> bytes:
+    """The bytes that represent an array in its digest: its dtype, its shape and a checksum."""
     import numpy as np
 
     dtype = array.dtype
     heading = f"{dtype.str}{array.shape}{dtype.names}".encode()
     if dtype.names is not None:
-        # Field by field, since the padding between them holds anything.
+        # Go field by field, because the padding between fields may hold any bytes.
         return heading + b"".join(_array_content(array[name]) for name in dtype.names)
     if dtype.kind == "T":
         return heading + fingerprint(array.tolist())
     if dtype.hasobject or not array.nbytes:
         return heading
-    if dtype.char in "gG":  # padded too
+    # Long doubles have padding too, so each is hashed as a double and its rounding error.
+    if dtype.char in "gG":
         with np.errstate(all="ignore"):
             rounded = array.astype(np.complex128)
             rest = np.asarray(array - rounded).astype(np.complex128)
@@ -98,7 +107,11 @@ def _array_content(array: Any) -> bytes:
 
 
 def _checksum(array: Any, crc: int) -> int:
-    """The CRC of the elements in C order. It guards against mistakes, at memory speed."""
+    """Continue `crc` over the elements in C order, copying only small pieces of a strided array.
+
+    A CRC is enough, since it guards against mistakes rather than attacks, and it runs at memory
+    speed.
+    """
     if array.flags.c_contiguous or array.nbytes <= _limits.PIECE_BYTES or array.size == 1:
         return zlib.crc32(array.ravel().view("u1"), crc)
     if len(array) == 1:
@@ -108,6 +121,8 @@ def _checksum(array: Any, crc: int) -> int:
 
 
 class _Describer(reprlib.Repr):
+    """A `reprlib.Repr` that leaves out memory addresses, and summarises large arrays."""
+
     def repr_instance(self, value: Any, level: int) -> str:
         if isinstance(value, _NAMED):
             return value.__qualname__
@@ -124,7 +139,7 @@ _describer.maxstring = _describer.maxother = 80
 
 
 def describe(value: object) -> str:
-    """One short line about `value`, for an error message."""
+    """Describe `value` in one short line, for an error message."""
     try:
         text = _describer.repr(value)
     except Exception:

@@ -1,6 +1,7 @@
-"""A value as one piece of bytes, to be kept. Checkpoints hold these, so the layout is fixed.
+"""Packs a value's body and buffers into a single bytes object, for storage.
 
-It is the number of buffers, the lengths of the body and of each buffer, and then all of them.
+The layout is the number of buffers, the lengths of the body and of each buffer (all 8 bytes,
+little-endian), and then the body and the buffers. Checkpoints hold packed values, so it is fixed.
 """
 
 import struct
@@ -11,13 +12,14 @@ from phoenix._codec import memory
 
 
 def pack(value: object) -> bytes:
-    """`value` encoded into one piece that shares no memory with it."""
+    """Encode `value` into one bytes object that shares no memory with it."""
     body, buffers = codec.encode(value)
     head = struct.pack(f"<{len(buffers) + 2}Q", len(buffers), len(body), *map(len, buffers))
     return b"".join([head, body, *buffers])
 
 
 def unpack(packed: bytes) -> Any:
+    """Decode the result of `pack`. The value's arrays get fresh memory of their own."""
     (count,) = struct.unpack_from("<Q", packed)
     body_bytes, *sizes = struct.unpack_from(f"<{count + 1}Q", packed, 8)
     start = 8 * (count + 2) + body_bytes

@@ -1,15 +1,43 @@
-"""Pickles that name Phoenix's own classes and functions by their stable tags.
+"""Pickle as a last resort, for values that have no other encoding. It needs `--allow-pickle`.
 
-A plain pickle names the module that defines a class. A program's object that holds, say, a `Store`
-could then not be loaded from a checkpoint once that class had moved to another module.
+A plain pickle names the module that defines each class, so a checkpoint would break when one of
+Phoenix's classes moved. The pickles made here name those classes by their stable tags instead.
 """
 
 import io
 import pickle
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
 from phoenix import _tags
+from phoenix._codec.classes import Refusal
+from phoenix.errors import ProtocolError
+
+_pickle_allowed = False
+
+
+def allow_pickle(allowed: bool) -> None:
+    """Set whether this process pickles values that it cannot otherwise send, and loads pickles."""
+    global _pickle_allowed
+    _pickle_allowed = allowed
+
+
+def pickled(value: object, advice: str) -> bytes:
+    """Pickle `value`. If pickle is not allowed, refuse the value with `advice` for the user."""
+    if not _pickle_allowed:
+        raise Refusal(value, f"{advice}, or run with --allow-pickle")
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise Refusal(value, f"pickle cannot take it either ({error})") from error
+
+
+def unpickled(parts: Sequence[bytes]) -> Any:
+    """The builder of the tag "pickle"."""
+    if not _pickle_allowed:
+        raise ProtocolError("a message holds a pickle; give every launcher --allow-pickle, or none")
+    return loads(parts[0])
 
 
 def dumps(value: object) -> bytes:

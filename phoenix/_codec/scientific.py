@@ -1,11 +1,12 @@
-"""NumPy's random generators and SciPy's sparse arrays, sent as the arrays that they hold."""
+"""Encodes NumPy's random generators and SciPy's sparse arrays, as the arrays that they contain."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from phoenix._codec.classes import Builder, Reducer, pickled
+from phoenix._codec.classes import Builder, Reducer
+from phoenix._codec.pickling import pickled
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _LARGEST_ENTROPY_POOL = 1024
@@ -21,7 +22,7 @@ def _reduce_generator(generator: np.random.Generator) -> tuple[str, Sequence[Any
     if not any(type(bits) is getattr(np.random, name) for name in _BIT_GENERATORS):
         advice = f"it draws from a {type(bits).__name__}; use one of NumPy's own bit generators"
         return "pickle", (pickled(generator, advice),)
-    # `spawn` draws on the seed sequence, not on the state.
+    # The seed sequence is sent too, because `spawn` uses it rather than the generator's state.
     seeds: Any = bits.seed_seq
     if type(seeds) is not np.random.SeedSequence:
         return "generator", (bits.state, None)
@@ -36,7 +37,7 @@ def _build_generator(parts: Sequence[Any]) -> np.random.Generator:
     name = state["bit_generator"]
     if name not in _BIT_GENERATORS:
         raise ValueError(f"{name!r:.40} is not a bit generator")
-    # NumPy indexes with these unchecked.
+    # NumPy uses these positions as indices without checking them.
     if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
         raise ValueError("a generator's position is outside its state")
     seeds = np.random.SeedSequence(0)
@@ -77,14 +78,15 @@ def _build_sparse(parts: Sequence[Any]) -> Any:
     layout, kind = name.split("_")
     carrier = {"lil": "csr", "dok": "coo"}.get(layout, layout)
     is_compressed = carrier not in ("coo", "dia")
-    # Given anything else, the constructors allocate by the shape alone.
+    # Given anything but these arrays, SciPy's constructors would allocate memory by the claimed
+    # shape.
     if len(arrays) != 2 + is_compressed or type(arrays[0]) is not np.ndarray:
         raise ValueError("a sparse array lacks its data")
     matrix = getattr(scipy.sparse, f"{carrier}_{kind}")(arrays, shape=shape)
     if is_compressed:
         matrix.check_format(full_check=True)
-        # The full check passes over the pointers of a matrix that claims to be empty, and
-        # its differences can overflow.
+        # `check_format` skips the pointers of a matrix that claims to be empty, and the differences
+        # that it takes can overflow.
         if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
             raise ValueError("a sparse array's pointers decrease")
     return matrix.asformat(layout)

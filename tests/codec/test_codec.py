@@ -188,7 +188,7 @@ def test_pickle_needs_permission_at_both_ends(pickle_allowed):
 
 PROGRAM = """
 import dataclasses, sys
-from phoenix._wire import codec
+from phoenix import _codec as codec
 
 @dataclasses.dataclass
 class Top:

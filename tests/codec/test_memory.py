@@ -31,7 +31,7 @@ def test_a_block_is_used_again_only_once_nothing_views_it(view):
 
 
 def test_larger_spares_are_used_until_they_waste_too_much(monkeypatch):
-    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    monkeypatch.setattr(memory, "_pool", memory._BufferPool())
     monkeypatch.setattr(_limits, "EXCESS_BUFFER_BYTES", 5 * _limits.MIB)
     spares = [memory.allocate(size * _limits.MIB) for size in (4, 2, 3)]
     four, two, three = map(address, spares)

@@ -1,4 +1,7 @@
-"""Values to bytes. Types are matched exactly, so that no subclass is flattened into its base."""
+"""Encodes a value as a msgpack body and a list of buffers.
+
+Types are matched exactly, so an instance of a subclass is never silently sent as its base class.
+"""
 
 import dataclasses
 import sys
@@ -13,17 +16,21 @@ import msgpack
 from phoenix import _limits
 from phoenix._codec import classes
 from phoenix._codec.classes import Reducer, Refusal
+from phoenix._codec.pickling import pickled
 from phoenix._space.vpset import VpSet
 from phoenix._tags import stored_as
 from phoenix.errors import NotSendableError, UsageError
 
 T = TypeVar("T")
-# Gives the finished tree of a value that holds no other values, and may add to the buffers.
+# Encodes a value that contains no other values. It returns what msgpack should pack, and may append
+# to the list of buffers.
 Leaf: TypeAlias = Callable[[Any, list[memoryview]], Any]
 
 PLAIN = frozenset({type(None), bool, int, float, str})
 _INLINE_BYTES = _limits.INLINE_BYTES
-_WORTH_SCANNING = 8  # parts; a scan in C that finds them all plain saves the loop
+# A container of at least this many parts is first scanned in C. If all its parts are plain, that
+# saves a loop in Python.
+_WORTH_SCANNING = 8
 _STEPS_SHOWN = 12
 
 
@@ -32,6 +39,8 @@ def _big_int(number: int) -> dict[str, bytes]:
 
 
 class _Packer(threading.local):
+    """A msgpack packer for each thread, since a packer is not thread-safe."""
+
     def __init__(self) -> None:
         self.pack = msgpack.Packer(default=_big_int, unicode_errors="surrogatepass").pack
 
@@ -80,7 +89,11 @@ def register_type(cls: type[T], encode: Callable[[T], Any], decode: Callable[[An
 
 
 def encode(value: Any) -> tuple[bytes, Sequence[memoryview]]:
-    """A body, and flat views that borrow the memory of the value's large arrays."""
+    """Encode `value` as a body and buffers. Raises NotSendableError if that is not possible.
+
+    The buffers are views of the value's large arrays, which must not change until they have been
+    sent.
+    """
     buffers: Any = ()
     cls = type(value)
     if cls not in PLAIN and (cls is not bytes or len(value) > _INLINE_BYTES):
@@ -113,7 +126,7 @@ def _within_limit(buffers: list[memoryview]) -> list[memoryview]:
 
 
 def _tree(value: Any, buffers: list[memoryview], depth_left: int) -> Any:
-    """What msgpack packs for a value that is not plain."""
+    """Convert a value into the nested tuples and `{tag: parts}` maps that msgpack can pack."""
     cls = type(value)
     parts: Sequence[Any]
     if cls is tuple:
@@ -127,7 +140,7 @@ def _tree(value: Any, buffers: list[memoryview], depth_left: int) -> Any:
     elif cls is CoroutineType:
         raise Refusal(value, f"put `await` before {value.__name__}(...)")
     else:
-        return {"pickle": (_bytes(classes.pickled(value, _advice(cls)), buffers),)}
+        return {"pickle": (_bytes(pickled(value, _advice(cls)), buffers),)}
     if not depth_left:
         raise Refusal(value, f"it is nested over {_limits.NESTING_DEPTH} deep; flatten the value")
     if len(parts) < _WORTH_SCANNING or not PLAIN.issuperset(map(type, parts)):
@@ -143,7 +156,7 @@ def _tree(value: Any, buffers: list[memoryview], depth_left: int) -> Any:
 
 
 def _learn(cls: type) -> bool:
-    """Find out how to send a class met for the first time, if there is a way."""
+    """Find and cache the encoding of a class not met before. Return whether it has one."""
     reducer = classes.dataclass_reducer(cls)
     if reducer is None and cls.__module__.startswith(("numpy", "scipy.sparse")):
         from phoenix._codec import arrays, scientific
@@ -158,7 +171,7 @@ def _learn(cls: type) -> bool:
 
 
 def reduced(value: object) -> tuple[str, Sequence[Any]] | None:
-    """The tag and parts of a value that is sent as other values."""
+    """Return the tag and parts of a container or instance, or None for any other value."""
     cls = type(value)
     if cls not in _reducers and cls not in _leaves:
         _learn(cls)
@@ -176,6 +189,7 @@ def type_name(cls: type) -> str:
 
 
 def _advice(cls: type) -> str:
+    """Tell the user how to make instances of `cls` sendable."""
     register = "give its type to phoenix.register_type"
     if "numpy" in sys.modules and issubclass(cls, sys.modules["numpy"].ndarray):
         return f"convert it with numpy.asarray, {register}"
@@ -188,6 +202,7 @@ def _advice(cls: type) -> str:
 
 
 def _step(container: Any, index: int) -> str:
+    """Format one step of the path to an unsendable value, such as `[3]` or `.name`."""
     cls = type(container)
     if cls in (list, tuple):
         return f"[{index}]"
@@ -203,6 +218,11 @@ def _step(container: Any, index: int) -> str:
 
 
 def _explain(refusal: Refusal) -> str:
+    """Write the error for a refused value: its type, where it is, and what to do about it.
+
+    A container that appears twice on the path is a reference cycle, and is reported as the real
+    cause.
+    """
     trail = refusal.trail[::-1]
     culprit, advice = refusal.value, refusal.advice
     seen = set()

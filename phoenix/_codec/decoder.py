@@ -1,4 +1,7 @@
-"""Bytes to values. The bytes are not trusted: they give a value or a ProtocolError."""
+"""Decodes a body and its buffers into a value.
+
+The input is not trusted: any bytes give either a value or a ProtocolError.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -7,7 +10,8 @@ from typing import Any, NoReturn
 from msgpack import Unpacker, unpackb
 
 from phoenix import _limits
-from phoenix._codec.classes import Builder, builders, find_builder, unpickled
+from phoenix._codec.classes import Builder, builders, find_builder
+from phoenix._codec.pickling import unpickled
 from phoenix._space.vpset import VpSet
 from phoenix.errors import ProtocolError
 
@@ -36,6 +40,7 @@ builders.update(
 
 
 def _new_builder(tag: str) -> Builder:
+    """Find the builder for a tag on first use. NumPy is imported only if the tag needs it."""
     if tag in ("array", "scalar", "float64", "int64", "strings"):
         from phoenix._codec import arrays
 
@@ -59,7 +64,7 @@ def _refuse_extension(code: int, data: bytes) -> NoReturn:
 
 
 class _Buffers:
-    """Hands out a message's buffers in order, so that no two values share one."""
+    """Hands out a message's buffers in order, so that no two decoded values share a buffer."""
 
     __slots__ = ("unused",)
 
@@ -75,6 +80,10 @@ class _Buffers:
 
 
 def _check_whole(body: bytes) -> None:
+    """Check that the body holds all that it claims to, before any memory is allocated for it.
+
+    msgpack allocates each array at its claimed length, so nested false lengths would multiply.
+    """
     # msgpack allocates each array at its claimed length, so nested false claims would multiply.
     unpacker = Unpacker(max_buffer_size=len(body), read_size=len(body))
     unpacker.feed(body)
@@ -82,7 +91,7 @@ def _check_whole(body: bytes) -> None:
 
 
 def decode(body: bytes, buffers: Sequence[memoryview] = ()) -> Any:
-    """The value that `encode` was given. Its arrays are built on `buffers`, and keep them."""
+    """Rebuild the value that `encode` was given. Its arrays use the memory of `buffers`."""
     source = _Buffers(buffers) if buffers else None
     try:
         if len(body) > _limits.UNCHECKED_BODY_BYTES:
