@@ -1,0 +1,178 @@
+"""Checkpoints name Phoenix's classes, functions and task actions by tags that never change."""
+
+import dataclasses
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import phoenix
+from phoenix import _tags
+from phoenix._codec import classes, fingerprint, pickling
+from phoenix._codec.exceptions import pack_exception, unpack_exception
+from phoenix._codec.packed import pack, unpack
+from phoenix.linalg._flow import Flow
+from tests.releases import stored_values
+from tests.support import surface
+
+HERE = Path(__file__).parent
+FIRST_RELEASE = json.loads((HERE / "first_release.json").read_text())
+VALUES = stored_values.sendable() | stored_values.only_picklable()
+
+# Tags may be added here, but never changed or removed. Each is `phoenix.<key>:<name>`.
+TAGS = {
+    "collectives.channel": "SentAside",
+    "collectives.operations": "Reduction",
+    "linalg.capacity": "_describe",
+    "linalg.files": "read_array",
+    "linalg.grid": "Grid",
+    "linalg.layouts": "Layout",
+    "linalg.matrix": "Matrix _agree_to_free",
+    "linalg.products": "hpl_residual matmul",
+    "linalg.solvers": "Factors lu_factor lu_solve solve",
+    "linalg.tiles": "Tiles",
+    "ranks.comm": "Comm SplitChoice",
+    "ranks.mailbox": "Wildcard",
+    "ranks.rank": "Rank",
+    "ranks.request": "Request",
+    "ranks.run": "run_ranks",
+    "runtime.api": "P_broadcast P_get_assigned_vps P_recv P_send P_set_assigned_vps "
+    "leave log pinned progress safe_point",
+    "runtime.farm": "map",
+    "runtime.hooks": "Operation add_hook remove_hook",
+    "runtime.jobwide": "gather messages once",
+    "runtime.process": "run",
+    "runtime.store": "Store",
+    "space.keys": "vp_of",
+    "space.vpset": "VpSet",
+    "testing.run": "run",
+    "wire.codec.writer": "register_type",
+}
+# The tags of the actions of each matrix operation.
+ACTIONS = {
+    "add compute",
+    "come_home fetch multiply open set_out store subtract visit",
+    "elect eliminate exchange factor_panel load nominate solve_top update",
+    "fetch issue place retire",
+    "fill",
+    "hand_in",
+    "multiply release send_across send_down",
+}
+
+
+def is_untagged(definition):
+    """Whether it is Phoenix's own, and would be stored under a name that a move could change."""
+    module = getattr(definition, "__module__", None) or ""
+    is_private = module.startswith("phoenix.") and module != "phoenix.errors"
+    return is_private and not _tags.tag_of(module, definition.__qualname__)
+
+
+def test_the_tags_are_as_listed():
+    stored_values.definitions()  # imports every public name
+    listed = {f"phoenix.{key}:{name}" for key, names in TAGS.items() for name in names.split()}
+    assert set(_tags.TAGGED) == listed
+
+
+def test_the_tags_of_actions_are_as_listed():
+    assert {" ".join(sorted(kind._methods)) for kind in Flow.__subclasses__()} == ACTIONS
+
+
+def test_every_public_definition_has_a_tag():
+    assert not [name for name, each in stored_values.definitions().items() if is_untagged(each)]
+
+
+def test_no_digest_of_the_librarys_own_calls_covers_an_untagged_name(monkeypatch, tmp_path):
+    named, digest = set(), fingerprint._digest
+
+    def noting(value, ancestors):
+        named.add(value if hasattr(value, "__qualname__") else type(value))
+        return digest(value, ancestors)
+
+    monkeypatch.setattr(fingerprint, "_digest", noting)
+    monkeypatch.chdir(tmp_path)
+    phoenix.testing.run(surface.every_call, peers=2)
+    assert phoenix.log in named
+    assert not list(filter(is_untagged, named))
+
+
+def test_digests_are_those_of_the_first_release():
+    values = VALUES | stored_values.definitions() | stored_values.errors()
+    digests = FIRST_RELEASE["digests"]
+    assert {name: fingerprint.fingerprint(values[name]).hex() for name in digests} == digests
+
+
+@pytest.mark.parametrize("name", FIRST_RELEASE["packed"])
+def test_a_value_is_stored_as_the_first_release_stored_it(name):
+    stored = bytes.fromhex(FIRST_RELEASE["packed"][name])
+    assert pack(VALUES[name]) == stored
+    assert unpack(stored) == VALUES[name]
+
+
+@pytest.mark.parametrize("name", FIRST_RELEASE["exceptions"])
+def test_an_exception_is_stored_as_the_first_release_stored_it(name):
+    stored, error = bytes.fromhex(FIRST_RELEASE["exceptions"][name]), stored_values.errors()[name]
+    assert pack(pack_exception(error, "peer 0")) == stored
+    assert type(unpack_exception(unpack(stored))) is type(error)
+
+
+@pytest.mark.parametrize("name", FIRST_RELEASE["pickles"])
+def test_a_pickle_of_the_first_release_loads(name):
+    assert repr(pickling.loads(bytes.fromhex(FIRST_RELEASE["pickles"][name]))) == repr(VALUES[name])
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_new_pickle_names_no_module_that_could_move(name):
+    data = pickling.dumps(VALUES[name])
+    assert re.findall(rb"phoenix[\w.]*?\._[a-z]+", data) == [b"phoenix._tags"]
+    assert repr(pickling.loads(data)) == repr(VALUES[name])
+
+
+def test_a_pickle_loads_in_a_process_that_has_imported_none_of_its_classes():
+    values = [value for name, value in VALUES.items() if name != "nested"]
+    code = "import sys, phoenix._codec.pickling as p; print(len(p.loads(sys.stdin.buffer.read())))"
+    output = subprocess.check_output([sys.executable, "-c", code], input=pickling.dumps(values))
+    assert int(output) == len(values)
+
+
+def test_a_renamed_and_moved_class_reads_its_old_bytes_and_keeps_its_digest(monkeypatch):
+    monkeypatch.setattr(_tags, "_tags", dict(_tags._tags))
+    tag = "phoenix.example:Point"
+
+    def define(module, name):
+        cls = dataclasses.make_dataclass(name, ["x", "y"])
+        cls.__module__ = module
+        monkeypatch.setitem(_tags.TAGGED, tag, cls)  # so that the entry is removed afterwards
+        return _tags.stored_as(tag)(cls)
+
+    before = define("phoenix._here", "Point")(1, 2)
+    stored, pickled, digest = pack(before), pickling.dumps(before), fingerprint.fingerprint(before)
+    del classes.builders[tag]  # as in a new process
+    after = define("phoenix._there", "Position")(1, 2)
+    assert unpack(stored) == pickling.loads(pickled) == after != before
+    assert (pack(after), fingerprint.fingerprint(after)) == (stored, digest)
+
+
+def test_a_release_with_other_private_names_resumes_an_old_checkpoint(jobs):
+    """The checkpoint was taken in the middle of an LU, so it holds waiting tasks."""
+    modules = ["_layouts", "_capacity", "_lu"]
+    names = [*modules, "_describe_share", "select_candidates", "apply_pivots", "exchange_rows"]
+    copy = jobs.folder / "release/phoenix"
+    shutil.copytree(surface.PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    for path in (copy / "linalg").glob("*.py"):
+        text = re.sub(rf"\b({'|'.join(names)})\b", r"\1_renamed", path.read_text())
+        path.unlink()
+        text = re.sub(r"(?<=def )update(?=\()|(?<=self\.)update\b", "update_renamed", text)
+        path.with_stem(path.stem + "_renamed" * (path.stem in modules)).write_text(text)
+    jobs.env["PYTHONPATH"] = str(copy.parent)
+    code = "from phoenix.linalg import Layout; print(Layout.__module__)"
+    probe = jobs.spawn(sys.executable, "-c", code)
+    assert probe.wait() == 0 and probe.stdout.strip() == "phoenix.linalg._layouts_renamed"
+
+    saved = shutil.copytree(HERE / "format1/cyclic-2d", jobs.folder / "saved")
+    job = jobs.run("-n", 2, "--checkpoint-dir", saved, "--resume", HERE / "format1/program.py")
+    result = json.loads(job.stdout)
+    assert (result["begun in"], result["cyclic-2d"]) == ("cyclic-2d", True)
