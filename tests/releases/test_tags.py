@@ -18,6 +18,7 @@ from phoenix._codec.packed import pack, unpack
 from phoenix.linalg._flow import Flow
 from tests.releases import stored_values
 from tests.support import surface
+from tests.support.simulated import simulate
 
 HERE = Path(__file__).parent
 FIRST_RELEASE = json.loads((HERE / "first_release.json").read_text())
@@ -85,7 +86,8 @@ def test_every_public_definition_has_a_tag():
     assert not [name for name, each in stored_values.definitions().items() if is_untagged(each)]
 
 
-def test_no_digest_of_the_librarys_own_calls_covers_an_untagged_name(monkeypatch, tmp_path):
+def test_no_call_or_message_between_ranks_holds_an_untagged_name(monkeypatch, tmp_path):
+    """A job that can recover takes the digest of every message that a rank sends in `setup`."""
     named, digest = set(), fingerprint._digest
 
     def noting(value, ancestors):
@@ -94,9 +96,10 @@ def test_no_digest_of_the_librarys_own_calls_covers_an_untagged_name(monkeypatch
 
     monkeypatch.setattr(fingerprint, "_digest", noting)
     monkeypatch.chdir(tmp_path)
-    phoenix.testing.run(surface.every_call, peers=2)
+    simulate(surface.every_call, recover=True)
     assert phoenix.log in named
     assert not list(filter(is_untagged, named))
+    assert _tags.TAGGED["phoenix.ranks.comm:SplitChoice"] in named
 
 
 def test_digests_are_those_of_the_first_release():
