@@ -19,7 +19,7 @@ from phoenix.errors import PhoenixError, UsageError
 # Only this command's own peers have it, so those that others lend write nothing.
 RESULT_VARIABLE = "PHOENIX_BENCH_RESULT"
 
-_PROGRAM = "from phoenix._cli.bench_job import start\n\nstart()\n"
+_PROGRAM = "from phoenix._cli.commands.bench_job import start\n\nstart()\n"
 _JOB_FLAGS = {
     "--job-file": "FILE",
     "--join": "JOB",
@@ -54,12 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from phoenix._cli import bench_report
+    from phoenix._cli.commands import bench_report
 
     if arguments.plot:
         if importlib.util.find_spec("matplotlib") is None:
             raise UsageError("--plot needs matplotlib; install phoenix-runtime[plot]")
-        from phoenix._cli import bench_plot
+        from phoenix._cli.commands import bench_plot
 
         bench_plot.check_path(arguments.plot)
     if arguments.load:

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from phoenix._address import Address, show_address
-from phoenix._cli import registry
-from phoenix._cli.addresses import accepting, parse_address
-from phoenix._cli.jobfile import RUNNING, JobFile, Listing
+from phoenix._cli.bootstrap.addresses import first_accepting, parse_address
+from phoenix._cli.bootstrap.jobfile import RUNNING, JobFile, JobRecord, local_jobs
 from phoenix._transport.token import check_token
 from phoenix.errors import PhoenixError, UsageError
 
@@ -20,12 +19,12 @@ T = TypeVar("T")
 
 # A peer that holds the GIL cannot answer, so after this long twice as many more are asked.
 _STAGGER_SECONDS = 0.25
-_SURVEY_ATTEMPTS = 3
+_STATUS_ATTEMPTS = 3
 _ADDRESSES_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Contact:
+class JobContact:
     token: str = field(repr=False)
     addresses: list[Address]
     job_id: int
@@ -36,16 +35,16 @@ class Contact:
         addresses = self.addresses
         if self.job_file:
             with contextlib.closing(JobFile(self.job_file)) as file:
-                listing = file.read()
-            if listing and (listing.id, listing.state) != (self.job_id, RUNNING):
+                record = file.read()
+            if record and (record.id, record.state) != (self.job_id, RUNNING):
                 return []
-            addresses = listing.addresses if listing else addresses
-        first = accepting(addresses)
+            addresses = record.addresses if record else addresses
+        first = first_accepting(addresses)
         return sorted(addresses, key=lambda address: address != first) if first else []
 
 
-def contact_of(listing: Listing, job_file: str | None) -> Contact:
-    return Contact(listing.token, listing.addresses, listing.id, job_file)
+def contact_of(record: JobRecord, job_file: str | None) -> JobContact:
+    return JobContact(record.token, record.addresses, record.id, job_file)
 
 
 def as_address(job: str) -> Address | None:
@@ -101,21 +100,21 @@ def ask_any(addresses: list[Address], question: Callable[[Address], T]) -> T:
         if isinstance(outcome, UsageError):
             raise outcome
         errors.append(outcome)
-    raise max(errors, key=_telling, default=OSError("no peer is left"))
+    raise max(errors, key=_error_priority, default=OSError("no peer is left"))
 
 
-def _telling(error: Exception) -> tuple[bool, bool]:
+def _error_priority(error: Exception) -> tuple[bool, bool]:
     return isinstance(error, PhoenixError), not isinstance(error, ConnectionRefusedError)
 
 
-def survey(addresses: list[Address], token: str, topic: str) -> dict[str, Any]:
+def fetch_status(addresses: list[Address], token: str, topic: str) -> dict[str, Any]:
     """The job's status with its peers' "health", "load" or "stacks".
 
     Only the first peer that shows life gathers these, since it needs a link to every other.
     """
     from phoenix._cli import job_client
 
-    for _ in range(_SURVEY_ATTEMPTS):
+    for _ in range(_STATUS_ATTEMPTS):
         at, status = ask_any(addresses, lambda at: (at, job_client.status(at, token)))
         if status["recovering"]:
             break
@@ -128,7 +127,7 @@ class JobEnded(PhoenixError):
     pass
 
 
-class Unresponsive(PhoenixError):
+class JobUnresponsive(PhoenixError):
     pass
 
 
@@ -139,7 +138,7 @@ class Job:
         variables = os.environ.get("PHOENIX_JOB_FILE") or os.environ.get("PHOENIX_JOIN")
         self.name = name or variables or _only_job()
         self._address = as_address(self.name)
-        self._listing: Listing | None = None
+        self._record: JobRecord | None = None
         self._answering: list[Address] = []  # at the last look
 
     @property
@@ -148,7 +147,7 @@ class Job:
 
     def ask(self, topic: str) -> dict[str, Any]:
         """As `survey`."""
-        answer = self._reach(lambda addresses, token: survey(addresses, token, topic))
+        answer = self._reach(lambda addresses, token: fetch_status(addresses, token, topic))
         self._answering = [
             parse_address(peer["address"])
             for peer in answer["peers"]
@@ -157,7 +156,7 @@ class Job:
         answer["peers"].sort(key=lambda peer: peer["id"])
         return answer
 
-    def put(self, question: Callable[[Address, str], T]) -> T:
+    def ask_any_peer(self, question: Callable[[Address, str], T]) -> T:
         """The first answer of any peer to `question(address, token)`."""
         return self._reach(lambda each, token: ask_any(each, lambda at: question(at, token)))
 
@@ -173,7 +172,7 @@ class Job:
             if len(addresses) > _ADDRESSES_SHOWN:
                 places += f" or {len(addresses) - _ADDRESSES_SHOWN} more"
             if isinstance(error, TimeoutError):
-                raise Unresponsive(
+                raise JobUnresponsive(
                     f"no peer answers at {places}: each is unresponsive, as it holds the GIL, is "
                     "stopped, or is out of reach"
                 ) from None
@@ -183,31 +182,31 @@ class Job:
         if self._address is not None:
             given, token = [self._address], _given_token(self._address)
         else:
-            self._listing = self._read_listing()
-            given, token = self._listing.addresses, self._listing.token
+            self._record = self._read_record()
+            given, token = self._record.addresses, self._record.token
         return token, list(dict.fromkeys([*self._answering, *given]))
 
-    def _read_listing(self) -> Listing:
-        listing, before = JobFile(self.name).read(), self._listing
-        if listing is None:
+    def _read_record(self) -> JobRecord:
+        record, before = JobFile(self.name).read(), self._record
+        if record is None:
             if before is None:
                 raise PhoenixError(f"there is no job in {self.name}")
             return before  # a launcher that leaves takes its entry in the registry with it
-        if before is not None and listing.id != before.id:
+        if before is not None and record.id != before.id:
             raise JobEnded(f"the job in {self.name} has ended, and another has begun")
-        if listing.state != RUNNING:
-            raise JobEnded(f"the job in {self.name} has {listing.state}")
-        return listing
+        if record.state != RUNNING:
+            raise JobEnded(f"the job in {self.name} has {record.state}")
+        return record
 
 
 def _only_job() -> str:
     try:
-        jobs = registry.local_jobs()
+        jobs = local_jobs()
     except OSError as error:
         raise PhoenixError(f"cannot list this user's jobs: {error}; give JOB") from None
     if not jobs:
         raise PhoenixError("this user runs no job on this machine; for one elsewhere, give JOB")
     if len(jobs) > 1:
-        choices = "".join(f"\n  {path}  {listing.command}" for path, listing in jobs.items())
+        choices = "".join(f"\n  {path}  {record.command}" for path, record in jobs.items())
         raise UsageError(f"this user runs {len(jobs)} jobs here; give one as JOB:{choices}")
     return next(iter(jobs))

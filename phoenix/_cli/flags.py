@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from phoenix._address import Address
-from phoenix._cli.addresses import LOOPBACK, is_wildcard, parse_address
-from phoenix._cli.hosts import parse_hosts, read_hostfile
+from phoenix._cli.bootstrap.addresses import LOOPBACK, is_wildcard, parse_address
+from phoenix._cli.bootstrap.hostfile import parse_hosts, read_hostfile
 from phoenix._runtime.launch import Launch
 
 

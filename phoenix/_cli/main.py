@@ -9,9 +9,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from phoenix._cli import add as adding
 from phoenix._cli import bench, job_client
-from phoenix._cli.contact import Job
+from phoenix._cli.bootstrap.addresses import first_accepting
+from phoenix._cli.bootstrap.jobfile import RUNNING, JobFile
+from phoenix._cli.contact import Job, as_address
+from phoenix._cli.flags import add_flags, flags_given
 from phoenix._observe import views
 from phoenix._terminal import plain
 from phoenix.errors import PhoenixError, UsageError
@@ -19,6 +21,12 @@ from phoenix.errors import PhoenixError, UsageError
 _JOB_HELP = (
     "a job file, or HOST:PORT with the token in PHOENIX_TOKEN (default: PHOENIX_JOB_FILE, "
     "PHOENIX_JOIN, or this user's only job on this machine)"
+)
+
+_ADD_FLAGS = (
+    *("peers", "export", "ssh", "remote_python", "remote_dir", "listen", "advertise", "grace"),
+    *("weight", "bind_to", "report_bindings", "allow_pickle", "no_tls", "dead_after"),
+    *("tag_output", "verbose"),
 )
 
 
@@ -83,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     leave = add("leave", "ask a peer to hand over its work and leave", _leave)
     leave.add_argument("peer", metavar="PEER", type=int, help="an id from `phoenix status`")
     leave.add_argument("job", metavar="JOB", nargs="?", help=_JOB_HELP)
-    adding.add_arguments(add("add", "start peers on another host over ssh, to join a job", _add))
+    _declare_add_arguments(add("add", "start peers on another host over ssh, to join a job", _add))
     bench.add_arguments(add("bench", "measure latency, bandwidth and collectives", bench.run))
     return parser
 
@@ -108,19 +116,45 @@ def _stacks(arguments: argparse.Namespace) -> int:
 
 
 def _top(arguments: argparse.Namespace) -> int:
-    from phoenix._cli.top import top  # rich is slow to load
+    from phoenix._cli.commands.top import top  # rich is slow to load
 
     return top(Job(arguments.job), arguments.interval, arguments.once)
 
 
-def _add(arguments: argparse.Namespace) -> int:
-    return adding.run(arguments, Job(arguments.job).name)
-
-
 def _leave(arguments: argparse.Namespace) -> int:
-    Job(arguments.job).put(lambda at, token: job_client.request_leave(at, token, arguments.peer))
+    Job(arguments.job).ask_any_peer(
+        lambda at, token: job_client.request_leave(at, token, arguments.peer)
+    )
     print(f"peer {arguments.peer} is leaving")
     return 0
+
+
+def _declare_add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "It runs until these peers end, and shows their output. Ctrl-C makes them leave."
+    )
+    parser.add_argument("host", metavar="HOST", help="[USER@]HOST[:PEERS], or several with commas")
+    parser.add_argument("job", metavar="JOB", nargs="?", help="as for `phoenix status`")
+    add_flags(parser, _ADD_FLAGS)
+
+
+def _add(arguments: argparse.Namespace) -> int:
+    """Unlike `phoenix-run --join`, it does not wait for a job to appear."""
+    from phoenix._cli import run
+
+    job = Job(arguments.job).name
+    if address := as_address(job):
+        addresses = [address]
+    else:
+        record = JobFile(job).read()
+        addresses = record.addresses if record and record.state == RUNNING else []
+    if not first_accepting(addresses):
+        raise PhoenixError(f"no job is running at {job}")
+    for name in ("PHOENIX_PEERS", "PHOENIX_MIN_PEERS", "PHOENIX_METRICS"):
+        os.environ.pop(name, None)  # these were meant for the launcher that started the job
+    return run.main(
+        [f"--join={job}", f"--hosts={arguments.host}", *flags_given(arguments, _ADD_FLAGS)]
+    )
 
 
 if __name__ == "__main__":

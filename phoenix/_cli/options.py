@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from phoenix._address import Address
-from phoenix._cli.addresses import LAST_PORT, is_wildcard
+from phoenix._cli.bootstrap.addresses import LAST_PORT, is_wildcard
+from phoenix._cli.bootstrap.hostfile import place_peers
+from phoenix._cli.bootstrap.slurm import current_task, was_requeued
 from phoenix._cli.flags import FLAGS, add_flags
-from phoenix._cli.hosts import place
-from phoenix._cli.slurm import current_task, was_requeued
 from phoenix._runtime.cores import usable_cores
 from phoenix._runtime.launch import Launch
+
+_MIN_LAUNCHER_TIMEOUT_SECONDS = 10.0
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Options:
     trace: str | None = None
     metrics: Address | None = None
     verbose: int = 0
-    places: list[str] = field(default_factory=list)  # each peer's host, if not this one
+    peer_hosts: list[str] = field(default_factory=list)  # each peer's host, if not this one
     export: dict[str, str] = field(default_factory=dict)
     ssh: list[str] = field(default_factory=lambda: ["ssh"])
     remote_python: str | None = None
@@ -49,9 +51,13 @@ class Options:
     bind_to: str = "none"
     report_bindings: bool = False
 
+    @property
+    def launcher_timeout_s(self) -> float:
+        return max(self.dead_after, _MIN_LAUNCHER_TIMEOUT_SECONDS)
+
 
 # A flag in one of these groups overrides the variables of all the others.
-_RIVALS = (("join", "job_file", "discover"), ("hosts", "hostfile"))
+_EXCLUSIVE_FLAGS = (("join", "job_file", "discover"), ("hosts", "hostfile"))
 
 _DESCRIPTION = """\
 Run a Python program on peers that can join and leave while it runs.
@@ -84,12 +90,15 @@ def parse_options(argv: Sequence[str], environment: Mapping[str, str]) -> Option
     given = vars(parser.parse_args(argv))
     command = given.pop("command")
     values: dict[str, Any] = {"command": command[1:] if command[:1] == ["--"] else command}
-    beaten = {
-        name for names in _RIVALS if any(given[n] is not None for n in names) for name in names
+    overridden = {
+        name
+        for names in _EXCLUSIVE_FLAGS
+        if any(given[n] is not None for n in names)
+        for name in names
     }
     for flag in FLAGS:
         text, origin = given[flag.name], flag.spelling
-        if text is None and flag.name not in beaten:
+        if text is None and flag.name not in overridden:
             text, origin = environment.get(flag.variable) or None, flag.variable
         if text is not None:
             try:
@@ -100,11 +109,11 @@ def parse_options(argv: Sequence[str], environment: Mapping[str, str]) -> Option
                     values[flag.name] = flag.parse(str(text))
             except ValueError as error:
                 parser.error(f"{origin}: {error}")
-    for names in _RIVALS:
-        if len(rivals := [f.spelling for f in FLAGS if f.name in values.keys() & names]) > 1:
-            parser.error(f"give {rivals[0]} or {rivals[1]}, not both")
+    for names in _EXCLUSIVE_FLAGS:
+        if len(clashing := [f.spelling for f in FLAGS if f.name in values.keys() & names]) > 1:
+            parser.error(f"give {clashing[0]} or {clashing[1]}, not both")
     try:
-        _place_peers(values, given, environment)
+        _resolve_peers_and_hosts(values, given, environment)
     except ValueError as error:
         parser.error(str(error))
     if "checkpoint_dir" in values and was_requeued(environment):
@@ -126,14 +135,14 @@ def _exports(words: list[str], environment: Mapping[str, str]) -> dict[str, str]
     return exports
 
 
-def _place_peers(
+def _resolve_peers_and_hosts(
     values: dict[str, Any], given: dict[str, Any], environment: Mapping[str, str]
 ) -> None:
     entries = values.pop("hosts", None) or values.pop("hostfile", None)
     is_cyclic = values.pop("map_by", None) == "cyclic"
     if entries:
-        values["places"] = place(entries, values.get("peers"), is_cyclic)
-        values["peers"] = len(values["places"])
+        values["peer_hosts"] = place_peers(entries, values.get("peers"), is_cyclic)
+        values["peers"] = len(values["peer_hosts"])
         return
     for flag in FLAGS:
         if flag.name in ("map_by", "ssh", "remote_python", "remote_dir") and given[flag.name]:
@@ -163,9 +172,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _conflict(options: Options) -> str | None:
-    if options.discover and options.places:
+    if options.discover and options.peer_hosts:
         return "--discover starts peers on this machine; leave out --hosts and --hostfile"
-    if options.advertise and len(set(options.places)) > 1:
+    if options.advertise and len(set(options.peer_hosts)) > 1:
         return "--advertise names one host, and these peers run on several"
     first_port = options.listen[1] if options.listen else 0
     if options.discover and first_port and 0 <= options.discover[1] - first_port < options.peers:

@@ -7,14 +7,14 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from phoenix._cli.console import Console
-from phoenix._cli.crew import Crew, LocalCrew
-from phoenix._cli.jobfile import JobOver
-from phoenix._cli.observing import Metrics, check_trace
+from phoenix._cli.bootstrap.jobfile import JobOver
+from phoenix._cli.bootstrap.slurm import current_task
+from phoenix._cli.launcher.console import Console
+from phoenix._cli.launcher.loop import INTERRUPTED, Launcher
+from phoenix._cli.launcher.plan import make_plan
+from phoenix._cli.launcher.process_group import LocalProcessGroup, ProcessGroup
+from phoenix._cli.launcher.trace_and_metrics import MetricsEndpoint, check_trace
 from phoenix._cli.options import Options, parse_options
-from phoenix._cli.rendezvous import make_plan
-from phoenix._cli.slurm import current_task
-from phoenix._cli.supervisor import INTERRUPTED, Supervisor
 from phoenix.errors import PhoenixError, UsageError
 
 
@@ -29,29 +29,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(sys.argv[1:] if argv is None else argv, os.environ)
     console = Console()
     try:
-        return _launch(options, console)
-    except JobOver as news:
-        console.say(str(news))
+        return launch(options, console)
+    except JobOver as reason:
+        console.say(str(reason))
         return 0
     except PhoenixError as error:
         console.say(str(error))
         return 2 if isinstance(error, UsageError) else 1
 
 
-def _launch(options: Options, console: Console) -> int:
+def launch(options: Options, console: Console) -> int:
     if options.trace:
         check_trace(options.trace, filter(None, [*options.command, options.job_file, options.join]))
     task = current_task(os.environ)
     is_first = task is None or task.number == 0  # tasks may share a node, and so its ports
-    metrics = Metrics(options.metrics) if options.metrics and is_first else None
-    crew: Crew = LocalCrew(options)
-    if options.places:
-        from phoenix._cli.remote import RemoteCrew
+    metrics = MetricsEndpoint(options.metrics) if options.metrics and is_first else None
+    group: ProcessGroup = LocalProcessGroup(options)
+    if options.peer_hosts:
+        from phoenix._cli.remote.ssh import SshProcessGroup
 
-        crew = RemoteCrew(options, console.say)
-    with contextlib.closing(crew):
-        plan = make_plan(options, crew, console.say)
-        return Supervisor(options, plan, crew, console).run(metrics)
+        group = SshProcessGroup(options, console.say)
+    with contextlib.closing(group):
+        plan = make_plan(options, group, console.say)
+        return Launcher(options, plan, group, console).run(metrics)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from phoenix._cli.cores import usable_cores, with_thread_caps
 from phoenix._cli.options import Options, parse_options
+from phoenix._runtime.cores import usable_cores
 
 SETTINGS = [
     ("--peers", "7", 7),
@@ -61,7 +61,7 @@ def test_the_flags_for_other_hosts_and_their_variables_mean_the_same():
     settings |= {"--remote-python": "py", "--remote-dir": "d", "--bind-to": "core"}
     words = [f"{flag}={text}" for flag, text in settings.items()]
     options = parse_options([*words, "-x", "A", "-x", "B=2", "p.py"], {"A": "1"})
-    assert (options.peers, options.places) == (3, ["a", "b", "a"])
+    assert (options.peers, options.peer_hosts) == (3, ["a", "b", "a"])
     assert (options.ssh, options.export) == (["ssh", "-F", "my config"], {"A": "1", "B": "2"})
     environment = {variable_of(flag): text for flag, text in settings.items()}
     assert parse_options(["p.py"], environment | {"PHOENIX_EXPORT": "A,B=2", "A": "1"}) == options
@@ -128,18 +128,6 @@ def test_a_wrong_variable_is_named(capsys):
     with pytest.raises(SystemExit):
         parse_options(["p.py"], {"PHOENIX_ALLOW_PICKLE": "perhaps"})
     assert "PHOENIX_ALLOW_PICKLE: 'perhaps' is neither 1 nor 0" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("peers", "threads"), [(1, "8"), (3, "2"), (20, "1")])
-def test_peers_share_the_cores_for_blas(peers, threads, monkeypatch):
-    monkeypatch.setattr("phoenix._cli.cores.usable_cores", lambda: 8)
-    capped = with_thread_caps({"MKL_NUM_THREADS": "5"}, peers)
-    assert capped["OPENBLAS_NUM_THREADS"] == capped["OMP_NUM_THREADS"] == threads
-    assert capped["MKL_NUM_THREADS"] == "5"
-
-
-def test_the_users_openmp_setting_is_not_overridden_by_a_librarys():
-    assert with_thread_caps({"OMP_NUM_THREADS": "3"}, 2) == {"OMP_NUM_THREADS": "3"}
 
 
 def test_the_habit_of_mpirun_is_pointed_to_n(capsys):

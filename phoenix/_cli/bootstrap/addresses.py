@@ -1,0 +1,117 @@
+"""Addresses as people write them, and the sockets that a launcher opens itself."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import selectors
+import socket
+import time
+import typing
+from collections.abc import Iterable
+
+from phoenix import _limits
+from phoenix._address import Address, show_address
+from phoenix._transport.tcp import sockets
+from phoenix.errors import UsageError
+
+LOOPBACK: Address = ("127.0.0.1", 0)
+LAST_PORT = 65535
+_WILDCARDS = ("0.0.0.0", "::")
+_SIOCGIFADDR = 0x8915
+
+
+def parse_address(text: str) -> Address:
+    """Read HOST:PORT or [IPV6]:PORT. Without a port it is 0; without a host, every interface."""
+    if text.endswith("]") or ":" not in text:
+        host, port = text, "0"
+    else:
+        host, _, port = text.rpartition(":")
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    elif ":" in host or "[" in host or "]" in host or host.isdigit():
+        raise ValueError(f"{text!r} is not HOST:PORT; an IPv6 host goes in brackets: [::1]:7400")
+    if not port.isdecimal() or int(port) > LAST_PORT:
+        raise ValueError(f"the port in {text!r} is not a number from 0 to {LAST_PORT}")
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise ValueError(f"{host!r} is not a host name") from None
+    return host or _WILDCARDS[0], int(port)
+
+
+def nth_address(first: Address, index: int) -> Address:
+    """A launcher's peers take consecutive ports, or free ones if the first is 0."""
+    host, port = first
+    return host, port + index if port else 0
+
+
+def is_wildcard(address: Address) -> bool:
+    return address[0] in _WILDCARDS
+
+
+def is_loopback(address: Address) -> bool:
+    return sockets.is_loopback(address[0]) or address[0] == "localhost"
+
+
+def open_listener(address: Address) -> socket.socket:
+    try:
+        return sockets.listen(address)
+    except (OSError, ValueError) as error:
+        code = getattr(error, "errno", None)
+        reason = os.strerror(code) if code and code > 0 else error
+        raise UsageError(
+            f"cannot listen on {show_address(address)}: {reason}; choose another with --listen"
+        ) from None
+
+
+def first_accepting(addresses: Iterable[Address]) -> Address | None:
+    """The first of `addresses` to accept a connection, trying all at once."""
+    with contextlib.ExitStack() as stack:
+        selector = stack.enter_context(selectors.DefaultSelector())
+        for address in addresses:
+            with contextlib.suppress(OSError):
+                for family, endpoint in sockets.resolve(address):
+                    probe = stack.enter_context(socket.socket(family))
+                    probe.setblocking(False)
+                    if probe.connect_ex(endpoint) in (0, errno.EINPROGRESS):
+                        selector.register(probe, selectors.EVENT_WRITE, (probe, address))
+        deadline = time.monotonic() + _limits.PROBE_SECONDS
+        while selector.get_map() and (ready := selector.select(deadline - time.monotonic())):
+            for key, _ in ready:
+                probe, address = key.data
+                selector.unregister(probe)
+                with contextlib.suppress(OSError):
+                    # Dialling a free local port can, by chance, connect a socket to itself.
+                    if probe.getpeername() != probe.getsockname():
+                        return typing.cast(Address, address)
+    return None
+
+
+def outward_host() -> str:
+    """This machine's IPv4 address on its default route, or else on any interface but loopback."""
+    interfaces = [name for _, name in socket.if_nameindex()]
+    with contextlib.suppress(OSError), open("/proc/net/route") as routes:
+        interfaces[:0] = [row[0] for row in map(str.split, routes) if row[1] == "00000000"]
+    with socket.socket() as handle:
+        for name in interfaces:
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(handle, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
+                host = socket.inet_ntoa(reply[20:24])
+                if not is_loopback((host, 0)):
+                    return host
+    raise UsageError("cannot tell by which address others reach this machine; give --advertise")
+
+
+def host_toward(other: str) -> str:
+    """How a machine at the numeric address `other` would reach this one, if any can."""
+    with contextlib.suppress(OSError, ValueError):
+        family, *_, endpoint = socket.getaddrinfo(other, 1, flags=socket.AI_NUMERICHOST)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as handle:
+            handle.connect(endpoint)  # this only consults the routes, and sends nothing
+            if not is_loopback(own := handle.getsockname()[:2]):
+                return str(own[0])
+    try:
+        return outward_host()
+    except UsageError:
+        return LOOPBACK[0]

@@ -1,0 +1,1 @@
+"""The larger subcommands of `phoenix`. The small ones are in ../main.py."""

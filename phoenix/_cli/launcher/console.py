@@ -1,0 +1,127 @@
+"""A launcher's stdout and stderr: peers' lines, its own words, and the progress bar."""
+
+import math
+import os
+import select
+import time
+
+from phoenix._cli.launcher.process_group import STDERR, STDOUT
+from phoenix._terminal import plain
+
+_ERASE_LINE = b"\r\x1b[K"
+_REDRAW_SECONDS = 0.1
+
+
+class Console:
+    def __init__(self) -> None:
+        self.terminals = {fd for fd in (STDOUT, STDERR) if os.isatty(fd)}
+        self.write_error: OSError | None = None  # output is being lost, as after `| head`
+        # Both descriptors often lead to one place, and then share its last line.
+        self._destination = {
+            STDOUT: STDOUT,
+            STDERR: STDOUT if _same_file(STDOUT, STDERR) else STDERR,
+        }
+        self._open_line: dict[int, object] = {}  # by place, who has not finished its last line
+        self._said: set[str] = set()
+        self._bar: _ProgressBar | None = None
+        self._bar_shown = False
+        self._bar_due: float | None = None
+
+    def write(self, fd: int, data: bytes, author: object = None, tag: bytes = b"") -> None:
+        """Write, never letting two authors share a line."""
+        if not data:
+            return
+        self._hide_bar()
+        destination, finished = self._destination[fd], data.endswith(b"\n")
+        interrupted = destination in self._open_line
+        continues = interrupted and self._open_line.pop(destination) is author
+        if tag:
+            data = (b"" if continues else tag) + data[:-1].replace(b"\n", b"\n" + tag) + data[-1:]
+        self._write(fd, b"\n" + data if interrupted and not continues else data)
+        if not finished:
+            self._open_line[destination] = author
+
+    def log(self, text: str) -> None:
+        self.write(STDERR, plain(text, lines=True).encode(errors="backslashreplace") + b"\n")
+
+    def say(self, text: str) -> None:
+        """The launcher's own words, each once however many peers give cause."""
+        if text not in self._said:
+            self._said.add(text)
+            self.log(f"phoenix-run: {text}")
+
+    def progress(self, done: float, total: float) -> None:
+        if STDERR not in self.terminals or os.environ.get("TERM") == "dumb":
+            return
+        if not (math.isfinite(done) and math.isfinite(total)):
+            return
+        if done >= total:
+            self.end_progress()
+            return
+        if self._bar is None:
+            self._bar, self._bar_due = _ProgressBar(), 0.0
+        self._bar.update(done, total)
+        self._redraw_soon()
+
+    def end_progress(self) -> None:
+        self._hide_bar()
+        self._bar = self._bar_due = None
+
+    def refresh(self, now: float) -> float | None:
+        """Redraw if that is due, and say when it next is."""
+        if self._bar and self._bar_due is not None and self._bar_due <= now:
+            self._bar_due = None
+            if self._destination[STDERR] not in self._open_line:
+                self._write(STDERR, _ERASE_LINE + self._bar.render())
+                self._bar_shown = True
+        return self._bar_due
+
+    def _redraw_soon(self) -> None:
+        if self._bar and self._bar_due is None:
+            self._bar_due = time.monotonic() + _REDRAW_SECONDS
+
+    def _hide_bar(self) -> None:
+        if self._bar_shown:
+            self._write(STDERR, _ERASE_LINE)
+            self._bar_shown = False
+        self._redraw_soon()
+
+    def _write(self, fd: int, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(fd, rest) :]
+            except BlockingIOError:
+                select.select([], [fd], [])
+            except OSError as error:
+                # Peers must still be able to leave after their terminal has hung up.
+                if fd == STDOUT and fd not in self.terminals:
+                    self.write_error = self.write_error or error
+                return
+
+
+def _same_file(one: int, other: int) -> bool:
+    try:
+        return os.path.sameopenfile(one, other)
+    except OSError:
+        return False
+
+
+class _ProgressBar:
+    def __init__(self) -> None:
+        # rich is slow to import, so it is loaded only once a program reports progress.
+        from rich.console import Console as RichConsole
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+        self._console = RichConsole(stderr=True)
+        columns = BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        self._progress = Progress(*columns, console=self._console)
+        self._task = self._progress.add_task("")
+
+    def update(self, done: float, total: float) -> None:
+        self._progress.update(self._task, completed=done, total=total)
+
+    def render(self) -> bytes:
+        with self._console.capture() as capture:
+            self._console.print(self._progress.get_renderable())
+        return capture.get().partition("\n")[0].encode(self._console.encoding, "replace")

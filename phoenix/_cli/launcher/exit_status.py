@@ -1,0 +1,197 @@
+"""What became of a launcher's peers: what to tell the user, and the status to exit with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from phoenix._cli.bootstrap.jobfile import FAILED, FINISHED, STOPPED
+from phoenix._cli.launcher.process_group import PeerProcess
+
+_EXPELLED, _LEFT = "expelled", "left"
+_ALL_PEERS_LOST = (
+    "none of this launcher's peers is left; unless the job goes on under another launcher, "
+    "all that it had not written to a --checkpoint-dir is lost"
+)
+
+
+@dataclass(frozen=True)
+class _ExitCause:
+    cause: str
+    status: int
+    culprit: PeerProcess | None
+
+
+class ExitStatusTracker:
+    """One failure makes many peers complain. The first with a cause of its own is shown, first."""
+
+    def __init__(
+        self, children: list[PeerProcess], say: Callable[[str], None], show: Callable[[str], None]
+    ) -> None:
+        self.job_state: str | None = None  # set once the job is known to be over
+        self.recovers = False  # the job survives the crash of a member
+        self.is_mpi = False
+        self._children = children
+        self._lost: dict[PeerProcess, int] = {}  # that it went on without, and their statuses
+        self._declared_dead: set[int] = set()
+        self._killed_after_leaving: set[PeerProcess] = set()  # killed after they had left
+        self._say = say
+        self._show = show
+        self._failure: _ExitCause | None = None
+        self._stop: _ExitCause | None = None
+        self._shown: set[str] = set()
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    @property
+    def all_peers_lost(self) -> bool:
+        """No peer here lasted to finish or leave, so the job's fate is not known."""
+        return bool(self._lost) and not any(
+            child.ended and child.id is not None and child not in self._lost
+            for child in self._children
+        )
+
+    @property
+    def ends_without_outcome(self) -> bool:
+        return self.job_state is None and (self.all_peers_lost or self._stop is not None)
+
+    def is_left_behind(self, child: PeerProcess) -> bool:
+        """It may be stopped or hung, and never hear that the job has gone on, or ended."""
+        is_over = self.recovers and self.job_state in (FINISHED, STOPPED) and child.id is not None
+        return child.ended is None and (is_over or child.id in self._declared_dead)
+
+    def on_declared_dead(self, ids: list[int]) -> None:
+        self._declared_dead.update(ids)
+        for child in self._children:
+            if child.id in ids and child.ended is None and child.returncode is None:
+                self._lost.setdefault(child, 1)
+
+    def is_culprit(self, child: PeerProcess) -> bool:
+        return bool(child.ended and child.ended.get("own"))
+
+    def on_running(self) -> None:
+        """Founders wait for each other, so now none may have gone without a word."""
+        entry = "initializing MPI, as every rank must" if self.is_mpi else "calling phoenix.run"
+        if any(child.running for child in self._children):
+            for child in self._children:
+                if child.id is not None and child.returncode == 0 and not child.running:
+                    self._fail(f"{child} exited without {entry}", 1, child)
+
+    def on_ended(self, child: PeerProcess) -> None:
+        assert child.ended is not None
+        outcome, cause = child.ended["outcome"], child.ended.get("cause") or ""
+        if outcome == FAILED and child.id is not None:
+            self._fail(cause, child.ended["status"], child if self.is_culprit(child) else None)
+            return
+        if outcome == _EXPELLED:
+            self._lost[child] = child.ended["status"] or 1
+        if outcome in (FINISHED, STOPPED) and child.id is not None:
+            self.job_state = self.job_state or outcome
+        if cause:
+            self._say(cause)
+
+    def on_exit(self, child: PeerProcess) -> None:
+        if child.killed:
+            if child.ended is None and self.is_left_behind(child) and not self._stop:
+                self._lost.setdefault(child, 1)
+                self._say(f"{child} was no longer part of the job, and was killed")
+            return
+        if child.ended is None and child.id is not None and self._job_survives(child):
+            self._lost[child] = child.status or 1
+            self._say(f"{child.describe_exit()}; the job goes on without it if it can")
+        elif child.ended is None and child.id is not None:
+            if child.returncode or child.running:
+                self._fail(child.describe_exit(), child.status or 1, child)
+            self.on_running()
+        elif child.status and not (child.ended and child.ended["status"]):
+            # Not a member, or no longer, so the job is unharmed. Its fellows often do the same.
+            description = child.describe_exit()
+            if self._is_new(description.removeprefix(str(child))):
+                self._say(description)
+        if self._failure is None or self._failure.culprit:
+            self._show_traceback(child)
+
+    def on_overdue(self, child: PeerProcess, grace_s: float) -> None:
+        """The launcher is about to kill `child`."""
+        cause = f"{child} did not leave within the grace of {grace_s:g} s, and was killed"
+        if child.ended and child.ended["outcome"] == _LEFT:
+            self._killed_after_leaving.add(child)
+            self._say(
+                f"{child} has left, but was still relaying for others or cleaning up after the "
+                f"grace of {grace_s:g} s, and was killed"
+            )
+        elif child.ended is None and child.id is not None and self._job_survives(child):
+            self._lost[child] = 1
+            self._say(cause)
+        elif child.ended is None and child.id is not None:
+            self._fail(cause, 1, child)
+        elif not self.failed:
+            self._say(cause)
+
+    def on_unresponsive(self, child: PeerProcess, timeout_s: float) -> None:
+        """The launcher is about to kill `child`, at the word of a peer beside it."""
+        self._lost[child] = 1
+        self._say(f"{child} was unresponsive for {timeout_s:g} s (--evict-after), and was killed")
+
+    def on_stopped(self, cause: str, status: int, job_state: str | None) -> None:
+        """The launcher is about to kill all its peers. Safe in a signal handler."""
+        if self._stop is None and not self.failed:
+            self._stop = _ExitCause(cause, status, None)
+            if any(child.id is not None and child.ended is None for child in self._children):
+                self.job_state = self.job_state or job_state
+
+    def conclude(self) -> int:
+        """Call it when every peer has exited."""
+        if self._stop:
+            if self._stop.cause:
+                self._say(self._stop.cause)
+            return self._stop.status
+        if self._failure is None:
+            if self.all_peers_lost:
+                self._say(_ALL_PEERS_LOST)
+                return next(iter(self._lost.values()))
+            if not any(child.running or child.id is None for child in self._children):
+                self.job_state = FINISHED
+            return next(
+                (child.status for child in self._children if self._counts_as_error(child)), 0
+            )
+        self._say(self._failure.cause)
+        for child in self._children:
+            self._show_traceback(child)
+        culprit = self._failure.culprit
+        # A program may catch the error from phoenix.run, and choose its own status.
+        chosen = culprit.status if culprit and not culprit.killed else 0
+        return chosen or self._failure.status
+
+    def _job_survives(self, child: PeerProcess) -> bool:
+        """An exit of its own before `phoenix.run` is the program's error, and no crash."""
+        is_crash = child.running or bool(child.lost) or (child.returncode or 0) < 0
+        return self.recovers and is_crash and not self.failed and not self._stop
+
+    def _counts_as_error(self, child: PeerProcess) -> bool:
+        """Whether its status is an error, and should be the launcher's."""
+        is_crashed_joiner = self.recovers and child.id is None and (child.returncode or 0) < 0
+        is_excused = child in self._lost or child in self._killed_after_leaving or is_crashed_joiner
+        return bool(child.status) and not is_excused
+
+    def _fail(self, cause: str, status: int, culprit: PeerProcess | None) -> None:
+        if self._stop:
+            return
+        self.job_state = self.job_state or FAILED
+        if self._failure is None or (culprit and not self._failure.culprit):
+            self._failure = _ExitCause(cause, status, culprit)
+            if culprit:
+                self._say(cause)
+
+    def _show_traceback(self, child: PeerProcess) -> None:
+        if not (child.raised and child.raised["traceback"]):
+            return
+        summary = child.raised["summary"]
+        is_in_cause = child.ended and summary in (child.ended.get("cause") or "")
+        if not is_in_cause and self._is_new(summary):
+            self._show(child.raised["traceback"].rstrip("\n"))
+
+    def _is_new(self, text: str) -> bool:
+        is_new = text not in self._shown
+        self._shown.add(text)
+        return is_new

@@ -1,0 +1,289 @@
+"""A launcher's loop: start the peers, pass on what they say, and see them all end."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from phoenix import _limits
+from phoenix._cli.bootstrap.jobfile import FAILED, FINISHED, STOPPED
+from phoenix._cli.contact import ask_any
+from phoenix._cli.launcher.console import Console
+from phoenix._cli.launcher.cpu_binding import show_cpus
+from phoenix._cli.launcher.exit_status import ExitStatusTracker
+from phoenix._cli.launcher.launch_config import LaunchConfig
+from phoenix._cli.launcher.plan import LaunchPlan
+from phoenix._cli.launcher.process_group import (
+    EVENTS,
+    STDERR,
+    STDOUT,
+    PeerProcess,
+    ProcessGroup,
+    ProcessPoller,
+)
+from phoenix._cli.launcher.publisher import JobPublisher
+from phoenix._cli.launcher.trace_and_metrics import MetricsEndpoint, add_to_trace
+from phoenix._cli.options import Options
+from phoenix._cli.signals import HANDLED_SIGNALS
+from phoenix.errors import PhoenixError
+
+INTERRUPTED = 128 + signal.SIGINT
+# On a terminal, a line that is still unfinished after this long is shown, as it may be a prompt.
+_PROMPT_SECONDS = 0.25
+_END_NOTICE_SECONDS = 10.0
+_STOP_REQUEST_POLL_SECONDS = 0.05
+_LONGEST_WAIT_SECONDS = 3600.0  # selectors overflow on very long ones
+
+
+class Launcher:
+    def __init__(
+        self, options: Options, plan: LaunchPlan, group: ProcessGroup, console: Console
+    ) -> None:
+        self._options = options
+        self._plan = plan
+        self._group = group
+        self._console = console
+        self._is_founder = plan.first_id is not None
+        self._launcher_id = os.urandom(8).hex()
+        self._children: list[PeerProcess] = []
+        self._exit_status = ExitStatusTracker(self._children, console.say, console.log)
+        self._exit_status.recovers = options.recover and self._is_founder
+        self._exit_status.is_mpi = options.mpi4py
+        self._publisher = JobPublisher(plan, self._launcher_id, console.say)
+        self._selector = selectors.DefaultSelector()
+        self._prompts: dict[tuple[PeerProcess, int], float] = {}  # when to show unfinished lines
+        self._interrupts = 0
+        self._stop_request: threading.Thread | None = None  # tells the job of a Ctrl-C
+        self._winding_down = False
+        self._check_job_file_at: float | None = (
+            None  # when to read the job file for news of other founders
+        )
+        self._recorded_end: str | None = None
+        self._began_at = time.monotonic()
+        if self._is_founder and len(plan.record.addresses) > options.peers:
+            self._check_job_file_at = self._began_at + _limits.FAILURE_SECONDS
+
+    def run(self, metrics: MetricsEndpoint | None = None) -> int:
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
+            self._start_peers()
+            self._install_signal_handlers()
+            if metrics:
+                token = self._plan.record.token
+                metrics.serve(token, lambda: self._publisher.addresses, self._console.say)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
+            while self._alive():
+                wait_s = self._run_timers()
+                for key, _ in self._selector.select(wait_s if self._alive() else 0):
+                    key.data()
+                self._react_to_events()
+            self._console.end_progress()
+            status = self._exit_status.conclude()
+            self._react_to_events()
+            if self._exit_status.recovers and self._is_founder and self._interrupts:
+                self._ask_job_to_stop()  # or other launchers' peers would recover
+            elif self._exit_status.ends_without_outcome:
+                self._publisher.on_exit_without_outcome()
+            return status
+        finally:
+            self._publisher.close()
+
+    def _alive(self) -> list[PeerProcess]:
+        return [child for child in self._children if child.returncode is None]
+
+    def _start_peers(self) -> None:
+        options, plan = self._options, self._plan
+        shared = options, plan.script, plan.contact, self._launcher_id
+        configs = [
+            LaunchConfig(*shared, index, None if plan.first_id is None else plan.first_id + index)
+            for index in range(options.peers)
+        ]
+        poller = ProcessPoller(self._selector, self._on_data, self._on_exit)
+        self._children += self._group.start(configs, poller)
+        for child in self._children if options.report_bindings else ():
+            cpus = f"core{'s' * (len(child.cpus) > 1)} {show_cpus(child.cpus)}"
+            binding = "is bound to" if options.bind_to == "core" else "is not bound, and may use"
+            self._console.say(f"{child} {binding} {cpus}")
+
+    def _install_signal_handlers(self) -> None:
+        for number in HANDLED_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Acts at once, but prints nothing: the loop may be blocked in a write."""
+        self._interrupts += number == signal.SIGINT
+        if (
+            number == signal.SIGINT
+            and self._interrupts == 1
+            and self._is_founder
+            and self._is_shared
+        ):
+            self._interrupt_job()
+        elif self._interrupts > (0 if self._is_founder else 1):
+            self._kill_all("interrupted", INTERRUPTED, FAILED if self._is_founder else None)
+        elif self._is_founder and not any(child.running for child in self._children):
+            self._kill_all("stopped before the job began", os.EX_TEMPFAIL, STOPPED)
+        else:
+            overdue = time.monotonic() + self._options.grace + _limits.OVERDUE_SECONDS
+            for child in self._alive():
+                child.send_signal(signal.SIGTERM)
+                child.kill_at = child.kill_at or overdue
+
+    @property
+    def _is_shared(self) -> bool:
+        """Whether the job runs here, and under other launchers too."""
+        members = [child for child in self._alive() if child.ended is None]
+        has_begun = any(child.running for child in members)
+        return has_begun and len(members) < len(self._publisher.addresses)
+
+    def _interrupt_job(self) -> None:
+        """Were these peers simply killed, the others would report them as lost."""
+        self._exit_status.on_stopped("interrupted", INTERRUPTED, FAILED)
+        self._winding_down = True
+        self._stop_request = threading.Thread(target=self._ask_job_to_stop, daemon=True)
+        self._stop_request.start()
+
+    def _kill_all(self, cause: str, status: int, job_state: str | None = None) -> None:
+        """Without `job_state`, these are crashes like any other."""
+        if not self._exit_status.recovers:
+            job_state = job_state or FAILED
+        self._exit_status.on_stopped(cause, status, job_state)
+        for child in self._alive():
+            child.kill()
+
+    def _ask_job_to_stop(self) -> None:
+        from phoenix._cli import job_client
+
+        token, cause = self._plan.record.token, "the job's first launcher was interrupted"
+        with contextlib.suppress(OSError, PhoenixError):
+            ask_any(
+                self._publisher.addresses,
+                lambda address: job_client.request_stop(address, token, INTERRUPTED, cause),
+            )
+
+    def _react_to_events(self) -> None:
+        """Act on what the last events have shown."""
+        if isinstance(error := self._console.write_error, BrokenPipeError):
+            self._kill_all("", 128 + signal.SIGPIPE)
+        elif error:
+            self._kill_all(f"cannot write the output: {error.strerror}", 1)
+        if self._interrupts and not self._is_founder:
+            harm = "" if self._exit_status.recovers else ", and with them the job"
+            self._console.say(f"leaving; another Ctrl-C kills these peers{harm}")
+        if self._exit_status.job_state:
+            self._publisher.on_end(self._exit_status.job_state)
+        for child in filter(self._exit_status.is_left_behind, self._alive()):
+            if not child.killed:
+                child.kill_at = child.kill_at or time.monotonic() + _END_NOTICE_SECONDS
+        if self._exit_status.failed and not self._winding_down:
+            self._winding_down = True
+            for child in self._alive():
+                is_culprit = self._exit_status.is_culprit(child)  # it has a traceback to give
+                seconds = self._options.grace if is_culprit else 0
+                child.kill_at = time.monotonic() + _limits.FAILURE_SECONDS + seconds
+
+    def _run_timers(self) -> float:
+        """Do what is due, and say how long it is until more is."""
+        now = time.monotonic()
+        if self._stop_request and not self._stop_request.is_alive():
+            self._stop_request = None
+            for child in self._alive():
+                child.kill_at = now + _limits.FAILURE_SECONDS
+        for child in self._alive():
+            if child.kill_at is not None and child.kill_at <= now:
+                if not self._winding_down and not self._exit_status.is_left_behind(child):
+                    self._exit_status.on_overdue(child, self._options.grace)
+                child.kill()
+        for (child, fd), due in list(self._prompts.items()):
+            if due <= now:
+                self._flush(child, fd)
+        if self._check_job_file_at is not None and self._check_job_file_at <= now:
+            self._check_other_founders(now)
+        times = [self._group.run_timers(now), self._console.refresh(now), self._check_job_file_at]
+        times += self._prompts.values()
+        times.append(now + _STOP_REQUEST_POLL_SECONDS if self._stop_request else None)
+        times += [child.kill_at for child in self._alive()]
+        return min([_LONGEST_WAIT_SECONDS, *(due - now for due in times if due is not None)])
+
+    def _check_other_founders(self, now: float) -> None:
+        """Founders wait for each other, and one that ends before it has dialled tells nobody."""
+        self._check_job_file_at = now + max(_limits.FAILURE_SECONDS, (now - self._began_at) / 2)
+        waiting = [child for child in self._alive() if child.ended is None]
+        state = self._recorded_end or self._publisher.recorded_end()
+        if state == FINISHED and not any(child.running for child in waiting):
+            return  # the program may never call phoenix.run
+        if state and waiting and self._recorded_end:
+            cause = f"another launcher of this job has {state}; see its output"
+            self._kill_all(cause, os.EX_TEMPFAIL if state == STOPPED else 1, state)
+        elif state:  # if the job had begun, these peers are about to hear of its end themselves
+            self._recorded_end, self._check_job_file_at = state, now + _END_NOTICE_SECONDS
+
+    def _on_data(self, child: PeerProcess, stream: int, data: bytes) -> None:
+        lines = child.streams[stream]
+        if stream == EVENTS:
+            for line in lines.feed(data).splitlines():
+                with contextlib.suppress(json.JSONDecodeError):  # a forked process may write too
+                    self._on_event(child, json.loads(line))
+            return
+        self._forward(child, stream, lines.feed(data))
+        if len(lines.unfinished) > _limits.OUTPUT_LINE_BYTES:
+            self._flush(child, stream)
+        elif lines.unfinished and stream in self._console.terminals:
+            self._prompts.setdefault((child, stream), time.monotonic() + _PROMPT_SECONDS)
+
+    def _flush(self, child: PeerProcess, fd: int) -> None:
+        self._forward(child, fd, child.streams[fd].take_unfinished())
+
+    def _forward(self, child: PeerProcess, fd: int, data: bytes) -> None:
+        if data:
+            self._prompts.pop((child, fd), None)
+            self._console.write(fd, data, child, child.tag if self._options.tag_output else b"")
+
+    def _on_event(self, child: PeerProcess, event: dict[str, Any]) -> None:
+        match event["event"]:
+            case "running":
+                child.running = True
+                self._exit_status.on_running()
+            case "member":
+                child.id = event["id"]
+                self._exit_status.recovers = event.get("recover", self._exit_status.recovers)
+                self._publisher.on_member()
+            case "dead":
+                self._exit_status.on_declared_dead(event["ids"])
+                for dead in filter(self._exit_status.is_left_behind, self._alive()):
+                    dead.kill_at = time.monotonic() + _limits.FAILURE_SECONDS
+            case "silent":
+                for silent in self._alive():
+                    # Only on one host: the two sides of a split would each have the other killed.
+                    is_meant = (silent.id, silent.host) == (event["id"], child.host)
+                    if is_meant and silent.ended is None and not silent.killed:
+                        self._exit_status.on_unresponsive(silent, event["seconds"])
+                        silent.kill()
+            case "members":
+                addresses = [(host, port) for host, port in event["addresses"]]
+                self._publisher.on_members(event["serial"], addresses)
+            case "log":
+                self._console.log(event["text"])
+            case "say":
+                self._console.say(event["text"])
+            case "trace" if self._options.trace:
+                add_to_trace(self._options.trace, event, self._console.say)
+            case "progress":
+                self._console.progress(event["done"], event["total"])
+            case "raised":
+                child.raised = event
+            case "ended":
+                child.ended = event
+                self._console.end_progress()
+                self._exit_status.on_ended(child)
+
+    def _on_exit(self, child: PeerProcess) -> None:
+        for fd in (STDOUT, STDERR):
+            self._flush(child, fd)
+        self._exit_status.on_exit(child)

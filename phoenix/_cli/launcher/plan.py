@@ -1,0 +1,198 @@
+"""Deciding whether a launcher starts a job or joins one, and getting ready to."""
+
+import contextlib
+import math
+import os
+import shlex
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from phoenix._address import Address, show_address
+from phoenix._cli.bootstrap import addresses as net
+from phoenix._cli.bootstrap.jobfile import (
+    FINISHED,
+    RUNNING,
+    JobFile,
+    JobOver,
+    JobRecord,
+    new_job_id,
+)
+from phoenix._cli.bootstrap.slurm import SlurmTask, current_task, rendezvous
+from phoenix._cli.contact import JobContact, as_address, ask_any, contact_of, token_for
+from phoenix._cli.launcher.launch_config import Script, read_script
+from phoenix._cli.launcher.process_group import ProcessGroup
+from phoenix._cli.options import Options
+from phoenix._transport.token import check_token
+from phoenix.errors import JoinError, UsageError
+
+if TYPE_CHECKING:
+    from phoenix._cli.bootstrap.dns_discovery import DnsDiscovery
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass
+class LaunchPlan:
+    script: Script
+    record: JobRecord
+    file: JobFile | None = None
+    first_id: int | None = None  # of this launcher's peers, if they are among the founders
+    discovery: "DnsDiscovery | None" = None
+
+    @property
+    def contact(self) -> JobContact:
+        return contact_of(self.record, self.file.path if self.file else None)
+
+
+def make_plan(options: Options, group: ProcessGroup, say: Callable[[str], None]) -> LaunchPlan:
+    if options.join:
+        return _join(options.join, options, say)
+    script = read_script(options.command)
+    task = current_task(os.environ)
+    if options.job_file:
+        plan = _start_or_join(JobFile(options.job_file), script, options, group, task, say)
+    elif options.discover:
+        plan = _discover(options.discover, script, options, group, say)
+    else:
+        if task and task.count > 1 and task.number == 0:
+            say(f"each of the {task.count} tasks runs a job of its own; --job-file makes them one")
+        plan = LaunchPlan(script, _new_record(script, _new_token(), group.listen()), first_id=0)
+    if plan.first_id == 0 and options.min_peers > len(plan.record.addresses):
+        say(f"the job starts once it has {options.min_peers} peers")
+    return plan
+
+
+def _start_or_join(
+    file: JobFile,
+    script: Script,
+    options: Options,
+    group: ProcessGroup,
+    task: SlurmTask | None,
+    say: Callable[[str], None],
+) -> LaunchPlan:
+    def decide(bound: list[Address] | None = None) -> dict[str, Any] | str:
+        """A new job's listing, or else the state of the old one. The file is locked."""
+        old = file.read()
+        if old and file.is_live(old, bound or ()):
+            return RUNNING
+        if old and options.no_rerun and (old.state, old.digest) == (FINISHED, script.digest):
+            return FINISHED
+        new = _new_record(script, _new_token(), bound or group.listen())
+        file.hold_liveness_lock(new.id)
+        file.write(new)
+        return asdict(new)
+
+    file.read()  # refuses a wrong path before a lock file is put beside it
+    try:
+        if task:
+            own = group.listen(net.host_toward(task.origin))
+            decision, first_id = rendezvous(file, task, script.digest, own, decide, say)
+        else:
+            with file.locked():
+                decision, first_id = decide(), 0
+    except OSError as error:
+        raise UsageError(f"cannot write the job file {file.path}: {error.strerror}") from None
+    if decision == FINISHED:
+        raise JobOver(
+            f"the job in {file.path} has already finished; remove that file to run it again"
+        )
+    if decision == RUNNING:
+        group.stop_listening()
+        return LaunchPlan(script, _wait_for_job_file(file, say), file)
+    addresses = [(host, port) for host, port in decision["addresses"]]
+    return LaunchPlan(script, JobRecord(**decision | {"addresses": addresses}), file, first_id)
+
+
+def _discover(
+    name: Address, script: Script, options: Options, group: ProcessGroup, say: Callable[[str], None]
+) -> LaunchPlan:
+    from phoenix._cli.bootstrap.dns_discovery import DnsDiscovery, FounderElection
+
+    if not os.environ.get("PHOENIX_TOKEN"):
+        raise UsageError("--discover needs the same secret in PHOENIX_TOKEN for every launcher")
+    token, quorum = _new_token(), math.ceil(options.min_peers / options.peers)
+    election = FounderElection(os.urandom(8).hex(), quorum, options.launcher_timeout_s)
+    discovery = DnsDiscovery(name, options.listen[0] if options.listen else None, token, election)
+    addresses, is_new = discovery.find(group.listen, say)
+    return LaunchPlan(
+        script, _new_record(script, token, addresses), None, 0 if is_new else None, discovery
+    )
+
+
+def _new_token() -> str:
+    if token := os.environ.get("PHOENIX_TOKEN"):
+        check_token(token, origin="PHOENIX_TOKEN")
+    return token or os.urandom(32).hex()
+
+
+def _new_record(script: Script, token: str, addresses: list[Address]) -> JobRecord:
+    command = shlex.join([script.name, *script.arguments])
+    return JobRecord(new_job_id(), token, addresses, socket.gethostname(), command, script.digest)
+
+
+def _join(job: str, options: Options, say: Callable[[str], None]) -> LaunchPlan:
+    script = read_script(options.command) if options.command else None
+    if address := as_address(job):
+        contact = _wait_for_address(address, say)
+        script = script or _fetch_script(contact, options)
+        return LaunchPlan(script, _new_record(script, contact.token, contact.addresses))
+    file = JobFile(job)
+    record = _wait_for_job_file(file, say)
+    return LaunchPlan(script or _fetch_script(contact_of(record, file.path), options), record, file)
+
+
+def _wait_for_job_file(file: JobFile, say: Callable[[str], None]) -> JobRecord:
+    while True:
+        if record := file.read():
+            if record.state != RUNNING:
+                raise JobOver(f"the job in {file.path} has already {record.state}")
+            if net.first_accepting(record.addresses):
+                return record
+            if record.host != socket.gethostname() and all(map(net.is_loopback, record.addresses)):
+                raise JoinError(
+                    f"the job in {file.path} listens only on the loopback of {record.host}; "
+                    "start it with --listen 0.0.0.0 to let other machines join"
+                )
+            places = ", ".join(map(show_address, record.addresses))
+            say(f"waiting for the job in {file.path}: nothing answers at {places}")
+        else:
+            say(f"waiting for a job to appear in {file.path}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _wait_for_address(address: Address, say: Callable[[str], None]) -> JobContact:
+    from phoenix._cli import job_client
+
+    token = token_for(address)
+    while not net.first_accepting([address]):
+        say(f"waiting for a job to appear at {show_address(address)}")
+        time.sleep(4 * _POLL_SECONDS)
+    addresses = [address]
+    # The peer at `address` may leave before ours have joined, so learn the others.
+    with contextlib.suppress(OSError):
+        peers = job_client.status(address, token)["peers"]
+        addresses += [net.parse_address(peer["address"]) for peer in peers]
+    return JobContact(token, list(dict.fromkeys(addresses)), new_job_id())
+
+
+def _fetch_script(contact: JobContact, options: Options) -> Script:
+    """--mpi4py comes with the program, which would otherwise run alone on the real mpi4py."""
+    from phoenix._cli import job_client
+
+    while addresses := contact.live_addresses():
+        try:
+            program, source = ask_any(
+                addresses, lambda at: job_client.fetch_program(at, contact.token)
+            )
+            status = ask_any(addresses, lambda at: job_client.status(at, contact.token))
+        except OSError:
+            time.sleep(_POLL_SECONDS)
+            continue
+        if source is None:
+            raise JoinError(f"the job does not hand out {program.name}; give PROGRAM and ARGS")
+        options.mpi4py |= status["mpi4py"]
+        return Script(program.name, tuple(program.arguments), source, on_disk=False)
+    raise JobOver("the job ended before it could be joined")

@@ -1,0 +1,1 @@
+"""Running a launcher's peers on other hosts over ssh."""
