@@ -1,4 +1,4 @@
-"""`python -m phoenix` is the `phoenix` command, whatever PATH holds."""
+"""Makes `python -m phoenix` run the `phoenix` command, for when that is not on the PATH."""
 
 import sys
 

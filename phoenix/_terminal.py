@@ -1,8 +1,8 @@
-"""What comes from a program must not drive a terminal."""
+"""Escapes control characters, so that a program's text cannot send commands to a terminal."""
 
 
 def plain(text: object, *, lines: bool = False) -> str:
-    """`text` with control characters spelt out. With `lines`, newlines and tabs stay."""
+    """Return `text` with control characters escaped. With `lines`, keep newlines and tabs."""
     words = str(text)
     if words.isprintable():
         return words
@@ -14,6 +14,7 @@ def plain(text: object, *, lines: bool = False) -> str:
 
 
 def _is_control(letter: str) -> bool:
-    # C0 and C1; line separators and what reorders a line; halves of characters, from file names.
+    # The spans are the C0 and C1 control codes, Unicode's line separators and bidirectional
+    # controls, and the lone surrogates that stand for undecodable bytes in file names.
     spans = ("\0\x1f", "\x7f\x9f", "\u2028\u202e", "\u2066\u2069", "\ud800\udfff")
     return any(span[0] <= letter <= span[1] for span in spans)

@@ -1,4 +1,8 @@
-"""`phoenix bench`: its flags, and the job that it starts."""
+"""The `phoenix bench` command: its flags, and the launcher that it starts to do the measuring.
+
+bench_job.py is the program that the peers run. bench_report.py and bench_plot.py present the
+results.
+"""
 
 import argparse
 import importlib.util
@@ -16,7 +20,8 @@ from phoenix import _limits
 from phoenix._runtime.cores import usable_cores
 from phoenix.errors import PhoenixError, UsageError
 
-# Only this command's own peers have it, so those that others lend write nothing.
+# This variable names the file for the results. Only the peers that this command starts have it, so
+# peers that join from other launchers write nothing.
 RESULT_VARIABLE = "PHOENIX_BENCH_RESULT"
 
 _PROGRAM = "from phoenix._cli.commands.bench_job import start\n\nstart()\n"
@@ -54,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Measure a job or load earlier measurements, print the report, and return the exit status."""
     from phoenix._cli.commands import bench_report
 
     if arguments.plot:
@@ -81,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(arguments: argparse.Namespace) -> tuple[int, Any]:
-    """The launcher's exit status, and what its peers measured."""
+    """Run the benchmark job. Return the launcher's exit status and what the peers measured."""
     settings = {
         "collectives": _collectives(arguments.collectives),
         "ranks": arguments.ranks,
@@ -96,7 +102,8 @@ def _measure(arguments: argparse.Namespace) -> tuple[int, Any]:
             command += [str(program), json.dumps(settings)]
         environment = os.environ | {RESULT_VARIABLE: str(result)}
         with subprocess.Popen(command, env=environment, stdout=sys.stderr) as launcher:
-            # Its ranks cannot move, so there is nothing to gain by a graceful leave.
+            # The benchmark's ranks cannot move to other peers, so a graceful leave gains nothing.
+            # Both signals therefore stop the job.
             for number in signal.SIGTERM, signal.SIGINT:
                 signal.signal(number, lambda *_: launcher.send_signal(signal.SIGINT))
         if launcher.returncode:
@@ -107,6 +114,7 @@ def _measure(arguments: argparse.Namespace) -> tuple[int, Any]:
 
 
 def _job_flags(arguments: argparse.Namespace) -> list[str]:
+    """Return the flags for `phoenix-run`, with a number of peers that suits a benchmark."""
     given = {flag: getattr(arguments, flag[2:].replace("-", "_")) for flag in _JOB_FLAGS}
     peers = arguments.peers
     if not (arguments.join or arguments.job_file or arguments.min_peers):

@@ -1,4 +1,8 @@
-"""Reaching a running job from outside."""
+"""Reaching a running job from outside, although its peers come and go.
+
+`JobContact` gives a joining peer the addresses to dial. `Job` serves commands such as `phoenix
+status`, which name a job and ask it questions.
+"""
 
 import contextlib
 import os
@@ -17,7 +21,8 @@ from phoenix.errors import PhoenixError, UsageError
 
 T = TypeVar("T")
 
-# A peer that holds the GIL cannot answer, so after this long twice as many more are asked.
+# A peer whose program holds the GIL cannot answer. So each time this long passes without an answer,
+# `ask_any` asks twice as many further peers.
 _STAGGER_SECONDS = 0.25
 _STATUS_ATTEMPTS = 3
 _ADDRESSES_SHOWN = 4
@@ -25,13 +30,18 @@ _ADDRESSES_SHOWN = 4
 
 @dataclass(frozen=True)
 class JobContact:
+    """What a peer needs in order to reach its job: the token, and where the members listen."""
+
     token: str = field(repr=False)
     addresses: list[Address]
     job_id: int
     job_file: str | None = None
 
     def live_addresses(self) -> list[Address]:
-        """Where the job is now, one that accepts connections first. Empty once it is over."""
+        """Return the job's current addresses, starting with one that accepts connections.
+
+        The job file, if there is one, is read afresh. The list is empty once the job is over.
+        """
         addresses = self.addresses
         if self.job_file:
             with contextlib.closing(JobFile(self.job_file)) as file:
@@ -48,7 +58,7 @@ def contact_of(record: JobRecord, job_file: str | None) -> JobContact:
 
 
 def as_address(job: str) -> Address | None:
-    """The address that a JOB argument gives, or None if it names a file."""
+    """Return the address that a JOB argument gives, or None if the argument names a file."""
     if "/" in job or os.path.exists(job) or not re.search(r":\d+$", job):
         return None
     try:
@@ -58,7 +68,10 @@ def as_address(job: str) -> Address | None:
 
 
 def token_for(address: Address) -> str:
-    """For joining. A command that only asks leaves it to the job to refuse a weak token."""
+    """Return PHOENIX_TOKEN for joining the job at `address`, and refuse a weak token.
+
+    Commands that only ask questions skip this check, and leave it to the job to refuse them.
+    """
     token = _given_token(address)
     check_token(token)
     return token
@@ -74,7 +87,12 @@ def _given_token(address: Address) -> str:
 
 
 def ask_any(addresses: list[Address], question: Callable[[Address], T]) -> T:
-    """The first answer from any of `addresses`. With none, raises the most telling error."""
+    """Call `question` on the addresses in order, and return the first answer.
+
+    These are hedged requests: each runs in a thread, and a slow peer causes more peers to be asked
+    without being given up itself. A UsageError is raised at once, since every peer would say the
+    same. If all the requests fail, the most informative error is raised.
+    """
     outcomes: queue.SimpleQueue[tuple[T] | Exception] = queue.SimpleQueue()
 
     def ask(address: Address) -> None:
@@ -104,13 +122,16 @@ def ask_any(addresses: list[Address], question: Callable[[Address], T]) -> T:
 
 
 def _error_priority(error: Exception) -> tuple[bool, bool]:
+    """Rank Phoenix's own errors highest, and a refused connection lowest."""
     return isinstance(error, PhoenixError), not isinstance(error, ConnectionRefusedError)
 
 
 def fetch_status(addresses: list[Address], token: str, topic: str) -> dict[str, Any]:
-    """The job's status with its peers' "health", "load" or "stacks".
+    """Return the job's status with each peer's "health", "load" or "stacks", as `topic` says.
 
-    Only the first peer that shows life gathers these, since it needs a link to every other.
+    Gathering those details needs a link to every other peer, so only one peer should do it. A cheap
+    request first finds a peer that responds, and then only that peer is asked for the details. If
+    the job is recovering, or the attempts run out, the status comes without them.
     """
     from phoenix._cli import job_client
 
@@ -118,35 +139,43 @@ def fetch_status(addresses: list[Address], token: str, topic: str) -> dict[str, 
         at, status = ask_any(addresses, lambda at: (at, job_client.status(at, token)))
         if status["recovering"]:
             break
-        with contextlib.suppress(OSError):  # it has left, or fallen silent, in between
+        with contextlib.suppress(OSError):  # the peer may have left or hung since it answered
             return dict(job_client.inquire(at, token, topic))
     return status
 
 
 class JobEnded(PhoenixError):
+    """The job that a command was asking has ended."""
+
     pass
 
 
 class JobUnresponsive(PhoenixError):
+    """No peer answered in time, though the job may still be running."""
+
     pass
 
 
 class Job:
-    """A running job, as a command names it. It is followed as its peers come and go."""
+    """A command's handle on a running job, which keeps working as peers join and leave.
+
+    `name` is a job file or HOST:PORT. Without it, the job comes from the environment, or else is
+    this user's only job on this machine.
+    """
 
     def __init__(self, name: str | None) -> None:
         variables = os.environ.get("PHOENIX_JOB_FILE") or os.environ.get("PHOENIX_JOIN")
         self.name = name or variables or _only_job()
         self._address = as_address(self.name)
         self._record: JobRecord | None = None
-        self._answering: list[Address] = []  # at the last look
+        self._answering: list[Address] = []  # the peers that were responsive in the last status
 
     @property
     def has_answered(self) -> bool:
         return bool(self._answering)
 
     def ask(self, topic: str) -> dict[str, Any]:
-        """As `survey`."""
+        """Return the job's status as `fetch_status` does, with the peers sorted by id."""
         answer = self._reach(lambda addresses, token: fetch_status(addresses, token, topic))
         self._answering = [
             parse_address(peer["address"])
@@ -157,15 +186,16 @@ class Job:
         return answer
 
     def ask_any_peer(self, question: Callable[[Address, str], T]) -> T:
-        """The first answer of any peer to `question(address, token)`."""
+        """Return the first answer that any peer gives to `question(address, token)`."""
         return self._reach(lambda each, token: ask_any(each, lambda at: question(at, token)))
 
     def _reach(self, ask: Callable[[list[Address], str], T]) -> T:
+        """Call `ask` with the job's addresses and token, and explain any network error."""
         token, addresses = self._look_up()
         try:
             return ask(addresses, token)
         except OSError as error:
-            self._look_up()  # it may have ended meanwhile
+            self._look_up()  # raises JobEnded if the job file says that the job ended meanwhile
             if self._answering and isinstance(error, ConnectionRefusedError):
                 raise JobEnded(f"the job at {self.name} has ended, or moved out of reach") from None
             places = ", ".join(map(show_address, addresses[:_ADDRESSES_SHOWN]))
@@ -179,6 +209,7 @@ class Job:
             raise PhoenixError(f"no peer answers at {places}: {error.strerror or error}") from None
 
     def _look_up(self) -> tuple[str, list[Address]]:
+        """Return the token and the addresses to try, starting with the peers that last answered."""
         if self._address is not None:
             given, token = [self._address], _given_token(self._address)
         else:
@@ -191,7 +222,7 @@ class Job:
         if record is None:
             if before is None:
                 raise PhoenixError(f"there is no job in {self.name}")
-            return before  # a launcher that leaves takes its entry in the registry with it
+            return before  # a launcher that exits removes its registry entry, but the job may go on
         if before is not None and record.id != before.id:
             raise JobEnded(f"the job in {self.name} has ended, and another has begun")
         if record.state != RUNNING:
@@ -200,6 +231,7 @@ class Job:
 
 
 def _only_job() -> str:
+    """Return the registry entry of this user's job on this machine, if there is exactly one."""
     try:
         jobs = local_jobs()
     except OSError as error:

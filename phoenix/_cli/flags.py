@@ -1,4 +1,8 @@
-"""The flags of `phoenix-run`, each on its own: its spelling, its variable, and how it is read."""
+"""The table of `phoenix-run`'s flags: each one's spelling, environment variable and parser.
+
+A parser takes the flag's text and raises ValueError if the text is wrong. Rules that involve
+several flags are in options.py.
+"""
 
 import argparse
 import math
@@ -14,6 +18,7 @@ from phoenix._runtime.launch import Launch
 
 
 def _count(text: str) -> int:
+    # argparse reads mpirun's `-np 4` as `-n p`.
     if text == "p":
         raise ValueError("write -n, where mpirun has -np")
     if not text.isdecimal() or int(text) < 1:
@@ -48,13 +53,14 @@ def _level(text: str) -> int:
 
 
 def _local_address(text: str) -> Address:
-    """[HOST:]PORT, on loopback unless a host is named."""
+    """Parse [HOST:]PORT. The host defaults to loopback."""
     if not re.search(r"(^|:)[^:\]]*\d$", text) or (":" not in text and not text.isdecimal()):
         raise ValueError(f"{text!r} is not PORT or HOST:PORT")
     return parse_address(text if text.rpartition(":")[0] else f"{LOOPBACK[0]}:{text.lstrip(':')}")
 
 
 def _service(text: str) -> Address:
+    """Parse the NAME:PORT of --discover, which needs both parts."""
     address = parse_address(text)
     if is_wildcard(address) or not address[1]:
         raise ValueError(f"{text!r} is not NAME:PORT")
@@ -76,6 +82,8 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag of `phoenix-run`. Its long spelling and its variable both derive from `name`."""
+
     name: str
     metavar: str | None  # None for a switch
     parse: Callable[[str], object]
@@ -163,6 +171,7 @@ FLAGS = (
 
 
 def add_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    """Declare the named flags on `parser`. Their values stay text, and are None if not given."""
     for flag in (flag for flag in FLAGS if flag.name in names):
         spellings = [flag.short, flag.spelling] if flag.short else [flag.spelling]
         text = f"{flag.help} [{flag.variable}]"
@@ -176,7 +185,7 @@ def add_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
 
 
 def flags_given(arguments: argparse.Namespace, names: Collection[str]) -> list[str]:
-    """The words that gave `arguments` to a parser with those flags."""
+    """Turn the named flags in `arguments` back into words for a command line."""
     words = []
     for flag in (flag for flag in FLAGS if flag.name in names):
         if (given := getattr(arguments, flag.name)) is None:

@@ -1,4 +1,8 @@
-"""Questions that a command asks a running job. Any member answers, even while it computes."""
+"""Single requests that a command sends to one peer of a running job.
+
+Any member answers them, even while its program computes. contact.py chooses which peer to ask. This
+module imports the codec and the transport, so a launcher loads it only when it has a request.
+"""
 
 from typing import Any
 
@@ -14,6 +18,7 @@ TIMEOUT_S = 5.0
 
 
 def inquire(address: Address, token: str, topic: str, timeout_s: float = TIMEOUT_S) -> Any:
+    """Ask a peer about one topic, such as "status", "health", "load", "stacks" or "program"."""
     return _ask(address, token, m.Inquiry(topic), timeout_s)
 
 
@@ -23,6 +28,7 @@ def status(address: Address, token: str, timeout_s: float = TIMEOUT_S) -> dict[s
 
 
 def request_leave(address: Address, token: str, peer: int, timeout_s: float = TIMEOUT_S) -> None:
+    """Ask the job to make `peer` leave. Raises UsageError if that is not a member."""
     members = _ask(address, token, m.PleaseLeave(peer), timeout_s)
     if members is not None:
         raise UsageError(
@@ -31,12 +37,14 @@ def request_leave(address: Address, token: str, peer: int, timeout_s: float = TI
 
 
 def request_stop(address: Address, token: str, status: int, cause: str) -> None:
+    """Ask the job to fail with the given exit status and cause."""
     _ask(address, token, m.Abort("error", status, cause), TIMEOUT_S)
 
 
 def fetch_program(
     address: Address, token: str, timeout_s: float = TIMEOUT_S
 ) -> tuple[Program, bytes | None]:
+    """Return the identity of the job's program, and its source if the job hands that out."""
     program, source = inquire(address, token, "program", timeout_s)
     return program, source
 

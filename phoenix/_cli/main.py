@@ -1,4 +1,4 @@
-"""`phoenix`: start a job, look at one, change it, or measure one."""
+"""The `phoenix` command: its argument parser, and the subcommands that take only a few lines."""
 
 import argparse
 import contextlib
@@ -23,6 +23,7 @@ _JOB_HELP = (
     "PHOENIX_JOIN, or this user's only job on this machine)"
 )
 
+# The flags of `phoenix-run` that `phoenix add` accepts and passes on.
 _ADD_FLAGS = (
     *("peers", "export", "ssh", "remote_python", "remote_dir", "listen", "advertise", "grace"),
     *("weight", "bind_to", "report_bindings", "allow_pickle", "no_tls", "dead_after"),
@@ -31,8 +32,10 @@ _ADD_FLAGS = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status. Errors are printed without a traceback."""
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] == "run":  # its flags end at PROGRAM, which a subparser cannot express
+    # The flags of `run` end at PROGRAM, which an argparse subparser cannot express.
+    if argv and argv[0] == "run":
         from phoenix._cli import run
 
         return run.main(argv[1:])
@@ -40,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # the reader has gone, as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except PhoenixError as error:
@@ -54,7 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    # argparse gives up on JOB once it has seen an earlier word and then a flag.
+    # argparse does not fill the optional JOB if a flag comes between it and an earlier positional
+    # argument, as in `phoenix add HOST -v JOB`. So take JOB from what is left over.
     if len(rest) == 1 and not rest[0].startswith("-") and getattr(arguments, "job", "") is None:
         arguments.job = rest.pop()
     if rest:
@@ -139,7 +143,10 @@ def _declare_add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add(arguments: argparse.Namespace) -> int:
-    """Unlike `phoenix-run --join`, it does not wait for a job to appear."""
+    """Run `phoenix add`: become a launcher whose peers run on other hosts and join the job.
+
+    Unlike `phoenix-run --join`, this fails at once if the job is not running.
+    """
     from phoenix._cli import run
 
     job = Job(arguments.job).name

@@ -1,4 +1,8 @@
-"""What `phoenix-run` is asked to do: its flags and variables, weighed against each other."""
+"""A launcher's settings, and how they are read from flags and environment variables.
+
+flags.py parses each flag alone. This module applies precedence, fills in defaults that depend on
+other flags, and refuses combinations that make no sense.
+"""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -18,6 +22,8 @@ _MIN_LAUNCHER_TIMEOUT_SECONDS = 10.0
 
 @dataclass
 class Options:
+    """Everything that a launcher is asked to do. Most fields are named after their flags."""
+
     peers: int
     command: list[str] = field(default_factory=list)  # PROGRAM and ARGS
     job_file: str | None = None
@@ -42,7 +48,8 @@ class Options:
     trace: str | None = None
     metrics: Address | None = None
     verbose: int = 0
-    peer_hosts: list[str] = field(default_factory=list)  # each peer's host, if not this one
+    # each peer's ssh host; empty if all are local
+    peer_hosts: list[str] = field(default_factory=list)
     export: dict[str, str] = field(default_factory=dict)
     ssh: list[str] = field(default_factory=lambda: ["ssh"])
     remote_python: str | None = None
@@ -53,10 +60,16 @@ class Options:
 
     @property
     def launcher_timeout_s(self) -> float:
+        """How long an ssh agent or a launcher may be silent before it counts as lost.
+
+        This is --dead-after with a lower bound. A peer's host shows life through its kernel, but
+        these are ordinary processes, which may have to wait for a core.
+        """
         return max(self.dead_after, _MIN_LAUNCHER_TIMEOUT_SECONDS)
 
 
-# A flag in one of these groups overrides the variables of all the others.
+# The flags in each group exclude each other. Giving any of them on the command line overrides the
+# environment variables of the whole group.
 _EXCLUSIVE_FLAGS = (("join", "job_file", "discover"), ("hosts", "hostfile"))
 
 _DESCRIPTION = """\
@@ -85,7 +98,7 @@ exit status:
 
 
 def parse_options(argv: Sequence[str], environment: Mapping[str, str]) -> Options:
-    """Exits with status 2 and the reason if anything is wrong."""
+    """Read the options. If anything is wrong, print the reason and exit with status 2."""
     parser = _parser()
     given = vars(parser.parse_args(argv))
     command = given.pop("command")
@@ -125,6 +138,7 @@ def parse_options(argv: Sequence[str], environment: Mapping[str, str]) -> Option
 
 
 def _exports(words: list[str], environment: Mapping[str, str]) -> dict[str, str]:
+    """Resolve the words of --export. A bare NAME takes its value from `environment`."""
     exports = {}
     for name, equals, value in (word.partition("=") for word in words):
         if not name.isidentifier():
@@ -138,6 +152,11 @@ def _exports(words: list[str], environment: Mapping[str, str]) -> dict[str, str]
 def _resolve_peers_and_hosts(
     values: dict[str, Any], given: dict[str, Any], environment: Mapping[str, str]
 ) -> None:
+    """Set "peers" and "peer_hosts" in `values`, and remove the flags that they come from.
+
+    `given` holds only what was on the command line. A flag for ssh without any hosts is an error
+    there, but its environment variable is harmless.
+    """
     entries = values.pop("hosts", None) or values.pop("hostfile", None)
     is_cyclic = values.pop("map_by", None) == "cyclic"
     if entries:
@@ -172,6 +191,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _conflict(options: Options) -> str | None:
+    """Return an error message if the options for hosts, addresses and joining do not fit."""
     if options.discover and options.peer_hosts:
         return "--discover starts peers on this machine; leave out --hosts and --hostfile"
     if options.advertise and len(set(options.peer_hosts)) > 1:
@@ -195,6 +215,7 @@ def _conflict(options: Options) -> str | None:
 
 
 def _recovery_conflict(options: Options) -> str | None:
+    """Return an error message if the options for checkpoints do not fit together."""
     takes_checkpoints = options.recover or options.checkpoint_dir
     if options.resume and not options.checkpoint_dir:
         return "--resume needs --checkpoint-dir, to say where the checkpoints are"

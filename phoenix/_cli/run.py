@@ -1,4 +1,4 @@
-"""`phoenix-run`: start a job or join one, and stay with its peers until they end."""
+"""The `phoenix-run` command: start a job or join one, and supervise the peers until they exit."""
 
 import contextlib
 import gc
@@ -19,13 +19,18 @@ from phoenix.errors import PhoenixError, UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Takes over the process's signals and children, so call it in a process of its own."""
-    # Until there are peers, leaving is exiting. Process 1 of a container has no default actions.
+    """Parse the command line, run a launcher and return its exit status.
+
+    This takes over the process's signal handlers and reaps all of its children, so call it in a
+    process of its own.
+    """
+    # Until there are peers, a signal simply ends the launcher. The handlers are explicit because
+    # the kernel gives process 1 of a container no default actions.
     signal.signal(signal.SIGINT, lambda number, frame: sys.exit(INTERRUPTED))
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, lambda number, frame: sys.exit(0))
-    gc.freeze()  # or the collections at exit would go through every module
+    gc.freeze()  # spares the garbage collections at exit from scanning every imported module
     options = parse_options(sys.argv[1:] if argv is None else argv, os.environ)
     console = Console()
     try:
@@ -39,10 +44,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def launch(options: Options, console: Console) -> int:
+    """Run a launcher with options that are already parsed, and return its exit status.
+
+    Raises `JobOver` if the job to join has ended, and `PhoenixError` if the peers cannot be
+    started.
+    """
     if options.trace:
         check_trace(options.trace, filter(None, [*options.command, options.job_file, options.join]))
     task = current_task(os.environ)
-    is_first = task is None or task.number == 0  # tasks may share a node, and so its ports
+    # Only the first of Slurm's tasks serves metrics, since tasks on one node would want the same
+    # port.
+    is_first = task is None or task.number == 0
     metrics = MetricsEndpoint(options.metrics) if options.metrics and is_first else None
     group: ProcessGroup = LocalProcessGroup(options)
     if options.peer_hosts:

@@ -1,19 +1,25 @@
-"""x"""
+"""The signals that launchers and peers handle, and how a child process dies with its parent."""
 
 import signal
 import sys
 
+# These signals ask peers to hand over their work and leave the job.
 LEAVE_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+# Background threads block all of these, so that the kernel delivers them to the main thread.
 HANDLED_SIGNALS = (signal.SIGINT, *LEAVE_SIGNALS)
 
 _PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent() -> bool:
-    """Whether the kernel will see to it. Unlike a thread, it needs no GIL and survives an exec."""
+    """Ask the kernel to kill this process when its parent exits. Return False if it cannot.
+
+    This works only on Linux. Unlike a thread that watches the parent, it does not need the GIL and
+    it survives an exec.
+    """
     if sys.platform != "linux":
         return False
-    import ctypes  # which a launcher can do without
+    import ctypes  # imported here because the launcher's own process does not need it
 
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     return True

@@ -1,4 +1,4 @@
-"""Addresses as people write them, and the sockets that a launcher opens itself."""
+"""Parsing the addresses that users write, probing them, and finding this machine's own."""
 
 import contextlib
 import errno
@@ -18,11 +18,12 @@ from phoenix.errors import UsageError
 LOOPBACK: Address = ("127.0.0.1", 0)
 LAST_PORT = 65535
 _WILDCARDS = ("0.0.0.0", "::")
+# Linux's ioctl for reading the IPv4 address of an interface.
 _SIOCGIFADDR = 0x8915
 
 
 def parse_address(text: str) -> Address:
-    """Read HOST:PORT or [IPV6]:PORT. Without a port it is 0; without a host, every interface."""
+    """Parse HOST:PORT or [IPV6]:PORT. A missing port is 0, and a missing host is 0.0.0.0."""
     if text.endswith("]") or ":" not in text:
         host, port = text, "0"
     else:
@@ -41,7 +42,10 @@ def parse_address(text: str) -> Address:
 
 
 def nth_address(first: Address, index: int) -> Address:
-    """A launcher's peers take consecutive ports, or free ones if the first is 0."""
+    """Return the address of a launcher's peer number `index`.
+
+    The peers take consecutive ports from `first`. If its port is 0, each takes any free port.
+    """
     host, port = first
     return host, port + index if port else 0
 
@@ -55,6 +59,7 @@ def is_loopback(address: Address) -> bool:
 
 
 def open_listener(address: Address) -> socket.socket:
+    """Listen at `address`, or raise a UsageError that says why that is impossible."""
     try:
         return sockets.listen(address)
     except (OSError, ValueError) as error:
@@ -66,7 +71,11 @@ def open_listener(address: Address) -> socket.socket:
 
 
 def first_accepting(addresses: Iterable[Address]) -> Address | None:
-    """The first of `addresses` to accept a connection, trying all at once."""
+    """Dial all the addresses at once, and return the first that accepts a TCP connection.
+
+    Returns None if none does within `PROBE_SECONDS`. Nothing is sent, so this does not show who is
+    listening.
+    """
     with contextlib.ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         for address in addresses:
@@ -89,7 +98,7 @@ def first_accepting(addresses: Iterable[Address]) -> Address | None:
 
 
 def outward_host() -> str:
-    """This machine's IPv4 address on its default route, or else on any interface but loopback."""
+    """Return this machine's IPv4 address on the default route, or else any but loopback."""
     interfaces = [name for _, name in socket.if_nameindex()]
     with contextlib.suppress(OSError), open("/proc/net/route") as routes:
         interfaces[:0] = [row[0] for row in map(str.split, routes) if row[1] == "00000000"]
@@ -104,11 +113,15 @@ def outward_host() -> str:
 
 
 def host_toward(other: str) -> str:
-    """How a machine at the numeric address `other` would reach this one, if any can."""
+    """Return the address by which a machine at the numeric address `other` can reach this one.
+
+    If the routing table gives no such address, this falls back on `outward_host` and then on
+    loopback.
+    """
     with contextlib.suppress(OSError, ValueError):
         family, *_, endpoint = socket.getaddrinfo(other, 1, flags=socket.AI_NUMERICHOST)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as handle:
-            handle.connect(endpoint)  # this only consults the routes, and sends nothing
+            handle.connect(endpoint)  # connecting a UDP socket picks a route and sends nothing
             if not is_loopback(own := handle.getsockname()[:2]):
                 return str(own[0])
     try:

@@ -1,12 +1,23 @@
-"""Which of the launchers behind one DNS name starts the job. No I/O: see discovery.py.
+"""--discover: launchers that share only a token and a DNS name form one job.
 
-A launcher surveys the name's addresses, and everybody that those have lately been asked by.
-- It starts the job only if it is among the addresses, all that it surveyed are waiting, they are
-  at least `quorum`, it has the lowest name of them, and nobody else has asked it meanwhile.
-- Of two launchers whose surveys share a third, the later to ask the third hears of the other, and
-  asks it too. Either that one has started the job, or it now knows of both, and only one is lowest.
-- Surveys share a launcher if the name's addresses only grow, however late each launcher sees them,
-  and in any case if `quorum` is more than half of all the launchers.
+Each launcher answers questions at the name's port for as long as it lives. A question and its reply
+are each one line of JSON, preceded by an HMAC made with the token. `DnsDiscovery` does this I/O.
+`FounderElection` holds the rules, which make sure that only one launcher starts the job.
+
+Every launcher has a random name. In each round it asks all the addresses that DNS lists. A reply
+names the hosts that have recently asked the replier, and the launcher asks those too. It starts the
+job only if all of these hold:
+
+- DNS lists this launcher.
+- Every launcher that it asked has replied, and is still waiting.
+- Those launchers number at least `quorum`, and this one has the lowest name among them.
+- No other launcher has asked it in the meantime.
+
+This is safe whenever the rounds of two launchers have a launcher in common. Whichever of the two
+asks the common one later hears of the other, and asks it too. Then either the other has already
+started the job, or both know of each other and only one has the lowest name. Rounds do overlap if
+the name's addresses only ever grow, however late each launcher sees them. They also overlap
+whenever `quorum` is more than half of all the launchers.
 """
 
 import contextlib
@@ -30,7 +41,7 @@ from phoenix._cli.bootstrap.jobfile import RUNNING, JobOver
 from phoenix._cli.signals import HANDLED_SIGNALS
 from phoenix.errors import JoinError
 
-WAITING = "waiting"  # any other state is the job file's word for its end
+WAITING = "waiting"  # no job is known yet; the other states are those of the job file
 
 _ROUND_SECONDS = 0.25
 _REPORT_WAIT_AFTER_SECONDS = 3.0
@@ -41,22 +52,31 @@ _MAC_DIGITS = 64
 
 @dataclass(frozen=True)
 class DiscoveryReply:
+    """A launcher's reply to a question: its name, and what it knows of the job and of others."""
+
     name: str
     state: str
-    askers: list[str]  # hosts
-    addresses: list[Address]  # of the job's peers
+    askers: list[str]  # the hosts that have recently asked this launcher
+    addresses: list[Address]  # where the job's peers listen, once it is running
 
 
 @dataclass
 class FounderElection:
+    """One launcher's state in the election of the launcher that starts the job. It does no I/O.
+
+    In the methods, `listed` holds the addresses that DNS gave. `replies` maps each host that was
+    asked in this round to its reply, or to None if it gave none.
+    """
+
     name: str  # random
     quorum: int
-    memory_s: float  # an asker that has not asked again by then is forgotten
+    memory_s: float  # a host that has not asked again within this time is forgotten
     state: str = WAITING
     addresses: list[Address] = field(default_factory=list)
     _askers: dict[str, float] = field(default_factory=dict)
 
     def answer(self, name: str, host: str, now: float) -> DiscoveryReply:
+        """Remember that the launcher `name` at `host` has asked, and return the reply to it."""
         if name != self.name:
             self._askers[host] = now
         return DiscoveryReply(self.name, self.state, self.askers(now), self.addresses)
@@ -68,13 +88,17 @@ class FounderElection:
     def unasked(
         self, listed: set[str], replies: Mapping[str, DiscoveryReply | None], now: float
     ) -> set[str]:
+        """Return the hosts that this launcher knows of and has yet to ask in this round."""
         mentioned = (host for answer in replies.values() if answer for host in answer.askers)
         return {*listed, *self.askers(now), *mentioned} - replies.keys()
 
     def reason_to_wait(
         self, listed: set[str], replies: Mapping[str, DiscoveryReply | None], now: float
     ) -> str:
-        """What keeps this launcher from starting the job. If nothing, start it before answering."""
+        """Return why this launcher may not start the job, or "" if it may.
+
+        After "", the caller must set `state` to RUNNING before it answers another question.
+        """
         answers = {host: answer for host, answer in replies.items() if answer}
         names = {answer.name for answer in answers.values()}
         if silent := sorted(replies.keys() - answers.keys()):
@@ -90,6 +114,11 @@ class FounderElection:
 
 
 class DnsDiscovery:
+    """Finds the other launchers behind a DNS name, and answers their questions in a thread.
+
+    It listens at `host`, or on every interface if that is None.
+    """
+
     def __init__(
         self, name: Address, host: str | None, token: str, election: FounderElection
     ) -> None:
@@ -106,7 +135,11 @@ class DnsDiscovery:
     def find(
         self, listen: Callable[[str], list[Address]], say: Callable[[str], None]
     ) -> tuple[list[Address], bool]:
-        """The job's addresses, and whether they came from `found`, which gets this machine's."""
+        """Run rounds of questions until a job is found or this launcher is elected to start it.
+
+        If elected, it calls `listen` with this machine's address to get the new peers' addresses.
+        Returns the job's addresses, and whether this launcher is the one to start the job.
+        """
         election, began = self._election, time.monotonic()
         while True:
             listed = self._resolve()
@@ -140,14 +173,17 @@ class DnsDiscovery:
             self._election.addresses, self._election.state = [], state
 
     def _resolve(self) -> set[str]:
+        """Return the hosts that DNS lists for the name."""
         try:
             found = socket.getaddrinfo(*self._name, type=socket.SOCK_STREAM)
         except OSError:
-            return set()  # a Service without pods has no name yet
+            return set()  # a Kubernetes Service has no DNS record until it has pods
         hosts = {str(endpoint[0]) for *_, endpoint in found}
-        return {host for host in hosts if ":" not in host} or hosts  # one address a machine
+        # Prefer IPv4, so that a dual-stack machine is not listed twice.
+        return {host for host in hosts if ":" not in host} or hosts
 
     def _ask_all(self, listed: set[str]) -> dict[str, DiscoveryReply | None]:
+        """Run one round: ask the listed hosts, and then every host that their replies mention."""
         replies: dict[str, DiscoveryReply | None] = {}
         with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
             while True:
@@ -158,6 +194,11 @@ class DnsDiscovery:
                 replies.update(zip(hosts, pool.map(self._ask, hosts), strict=True))
 
     def _ask(self, host: str) -> DiscoveryReply | None:
+        """Return the reply of the launcher at `host`, or None if no authentic reply comes.
+
+        The question holds a nonce and the reply's HMAC covers the question, so an old reply cannot
+        be replayed.
+        """
         question = self._sign(b"ask", [self._election.name, os.urandom(16).hex()])
         address = host, self._name[1]
         try:
@@ -173,7 +214,8 @@ class DnsDiscovery:
         return DiscoveryReply(**fields)
 
     def _serve(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)  # they are for the main thread
+        """Answer questions for ever, without letting a silent connection hold up the others."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
         selector = selectors.DefaultSelector()
         selector.register(self._listener, selectors.EVENT_READ)
         self._listener.setblocking(False)
@@ -191,13 +233,17 @@ class DnsDiscovery:
                     received[sock] = more
                 else:
                     done.append(sock)
+            # Also close the oldest connections if too many are open.
             for sock in {*done, *list(received)[: -_limits.UNPROVED_CONNECTIONS]}:
                 del received[sock]
                 selector.unregister(sock)
                 sock.close()
 
     def _read_question(self, sock: socket.socket, question: bytes) -> bytes | None:
-        """The question so far, or None once there is no more to do."""
+        """Read more of a question, and reply if it is complete and authentic.
+
+        Returns the bytes so far if more are to come, or None if the connection can be closed.
+        """
         with contextlib.suppress(OSError):
             sock.settimeout(_limits.PROBE_SECONDS)
             question += (data := sock.recv(_QUESTION_BYTES))
@@ -215,6 +261,7 @@ class DnsDiscovery:
         return self._mac(context, line) + line
 
     def _verify(self, context: bytes, message: bytes) -> Any:
+        """Return the value in a message from `_sign`, or None if its HMAC is wrong."""
         mac, line = message[:_MAC_DIGITS], message[_MAC_DIGITS:]
         return json.loads(line) if hmac.compare_digest(mac, self._mac(context, line)) else None
 

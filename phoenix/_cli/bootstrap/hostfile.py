@@ -1,4 +1,7 @@
-"""Lists of hosts, as Open MPI and MPICH write them, and which peer goes to which."""
+"""Parses --hosts and the host files of Open MPI and MPICH, and assigns peers to the hosts.
+
+Every function here raises ValueError for bad input.
+"""
 
 import codecs
 import ipaddress
@@ -8,7 +11,8 @@ from dataclasses import dataclass
 
 from phoenix import _limits
 
-# Nothing that ssh could take for an option, or a ProxyCommand's shell for syntax.
+# A host or user name must hold nothing that ssh could take for an option, or that the shell of a
+# ProxyCommand could take for syntax.
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.+-]*"
 _SLOTS_KEYS = ("slots", "slot", "cpu", "count")
 _MAX_SLOTS_KEYS = ("max_slots", "slots_max", "max_cpu", "cpu_max", "max_count", "count_max")
@@ -17,17 +21,20 @@ _USER_KEYS = ("user", "username", "user_name")
 
 @dataclass(frozen=True)
 class HostEntry:
-    host: str  # as ssh takes it, perhaps with a user
+    """One host of a list. It takes `slots` peers by default, and never more than `max_slots`."""
+
+    host: str  # [USER@]HOST, as ssh takes it
     slots: int = 1
     max_slots: int = _limits.LISTED_PEERS
 
 
 def parse_hosts(text: str) -> list[HostEntry]:
-    """Read `a:2,b:4`. Raises ValueError, as do the others here."""
+    """Parse a list such as `a:2,b:4`."""
     return [_parse_entry(word.strip()) for word in text.split(",")]
 
 
 def read_hostfile(path: str) -> list[HostEntry]:
+    """Read a file with one host on each line. Files saved on Windows, even as UTF-16, work too."""
     try:
         with open(path, "rb") as file:
             data = file.read()
@@ -48,7 +55,12 @@ def read_hostfile(path: str) -> list[HostEntry]:
 
 
 def place_peers(entries: list[HostEntry], peers: int | None, cyclic: bool) -> list[str]:
-    """The host of each peer, in order. Peers beyond the slots are dealt out to all the hosts."""
+    """Return the host of each peer, in the order of the peers.
+
+    `peers` defaults to the total of the slots. Any peers beyond that are dealt out round-robin to
+    the hosts that are below their `max_slots`. With `cyclic`, consecutive peers go to different
+    hosts; otherwise each host is filled before the next.
+    """
     slots = [entry.slots for entry in entries]
     peers = peers or sum(slots)
     if peers > (max_slots := min(_limits.LISTED_PEERS, sum(entry.max_slots for entry in entries))):
@@ -67,6 +79,7 @@ def place_peers(entries: list[HostEntry], peers: int | None, cyclic: bool) -> li
 
 
 def _parse_line(first: str, *settings: str) -> HostEntry:
+    """Parse the words of one line: a host, and then settings such as `slots=2`."""
     entry = _parse_entry(first)
     host, max_slots = entry.host, entry.max_slots
     slots = entry.slots if re.search(r"^[^:]*:\d+$|\]:\d+$", first) else None
@@ -94,6 +107,7 @@ def _parse_line(first: str, *settings: str) -> HostEntry:
 
 
 def _parse_entry(text: str) -> HostEntry:
+    """Parse [USER@]HOST[:N]. An IPv6 host needs brackets if N follows it."""
     user, at, rest = text.rpartition("@")
     if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", rest):
         host, count = bracketed.groups()

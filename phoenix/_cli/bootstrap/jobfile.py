@@ -1,9 +1,16 @@
-"""The job file: how to reach a job, kept current by all of its launchers.
+"""The job file, which says how to reach a job, and the registry of a user's local jobs.
 
-The file is only ever replaced whole, so reading needs no lock. Writers lock byte 0 of a hidden
-file beside it. A launcher with members also shares a lock on a byte named by the job's id, which
-the kernel drops however the launcher ends. That shows life across hosts and containers, where
-process ids mean nothing.
+A job file is JSON, and all the launchers of the job keep it current. It is only ever replaced
+atomically, so readers need no lock. A hidden lock file beside it carries two kinds of POSIX
+byte-range lock:
+
+- The write lock is an exclusive lock on byte 0.
+- The liveness lock is a shared lock on the byte whose offset is the job's id. Every launcher with
+  members in the job holds it, and the kernel releases it however the launcher ends. So it shows
+  that a job is alive even across hosts and containers, where process ids mean nothing.
+
+The registry is a private folder in which each launcher keeps a job file of its own. It lets
+commands such as `phoenix status` find a job without being told where it is.
 """
 
 import contextlib
@@ -20,6 +27,7 @@ from phoenix._cli.bootstrap.addresses import first_accepting, parse_address
 from phoenix.errors import PhoenixError, UsageError
 
 FORMAT = 1
+# The states of a job. STOPPED means that every peer left before the end.
 RUNNING = "running"
 FINISHED = "finished"
 FAILED = "failed"
@@ -27,23 +35,29 @@ STOPPED = "stopped"
 
 
 class JobOver(Exception):
-    """There is nothing left to join, which is nobody's fault."""
+    """The job to be joined has already ended. This is no error, so the launcher exits with 0."""
 
 
 @dataclass(frozen=True)
 class JobRecord:
-    id: int  # tells apart the jobs that have used one file; positive
+    """The contents of a job file."""
+
+    id: int  # positive; distinguishes the jobs that have used the same file
     token: str = field(repr=False)
     addresses: list[Address]
     host: str  # where the job began
-    command: str  # for people
-    digest: str  # of the program and its arguments
+    command: str  # the program and its arguments, for display only
+    digest: str  # a hash of the program's text and its arguments
     state: str = RUNNING
-    serial: int = -1  # of the membership that `addresses` shows
+    serial: int = -1  # the version of the membership that `addresses` shows; higher is newer
 
 
 class JobFile:
-    """Keep one for a path in each process: closing any descriptor drops the process's locks."""
+    """Reads, writes and locks the job file at one path.
+
+    A process must keep only one of these for each path, because closing any descriptor of a file
+    releases all the POSIX locks that the process holds on it.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = os.path.realpath(path)
@@ -51,12 +65,15 @@ class JobFile:
         self._lock_fd: int | None = None
 
     def companion_path(self, ending: str) -> str:
-        """The path of a hidden companion."""
+        """Return the path of a hidden file beside the job file, such as `.job.json.lock`."""
         folder, name = os.path.split(self.path)
         return os.path.join(folder, f".{name}.{ending}")
 
     def read(self) -> JobRecord | None:
-        """None if the file is missing or empty. Refuses other files, lest they be overwritten."""
+        """Return the record, or None if the file is missing or empty.
+
+        Any other kind of file raises UsageError, so that a mistyped path is never overwritten.
+        """
         try:
             if not stat.S_ISREG(os.stat(self.path).st_mode):
                 raise ValueError
@@ -72,7 +89,7 @@ class JobFile:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other launchers from changing the file. Needed for `write` and `is_attended`."""
+        """Hold the write lock. Callers of `write` and `is_liveness_lock_held` need it."""
         fcntl.lockf(self._lock(), fcntl.LOCK_EX, 1, 0)
         try:
             yield
@@ -85,7 +102,7 @@ class JobFile:
         self.write_atomically(self.path, json.dumps(fields, indent=2) + "\n")
 
     def write_atomically(self, path: str, text: str) -> None:
-        """Write this file or a companion, all at once and for this user alone."""
+        """Replace the job file or a companion by a rename. Only this user may read the result."""
         draft = f"{self._lock_path}.{os.urandom(4).hex()}"
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
@@ -97,11 +114,14 @@ class JobFile:
             raise
 
     def hold_liveness_lock(self, job_id: int) -> None:
-        """Vouch for the job for as long as this process lives."""
+        """Show that the job is alive, until this process exits or calls `close`."""
         fcntl.lockf(self._lock(), fcntl.LOCK_SH, 1, job_id)
 
     def is_liveness_lock_held(self, job_id: int) -> bool:
-        """Whether another process attends. One that attends must not ask."""
+        """Return whether another process holds the job's liveness lock.
+
+        A process that holds the lock must not call this, because the test would release its lock.
+        """
         try:
             fcntl.lockf(self._lock(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, job_id)
         except (BlockingIOError, PermissionError):
@@ -110,9 +130,11 @@ class JobFile:
         return False
 
     def is_live(self, record: JobRecord, taken: Collection[Address] = ()) -> bool:
-        """Call it locked. The addresses count too, as members need not know of this file.
+        """Return whether the recorded job is still running. The caller must hold the write lock.
 
-        Those in `taken` are known to have passed to other processes.
+        The job is live if a launcher holds the liveness lock. Members that joined by address do not
+        know of this file, so failing that, the recorded addresses are probed. Addresses in `taken`
+        are skipped, because they are known to belong to other processes.
         """
         addresses = [address for address in record.addresses if address not in taken]
         return record.state == RUNNING and (
@@ -120,35 +142,42 @@ class JobFile:
         )
 
     def record_members(self, job_id: int, serial: int, addresses: list[Address]) -> None:
+        """Write the members' addresses, unless the file has newer ones or the job has ended."""
         with self.locked():
             if (record := self._running(job_id)) and serial > record.serial and addresses:
                 self.write(replace(record, serial=serial, addresses=addresses))
 
     def record_end(self, job_id: int, state: str) -> None:
+        """Write the job's final state and erase its token. The first such call wins."""
         with self.locked():
             if record := self._running(job_id):
                 self.write(replace(record, state=state, token="", addresses=[]))
 
     def record_failure_if_abandoned(self, job_id: int) -> None:
-        """This launcher's peers are gone, and did not see the end. Were they the last?"""
+        """Release the liveness lock, and mark the job as failed if nothing else keeps it live.
+
+        A launcher calls this when its peers are gone without having seen the job end.
+        """
         self.close()
         with self.locked():
             if (record := self._running(job_id)) and not self.is_live(record):
                 self.write(replace(record, state=FAILED, token="", addresses=[]))
 
     def close(self) -> None:
+        """Release all of this process's locks on the file."""
         if self._lock_fd is not None:
             os.close(self._lock_fd)
             self._lock_fd = None
 
     def remove(self) -> None:
-        """Only for a path that no other job will use."""
+        """Delete the file and its lock file. Call this only if no other job will use the path."""
         for path in (self.path, self._lock_path):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
         self.close()
 
     def _running(self, job_id: int) -> JobRecord | None:
+        """Return the record if it describes this very job and says that it is running."""
         record = self.read()
         return record if record and (record.id, record.state) == (job_id, RUNNING) else None
 
@@ -173,14 +202,18 @@ class JobFile:
 
 
 def _has_peer(addresses: list[Address], token: str) -> bool:
-    """Another job may have taken over the ports of one that was killed."""
+    """Return whether a peer with this token listens at any of the addresses.
+
+    An accepted connection is not enough, because another job may have taken over the ports of a job
+    that was killed.
+    """
     while address := first_accepting(addresses):
         from phoenix._cli import job_client
 
         try:
             job_client.fetch_program(address, token, _limits.PROBE_SECONDS)
         except TimeoutError:
-            return True  # a peer that holds the GIL
+            return True  # probably a peer whose program holds the GIL
         except (OSError, PhoenixError):
             addresses = [other for other in addresses if other != address]
         else:
@@ -189,12 +222,12 @@ def _has_peer(addresses: list[Address], token: str) -> bool:
 
 
 def new_job_id() -> int:
-    """Small enough to be an offset in a lock, on any file system."""
+    """Return a random positive id, small enough to be a lock's offset on any file system."""
     return 1 + (int.from_bytes(os.urandom(4)) >> 2)
 
 
 def register_job(launcher: str, record: JobRecord) -> JobFile:
-    """The caller keeps the entry current, and removes it."""
+    """Add an entry for `launcher` to the registry. The caller updates and removes it."""
     entry = JobFile(os.path.join(_registry_folder(), f"{launcher}.json"))
     entry.hold_liveness_lock(record.id)
     entry.write(record)
@@ -202,7 +235,10 @@ def register_job(launcher: str, record: JobRecord) -> JobFile:
 
 
 def local_jobs() -> dict[str, JobRecord]:
-    """An entry for each running job, by path. Removes those that killed launchers left."""
+    """Return one registry entry for each running job, by path.
+
+    Entries that killed launchers left behind are removed on the way.
+    """
     jobs: dict[str, JobRecord] = {}
     folder = _registry_folder()
     for name in sorted(name for name in os.listdir(folder) if name.endswith(".json")):
@@ -223,13 +259,18 @@ def local_jobs() -> dict[str, JobRecord]:
 
 
 def _is_same_job(one: JobRecord, other: JobRecord) -> bool:
-    """Launchers that join by address never learn the id, and two jobs may be given one token."""
+    """Return whether two launchers' entries describe the same job.
+
+    The token alone does not tell, because two jobs may be given the same one. Nor does the id,
+    because a launcher that joins by address never learns it. So a shared address counts as well.
+    """
     return one.token == other.token and (
         one.id == other.id or not set(one.addresses).isdisjoint(other.addresses)
     )
 
 
 def _registry_folder() -> str:
+    """Create the registry's folder if need be, and refuse one that other users could change."""
     folder = os.environ.get("PHOENIX_REGISTRY") or os.path.join(
         os.environ.get("TMPDIR") or "/tmp", f"phoenix-{os.getuid()}"
     )

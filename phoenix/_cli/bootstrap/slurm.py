@@ -1,4 +1,12 @@
-"""What Slurm's variables say about this process."""
+"""Running under Slurm: reading its variables, and the rendezvous of the tasks of one `srun`.
+
+`srun` starts one launcher for each task, and these must act as one. They meet in a hidden file
+beside the job file, where each writes the addresses of its peers. The last task to arrive decides
+for all of them whether to start a job or join one. So a step is never split between two jobs, and
+peers are numbered in the order of the tasks. The last task to read the decision removes the file.
+
+The rendezvous file changes only under the job file's write lock, and is always replaced atomically.
+"""
 
 import contextlib
 import errno
@@ -20,23 +28,26 @@ _REPORT_WAIT_AFTER_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class SlurmTask:
-    """One of the processes that one `srun` started."""
+    """This process's place among the tasks that one `srun` started."""
 
-    step: str  # the same for all of them, and for no others
+    step: str  # identifies the srun: equal for all of its tasks, and for no others
     number: int
     count: int
     index_on_node: int
-    cores: int | None  # its share of the node's
+    cores: int | None  # this task's share of the node's cores, if Slurm says
     origin: str  # the address of the machine where srun runs
 
 
 def current_task(environment: Mapping[str, str]) -> SlurmTask | None:
-    """None in a batch script or in salloc's shell, which have only some of the variables."""
+    """Return the Slurm task that this process is, or None if `srun` did not start it.
+
+    A batch script and the shell of `salloc` are not tasks. They have only some of the variables.
+    """
     number, count = _number(environment, "PROCID"), _number(environment, "STEP_NUM_TASKS")
     if number is None or count is None or number >= count:
         return None
     if "SLURM_PTY_PORT" in environment and os.isatty(0):
-        return None  # typed into the shell of `srun --pty`, which no other task has
+        return None  # the command was typed into the shell of `srun --pty`, so it runs only once
     step = ".".join(
         str(_number(environment, n) or 0) for n in ("JOB_ID", "RESTART_COUNT", "STEP_ID")
     )
@@ -52,8 +63,10 @@ def was_requeued(environment: Mapping[str, str]) -> bool:
 
 
 def _tasks_on_node(environment: Mapping[str, str]) -> int:
+    """Return how many of the step's tasks run on this node."""
     node = _number(environment, "NODEID") or 0
-    runs = environment.get("SLURM_STEP_TASKS_PER_NODE", "")  # as in 2(x3),1
+    # Slurm writes `2(x3),1` for two tasks on each of three nodes, and one task on the fourth.
+    runs = environment.get("SLURM_STEP_TASKS_PER_NODE", "")
     for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", runs):
         node -= int(nodes or 1)
         if node < 0:
@@ -74,7 +87,14 @@ def rendezvous(
     decide: Callable[[list[Address]], Any],
     say: Callable[[str], None],
 ) -> tuple[Any, int]:
-    """The decision, and the place of `addresses` among those of all the tasks."""
+    """Wait for all the tasks of this `srun`, and return the decision that they share.
+
+    Each task brings its program's `digest` and its peers' `addresses`. The last to arrive calls
+    `decide` with the addresses of all the tasks, while it holds the job file's write lock. If the
+    digests differ or `decide` fails, every task raises an error.
+
+    Returns the result of `decide`, and the index of this task's first address in the whole list.
+    """
     shared = _RendezvousFile(file, task)
     began = time.monotonic()
     try:
@@ -87,7 +107,7 @@ def rendezvous(
                 everybody = [(host, port) for each in tasks for host, port in each["addresses"]]
                 try:
                     state["decision"] = decide(everybody) if is_agreed else None
-                except (PhoenixError, OSError) as error:  # the others would wait for it in vain
+                except (PhoenixError, OSError) as error:  # tell the tasks that are waiting
                     trouble = f"task {task.number} could not start the job: {error}"
                     shared.write(state | {"decision": None, "trouble": trouble})
                     raise
@@ -98,11 +118,13 @@ def rendezvous(
                 raise JoinError(shared.describe_absence(state))
             if waited > _REPORT_WAIT_AFTER_SECONDS:
                 say(shared.describe_absence(state))
-            time.sleep(0.02 + 0.001 * task.count)  # a thousand tasks must not swamp the file server
+            # Poll less often in a large step, so that a thousand tasks do not swamp the file
+            # server.
+            time.sleep(0.02 + 0.001 * task.count)
             try:
                 state = shared.read()
             except OSError as error:
-                if error.errno != errno.ESTALE:  # on NFS, it was replaced while it was read
+                if error.errno != errno.ESTALE:  # NFS gives this if the file is replaced mid-read
                     raise
     finally:
         shared.withdraw()
@@ -114,6 +136,13 @@ def rendezvous(
 
 
 class _RendezvousFile:
+    """One task's access to the file in which the tasks of a step meet.
+
+    The file is a JSON object. "tasks" maps each task's number to its digest and addresses.
+    "decision" appears once all have arrived, and is null on failure, when "trouble" may give the
+    reason. "gone" counts the tasks that have left since the decision.
+    """
+
     def __init__(self, file: JobFile, task: SlurmTask) -> None:
         self.own_key = str(task.number)
         self._file = file
@@ -134,6 +163,7 @@ class _RendezvousFile:
         return [state["tasks"][str(number)] for number in range(self._count)]
 
     def withdraw(self) -> None:
+        """Take this task out of the rendezvous, and delete the file if no other task needs it."""
         with contextlib.suppress(OSError), self._file.locked():
             state = self.read()
             if "decision" in state:

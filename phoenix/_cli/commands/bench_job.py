@@ -1,4 +1,7 @@
-"""The program that `phoenix bench` runs: sweeps in the manner of the OSU micro-benchmarks."""
+"""The program that the peers of `phoenix bench` run.
+
+It times messages and collectives over a range of sizes, in the manner of the OSU micro-benchmarks.
+"""
 
 import json
 import os
@@ -25,10 +28,12 @@ Row: TypeAlias = dict[str, Any]
 
 _WINDOW_MESSAGES = 64
 _WINDOW_BYTES = 64 * _limits.MIB
+# In these collectives, a rank's buffer holds one item for every rank.
 _ITEM_FOR_EACH_RANK = ("scatter", "gather", "allgather", "alltoall")
 
 
 def start() -> None:
+    """Run the benchmark, and write the results to the file that the command named, if any."""
     measured = phoenix.run(main, json.loads(sys.argv[1]))
     if path := os.environ.get(RESULT_VARIABLE):
         mine = Path(f"{path}.{os.getpid()}")
@@ -37,6 +42,11 @@ def start() -> None:
 
 
 async def main(settings: Row) -> Row:
+    """Time messages, fit the cost model to them, and then time the collectives.
+
+    The order matters, because the `auto` algorithm chooses by the fitted model unless the user has
+    given one.
+    """
     places = set(await phoenix.gather(lambda vps: _process_identity()))
     peers = len(places)
     if peers < 2:
@@ -56,7 +66,8 @@ async def main(settings: Row) -> Row:
     measured["collectives"] = []
     for name in settings["collectives"]:
         await phoenix.once(phoenix.log, f"timing {name} on {ranks} ranks")
-        # A rank holds at most twice the largest value, however many items that makes.
+        # Shrink the items so that all of a rank's items together are at most twice the largest
+        # value.
         most = largest * 2 // max(ranks, 2) if name in _ITEM_FOR_EACH_RANK else largest
         sizes = [0] if name == "barrier" else _sizes(most, 16)
         measured["collectives"] += (await run_ranks(_sweep, name, sizes, repeat, size=ranks))[0]
@@ -68,6 +79,7 @@ def _process_identity() -> tuple[str, int]:
 
 
 def _sizes(largest: int, factor: int) -> list[int]:
+    """Return sizes in bytes that grow by `factor` from 8, and end at `largest`."""
     sizes = [8]
     while sizes[-1] * factor * 2 <= largest:
         sizes.append(sizes[-1] * factor)
@@ -75,12 +87,12 @@ def _sizes(largest: int, factor: int) -> list[int]:
 
 
 def _repetitions(nbytes: int, repeat: int) -> int:
-    """Small values are quicker and noisier, so they are timed more often."""
+    """Return how often to time a value. Small values are quick and noisy, so they get more."""
     return repeat * min(max(4 * _limits.MIB // max(nbytes, 1), 1), 20)
 
 
 async def _between_peers(comm: Comm, sizes: list[int], repeat: int) -> list[Row]:
-    """The first and last ranks are the likeliest to be on different machines."""
+    """Time messages between the first and last ranks, the likeliest to be on different hosts."""
     if comm.rank not in (0, comm.size - 1):
         return []
     other = comm.size - 1 - comm.rank
@@ -97,6 +109,7 @@ async def _between_peers(comm: Comm, sizes: list[int], repeat: int) -> list[Row]
 
 
 async def _within_a_peer(comm: Comm, largest: int, repeat: int) -> Row:
+    """Time messages between two ranks on one peer, and the addition of two arrays."""
     if comm.rank > 1:
         return {}
     local = []
@@ -113,7 +126,10 @@ async def _within_a_peer(comm: Comm, largest: int, repeat: int) -> Row:
 
 
 async def _ping_pong(comm: Comm, other: int, x: Any, count: int) -> tuple[float, float]:
-    """Half of a round trip, and the time that `send` takes; as rank 0 sees them."""
+    """Return the median one-way latency and the median time of a `send` call.
+
+    The first round trip is a warm-up. Only rank 0's results are meaningful.
+    """
     trips, sends = [], []
     for _ in range(count + 1):
         if comm.rank:
@@ -128,11 +144,12 @@ async def _ping_pong(comm: Comm, other: int, x: Any, count: int) -> tuple[float,
 
 
 async def _swap(comm: Comm, other: int, x: Any, count: int) -> float:
-    """The time in which both ranks send and receive."""
+    """Return the median time that the two ranks take to send to each other simultaneously."""
     times = []
     for _ in range(count + 1):
         started = perf_counter()
-        # In twos, since a rank that is late for one swap finds the next waiting.
+        # Time two swaps together, because a rank that is late for one swap finds the next message
+        # already waiting.
         await comm.sendrecv(x, other, other)
         await comm.sendrecv(x, other, other)
         times.append(perf_counter() - started)
@@ -140,7 +157,7 @@ async def _swap(comm: Comm, other: int, x: Any, count: int) -> float:
 
 
 async def _stream(comm: Comm, other: int, x: Any, count: int) -> float:
-    """The time for each message of a window that is sent without waiting."""
+    """Return the time per message when a window of messages is sent without waiting for replies."""
     window = min(max(_WINDOW_BYTES // x.nbytes, 1), _WINDOW_MESSAGES)
     times = []
     for _ in range(count):
@@ -153,14 +170,18 @@ async def _stream(comm: Comm, other: int, x: Any, count: int) -> float:
 
 
 class _LocalBarrier:
-    """Holds a peer's ranks together, so that none runs a barrier while another is being timed."""
+    """A barrier among the ranks of one peer, which sends no messages.
+
+    Those ranks share a thread. Without this, a rank that finished early would start the next
+    round's barrier while another rank was still being timed.
+    """
 
     def __init__(self) -> None:
         self._waiting = trio.lowlevel.ParkingLot()
         self._opened_at = 0.0
 
     async def wait_for(self, ranks: int) -> float:
-        """The time at which the last of them came."""
+        """Wait until `ranks` ranks have arrived, and return the time at which the last did."""
         if len(self._waiting) + 1 < ranks:
             await self._waiting.park()
         else:
@@ -173,15 +194,20 @@ _local_barrier = _LocalBarrier()
 
 
 async def _sweep(comm: Comm, collective: str, sizes: list[int], repeat: int) -> list[Row]:
-    """A call's time is that of its slowest peer, from the end of a barrier. The algorithms take
-    turns, so that a noisy moment falls on them alike."""
+    """Time every algorithm of one collective at each size.
+
+    A call's time runs from the end of a barrier until the slowest peer has finished. The algorithms
+    take turns, so that a burst of noise affects them all alike.
+    """
     names = ["auto", *ALGORITHMS[collective].by_name]
     neighbours = (await comm.allgather(_process_identity())).count(_process_identity())
     rows = []
     for nbytes in sizes:
         call = _call(comm, collective, nbytes)
         times = np.empty((_repetitions(nbytes, repeat) + 1, len(names)))
-        order = np.random.default_rng(0)  # shuffled, as each leaves the caches to the next
+        # Shuffle the turns, because each algorithm leaves the caches warm or cold for the next. The
+        # fixed seed gives all ranks the same order.
+        order = np.random.default_rng(0)
         for turn in times:
             for index in order.permutation(len(names)):
                 await comm.barrier()
@@ -197,6 +223,7 @@ async def _sweep(comm: Comm, collective: str, sizes: list[int], repeat: int) -> 
 
 
 def _call(comm: Comm, collective: str, nbytes: int) -> Callable[..., Awaitable[Any]]:
+    """Return a function that runs the collective on values of `nbytes` bytes."""
     if collective == "barrier":
         return comm.barrier
     x = np.ones(nbytes // 8)

@@ -1,4 +1,4 @@
-"""Draws a report of `phoenix bench`. It needs the `plot` extra."""
+"""Draws the report of `phoenix bench --plot`. It needs matplotlib, from the `plot` extra."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -13,7 +13,7 @@ _COLUMNS = 3
 
 
 def check_path(path: Path) -> None:
-    """Find a mistake before the measuring, not after."""
+    """Refuse a path that cannot be drawn to, so that the user learns it before the measuring."""
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise UsageError(f"cannot draw {path}; end its name with .png, .svg or .pdf")
     if not path.parent.is_dir():
@@ -21,6 +21,7 @@ def check_path(path: Path) -> None:
 
 
 def draw(report: Row, path: Path) -> None:
+    """Plot measured and predicted times against size, with one panel for each collective."""
     panels: dict[str, dict[str, list[tuple[int, float, float]]]] = defaultdict(dict)
     panels["one message"]["one way"] = [
         (row["bytes"], row["latency_s"], row["predicted_s"]) for row in report["messages"]

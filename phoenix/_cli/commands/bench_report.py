@@ -1,4 +1,7 @@
-"""Fits the cost model to what `phoenix bench` measured, and sets its predictions beside that."""
+"""Fits the cost model to the measurements of `phoenix bench`, and formats the report.
+
+The report shows each measured time beside what the Hockney and LogGP models predict for it.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -16,11 +19,14 @@ Row: TypeAlias = dict[str, Any]
 
 
 def fit(measured: Row) -> CostModel:
+    """Estimate the parameters of the cost model from the measured times of messages."""
     message, byte = _fit_line(measured["messages"])
     swap, swap_byte = _fit_line(measured["messages"], "swap_s")
     local, copy = _fit_line(measured["local"])
     smallest = measured["messages"][0]
-    # On loopback a send does the receiver's share of the kernel's work too, so it may exceed half.
+    # A message costs the latency plus the overhead at each end. On loopback, a send also does the
+    # receiver's share of the kernel's work and can take more than half of the total, so the
+    # overhead is capped to keep the latency from going negative.
     overhead = min(smallest["send_s"], message / 2)
     return CostModel(
         latency=message - 2 * overhead,
@@ -36,15 +42,21 @@ def fit(measured: Row) -> CostModel:
 
 
 def _fit_line(rows: list[Row], time: str = "latency_s") -> tuple[float, float]:
-    """The intercept and slope of time against bytes that make the relative errors least, so
-    that the largest sizes do not drown the smallest."""
+    """Fit time against bytes by weighted least squares, and return the intercept and slope.
+
+    The weights minimise relative errors, so that the largest sizes do not drown out the smallest.
+    """
     nbytes, seconds = np.array([(row["bytes"], row[time]) for row in rows], float).T
     slope, intercept = np.polyfit(nbytes, seconds, 1, w=1 / seconds)
     return max(float(intercept), 0.0), max(float(slope), 0.0)
 
 
 def build(measured: Row, other_peers: Sequence[int]) -> Row:
-    """The measurements, with the model and what it predicts. Building it again changes nothing."""
+    """Return the measurements together with the fitted model and its predictions.
+
+    `other_peers` lists further job sizes to predict for. A report can be passed in again as the
+    measurements, which is how --load works, and comes out the same.
+    """
     model = fit(measured)
     ranks, peers = measured["ranks"], min(measured["peers"], measured["ranks"])
     fitted, planned = Network(peers, model), network(peers, measured["auto_prices"])
@@ -70,6 +82,7 @@ def build(measured: Row, other_peers: Sequence[int]) -> Row:
 
 
 def _prediction(collective: str, nbytes: int, plan: Network) -> Row:
+    """Return the algorithm that `auto` would choose on `plan`, and its predicted times."""
     best = ALGORITHMS[collective].choose(AUTO, plan.peers, nbytes, plan)
     return {
         "collective": collective,
@@ -82,6 +95,7 @@ def _prediction(collective: str, nbytes: int, plan: Network) -> Row:
 
 
 def as_text(report: Row) -> str:
+    """Format a report from `build` as tables for a terminal."""
     sections = [_messages(report), _model(CostModel(**report["model"]))]
     for name, rows in groupby(report["collectives"], lambda row: row["collective"]):
         sections.append(_collective(f"{name} on {report['ranks']} ranks", rows))

@@ -1,4 +1,4 @@
-"""`phoenix top`: keeps asking a job how it is, and redraws the screen."""
+"""The `phoenix top` command, which polls a job for its load and redraws the screen."""
 
 import contextlib
 import os
@@ -21,21 +21,23 @@ from phoenix._terminal import plain
 from phoenix.errors import PhoenixError
 
 _QUIT_KEYS = b"qQ\x04"
-_FIRST_PAUSE_S = 0.3  # the first screen has no rates
+_FIRST_PAUSE_S = 0.3  # rates need two samples, so the second one is taken early
 
 
 def top(job: Job, interval_s: float, once: bool) -> int:
+    """Show the job until the user quits. With `once`, or without a terminal, print one view."""
     console = Console(highlight=False)
     if once or not console.is_terminal or console.is_dumb_terminal:
         first = job.ask("load")
-        time.sleep(interval_s)  # rates need two looks
+        time.sleep(interval_s)  # rates need two samples
         try:
             lines = screen(job.ask("load"), first, console.width, None)
         except PhoenixError:
             lines = screen(first, None, console.width, None)
         console.print(*lines, sep="\n", soft_wrap=True)
         return 0
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # restores the screen
+    # Exit by an exception on SIGTERM, so that the terminal is restored.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         first = _first_answer(job)
         with _keyboard() as keys, Live(console=console, screen=True, auto_refresh=False) as live:
@@ -50,6 +52,7 @@ def top(job: Job, interval_s: float, once: bool) -> int:
 
 
 def _first_answer(job: Job) -> Status:
+    """Ask until some peer responds, since all of them may be busy holding the GIL."""
     while True:
         try:
             return job.ask("load")
@@ -60,6 +63,7 @@ def _first_answer(job: Job) -> Status:
 def _redraw_until_quit(
     job: Job, now: Status, interval_s: float, keys: list[int], live: Live
 ) -> None:
+    """Poll and redraw until a quit key is pressed. A failed poll adds a warning to the view."""
     before: Status | None = None
     warning = ""
     while True:
@@ -81,7 +85,10 @@ def _redraw_until_quit(
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[list[int]]:
-    """The descriptor, if any, on which keys arrive one by one."""
+    """Put the terminal in cbreak mode, so that keys arrive without Enter.
+
+    Yields a list for `select` that holds stdin's descriptor, or nothing if stdin is not a terminal.
+    """
     if not sys.stdin or not sys.stdin.isatty():
         yield []
         return

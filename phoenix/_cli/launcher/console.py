@@ -1,4 +1,4 @@
-"""A launcher's stdout and stderr: peers' lines, its own words, and the progress bar."""
+"""The launcher's stdout and stderr, which carry peers' output, messages and a progress bar."""
 
 import math
 import os
@@ -13,22 +13,32 @@ _REDRAW_SECONDS = 0.1
 
 
 class Console:
+    """Writes to stdout and stderr so that lines from different sources never mix.
+
+    The progress bar occupies the last line of stderr. It is erased before any other output, and
+    redrawn a little later by `refresh`.
+    """
+
     def __init__(self) -> None:
         self.terminals = {fd for fd in (STDOUT, STDERR) if os.isatty(fd)}
-        self.write_error: OSError | None = None  # output is being lost, as after `| head`
-        # Both descriptors often lead to one place, and then share its last line.
+        self.write_error: OSError | None = None  # set once stdout fails, as after `| head`
+        # stdout and stderr often lead to the same file or terminal, and then share its last line.
         self._destination = {
             STDOUT: STDOUT,
             STDERR: STDOUT if _same_file(STDOUT, STDERR) else STDERR,
         }
-        self._open_line: dict[int, object] = {}  # by place, who has not finished its last line
+        # For each destination whose last line is unfinished, this holds the author of that line.
+        self._open_line: dict[int, object] = {}
         self._said: set[str] = set()
         self._bar: _ProgressBar | None = None
         self._bar_shown = False
         self._bar_due: float | None = None
 
     def write(self, fd: int, data: bytes, author: object = None, tag: bytes = b"") -> None:
-        """Write, never letting two authors share a line."""
+        """Write `data`, with `tag` at the start of each line.
+
+        If another author has left a line unfinished, that line is ended first.
+        """
         if not data:
             return
         self._hide_bar()
@@ -42,15 +52,17 @@ class Console:
             self._open_line[destination] = author
 
     def log(self, text: str) -> None:
+        """Write a line to stderr, with control characters escaped."""
         self.write(STDERR, plain(text, lines=True).encode(errors="backslashreplace") + b"\n")
 
     def say(self, text: str) -> None:
-        """The launcher's own words, each once however many peers give cause."""
+        """Print a message from the launcher itself, once only, however many peers cause it."""
         if text not in self._said:
             self._said.add(text)
             self.log(f"phoenix-run: {text}")
 
     def progress(self, done: float, total: float) -> None:
+        """Update the progress bar, if stderr is a terminal that can show it."""
         if STDERR not in self.terminals or os.environ.get("TERM") == "dumb":
             return
         if not (math.isfinite(done) and math.isfinite(total)):
@@ -68,7 +80,7 @@ class Console:
         self._bar = self._bar_due = None
 
     def refresh(self, now: float) -> float | None:
-        """Redraw if that is due, and say when it next is."""
+        """Redraw the progress bar if that is due. Return the time of the next redraw, if any."""
         if self._bar and self._bar_due is not None and self._bar_due <= now:
             self._bar_due = None
             if self._destination[STDERR] not in self._open_line:
@@ -94,7 +106,8 @@ class Console:
             except BlockingIOError:
                 select.select([], [fd], [])
             except OSError as error:
-                # Peers must still be able to leave after their terminal has hung up.
+                # A failed stdout ends the job, unless it is a terminal: peers must still be able to
+                # leave gracefully after their terminal has hung up.
                 if fd == STDOUT and fd not in self.terminals:
                     self.write_error = self.write_error or error
                 return
@@ -108,6 +121,8 @@ def _same_file(one: int, other: int) -> bool:
 
 
 class _ProgressBar:
+    """Renders a progress bar as one line of text, using rich."""
+
     def __init__(self) -> None:
         # rich is slow to import, so it is loaded only once a program reports progress.
         from rich.console import Console as RichConsole

@@ -1,4 +1,4 @@
-"""Sharing this machine's cores among peers."""
+"""Divides this machine's cores among peers, by capping BLAS threads and by binding to CPUs."""
 
 import collections
 import contextlib
@@ -21,9 +21,14 @@ _THREAD_VARIABLES = (
 def with_thread_caps(
     environment: Mapping[str, str], peers: int, cores: int | None = None
 ) -> dict[str, str]:
-    """An environment in which each of `peers` keeps BLAS to its share of at most `cores`."""
+    """Return `environment` with variables that limit each peer's BLAS and OpenMP threads.
+
+    The usable cores, or `cores` if that is fewer, are divided equally among `peers`. Variables that
+    the user has set are kept.
+    """
     capped = dict(environment)
-    # The libraries fall back on OpenMP's variable, so setting theirs would override the user's.
+    # The BLAS libraries fall back on OMP_NUM_THREADS. If the user has set that, setting the
+    # libraries' own variables would override it.
     if not capped.get("OMP_NUM_THREADS"):
         threads = str(max(1, min(usable_cores(), cores or usable_cores()) // peers))
         capped.update({name: capped.get(name) or threads for name in _THREAD_VARIABLES})
@@ -31,7 +36,10 @@ def with_thread_caps(
 
 
 def binding_order(topology: Path = Path("/sys/devices/system/cpu")) -> list[int]:
-    """The allowed CPUs, with one hardware thread of every core before the second of any."""
+    """Return the allowed CPUs in the order in which peers are bound to them.
+
+    One hardware thread of every core comes before the second thread of any core.
+    """
     taken: collections.Counter[str] = collections.Counter()
     turns = {}
     for cpu in sorted(allowed_cpus()):
@@ -46,7 +54,11 @@ def binding_order(topology: Path = Path("/sys/devices/system/cpu")) -> list[int]
 
 @contextlib.contextmanager
 def bound_to(cpu: int | None) -> Iterator[None]:
-    """A process started inside is bound from its first instruction, so all its threads are."""
+    """Bind this process to `cpu` for the duration of the block, unless `cpu` is None.
+
+    A child that is started in the block inherits the binding before it can create any threads, so
+    all of its threads are bound.
+    """
     if cpu is None:
         yield
         return
@@ -61,7 +73,7 @@ def bound_to(cpu: int | None) -> Iterator[None]:
 
 
 def show_cpus(cpus: list[int]) -> str:
-    """As in `0-3,8`."""
+    """Format CPU numbers as ranges, such as `0-3,8`."""
     among = set(cpus)
     firsts = sorted(cpu for cpu in among if cpu - 1 not in among)
     lasts = sorted(cpu for cpu in among if cpu + 1 not in among)

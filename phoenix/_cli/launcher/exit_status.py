@@ -1,4 +1,6 @@
-"""What became of a launcher's peers: what to tell the user, and the status to exit with."""
+"""Works out, from how a launcher's peers ended, what to tell the user and which status to exit
+with.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,27 +17,39 @@ _ALL_PEERS_LOST = (
 
 @dataclass(frozen=True)
 class _ExitCause:
+    """A reason for the launcher to fail. `culprit` is the local peer where it arose, if any."""
+
     cause: str
     status: int
     culprit: PeerProcess | None
 
 
 class ExitStatusTracker:
-    """One failure makes many peers complain. The first with a cause of its own is shown, first."""
+    """Follows the events and exits of a launcher's peers, and chooses the launcher's exit status.
+
+    One failure makes many peers report errors, in no fixed order. The tracker looks for the root
+    cause: the first peer that failed for a reason of its own, called the culprit. That cause is
+    shown first. What other peers report is shown only if no local peer is the culprit.
+
+    The tracker does no I/O and kills nothing. It prints messages through `say`, and tracebacks
+    through `show`.
+    """
 
     def __init__(
         self, children: list[PeerProcess], say: Callable[[str], None], show: Callable[[str], None]
     ) -> None:
         self.job_state: str | None = None  # set once the job is known to be over
-        self.recovers = False  # the job survives the crash of a member
+        self.recovers = False  # whether the job survives the crash of a member
         self.is_mpi = False
         self._children = children
-        self._lost: dict[PeerProcess, int] = {}  # that it went on without, and their statuses
+        # The peers that the job went on without, and the exit status of each.
+        self._lost: dict[PeerProcess, int] = {}
         self._declared_dead: set[int] = set()
-        self._killed_after_leaving: set[PeerProcess] = set()  # killed after they had left
+        self._killed_after_leaving: set[PeerProcess] = set()
         self._say = say
         self._show = show
         self._failure: _ExitCause | None = None
+        # This is set if the launcher itself stopped the peers, as on Ctrl-C.
         self._stop: _ExitCause | None = None
         self._shown: set[str] = set()
 
@@ -45,7 +59,7 @@ class ExitStatusTracker:
 
     @property
     def all_peers_lost(self) -> bool:
-        """No peer here lasted to finish or leave, so the job's fate is not known."""
+        """Whether peers were lost and none finished or left, so the job's fate is unknown."""
         return bool(self._lost) and not any(
             child.ended and child.id is not None and child not in self._lost
             for child in self._children
@@ -53,24 +67,33 @@ class ExitStatusTracker:
 
     @property
     def ends_without_outcome(self) -> bool:
+        """Whether this launcher's peers were lost or stopped without learning how the job ends."""
         return self.job_state is None and (self.all_peers_lost or self._stop is not None)
 
     def is_left_behind(self, child: PeerProcess) -> bool:
-        """It may be stopped or hung, and never hear that the job has gone on, or ended."""
+        """Return whether the job has ended or gone on without `child`, which has not noticed.
+
+        Such a peer may be suspended or hung and never exit by itself, so the launcher kills it.
+        """
         is_over = self.recovers and self.job_state in (FINISHED, STOPPED) and child.id is not None
         return child.ended is None and (is_over or child.id in self._declared_dead)
 
     def on_declared_dead(self, ids: list[int]) -> None:
+        """Note that the job has declared these peers dead, though their processes may still run."""
         self._declared_dead.update(ids)
         for child in self._children:
             if child.id in ids and child.ended is None and child.returncode is None:
                 self._lost.setdefault(child, 1)
 
     def is_culprit(self, child: PeerProcess) -> bool:
+        """Return whether `child` reported that the failure arose in its own process."""
         return bool(child.ended and child.ended.get("own"))
 
     def on_running(self) -> None:
-        """Founders wait for each other, so now none may have gone without a word."""
+        """Fail the job if one founder has called `phoenix.run` and another has exited without it.
+
+        Founders wait for each other, so the first would otherwise wait for ever.
+        """
         entry = "initializing MPI, as every rank must" if self.is_mpi else "calling phoenix.run"
         if any(child.running for child in self._children):
             for child in self._children:
@@ -78,6 +101,7 @@ class ExitStatusTracker:
                     self._fail(f"{child} exited without {entry}", 1, child)
 
     def on_ended(self, child: PeerProcess) -> None:
+        """Handle a peer's "ended" event, in which it reports how its part in the job ended."""
         assert child.ended is not None
         outcome, cause = child.ended["outcome"], child.ended.get("cause") or ""
         if outcome == FAILED and child.id is not None:
@@ -91,6 +115,11 @@ class ExitStatusTracker:
             self._say(cause)
 
     def on_exit(self, child: PeerProcess) -> None:
+        """Handle the exit of a peer's process.
+
+        A member that exits without an "ended" event has crashed. That fails the job, unless the job
+        can recover. An exit with status 0 before `phoenix.run` is left for `on_running` to judge.
+        """
         if child.killed:
             if child.ended is None and self.is_left_behind(child) and not self._stop:
                 self._lost.setdefault(child, 1)
@@ -104,7 +133,8 @@ class ExitStatusTracker:
                 self._fail(child.describe_exit(), child.status or 1, child)
             self.on_running()
         elif child.status and not (child.ended and child.ended["status"]):
-            # Not a member, or no longer, so the job is unharmed. Its fellows often do the same.
+            # This peer never became a member or has already left, so the job is unharmed. Other
+            # peers often fail in the same way, so each kind of exit is reported only once.
             description = child.describe_exit()
             if self._is_new(description.removeprefix(str(child))):
                 self._say(description)
@@ -112,7 +142,7 @@ class ExitStatusTracker:
             self._show_traceback(child)
 
     def on_overdue(self, child: PeerProcess, grace_s: float) -> None:
-        """The launcher is about to kill `child`."""
+        """Note that the launcher is about to kill `child` for outstaying the grace period."""
         cause = f"{child} did not leave within the grace of {grace_s:g} s, and was killed"
         if child.ended and child.ended["outcome"] == _LEFT:
             self._killed_after_leaving.add(child)
@@ -129,19 +159,27 @@ class ExitStatusTracker:
             self._say(cause)
 
     def on_unresponsive(self, child: PeerProcess, timeout_s: float) -> None:
-        """The launcher is about to kill `child`, at the word of a peer beside it."""
+        """Note that the launcher is about to kill `child`, which a peer on its host found hung."""
         self._lost[child] = 1
         self._say(f"{child} was unresponsive for {timeout_s:g} s (--evict-after), and was killed")
 
     def on_stopped(self, cause: str, status: int, job_state: str | None) -> None:
-        """The launcher is about to kill all its peers. Safe in a signal handler."""
+        """Note that the launcher is about to stop all its peers.
+
+        This prints nothing, so it is safe in a signal handler. `job_state` becomes the job's final
+        state if any of the peers is still a member.
+        """
         if self._stop is None and not self.failed:
             self._stop = _ExitCause(cause, status, None)
             if any(child.id is not None and child.ended is None for child in self._children):
                 self.job_state = self.job_state or job_state
 
     def conclude(self) -> int:
-        """Call it when every peer has exited."""
+        """Print what remains to be said and return the exit status, once every peer has exited.
+
+        A stop by the launcher takes precedence, then a failure of the job, then the loss of all the
+        peers, and last any peer's own nonzero status.
+        """
         if self._stop:
             if self._stop.cause:
                 self._say(self._stop.cause)
@@ -164,17 +202,22 @@ class ExitStatusTracker:
         return chosen or self._failure.status
 
     def _job_survives(self, child: PeerProcess) -> bool:
-        """An exit of its own before `phoenix.run` is the program's error, and no crash."""
+        """Return whether the job can recover from the loss of `child`.
+
+        A peer that exits by itself before `phoenix.run` has not crashed. That is an error in the
+        program, and recovery does not cover it.
+        """
         is_crash = child.running or bool(child.lost) or (child.returncode or 0) < 0
         return self.recovers and is_crash and not self.failed and not self._stop
 
     def _counts_as_error(self, child: PeerProcess) -> bool:
-        """Whether its status is an error, and should be the launcher's."""
+        """Return whether the exit status of `child` should become the launcher's."""
         is_crashed_joiner = self.recovers and child.id is None and (child.returncode or 0) < 0
         is_excused = child in self._lost or child in self._killed_after_leaving or is_crashed_joiner
         return bool(child.status) and not is_excused
 
     def _fail(self, cause: str, status: int, culprit: PeerProcess | None) -> None:
+        """Record a failure. The first is kept, unless a later one is the first with a culprit."""
         if self._stop:
             return
         self.job_state = self.job_state or FAILED
@@ -184,6 +227,7 @@ class ExitStatusTracker:
                 self._say(cause)
 
     def _show_traceback(self, child: PeerProcess) -> None:
+        """Show the exception that ended `child`, unless the user has already been told of it."""
         if not (child.raised and child.raised["traceback"]):
             return
         summary = child.raised["summary"]

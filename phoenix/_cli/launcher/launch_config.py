@@ -1,4 +1,8 @@
-"""The program's text: reading it in the launcher, and running it in a peer."""
+"""What a launcher sends to each new peer: the program to run, the options and the job's token.
+
+The token is a secret, so the configuration travels over a private socket, and never in arguments or
+the environment.
+"""
 
 import builtins
 import hashlib
@@ -19,22 +23,29 @@ from phoenix.errors import UsageError
 
 @dataclass(frozen=True)
 class Script:
+    """The user's program: its name, its arguments and its source."""
+
     name: str
     arguments: tuple[str, ...]
     source: bytes
-    on_disk: bool = True  # false for one that came from the job
+    on_disk: bool = True  # False if the file is not on this machine, as when it came from the job
 
     @property
     def program(self) -> Program:
+        """The identity of the program, which the job compares when a peer joins."""
         return Program(self.name, hashlib.sha256(self.source).hexdigest(), self.arguments)
 
     @property
     def digest(self) -> str:
-        """Equal for scripts that may share a job."""
+        """A hash of the source and the arguments, which must match among a job's launchers."""
         return hashlib.sha256(ascii((self.program.digest, self.arguments)).encode()).hexdigest()
 
     def run_as_main(self) -> None:
-        """Do as `python NAME ARGUMENTS` does, but from the very bytes that the job compares."""
+        """Run the program as `python NAME ARGUMENTS` would.
+
+        The code is compiled from `source` and not read again from disk, so a peer runs exactly the
+        bytes that the job has compared.
+        """
         if self.on_disk:
             path = os.path.abspath(self.name)
             sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
@@ -43,6 +54,7 @@ class Script:
             sys.path.insert(0, os.getcwd())
         code = compile(self.source, path, "exec", dont_inherit=True)
         if not self.on_disk:
+            # Put the source in linecache, so that tracebacks can show its lines.
             lines = importlib.util.decode_source(self.source).splitlines(keepends=True)
             linecache.cache[path] = (len(self.source), None, lines, path)
         module = types.ModuleType("__main__")
@@ -61,6 +73,7 @@ class Script:
 
 
 def read_script(command: list[str]) -> Script:
+    """Read the program that the words PROGRAM ARGS... name."""
     name, *arguments = command
     try:
         with open(name, "rb") as file:
@@ -74,13 +87,16 @@ def read_script(command: list[str]) -> Script:
 
 @dataclass(frozen=True)
 class LaunchConfig:
+    """Everything that one peer process needs in order to start. It is sent as one line of JSON."""
+
     options: Options
     script: Script
-    contact: JobContact  # for a founder, its addresses are those of all the founders, by id
+    # for a founder, this lists the addresses of all the founders, in order of id
+    contact: JobContact
     launcher: str
-    index: int  # among this launcher's peers on this host
-    founder_id: int | None  # a founder's id; None for a joiner
-    launcher_pid: int = 0  # of the peer's parent
+    index: int  # the peer's position among this launcher's peers on this host
+    founder_id: int | None  # None for a joiner, which gets its id from the job
+    launcher_pid: int = 0  # the peer's parent process, which is the agent on an ssh host
     listener_fd: int | None = None
 
     def encode(self) -> bytes:
@@ -89,6 +105,7 @@ class LaunchConfig:
 
 
 def decode_launch_config(line: bytes | str) -> LaunchConfig:
+    """Reverse `LaunchConfig.encode`, restoring the tuples and bytes that JSON lacks."""
     fields = json.loads(line)
     options, script = decode_options(fields.pop("options")), fields.pop("script")
     contact = JobContact(**fields.pop("contact"))
@@ -102,6 +119,7 @@ def decode_launch_config(line: bytes | str) -> LaunchConfig:
 
 
 def decode_options(fields: dict[str, Any]) -> Options:
+    """Rebuild `Options` from their JSON form, in which addresses are lists."""
     for name in ("listen", "advertise", "metrics", "discover"):
         fields[name] = fields[name] and tuple(fields[name])
     return Options(**fields)

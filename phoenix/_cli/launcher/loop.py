@@ -1,4 +1,9 @@
-"""A launcher's loop: start the peers, pass on what they say, and see them all end."""
+"""The launcher's event loop, which starts the peers and supervises them until all have exited.
+
+The loop forwards the peers' output, acts on their events and on signals, and kills peers that
+overstay. It leaves the starting of processes to a `ProcessGroup` and the choice of exit status to
+an `ExitStatusTracker`, and knows nothing of the command line.
+"""
 
 import contextlib
 import json
@@ -35,12 +40,18 @@ from phoenix.errors import PhoenixError
 INTERRUPTED = 128 + signal.SIGINT
 # On a terminal, a line that is still unfinished after this long is shown, as it may be a prompt.
 _PROMPT_SECONDS = 0.25
+# Peers get this long to notice by themselves that the job has ended, before they are killed.
 _END_NOTICE_SECONDS = 10.0
 _STOP_REQUEST_POLL_SECONDS = 0.05
-_LONGEST_WAIT_SECONDS = 3600.0  # selectors overflow on very long ones
+_LONGEST_WAIT_SECONDS = 3600.0  # selectors overflow on very long timeouts
 
 
 class Launcher:
+    """Runs the peers of one `LaunchPlan`, in a single-threaded loop around a selector.
+
+    It installs signal handlers, so it must run in the main thread.
+    """
+
     def __init__(
         self, options: Options, plan: LaunchPlan, group: ProcessGroup, console: Console
     ) -> None:
@@ -56,12 +67,17 @@ class Launcher:
         self._exit_status.is_mpi = options.mpi4py
         self._publisher = JobPublisher(plan, self._launcher_id, console.say)
         self._selector = selectors.DefaultSelector()
-        self._prompts: dict[tuple[PeerProcess, int], float] = {}  # when to show unfinished lines
+        # when to show each unfinished line
+        self._prompts: dict[tuple[PeerProcess, int], float] = {}
         self._interrupts = 0
-        self._stop_request: threading.Thread | None = None  # tells the job of a Ctrl-C
+        self._stop_request: threading.Thread | None = None  # tells the job about a Ctrl-C
+        # This becomes true once the job has failed or been interrupted, and all the peers must
+        # exit.
         self._winding_down = False
         self._check_job_file_at: float | None = (
-            None  # when to read the job file for news of other founders
+            # If other launchers have founders too, the job file is polled to see whether one has
+            # failed.
+            None
         )
         self._recorded_end: str | None = None
         self._began_at = time.monotonic()
@@ -69,7 +85,9 @@ class Launcher:
             self._check_job_file_at = self._began_at + _limits.FAILURE_SECONDS
 
     def run(self, metrics: MetricsEndpoint | None = None) -> int:
+        """Start the peers, supervise them until all have exited, and return the exit status."""
         try:
+            # Hold signals back until the peers exist and the handlers can act on them.
             signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
             self._start_peers()
             self._install_signal_handlers()
@@ -86,7 +104,7 @@ class Launcher:
             status = self._exit_status.conclude()
             self._react_to_events()
             if self._exit_status.recovers and self._is_founder and self._interrupts:
-                self._ask_job_to_stop()  # or other launchers' peers would recover
+                self._ask_job_to_stop()  # otherwise other launchers' peers would recover
             elif self._exit_status.ends_without_outcome:
                 self._publisher.on_exit_without_outcome()
             return status
@@ -111,12 +129,21 @@ class Launcher:
             self._console.say(f"{child} {binding} {cpus}")
 
     def _install_signal_handlers(self) -> None:
+        """Handle the signals, except any that were ignored at start, such as SIGHUP under nohup."""
         for number in HANDLED_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        """Acts at once, but prints nothing: the loop may be blocked in a write."""
+        """Stop the job, kill the peers or ask them to leave, depending on the signal.
+
+        Ctrl-C at a launcher that started the job stops the job. At any other launcher, the first
+        Ctrl-C makes the peers leave and the second kills them. SIGTERM and SIGHUP make the peers
+        leave, except that founders are killed if the job has not begun.
+
+        The handler acts at once, because the loop may be blocked in a write. For the same reason it
+        prints nothing.
+        """
         self._interrupts += number == signal.SIGINT
         if (
             number == signal.SIGINT
@@ -137,20 +164,28 @@ class Launcher:
 
     @property
     def _is_shared(self) -> bool:
-        """Whether the job runs here, and under other launchers too."""
+        """Whether the job has begun here and also has peers that belong to other launchers."""
         members = [child for child in self._alive() if child.ended is None]
         has_begun = any(child.running for child in members)
         return has_begun and len(members) < len(self._publisher.addresses)
 
     def _interrupt_job(self) -> None:
-        """Were these peers simply killed, the others would report them as lost."""
+        """Ask the whole job to stop, from a thread so that the signal handler does not block.
+
+        If this launcher simply killed its peers, the other launchers would report them as lost and
+        not as interrupted.
+        """
         self._exit_status.on_stopped("interrupted", INTERRUPTED, FAILED)
         self._winding_down = True
         self._stop_request = threading.Thread(target=self._ask_job_to_stop, daemon=True)
         self._stop_request.start()
 
     def _kill_all(self, cause: str, status: int, job_state: str | None = None) -> None:
-        """Without `job_state`, these are crashes like any other."""
+        """Kill every peer, and make `status` the launcher's exit status.
+
+        `job_state` is the final state to record for the job. Without it, the kills count as
+        ordinary crashes, which fail the job unless it can recover.
+        """
         if not self._exit_status.recovers:
             job_state = job_state or FAILED
         self._exit_status.on_stopped(cause, status, job_state)
@@ -168,7 +203,7 @@ class Launcher:
             )
 
     def _react_to_events(self) -> None:
-        """Act on what the last events have shown."""
+        """Act on the state after the latest events: publish the job's end, and schedule kills."""
         if isinstance(error := self._console.write_error, BrokenPipeError):
             self._kill_all("", 128 + signal.SIGPIPE)
         elif error:
@@ -184,12 +219,13 @@ class Launcher:
         if self._exit_status.failed and not self._winding_down:
             self._winding_down = True
             for child in self._alive():
-                is_culprit = self._exit_status.is_culprit(child)  # it has a traceback to give
+                # The culprit gets longer, because it still has a traceback to report.
+                is_culprit = self._exit_status.is_culprit(child)
                 seconds = self._options.grace if is_culprit else 0
                 child.kill_at = time.monotonic() + _limits.FAILURE_SECONDS + seconds
 
     def _run_timers(self) -> float:
-        """Do what is due, and say how long it is until more is."""
+        """Do everything that is due, and return the number of seconds until the next deadline."""
         now = time.monotonic()
         if self._stop_request and not self._stop_request.is_alive():
             self._stop_request = None
@@ -212,7 +248,12 @@ class Launcher:
         return min([_LONGEST_WAIT_SECONDS, *(due - now for due in times if due is not None)])
 
     def _check_other_founders(self, now: float) -> None:
-        """Founders wait for each other, and one that ends before it has dialled tells nobody."""
+        """Kill the local peers if the job file says that another launcher has ended the job.
+
+        Founders wait for each other. A founder that exits before it has connected tells no peer, so
+        the rest would wait for ever, and only the job file shows what happened. The polling backs
+        off as the job gets older.
+        """
         self._check_job_file_at = now + max(_limits.FAILURE_SECONDS, (now - self._began_at) / 2)
         waiting = [child for child in self._alive() if child.ended is None]
         state = self._recorded_end or self._publisher.recorded_end()
@@ -221,10 +262,15 @@ class Launcher:
         if state and waiting and self._recorded_end:
             cause = f"another launcher of this job has {state}; see its output"
             self._kill_all(cause, os.EX_TEMPFAIL if state == STOPPED else 1, state)
-        elif state:  # if the job had begun, these peers are about to hear of its end themselves
+        elif state:
+            # If the job had begun, the peers are about to hear of its end themselves. Give them
+            # time to, and then check again.
             self._recorded_end, self._check_job_file_at = state, now + _END_NOTICE_SECONDS
 
     def _on_data(self, child: PeerProcess, stream: int, data: bytes) -> None:
+        """Handle bytes from one of a peer's streams. Output is forwarded in whole lines if
+        possible.
+        """
         lines = child.streams[stream]
         if stream == EVENTS:
             for line in lines.feed(data).splitlines():
@@ -246,6 +292,7 @@ class Launcher:
             self._console.write(fd, data, child, child.tag if self._options.tag_output else b"")
 
     def _on_event(self, child: PeerProcess, event: dict[str, Any]) -> None:
+        """Act on one event from a peer. The events are listed beside the `Launch` class."""
         match event["event"]:
             case "running":
                 child.running = True
@@ -260,7 +307,8 @@ class Launcher:
                     dead.kill_at = time.monotonic() + _limits.FAILURE_SECONDS
             case "silent":
                 for silent in self._alive():
-                    # Only on one host: the two sides of a split would each have the other killed.
+                    # Believe only a peer on the same host. In a network partition, each side would
+                    # otherwise have the other killed.
                     is_meant = (silent.id, silent.host) == (event["id"], child.host)
                     if is_meant and silent.ended is None and not silent.killed:
                         self._exit_status.on_unresponsive(silent, event["seconds"])

@@ -1,7 +1,9 @@
-"""A peer's process: hear from the launcher, attach the runtime, and run the program.
+"""The entry point of a peer process: read the launch config, attach the runtime, run the program.
 
-Beside the runtime's events it reports `raised` {"verb", "summary", "traceback"} for an exception
-that ends the program, so that the launcher can show it once for all its peers.
+The peer reports events to its launcher as lines of JSON, on the socket that brought the config. To
+the runtime's events this module adds "raised", with the keys "verb", "summary" and "traceback", for
+an exception that ends the program. The launcher can then show that exception once, however many
+peers raise it.
 """
 
 import contextlib
@@ -28,6 +30,8 @@ from phoenix.mpi._startup.hosting import hosted
 
 
 class _EventSender:
+    """Sends events to the launcher from any thread, and notes when `phoenix.run` is called."""
+
     def __init__(self, channel: socket.socket) -> None:
         self.running = False
         self._channel = channel
@@ -36,11 +40,14 @@ class _EventSender:
     def __call__(self, event: dict[str, Any]) -> None:
         if event["event"] == "running":
             self.running = True
-        with self._lock, contextlib.suppress(OSError):  # if the launcher is gone, so are we, soon
+        # A failed send means that the launcher is gone, and then this process is about to be
+        # killed.
+        with self._lock, contextlib.suppress(OSError):
             self._channel.sendall(json.dumps(event).encode() + b"\n")
 
 
 def main() -> None:
+    """Run the peer. The first argument is the descriptor of the socket to the launcher."""
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     with channel.makefile("rb") as file:
@@ -53,7 +60,7 @@ def main() -> None:
     launch = _make_launch(config, report)
     launch.observer = observer_for(launch)
     _attach_runtime(launch, report)
-    gc.freeze()  # later collections, and those at exit, pass over the runtime's own modules
+    gc.freeze()  # later garbage collections, including those at exit, skip the runtime's modules
     gc.enable()
     try:
         with hosted(as_mpi4py=config.options.mpi4py):
@@ -62,12 +69,13 @@ def main() -> None:
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             raise
         if sys.excepthook is not sys.__excepthook__ or os.getppid() != config.launcher_pid:
-            raise  # the program shows errors in its own way, or this is a process that it forked
+            raise  # the program has its own excepthook, or this is a process that it forked
         report(_describe_exception(error))
         sys.exit(1)
 
 
 def _make_launch(config: LaunchConfig, report: _EventSender) -> Launch:
+    """Translate the launch config into the runtime's settings, for a founder or a joiner."""
     options, index = config.options, config.index
     launch = Launch(
         config.contact.token,
@@ -81,7 +89,7 @@ def _make_launch(config: LaunchConfig, report: _EventSender) -> Launch:
         allow_pickle=options.allow_pickle,
         recover=options.recover,
         checkpoint_every_s=options.checkpoint_every,
-        # The program may change its directory.
+        # Paths are made absolute because the program may change its working directory.
         checkpoint_dir=options.checkpoint_dir and os.path.abspath(options.checkpoint_dir),
         resume=options.resume,
         tls=not options.no_tls,
@@ -107,7 +115,11 @@ def _make_launch(config: LaunchConfig, report: _EventSender) -> Launch:
 
 
 def _attach_runtime(launch: Launch, report: _EventSender) -> None:
-    """The launcher blocked our signals, so that none could arrive before its handler."""
+    """Attach the runtime, install the peer's signal handlers, and then unblock the signals.
+
+    The launcher starts a peer with these signals blocked, so that none can arrive before its
+    handler exists.
+    """
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     attach(launch)
     if launch.contacts:
@@ -115,7 +127,8 @@ def _attach_runtime(launch: Launch, report: _EventSender) -> None:
             signal.signal(number, _exit_until_running(signal.getsignal(number), report))
     if under_nohup:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    # Ctrl-C is for the launcher to act on. SIG_IGN would be inherited by the program's children.
+    # Only the launcher acts on Ctrl-C. The handler does nothing, but unlike SIG_IGN it is not
+    # inherited by the program's own children.
     signal.signal(signal.SIGINT, lambda number, frame: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
 
@@ -123,7 +136,10 @@ def _attach_runtime(launch: Launch, report: _EventSender) -> None:
 def _exit_until_running(
     leave: Any, report: _EventSender
 ) -> Callable[[int, FrameType | None], None]:
-    """A joiner has nothing to hand over before `phoenix.run`."""
+    """Wrap a joiner's `leave` handler so that it simply exits until `phoenix.run` is called.
+
+    Before that call, a joiner has no work to hand over.
+    """
 
     def handle(number: int, frame: FrameType | None) -> None:
         if report.running:
@@ -135,6 +151,11 @@ def _exit_until_running(
 
 
 def _die_with_launcher(launcher_pid: int, channel: socket.socket) -> None:
+    """Make sure that this process is killed when the launcher exits.
+
+    Where the kernel cannot do it, a thread waits for the launcher's socket to close.
+    """
+
     def watch() -> None:
         with contextlib.suppress(OSError):
             channel.recv(1)
@@ -142,13 +163,17 @@ def _die_with_launcher(launcher_pid: int, channel: socket.socket) -> None:
 
     if not die_with_parent():
         threading.Thread(target=watch, name="phoenix launcher", daemon=True).start()
+    # The launcher may have exited before that was set up.
     if os.getppid() != launcher_pid:
         os._exit(1)
 
 
 def _describe_exception(error: BaseException) -> dict[str, Any]:
+    """Build the "raised" event for the exception that ended the program."""
     if isinstance(error, SystemExit):
         return {"event": "raised", "verb": "exited:", "summary": str(error), "traceback": ""}
+    # Start the traceback at the user's code, by skipping this module and `Script.run_as_main`. That
+    # relies on both being in the same package.
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
         frames = frames.tb_next

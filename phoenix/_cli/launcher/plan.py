@@ -1,4 +1,8 @@
-"""Deciding whether a launcher starts a job or joins one, and getting ready to."""
+"""Decides whether a launcher starts a new job or joins one, before any peer is started.
+
+The decision depends on --join, --job-file or --discover. Without any of them, the launcher starts a
+job of its own.
+"""
 
 import contextlib
 import math
@@ -36,10 +40,13 @@ _POLL_SECONDS = 0.05
 
 @dataclass
 class LaunchPlan:
+    """The program that a launcher will run, and the job that its peers will start or join."""
+
     script: Script
     record: JobRecord
     file: JobFile | None = None
-    first_id: int | None = None  # of this launcher's peers, if they are among the founders
+    # the id of this launcher's first peer, or None if its peers are joiners
+    first_id: int | None = None
     discovery: "DnsDiscovery | None" = None
 
     @property
@@ -48,6 +55,10 @@ class LaunchPlan:
 
 
 def make_plan(options: Options, group: ProcessGroup, say: Callable[[str], None]) -> LaunchPlan:
+    """Find or create the job, waiting if need be. For a new job, bind the founders' ports.
+
+    Raises `JobOver` if the job has already ended.
+    """
     if options.join:
         return _join(options.join, options, say)
     script = read_script(options.command)
@@ -73,8 +84,18 @@ def _start_or_join(
     task: SlurmTask | None,
     say: Callable[[str], None],
 ) -> LaunchPlan:
+    """Join the job in the job file if it is live, and otherwise start a new job there.
+
+    The choice is made under the file's write lock, so launchers that start together form one job.
+    Under `srun`, one task chooses for all.
+    """
+
     def decide(bound: list[Address] | None = None) -> dict[str, Any] | str:
-        """A new job's listing, or else the state of the old one. The file is locked."""
+        """Write a new job's record and return it, or else return the state of the existing job.
+
+        The caller holds the write lock. `bound` lists the founders' addresses if they already
+        listen.
+        """
         old = file.read()
         if old and file.is_live(old, bound or ()):
             return RUNNING
@@ -109,6 +130,7 @@ def _start_or_join(
 def _discover(
     name: Address, script: Script, options: Options, group: ProcessGroup, say: Callable[[str], None]
 ) -> LaunchPlan:
+    """Start or join a job together with the other launchers behind a DNS name."""
     from phoenix._cli.bootstrap.dns_discovery import DnsDiscovery, FounderElection
 
     if not os.environ.get("PHOENIX_TOKEN"):
@@ -123,6 +145,7 @@ def _discover(
 
 
 def _new_token() -> str:
+    """Return PHOENIX_TOKEN if the user has set it, and otherwise a random token."""
     if token := os.environ.get("PHOENIX_TOKEN"):
         check_token(token, origin="PHOENIX_TOKEN")
     return token or os.urandom(32).hex()
@@ -134,6 +157,7 @@ def _new_record(script: Script, token: str, addresses: list[Address]) -> JobReco
 
 
 def _join(job: str, options: Options, say: Callable[[str], None]) -> LaunchPlan:
+    """Wait for the job that --join names, and fetch its program if the user gave none."""
     script = read_script(options.command) if options.command else None
     if address := as_address(job):
         contact = _wait_for_address(address, say)
@@ -145,6 +169,7 @@ def _join(job: str, options: Options, say: Callable[[str], None]) -> LaunchPlan:
 
 
 def _wait_for_job_file(file: JobFile, say: Callable[[str], None]) -> JobRecord:
+    """Wait until the file describes a running job that accepts connections."""
     while True:
         if record := file.read():
             if record.state != RUNNING:
@@ -164,6 +189,7 @@ def _wait_for_job_file(file: JobFile, say: Callable[[str], None]) -> JobRecord:
 
 
 def _wait_for_address(address: Address, say: Callable[[str], None]) -> JobContact:
+    """Wait until a peer listens at `address`, and return how to reach its job."""
     from phoenix._cli import job_client
 
     token = token_for(address)
@@ -171,7 +197,8 @@ def _wait_for_address(address: Address, say: Callable[[str], None]) -> JobContac
         say(f"waiting for a job to appear at {show_address(address)}")
         time.sleep(4 * _POLL_SECONDS)
     addresses = [address]
-    # The peer at `address` may leave before ours have joined, so learn the others.
+    # The peer at `address` may leave before this launcher's peers have joined, so learn the
+    # addresses of the other members too.
     with contextlib.suppress(OSError):
         peers = job_client.status(address, token)["peers"]
         addresses += [net.parse_address(peer["address"]) for peer in peers]
@@ -179,7 +206,10 @@ def _wait_for_address(address: Address, say: Callable[[str], None]) -> JobContac
 
 
 def _fetch_script(contact: JobContact, options: Options) -> Script:
-    """--mpi4py comes with the program, which would otherwise run alone on the real mpi4py."""
+    """Download the program from the job, and turn on `options.mpi4py` if the job uses it.
+
+    Without that option, an mpi4py program would import the real mpi4py and run alone.
+    """
     from phoenix._cli import job_client
 
     while addresses := contact.live_addresses():

@@ -1,4 +1,9 @@
-"""A peer's process, here or on another host, as its launcher sees it."""
+"""A launcher's peers as processes: starting them, reading their output and reaping them.
+
+`ProcessGroup` is the interface that the launcher's loop uses. `LocalProcessGroup` implements it for
+this machine, and remote/ssh.py implements it for other hosts. A group here is simply a launcher's
+set of peers, and not a POSIX process group.
+"""
 
 import contextlib
 import os
@@ -22,20 +27,21 @@ from phoenix._cli.signals import HANDLED_SIGNALS
 from phoenix._runtime.cores import allowed_cpus
 from phoenix.errors import PhoenixError
 
-STDOUT, STDERR, EVENTS = 1, 2, 3  # the streams that come from a peer
+STDOUT, STDERR, EVENTS = 1, 2, 3  # a peer's streams; EVENTS carries lines of JSON for the launcher
 
-# Imports make no garbage, so the collector rests until `main` has set what they made aside.
+# A peer starts by running this. Imports create no garbage, so the collector stays off until `main`
+# has frozen the imported objects.
 _PEER_CODE = "import gc; gc.disable(); from phoenix._cli.launcher.peer_main import main; main()"
 
 
 class LineSplitter:
-    """Cuts a stream into whole lines."""
+    """Buffers a byte stream and gives it back in whole lines."""
 
     def __init__(self) -> None:
         self.unfinished = bytearray()
 
     def feed(self, data: bytes) -> bytes:
-        """The lines that are now complete."""
+        """Add `data`, and return the lines that it completes, joined together."""
         head, newline, tail = data.rpartition(b"\n")
         lines = self.take_unfinished() + head + newline if newline else b""
         self.unfinished += tail
@@ -49,21 +55,25 @@ class LineSplitter:
 
 @dataclass(eq=False)
 class PeerProcess:
+    """What a launcher knows about one of its peer processes, on this host or another."""
+
     pid: int
     host: str
-    deliver: Callable[[int], None]  # a signal; safe in a signal handler
+    deliver: Callable[[int], None]  # sends the process a signal; safe in a signal handler
     id: int | None  # None until a joiner is a member
-    cpus: list[int] = field(default_factory=list)  # where it may run
+    cpus: list[int] = field(default_factory=list)  # the CPUs on which the process may run
     streams: dict[int, LineSplitter] = field(
         default_factory=lambda: {stream: LineSplitter() for stream in (STDOUT, STDERR, EVENTS)}
     )
-    running: bool = False  # it has called phoenix.run
+    running: bool = False  # whether the program has called phoenix.run
+    # The peer's "ended" and "raised" events, once it has sent them.
     ended: dict[str, Any] | None = None
     raised: dict[str, Any] | None = None
-    returncode: int | None = None  # negative for a signal
-    lost: str | None = None  # why its host is out of reach
+    returncode: int | None = None  # None while the process runs; negative if a signal killed it
+    lost: str | None = None  # the reason, if the ssh connection to its host was lost
+    # The monotonic time at which the launcher will kill the process if it is still running.
     kill_at: float | None = None
-    killed: bool = False  # by this launcher
+    killed: bool = False  # whether this launcher has killed it
 
     def __str__(self) -> str:
         name = "a joiner" if self.id is None else f"peer {self.id}"
@@ -71,11 +81,12 @@ class PeerProcess:
 
     @property
     def tag(self) -> bytes:
+        """The prefix that --tag-output puts on this peer's lines."""
         return (f"[pid {self.pid}] " if self.id is None else f"[{self.id}] ").encode()
 
     @property
     def status(self) -> int:
-        """As a shell would give it."""
+        """The exit status as a shell would report it, which is 128 + N after signal N."""
         code = self.returncode or 0
         return 128 - code if code < 0 else code
 
@@ -101,18 +112,26 @@ class PeerProcess:
 
 @dataclass(frozen=True)
 class ProcessPoller:
-    """Whoever runs the loop. It calls the `data` of each key that is ready in `selector`."""
+    """Connects a process group to the event loop that supervises it.
+
+    The group registers its descriptors with `selector`, each with a callback as the key's `data`.
+    The loop calls those callbacks when the descriptors are readable, and the group then reports to
+    the loop through `on_data` and `on_exit`.
+    """
 
     selector: selectors.BaseSelector
-    on_data: Callable[[PeerProcess, int, bytes], None]  # with the number of the stream
-    on_exit: Callable[[PeerProcess], None]  # after the last of its data
+    on_data: Callable[[PeerProcess, int, bytes], None]  # the int is STDOUT, STDERR or EVENTS
+    on_exit: Callable[[PeerProcess], None]  # called after the last of the peer's data
 
     def watch(self, fd: int, on_readable: Callable[[], object]) -> None:
         os.set_blocking(fd, False)
         self.selector.register(fd, selectors.EVENT_READ, on_readable)
 
     def read(self, fd: int) -> bytes:
-        """What is there, which empties the largest pipe. At its end, `fd` is no longer watched."""
+        """Read what is available without blocking. At end of file, stop watching `fd`.
+
+        One read is large enough to empty the largest pipe.
+        """
         if fd not in self.selector.get_map():
             return b""
         try:
@@ -127,26 +146,34 @@ class ProcessPoller:
 
 
 class ProcessGroup(Protocol):
-    def listen(self, host: str | None = None) -> list[Address]:
-        """Bind each peer's port, so that founders know each other from the start.
+    """The peers of one launcher, wherever they run."""
 
-        `host` is how others reach this machine, where the options do not say.
+    def listen(self, host: str | None = None) -> list[Address]:
+        """Bind a port for each peer before it starts, and return the addresses to advertise.
+
+        This lets the founders know each other's addresses from the start. `host` is the address by
+        which others reach this machine, and is used if the options give none.
         """
 
     def stop_listening(self) -> None:
-        """The peers will join a job after all."""
+        """Close the ports that `listen` bound, because the peers will join an existing job."""
 
-    def start(self, configs: list[LaunchConfig], poller: ProcessPoller) -> list[PeerProcess]: ...
+    def start(self, configs: list[LaunchConfig], poller: ProcessPoller) -> list[PeerProcess]:
+        """Start one peer for each config, and report their output and exits through `poller`."""
 
     def run_timers(self, now: float) -> float | None:
-        """Do what is due, and say when more is."""
+        """Do any periodic work that is due, and return the time at which to be called again."""
 
     def close(self) -> None:
-        """Leave no peer behind."""
+        """Kill any peers that are still running."""
 
 
 class LocalProcessGroup:
-    """Peers on this machine. `stdin` is what the first of them reads."""
+    """A process group on this machine.
+
+    The first peer reads from the descriptor `stdin`, unless that is None. The others read
+    /dev/null.
+    """
 
     def __init__(self, options: Options, stdin: int | None = 0) -> None:
         self._options = options
@@ -165,6 +192,8 @@ class LocalProcessGroup:
         elif not net.is_wildcard(listen):
             host, port = listen[0], 0
         else:
+            # The peers listen on every interface. Advertise `host` unless it is loopback, or is
+            # IPv6 while they listen only on IPv4.
             usable = host and not net.is_loopback((host, 0)) and (":" in listen[0]) >= (":" in host)
             host, port = host if host and usable else net.outward_host(), 0
         return [
@@ -194,9 +223,10 @@ class LocalProcessGroup:
             fd = listener.fileno() if listener else None
             pending.append((channel, replace(config, launcher_pid=os.getpid(), listener_fd=fd)))
             if listener:
-                listener.close()  # or its port would outlive the peer
+                listener.close()  # otherwise the port would stay open after the peer exits
+        # A send can block until its peer reads, so start all the peers before sending to any.
         for channel, config in pending:
-            with contextlib.suppress(ConnectionError):  # its exit will be noticed, and explained
+            with contextlib.suppress(ConnectionError):  # a dead peer is reported when it is reaped
                 channel.sendall(config.encode())
             channel.detach()
         for child, streams in self._streams.items():
@@ -212,6 +242,11 @@ class LocalProcessGroup:
             child.kill()
 
     def _assign_cores(self, config: LaunchConfig) -> tuple[dict[str, str], list[int | None]]:
+        """Return the peers' environment, and the CPU to bind each peer to (None for no binding).
+
+        Other peers on this machine are allowed for: those of Slurm's other tasks or, when joining,
+        the members that listen on loopback.
+        """
         peers, task = self._options.peers, current_task(os.environ)
         others = 0
         if config.founder_id is None and not task:
@@ -228,7 +263,7 @@ class LocalProcessGroup:
     def _spawn(
         self, config: LaunchConfig, environment: Mapping[str, str], listener: socket.socket | None
     ) -> socket.socket:
-        """Start a peer, which waits for its briefing on the socket returned."""
+        """Start one peer, and return the socket on which it waits for its launch config."""
         channel, far_end = socket.socketpair()
         pipes = {STDOUT: os.pipe(), STDERR: os.pipe()}
         actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, pipes[fd][1], fd) for fd in pipes]
@@ -252,12 +287,14 @@ class LocalProcessGroup:
         child = PeerProcess(
             pid, socket.gethostname(), partial(_send_signal, pid), config.founder_id
         )
-        # Events come first, so that a line is tagged with an id that was reported before it.
+        # Events are read before output, so that a joiner's lines are tagged with an id that it
+        # reported before writing them.
         self._streams[child] = {EVENTS: channel.fileno()} | {fd: pipes[fd][0] for fd in pipes}
         child.cpus = sorted(allowed_cpus(pid))
         return channel
 
     def _watch_for_exits(self) -> None:
+        """Make SIGCHLD wake the event loop, by the self-pipe trick."""
         read_end, write_end = os.pipe()
         os.set_blocking(write_end, False)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
@@ -269,6 +306,7 @@ class LocalProcessGroup:
             self._poller.on_data(child, stream, data)
 
     def _reap(self, wakeups: int) -> None:
+        """Collect every child that has exited, and report each peer after its remaining output."""
         self._poller.read(wakeups)
         by_pid = {child.pid: child for child in self._streams if child.returncode is None}
         with contextlib.suppress(ChildProcessError):
@@ -276,7 +314,8 @@ class LocalProcessGroup:
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := by_pid.get(found[0]):
                     child.returncode = os.waitstatus_to_exitcode(found[1])
-                    # Its own children may hold the pipes, so do not wait for their end.
+                    # Read once and do not wait for end of file, because the peer's own children may
+                    # still hold the pipes open.
                     for stream in self._streams[child]:
                         self._read(child, stream)
                     self._poller.on_exit(child)

@@ -1,4 +1,4 @@
-"""Keeps a launcher's job file, its entry in the registry and its beacon current."""
+"""Keeps the job's members and final state current wherever others look them up."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,10 @@ from phoenix.errors import UsageError
 
 
 class JobPublisher:
-    """A running job needs neither file, so trouble with them is only worth a warning."""
+    """Copies changes in the job to the job file, the local registry and DNS discovery.
+
+    A running job needs neither of the files, so a failure to write them only causes a warning.
+    """
 
     def __init__(self, plan: LaunchPlan, launcher: str, say: Callable[[str], None]) -> None:
         self._job_id = plan.record.id
@@ -25,10 +28,12 @@ class JobPublisher:
             self._registry_entry = register_job(launcher, plan.record)
 
     def on_member(self) -> None:
+        """Take the job file's liveness lock, since one of this launcher's peers is a member."""
         if self._job_file:
             self._update([self._job_file], lambda file: file.hold_liveness_lock(self._job_id))
 
     def on_members(self, serial: int, addresses: list[Address]) -> None:
+        """Publish the members' addresses, unless a membership with a higher `serial` is known."""
         if serial > self._serial and addresses:
             self._serial, self.addresses = serial, addresses
             if self._discovery:
@@ -36,6 +41,7 @@ class JobPublisher:
         self._update(self._files, lambda file: file.record_members(self._job_id, serial, addresses))
 
     def on_end(self, state: str) -> None:
+        """Publish the job's final state. Only the first call has any effect."""
         if not self._ended:
             self._ended = True
             if self._discovery:
@@ -43,13 +49,14 @@ class JobPublisher:
             self._update(self._files, lambda file: file.record_end(self._job_id, state))
 
     def on_exit_without_outcome(self) -> None:
+        """Mark the job as failed if this launcher's peers, which are gone, were its last."""
         if self._job_file and not self._ended:
             self._update(
                 [self._job_file], lambda file: file.record_failure_if_abandoned(self._job_id)
             )
 
     def recorded_end(self) -> str | None:
-        """How the job ended, if another launcher has written that down."""
+        """Return the job's final state, if some launcher has written one to the job file."""
         with contextlib.suppress(UsageError):
             record = self._job_file.read() if self._job_file else None
             if record and record.id == self._job_id and record.state != RUNNING:

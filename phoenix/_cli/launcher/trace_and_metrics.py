@@ -1,4 +1,7 @@
-"""A launcher's part in --trace and --metrics. What they need loads only when they are given."""
+"""The launcher's side of --trace and --metrics.
+
+The modules that these need are imported only when the flags are given.
+"""
 
 import os
 import signal
@@ -14,9 +17,10 @@ from phoenix.errors import PhoenixError, UsageError
 
 
 def check_trace(path: str, inputs: Iterable[str]) -> None:
-    """Refuse a path that cannot be written or holds something else, and leave it as it is.
+    """Refuse a --trace path that cannot be written or that holds something other than a trace.
 
-    `inputs` are the words of the command that may name files which the job needs.
+    The file is not changed. `inputs` are the words of the command that may name files which the job
+    needs, and which the trace must not overwrite.
     """
     import tempfile
 
@@ -48,7 +52,10 @@ def check_trace(path: str, inputs: Iterable[str]) -> None:
 
 
 def add_to_trace(path: str, event: dict[str, Any], say: Callable[[str], None]) -> None:
-    """Write the lines that a starting peer has reported, wherever that peer runs."""
+    """Write the lines of a peer's "trace" event to the trace file on the launcher's machine.
+
+    Founders report their lines as events, so the file is complete even if they run on other hosts.
+    """
     from phoenix._observe.tracefile import TraceFile
 
     try:
@@ -58,7 +65,10 @@ def add_to_trace(path: str, event: dict[str, Any], say: Callable[[str], None]) -
 
 
 class MetricsEndpoint:
-    """Serves the whole job's status to Prometheus. Peers do nothing between scrapes."""
+    """An HTTP server that gives Prometheus the status of the whole job.
+
+    It asks the job only when it is scraped, so the peers do no work for it in between.
+    """
 
     def __init__(self, address: Address) -> None:
         try:
@@ -79,6 +89,8 @@ class MetricsEndpoint:
     def serve(
         self, token: str, addresses: Callable[[], list[Address]], say: Callable[[str], None]
     ) -> None:
+        """Start serving in a thread. Each scrape calls `addresses` to find the job's peers."""
+
         def status() -> dict[str, Any] | None:
             try:
                 return fetch_status(addresses(), token, "load")
@@ -86,9 +98,7 @@ class MetricsEndpoint:
                 return None
 
         def run() -> None:
-            signal.pthread_sigmask(
-                signal.SIG_BLOCK, HANDLED_SIGNALS
-            )  # they are for the main thread
+            signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
             self._server.serve(status)
 
         threading.Thread(target=run, name="metrics", daemon=True).start()

@@ -1,6 +1,7 @@
-"""A launcher's hands on another host. ssh starts it, and it ends its peers if the launcher is lost.
+"""The agent: the process that ssh starts on another host to run a launcher's peers there.
 
-See channel.py for what the two say to each other.
+The agent starts the peers as a local process group, and relays their output, events and exits to
+the launcher. If it loses the launcher, it kills them. channel.py describes the protocol.
 """
 
 import contextlib
@@ -32,6 +33,8 @@ from phoenix.errors import PhoenixError, UsageError
 
 
 class _SshAgent:
+    """Carries out a launcher's commands, which arrive on stdin, and reports back on stdout."""
+
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._commands: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
@@ -40,7 +43,8 @@ class _SshAgent:
         self._write_lock = threading.Lock()
 
     def run(self) -> None:
-        # The threads inherit this, and so leave signals to the main one.
+        """Greet the launcher, tell it the addresses of the ssh connection, and serve it."""
+        # The threads inherit this mask, so only the main thread will receive signals.
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
         for number in LEAVE_SIGNALS:
             signal.signal(number, self._on_signal)
@@ -58,6 +62,7 @@ class _SshAgent:
             self._report(error=str(error), usage=isinstance(error, UsageError))
 
     def _serve(self) -> None:
+        """Follow the commands up to "start", and then supervise the peers until all have exited."""
         command = self._commands.get()
         stdin, feed = os.pipe()
         options = decode_options(command["options"])
@@ -70,6 +75,7 @@ class _SshAgent:
         configs = [decode_launch_config(line) for line in command["configs"]]
         first = configs[0]
         if first.founder_id is None and not first_accepting(first.contact.addresses):
+            # This host cannot reach the job that its peers were to join.
             self._report(pids=None)
             return
         script = replace(first.script, on_disk=os.path.isfile(first.script.name))
@@ -83,7 +89,8 @@ class _SshAgent:
             for key, _ in poller.selector.select():
                 key.data()
         if any(child.status > 128 for child in self._children):
-            self._kill_all_and_exit()  # a peer that was killed could not end its own children
+            # a peer that was killed had no chance to end its own children
+            self._kill_all_and_exit()
 
     def _on_data(self, child: PeerProcess, stream: int, data: bytes) -> None:
         self._write(channel.encode_packet(stream, self._children.index(child), data))
@@ -96,7 +103,11 @@ class _SshAgent:
             child.send_signal(signal.SIGTERM)
 
     def _read_commands(self) -> None:
-        """In a thread, since the main one blocks when the launcher's reader is slow."""
+        """Read commands until the launcher disconnects or falls silent, and then kill the peers.
+
+        This runs in a thread, because the main thread blocks whenever the launcher is slow to read.
+        Signals and input are handled here, so they get through even then.
+        """
         lines, timeout_s = LineSplitter(), self._timeout_s
         with contextlib.suppress(OSError):
             while select.select([0], [], [], min(timeout_s, threading.TIMEOUT_MAX / 2))[0]:
@@ -118,6 +129,7 @@ class _SshAgent:
             self._report(heartbeat=True)
 
     def _write_input(self, fd: int) -> None:
+        """Copy the launcher's stdin to the first peer, and acknowledge each piece."""
         with contextlib.suppress(BrokenPipeError), open(fd, "wb") as pipe:
             while data := self._input.get():
                 pipe.write(data)
@@ -137,7 +149,7 @@ class _SshAgent:
                 self._kill_all_and_exit()
 
     def _kill_all_and_exit(self) -> NoReturn:
-        """The whole group, so that what the peers started goes too."""
+        """Kill the peers and the agent's whole POSIX process group, with their children."""
         for child in self._children:
             child.kill()
         if os.getpgrp() == os.getpid():
@@ -146,10 +158,13 @@ class _SshAgent:
 
 
 def main() -> None:
-    with contextlib.suppress(PermissionError):  # sshd has made it a session's leader already
+    """Run the agent. The first argument is how many seconds the launcher may be silent."""
+    with contextlib.suppress(PermissionError):  # raised if sshd made this a session leader
         os.setpgid(0, 0)
     _SshAgent(float(sys.argv[1])).run()
-    os._exit(0)  # a thread may be half way through a packet, and must not be woken to finish it
+    # Skip the interpreter's shutdown: a thread may be half way through a packet, and must not be
+    # woken to finish it.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""One run of the user's `ssh`, and the agent at its far end."""
+"""The launcher's side of --hosts: runs peers on other hosts, with one ssh session for each host.
+
+`SshSession` runs the user's `ssh` command and starts the agent (agent.py) at its far end.
+`SshProcessGroup` drives all the sessions, and presents their peers to the launcher's loop as one
+process group.
+"""
 
 import contextlib
 import json
@@ -30,11 +35,14 @@ from phoenix._cli.remote import channel
 from phoenix._cli.signals import HANDLED_SIGNALS, die_with_parent
 from phoenix.errors import JoinError, PhoenixError, UsageError
 
+# The exit statuses by which the remote start-up code says what is wrong.
 _NO_DIRECTORY, _OLD_PYTHON, _NO_PACKAGE = 91, 92, 93
 _KEPT_STDERR_LINES = 10
 
-# The remote shell sees only the interpreter's name and this, which any Python 3 can run. All else
-# comes on stdin, so it needs no quoting and no other user can read it.
+# The agent starts in three steps. The remote shell runs _LOADER, which works on any Python 3. That
+# reads _SETUP and its settings from stdin, where they need no shell quoting and no other user can
+# see them. _SETUP prepares the environment and the directory, and executes _AGENT in a fresh
+# interpreter.
 _LOADER = (
     "import sys,json;setup=json.loads(sys.stdin.buffer.raw.readline());exec(setup.popitem()[1])"
 )
@@ -58,15 +66,21 @@ except ImportError as error:
     sys.exit({_NO_PACKAGE})
 main()"""
 
-# By default, an sshd that others are reached through turns away more than ten logins at once.
+# By default, sshd refuses more than ten logins at once, and all of them may pass through one jump
+# host.
 _LOGINS_AT_ONCE = 8
-# A host that is silent this long is mentioned, or given up if its peers were to be killed anyway.
+# After this long without an answer, the launcher says which host it is waiting for. If all of that
+# host's peers were to be killed anyway, it gives the host up.
 _SLOW_SECONDS = 5.0
 _INPUT_BYTES = 256 * _limits.KIB
 
 
 def remote_command(python: str | None) -> str:
-    """For any login shell. By default, Python is where it is here, or else on the PATH."""
+    """Return the command that starts the loader on a host, in a form that any login shell runs.
+
+    If `python` is None, the command tries the path of the launcher's own interpreter and then
+    `python3`.
+    """
     if python is None:
         choice = 'test -x "$0" && exec "$0" "$@"; exec python3 "$@"'
         words = shlex.join(["sh", "-c", choice, sys.executable])
@@ -74,17 +88,21 @@ def remote_command(python: str | None) -> str:
         words = "~/" + shlex.quote(python[2:])
     else:
         words = shlex.quote(python)
-    # -I: this directory cannot shadow what the loader imports.
+    # -I keeps files in the login directory from shadowing the loader's imports.
     return f"exec {words} -I -c {shlex.quote(_LOADER)}"
 
 
 class SshSession:
-    """Raises OSError if ssh cannot be run."""
+    """One ssh process, and the channel through it to the agent on one host.
+
+    The constructor raises OSError if ssh cannot be run.
+    """
 
     def __init__(self, host: str, options: Options) -> None:
         self.host = host
         self.heard_at = time.monotonic()
         self.is_greeted = False
+        # The latest lines that ssh or the remote shell wrote to stderr.
         self.stderr_lines: deque[str] = deque(maxlen=_KEPT_STDERR_LINES)
         self._options = options
         self._buffer = bytearray()
@@ -108,22 +126,25 @@ class SshSession:
             require_directory=options.remote_dir is not None,
             timeout=str(options.launcher_timeout_s),
             agent=_AGENT,
-            code=_SETUP,  # the loader takes the last
+            code=_SETUP,  # must come last, because the loader runs the last item
         )
         threading.Thread(target=self._write_commands, daemon=True).start()
 
     def send(self, **command: Any) -> None:
+        """Queue a command for the agent. This never blocks, and is safe in a signal handler."""
         self._outbox.put(channel.encode_command(command))
 
     def send_now(self, **command: Any) -> None:
-        """Return once it is in ssh's hands, or after a moment if ssh takes nothing."""
+        """Send a command and wait until it is written to ssh, for at most one heartbeat."""
         self.send(**command)
+        # The writer takes this empty item only after it has flushed the command.
         self._outbox.put(b"")
         deadline = time.monotonic() + channel.HEARTBEAT_SECONDS
         while not self._outbox.empty() and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def read(self, poller: ProcessPoller) -> None:
+        """Buffer what the agent has sent, and discard anything that came before its greeting."""
         if data := poller.read(self.fd):
             self.heard_at = time.monotonic()
             self._buffer += data
@@ -136,7 +157,7 @@ class SshSession:
         self.stderr_lines.extend(filter(None, map(str.strip, text.splitlines())))
 
     def packets(self) -> Iterator[tuple[int, int, Any]]:
-        """Those that have been read, but for beats."""
+        """Yield the buffered packets, with the agent's reports decoded and heartbeats left out."""
         while self.is_greeted and (packet := channel.take_packet(self._buffer)):
             stream, index, data = packet
             if stream != channel.AGENT_STREAM:
@@ -145,7 +166,7 @@ class SshSession:
                 yield stream, index, report
 
     def explain_end(self, poller: ProcessPoller) -> str:
-        """Why its output ended, in words that name the host."""
+        """Close a session whose output has ended, and return a message that says why it ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(channel.HEARTBEAT_SECONDS)
         self.close()
@@ -170,7 +191,11 @@ class SshSession:
         self._process.wait()
 
     def _write_commands(self) -> None:
-        """In a thread, since the main one blocks when the reader of its output is slow."""
+        """Write queued commands to ssh, and a heartbeat whenever there are none.
+
+        This runs in a thread, because the main thread blocks when the reader of the launcher's
+        output is slow, and the heartbeats must go on.
+        """
         signal.pthread_sigmask(signal.SIG_BLOCK, (*HANDLED_SIGNALS, signal.SIGTSTP))
         assert self._process.stdin
         with contextlib.suppress(OSError), self._process.stdin as pipe:
@@ -183,7 +208,11 @@ class SshSession:
 
 
 def _prepare_ssh_process() -> None:
-    """ssh shares the terminal, to ask for passwords, but its signals are for the launcher."""
+    """Run in the child before it executes ssh: ignore signals, and die with the launcher.
+
+    ssh shares the terminal so that it can ask for passwords, but only the launcher should act on
+    Ctrl-C and Ctrl-Z.
+    """
     for number in (*HANDLED_SIGNALS, signal.SIGTSTP):
         signal.signal(number, signal.SIG_IGN)
     die_with_parent()
@@ -191,9 +220,12 @@ def _prepare_ssh_process() -> None:
 
 @dataclass(eq=False)
 class _RemoteHost:
+    """One host of an `SshProcessGroup`: its session and its peers."""
+
     session: SshSession
-    options: Options  # of its own peers
-    positions: list[int]  # of those among all the launcher's
+    options: Options  # the launcher's options, with `peers` set to this host's share
+    positions: list[int]  # the indices of this host's peers among all of the launcher's peers
+    # The agent's first report: its version, its host name and the ssh connection's two addresses.
     hello: dict[str, Any] = field(default_factory=dict)
     children: list[PeerProcess] = field(default_factory=list)
 
@@ -203,11 +235,14 @@ class _RemoteHost:
 
 
 class SshProcessGroup:
+    """A `ProcessGroup` whose peers run on other hosts. It logs in when it is first used."""
+
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
         self._options = options
         self._say = say
         self._timeout_s = options.launcher_timeout_s
         self._hosts: list[_RemoteHost] = []
+        # This poller serves until `start` replaces it with that of the launcher's loop.
         self._poller = ProcessPoller(selectors.DefaultSelector(), lambda *_: None, lambda _: None)
         self._input_written = threading.Semaphore(0)
 
@@ -227,9 +262,10 @@ class SshProcessGroup:
             host.session.send(do="stop listening")
 
     def start(self, configs: list[LaunchConfig], poller: ProcessPoller) -> list[PeerProcess]:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)  # a login may take long
+        # A login may take long, and the user must be able to interrupt it.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
         self._connect()
-        contact = replace(configs[0].contact, job_file=None)  # other hosts may not share it
+        contact = replace(configs[0].contact, job_file=None)  # other hosts may not see that file
         for host in self._hosts:
             own = [
                 replace(configs[position], options=host.options, contact=contact, index=index)
@@ -257,11 +293,12 @@ class SshProcessGroup:
         return [children[position] for position in sorted(children)]
 
     def run_timers(self, now: float) -> float | None:
+        """Give up on each host that has been silent for too long."""
         for host in self._hosts:
             all_killed = all(child.killed for child in host.alive)
             timeout_s = _SLOW_SECONDS if all_killed else self._timeout_s
             if host.alive and now - host.session.heard_at > timeout_s:
-                self._read(host)  # it may be this process that was held up
+                self._read(host)  # the data may be waiting, if the launcher was the slow one
                 if now - host.session.heard_at > timeout_s:
                     self._on_host_lost(host, f"{host.session.host} was silent for {timeout_s:g} s")
         return now + channel.HEARTBEAT_SECONDS
@@ -271,6 +308,7 @@ class SshProcessGroup:
             host.session.close()
 
     def _connect(self) -> None:
+        """Log in to all the hosts in batches, check their versions and send them the options."""
         if self._hosts:
             return
         positions: dict[str, list[int]] = {}
@@ -306,7 +344,12 @@ class SshProcessGroup:
         )
 
     def _address_for_peers(self, host: _RemoteHost) -> str | None:
-        """Where ssh reached it, unless that means nothing to the others. None lets it choose."""
+        """Return the address at which the peers on `host` should listen, or None to let it choose.
+
+        Normally this is the address at which ssh reached the host. A loopback address will do only
+        if all the hosts are the same machine. Otherwise, if `host` is the launcher's machine, the
+        answer is the address from which the other hosts saw the launcher connect.
+        """
         server: str = host.hello["server"]
         hellos = [each.hello for each in self._hosts]
         if not is_loopback((server, 0)):
@@ -314,12 +357,17 @@ class SshProcessGroup:
         if all(is_loopback((h["server"], 0)) and h["host"] == host.hello["host"] for h in hellos):
             return server
         seen = [hello["client"] for hello in hellos if not is_loopback((hello["client"], 0))]
-        # Through a jump host, the others see its address rather than this machine's.
+        # Behind a jump host, the other hosts see the jump host's address, so check that the address
+        # belongs to this machine.
         is_here = host.hello["host"] == socket.gethostname()
         return next(filter(_is_local_address, seen), None) if is_here else None
 
     def _collect_replies(self, hosts: list[_RemoteHost]) -> dict[_RemoteHost, dict[str, Any]]:
-        """The next news from each of `hosts`. Raises with the trouble of all that have any."""
+        """Wait for the next report from each of `hosts`.
+
+        If any hosts fail or time out, the errors of all of them are shown, and the last one is
+        raised.
+        """
         errors: list[str] = []
         replies, began = {}, time.monotonic()
         waiting, is_usage = list(hosts), True
@@ -328,7 +376,7 @@ class SshProcessGroup:
                 key.data()
             for host in list(waiting):
                 session, now = host.session, time.monotonic()
-                # At a terminal, somebody may be typing a password.
+                # Do not time out a login while the user may be typing a password.
                 may_be_prompting = os.isatty(0) and not (session.is_greeted or errors)
                 if packet := next(session.packets(), None):
                     replies[host] = report = packet[2]
@@ -355,6 +403,7 @@ class SshProcessGroup:
         return replies
 
     def _read(self, host: _RemoteHost) -> None:
+        """Pass the output and exits of a host's peers to the launcher's loop."""
         host.session.read(self._poller)
         for stream, index, body in host.session.packets():
             if stream != channel.AGENT_STREAM:
@@ -369,7 +418,7 @@ class SshProcessGroup:
             self._on_host_lost(host, host.session.explain_end(self._poller))
 
     def _on_host_lost(self, host: _RemoteHost, reason: str) -> None:
-        """Its agent, if that lives, kills the peers when it notices."""
+        """Report all of the host's peers as lost. Its agent, if still alive, will kill them."""
         host.session.close()
         with contextlib.suppress(KeyError):
             self._poller.selector.unregister(host.session.fd)
@@ -383,8 +432,13 @@ class SshProcessGroup:
             self._say(f"{session.host}: {session.stderr_lines.popleft()}")
 
     def _forward_input(self) -> None:
-        """A piece at a time, so that input which nobody reads does not pile up over there."""
-        # Blocked, SIGTTIN turns a read in the background into an error rather than a stop.
+        """Send the launcher's stdin to the first peer, in a thread.
+
+        Each piece must be acknowledged before the next is sent, so input that the program does not
+        read cannot pile up on the remote host.
+        """
+        # With SIGTTIN blocked, reading the terminal from the background fails with an error and
+        # does not suspend the launcher.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTTIN, signal.SIGTSTP))
         session = self._hosts[0].session
         while True:
@@ -402,7 +456,7 @@ class SshProcessGroup:
             self._input_written.acquire()
 
     def _on_suspend(self, *_: object) -> None:
-        """Ctrl-Z is no loss."""
+        """Handle Ctrl-Z: tell the agents not to time out, and then suspend the launcher."""
         for host in self._hosts:
             host.session.send_now(do="wait")
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -422,6 +476,7 @@ def _is_local_address(host: str) -> bool:
 
 
 def _unreachable_job_error(host: str, addresses: list[Address]) -> Exception:
+    """Return the error for a host that cannot reach the job, which may simply have ended."""
     if not first_accepting(addresses):
         return JobOver("the job ended before it could be joined")
     shown = ", ".join(map(show_address, addresses))

@@ -1,4 +1,7 @@
-"""Launchers' surveys, interleaved a question at a time, while DNS tells each a different story."""
+"""The election alone, with interleaved questions, and then discovery over loopback sockets.
+
+In both, the test decides what DNS tells each launcher.
+"""
 
 import os
 import random
@@ -16,6 +19,7 @@ HOSTS = [f"127.0.0.{number}" for number in range(2, 7)]
 
 
 def launcher(host, elections, view, founders):
+    """Run one launcher's rounds, yielding wherever another launcher could act."""
     election = elections[host]
     while True:
         listed, replies = view(host), {}
@@ -83,7 +87,7 @@ def test_launchers_that_see_the_name_late_and_in_part_make_one_job(lowest):
     launchers = [start_discovery(port, host, token, 3, sees(i)) for i, host in enumerate(HOSTS[:4])]
     launchers[lowest]._election.name = "0"
     with socket.create_server(("127.0.0.1", 0)) as peer, ThreadPoolExecutor(4) as pool:
-        # One that says nothing, and one that says nonsense, hold nobody up.
+        # Neither a silent connection nor one that sends nonsense delays the launchers.
         with socket.create_connection((HOSTS[0], port)), socket.socket() as stranger:
             stranger.connect((HOSTS[1], port))
             stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")

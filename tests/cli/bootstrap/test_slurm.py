@@ -1,4 +1,4 @@
-"""Slurm's variables, without Slurm. tests/clusters has the real one."""
+"""Slurm's variables and the tasks' rendezvous, without Slurm. tests/clusters uses a real one."""
 
 import errno
 import threading
@@ -45,7 +45,7 @@ def test_tasks_with_different_arguments_are_refused(jobs):
 
 
 class SharedFile(JobFile):
-    """The kernel's locks do not keep threads apart."""
+    """A job file for threads to share, since POSIX locks only exclude other processes."""
 
     def __init__(self, path):
         super().__init__(path)

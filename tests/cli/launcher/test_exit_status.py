@@ -1,4 +1,4 @@
-"""Orders in which a launcher can hear of one failure."""
+"""The launcher's messages and exit status, for each order in which it can hear of a failure."""
 
 import signal
 

@@ -1,4 +1,4 @@
-"""What a joiner takes from the job."""
+"""What a joining launcher downloads from the job."""
 
 import pytest
 
