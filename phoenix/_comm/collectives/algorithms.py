@@ -1,4 +1,8 @@
-"""The algorithms of one collective by name, and the choice among them."""
+"""The table of each collective's algorithms, and how `algorithm="auto"` picks the cheapest.
+
+Each algorithm registers with a cost formula, which assumes one rank on each peer, and a traffic
+factor, which corrects the formula when several ranks share a peer.
+"""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -6,84 +10,112 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from phoenix._comm.collectives.model import NOTHING, Cost, Network
+from phoenix._comm.collectives.model import ZERO_COST, Cost, Network
 from phoenix.errors import UsageError
 
 AUTO = "auto"
 
 Run: TypeAlias = Callable[..., Awaitable[Any]]
-Formula: TypeAlias = Callable[[int, float], Cost]
-# From (ranks on each peer, peers): how many times more bytes cross than with one rank a peer.
-Crowding: TypeAlias = Callable[[float, int], float]
+# Takes p and n, as `model` defines them.
+CostFormula: TypeAlias = Callable[[int, float], Cost]
+# Takes the ranks per peer and the number of peers. Returns how many times more bytes cross between
+# peers than would with one rank on each peer.
+TrafficFactor: TypeAlias = Callable[[float, int], float]
 
 _R = TypeVar("_R", bound=Run)
 
 
-def once(crowd: float, peers: int) -> float:
+def once_per_peer(ranks_per_peer: float, peers: int) -> float:
+    """The data crosses into each peer once, however many ranks the peer holds."""
     return 1
 
 
-def per_rank(crowd: float, peers: int) -> float:
-    return crowd
+def per_rank(ranks_per_peer: float, peers: int) -> float:
+    """Each rank of a peer exchanges its own data with other peers."""
+    return ranks_per_peer
 
 
-def per_pair(crowd: float, peers: int) -> float:
-    return crowd * crowd
+def per_pair(ranks_per_peer: float, peers: int) -> float:
+    """Each rank of a peer exchanges data with each rank of another peer."""
+    return ranks_per_peer * ranks_per_peer
 
 
-def per_level(crowd: float, peers: int) -> float:
-    """A boundary between peers cuts about every other level of a tree."""
-    return 1 + math.log2(crowd) / 2
+def per_level(ranks_per_peer: float, peers: int) -> float:
+    """The factor for a tree, where a boundary between peers cuts about every other level."""
+    return 1 + math.log2(ranks_per_peer) / 2
 
 
-def by_halves(crowd: float, peers: int) -> float:
-    """A tree of halves is cut only at its top where the peers are halves too."""
-    return 1 if peers.bit_count() == 1 else per_level(crowd, peers)
+def per_cut_of_halves(ranks_per_peer: float, peers: int) -> float:
+    """The factor for a binomial tree or a hypercube, which split the ranks in halves.
+
+    If the number of peers is a power of two, the boundaries between peers coincide with the top
+    splits, and no other level is cut.
+    """
+    return 1 if peers.bit_count() == 1 else per_level(ranks_per_peer, peers)
 
 
 @dataclass(frozen=True)
 class Algorithm:
+    """One way to carry out a collective, with what is needed to predict its time."""
+
     name: str
     run: Run
-    formula: Formula
-    crowding: Crowding
-    # False for a reduction with a combining order of its own. It needs a commutative operation,
-    # and `auto` passes it over.
+    formula: CostFormula
+    traffic_factor: TrafficFactor
+    # False for a reduction that combines values in an order of its own. Such an algorithm needs a
+    # commutative operation, and `auto` never chooses it.
     in_rank_order: bool
 
     def cost(self, size: int, nbytes: float) -> Cost:
-        return self.formula(size, nbytes) if size > 1 else NOTHING
+        return self.formula(size, nbytes) if size > 1 else ZERO_COST
 
     def seconds(self, size: int, nbytes: float, network: Network, hockney: bool = False) -> float:
-        """The predicted time. Where ranks share peers, the formula is applied to the peers, and
-        they divide the remaining work evenly."""
+        """Predict the time for `size` ranks, by LogGP unless `hockney` is set.
+
+        The prediction has two terms. Traffic between peers is priced by applying the formula to the
+        number of peers, with the bytes scaled by the traffic factor. The algorithm's remaining
+        messages stay inside peers, which are assumed to share that work evenly.
+        """
         model = network.model
         peers = min(network.peers, size)
-        across = self.cost(peers, nbytes * self.crowding(size / peers, peers))
+        across = self.cost(peers, nbytes * self.traffic_factor(size / peers, peers))
         within = model.within_peer(self.cost(size, nbytes)) - model.within_peer(across)
         return (model.hockney if hockney else model.loggp)(across) + max(within, 0) / peers
 
 
 class Algorithms:
+    """The algorithms of one collective, by the names that users pass as `algorithm=`."""
+
     def __init__(self, collective: str, assumed_bytes: int | None = None) -> None:
-        """`assumed_bytes` stands in for a size that the ranks do not share."""
+        """With `assumed_bytes`, `auto` chooses for that size, whatever the values' real sizes."""
         self.collective = collective
         self.assumed_bytes = assumed_bytes
         self.by_name: dict[str, Algorithm] = {}
 
     def add(
-        self, formula: Formula, crowding: Crowding, *, name: str = "", in_rank_order: bool = True
+        self,
+        formula: CostFormula,
+        traffic_factor: TrafficFactor,
+        *,
+        name: str = "",
+        in_rank_order: bool = True,
     ) -> Callable[[_R], _R]:
-        """Decorates an algorithm. Of two with equal costs, `auto` takes the earlier."""
+        """Return a decorator that registers an algorithm, by default under its function's name.
+
+        If two algorithms cost the same, `auto` takes the one that was registered first.
+        """
 
         def register(run: _R) -> _R:
-            known_as = name or run.__name__
-            self.by_name[known_as] = Algorithm(known_as, run, formula, crowding, in_rank_order)
+            public_name = name or run.__name__
+            self.by_name[public_name] = Algorithm(
+                public_name, run, formula, traffic_factor, in_rank_order
+            )
             return run
 
         return register
 
     def choose(self, name: str, size: int, nbytes: int, network: Network) -> Algorithm:
+        """Return the algorithm called `name`, or for "auto" the one predicted to be fastest."""
         if name in self.by_name:
             return self.by_name[name]
         if name != AUTO:

@@ -1,23 +1,34 @@
-"""allgather: every rank gets every rank's item."""
+"""The allgather collective, which gives every rank the list of all ranks' items."""
 
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, by_halves, per_level, per_rank
-from phoenix._comm.collectives.arguments import Out, begin, results
+from phoenix._comm.collectives.algorithms import (
+    AUTO,
+    Algorithms,
+    per_cut_of_halves,
+    per_level,
+    per_rank,
+)
+from phoenix._comm.collectives.arguments import Out, begin_collective, finish_items
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.model import Cost, lg
 from phoenix._comm.collectives.phases import fold_cost
-from phoenix._comm.collectives.schedules import cube_counts, distances, hypercube, subcube_sizes
+from phoenix._comm.collectives.schedules import (
+    distances,
+    hypercube,
+    hypercube_counts,
+    subcube_sizes,
+)
 
-# Items may differ in size, so `auto` cannot look at them. It loses little: every rank must take in
-# the same bytes whichever algorithm brings them.
+# Items may differ in size, and all ranks must choose alike, so `auto` assumes a fixed size. That
+# loses little, since a rank receives the same bytes under every algorithm.
 ALLGATHER = Algorithms("allgather", assumed_bytes=1024)
 
 
 async def allgather(channel: Channel, obj: Any, algorithm: str = AUTO, out: Out = None) -> Any:
     with channel:
-        chosen = begin(channel, ALLGATHER, algorithm, out)
-        return results(channel, await chosen.run(channel, obj), out)
+        chosen = begin_collective(channel, ALLGATHER, algorithm, out)
+        return finish_items(channel, await chosen.run(channel, obj), out)
 
 
 def ring_cost(p: int, n: float) -> Cost:
@@ -26,7 +37,10 @@ def ring_cost(p: int, n: float) -> Cost:
 
 @ALLGATHER.add(ring_cost, per_rank)
 async def ring(channel: Channel, obj: Any) -> list[Any]:
-    """Each item goes once around the ring.
+    """Ring: at each step, a rank passes the item that it last received on to the next rank.
+
+    Only neighbours talk and no message holds more than one item, which suits large items. It takes
+    the most steps.
 
     Hockney  (p-1)(a + nb)
     LogGP    (p-1)(L + 2o + nG)
@@ -40,38 +54,49 @@ async def ring(channel: Channel, obj: Any) -> list[Any]:
 
 
 def _recursive_doubling_cost(p: int, n: float) -> Cost:
-    steps, corners, _ = cube_counts(p)
+    steps, corners, _ = hypercube_counts(p)
     exchanges = Cost(steps, sum(subcube_sizes(p)) * n, corners * steps, p * (corners - 1) * n)
     return fold_cost(p, n).then(exchanges.both_ways()).then(fold_cost(p, (p - 1) * n))
 
 
-@ALLGATHER.add(_recursive_doubling_cost, lambda crowd, peers: crowd * by_halves(crowd, peers))
+@ALLGATHER.add(
+    _recursive_doubling_cost,
+    lambda ranks_per_peer, peers: ranks_per_peer * per_cut_of_halves(ranks_per_peer, peers),
+)
 async def recursive_doubling(channel: Channel, obj: Any) -> list[Any]:
-    """Partners swap all that they hold. The farthest go first, while that is least.
+    """Recursive doubling: partners on a hypercube exchange all the items that they hold.
+
+    It suits small items when p is a power of two; other sizes cost two more steps. The farthest
+    partners go first, while the messages are smallest.
 
     Hockney  lg p a + (p-1) nb
     LogGP    lg p (L + 2o) + (p-1) nG
     """
     cube = hypercube(channel.rank, channel.size)
     held = {channel.rank: obj}
-    if cube.mate is not None:
-        if cube.is_spare:
-            await channel.send(cube.mate, held)
-        held |= await channel.recv(cube.mate)
+    if cube.fold_partner is not None:
+        if cube.is_extra:
+            await channel.send(cube.fold_partner, held)
+        held |= await channel.recv(cube.fold_partner)
     for partner in reversed(cube.partners):
         await channel.send(partner, held)
         held |= await channel.recv(partner)
-    if cube.mate is not None and not cube.is_spare:
-        await channel.send(cube.mate, {rank: held[rank] for rank in held if rank != cube.mate})
+    if cube.fold_partner is not None and not cube.is_extra:
+        await channel.send(
+            cube.fold_partner, {rank: held[rank] for rank in held if rank != cube.fold_partner}
+        )
     return [held[rank] for rank in range(channel.size)]
 
 
 @ALLGATHER.add(
     lambda p, n: Cost(lg(p), (p - 1) * n, p * lg(p), p * (p - 1) * n).both_ways(),
-    lambda crowd, peers: crowd * per_level(crowd, peers),
+    lambda ranks_per_peer, peers: ranks_per_peer * per_level(ranks_per_peer, peers),
 )
 async def bruck(channel: Channel, obj: Any) -> list[Any]:
-    """Bruck's shifts, which need no power of two. The longest goes first, while least is held.
+    """Bruck's algorithm: each rank sends what it holds to the rank a power of two behind it.
+
+    It takes lg p steps for any p, so it wins for small items when p is not a power of two. The
+    longest distance goes first, while the messages are smallest.
 
     Hockney  lg p a + (p-1) nb
     LogGP    lg p (L + 2o) + (p-1) nG

@@ -1,43 +1,49 @@
-"""allreduce: every rank gets the reduction of all ranks' values."""
+"""The allreduce collective, which gives every rank the reduction of all ranks' values."""
 
 from functools import lru_cache
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, by_halves, once, per_rank
-from phoenix._comm.collectives.arguments import Out, prepared
+from phoenix._comm.collectives.algorithms import (
+    AUTO,
+    Algorithms,
+    once_per_peer,
+    per_cut_of_halves,
+    per_rank,
+)
+from phoenix._comm.collectives.arguments import Out, signature_and_algorithm
 from phoenix._comm.collectives.bcast import binomial as binomial_bcast
 from phoenix._comm.collectives.bcast import binomial_cost as bcast_cost
 from phoenix._comm.collectives.bcast import range_broadcast
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.model import Cost, Network
 from phoenix._comm.collectives.operations import (
-    NUMBER,
+    NUMBER_DESCRIPTION,
     Combiner,
     Function,
     Op,
     Vector,
-    agreed_bytes,
     begin_reduction,
+    describe_with_op,
+    finish_reduction,
     operation,
-    reduced,
-    room_for,
+    result_buffer,
+    shared_nbytes,
     sliceable,
-    with_op,
 )
 from phoenix._comm.collectives.phases import (
-    Swap,
-    by_messages,
+    SendRecv,
     fold_cost,
     fold_in,
     fold_out,
-    halve,
     halving_cost,
     reduce_around_ring,
+    reduce_by_halving,
     ring_cost,
+    send_recv,
 )
 from phoenix._comm.collectives.reduce import binomial as binomial_reduce
 from phoenix._comm.collectives.reduce import binomial_cost as reduce_cost
-from phoenix._comm.collectives.schedules import cube_counts, even_slices, hypercube
+from phoenix._comm.collectives.schedules import even_slices, hypercube, hypercube_counts
 
 ALLREDUCE = Algorithms("allreduce")
 
@@ -45,9 +51,10 @@ ALLREDUCE = Algorithms("allreduce")
 async def allreduce(
     channel: Channel, x: Any, op: Op = "sum", algorithm: str = AUTO, out: Out = None
 ) -> Any:
+    """Reduce `x` over all ranks. A single number takes a fast path, with `butterfly` inlined."""
     with channel:
         if type(x) in (float, int) and type(op) is str and algorithm == AUTO and out is None:
-            signature, function, partners = _for_a_number(
+            signature, function, partners = _scalar_setup(
                 op, channel.rank, channel.size, channel.network
             )
             if partners:
@@ -58,57 +65,70 @@ async def allreduce(
                     x = function(x, theirs) if channel.rank < partner else function(theirs, x)
                 return x
         op = operation(op)
-        vector, agreed = op.vector(x)
-        nbytes = agreed_bytes(vector)
-        chosen = begin_reduction(channel, ALLREDUCE, algorithm, out, op, agreed, nbytes)
+        vector, description = op.vector(x)
+        nbytes = shared_nbytes(vector)
+        chosen = begin_reduction(channel, ALLREDUCE, algorithm, out, op, description, nbytes)
         total = await chosen.run(channel, vector, op, out) if channel.size > 1 else vector
-        return reduced(channel, total, x, out, total is vector)
+        return finish_reduction(channel, total, x, out, total is vector)
 
 
 @lru_cache(maxsize=1 << 14)
-def _for_a_number(
+def _scalar_setup(
     op: str, rank: int, size: int, network: Network
 ) -> tuple[str, Function, tuple[int, ...]]:
-    """The set-up for one number, kept, because iterative programs reduce one at every step. There
-    are partners only if the rank's part is a plain butterfly."""
+    """Return the signature, function and partners for an allreduce of one number.
+
+    The result is cached because iterative programs reduce a number at every step. The partners are
+    empty, which rules out the fast path, unless `auto` picks `butterfly` and this rank has no fold
+    partner.
+    """
     known = operation(op)
-    signature, chosen = prepared(ALLREDUCE, AUTO, with_op(NUMBER, known), size, 0, network)
+    signature, chosen = signature_and_algorithm(
+        ALLREDUCE, AUTO, describe_with_op(NUMBER_DESCRIPTION, known), size, 0, network
+    )
     cube = hypercube(rank, size)
-    is_plain = chosen.run is butterfly and cube.mate is None
+    is_plain = chosen.run is butterfly and cube.fold_partner is None
     return signature, known.function, cube.partners if is_plain else ()
 
 
-def _and_back(phase: Cost) -> Cost:
-    """A reduce-scatter, then the allgather that retraces it."""
+def _with_allgather(phase: Cost) -> Cost:
+    """Return the cost of a reduce-scatter phase followed by the allgather that retraces it."""
     return phase.then(phase._replace(combined=0, copied=phase.combined))
 
 
 def _butterfly_cost(p: int, n: float) -> Cost:
-    steps, corners, _ = cube_counts(p)
+    steps, corners, _ = hypercube_counts(p)
     exchanges = Cost(steps, steps * n, corners * steps, corners * steps * n, combined=steps * n)
     return fold_cost(p, n, combined=True).then(exchanges.both_ways()).then(fold_cost(p, n))
 
 
 @ALLREDUCE.add(_butterfly_cost, per_rank)
 async def butterfly(channel: Channel, vector: Vector, op: Combiner, out: Out) -> Vector:
-    """Recursive doubling.
+    """Recursive doubling: partners on a hypercube exchange and combine their whole vectors.
+
+    It takes the fewest steps, so it wins for short vectors.
 
     Hockney  lg p (a + nb + ny)
     LogGP    lg p (L + 2o + nG + ny)
     """
     cube = hypercube(channel.rank, channel.size)
-    if cube.mate is not None:
+    if cube.fold_partner is not None:
         vector = await fold_in(channel, cube, vector, op)
     for partner in cube.partners:
         await channel.send(partner, vector)
-        into = room_for(vector, out) if out is not None and partner == cube.partners[-1] else None
+        into = (
+            result_buffer(vector, out) if out is not None and partner == cube.partners[-1] else None
+        )
         vector = op.combine(vector, await channel.recv(partner), channel.rank < partner, into)
-    return vector if cube.mate is None else await fold_out(channel, cube, vector)
+    return vector if cube.fold_partner is None else await fold_out(channel, cube, vector)
 
 
-@ALLREDUCE.add(lambda p, n: _and_back(ring_cost(p, n)), once, in_rank_order=False)
+@ALLREDUCE.add(lambda p, n: _with_allgather(ring_cost(p, n)), once_per_peer, in_rank_order=False)
 async def ring(channel: Channel, vector: Vector, op: Combiner, out: Out) -> Vector:
-    """Reduce-scatter, then allgather, both around a ring.
+    """Ring allreduce: a reduce-scatter and then an allgather, both around a ring.
+
+    It sends the fewest bytes for any p, which suits very long vectors. It does not combine in rank
+    order, so it runs only when asked for by name.
 
     Hockney  2(p-1) a + (p-1)/p n (2b + y)
     LogGP    2(p-1)(L + 2o) + (p-1)/p n (2G + y)
@@ -117,7 +137,7 @@ async def ring(channel: Channel, vector: Vector, op: Combiner, out: Out) -> Vect
     vector = sliceable(vector)
     parts = even_slices(len(vector), size)
     block = await reduce_around_ring(channel, [vector[part] for part in parts], op)
-    total = room_for(vector, out)
+    total = result_buffer(vector, out)
     total[parts[rank]] = block
     for step in range(1, size):
         await channel.send((rank + 1) % size, block, give=True)
@@ -125,28 +145,36 @@ async def ring(channel: Channel, vector: Vector, op: Combiner, out: Out) -> Vect
     return total
 
 
-@ALLREDUCE.add(lambda p, n: _and_back(halving_cost(p, n)), by_halves)
+@ALLREDUCE.add(lambda p, n: _with_allgather(halving_cost(p, n)), per_cut_of_halves)
 async def rabenseifner(
-    channel: Channel, vector: Vector, op: Combiner, out: Out, swap: Swap = by_messages
+    channel: Channel, vector: Vector, op: Combiner, out: Out, swap: SendRecv = send_recv
 ) -> Vector:
-    """Reduce-scatter by recursive halving, then allgather by recursive doubling.
+    """Rabenseifner's algorithm: reduce-scatter by recursive halving, then allgather by doubling.
+
+    Each rank sends about twice the vector in all and combines only a share of it, so it wins for
+    long vectors.
 
     Hockney  2 lg p a + (p-1)/p n (2b + y)
     LogGP    2 lg p (L + 2o) + (p-1)/p n (2G + y)
     """
     cube = hypercube(channel.rank, channel.size)
-    total = room_for(vector, out)
-    for partner, kept, given in reversed(await halve(channel, cube, vector, op, total, swap)):
+    total = result_buffer(vector, out)
+    for partner, kept, given in reversed(
+        await reduce_by_halving(channel, cube, vector, op, total, swap)
+    ):
         total[given] = await swap(channel, partner, total[kept], total[given])
     return await fold_out(channel, cube, total)
 
 
 @ALLREDUCE.add(
     lambda p, n: reduce_cost(p, n).then(bcast_cost(p, n)),
-    lambda crowd, peers: (by_halves(crowd, peers) + 1) / 2,
+    lambda ranks_per_peer, peers: (per_cut_of_halves(ranks_per_peer, peers) + 1) / 2,
 )
 async def reduce_bcast(channel: Channel, vector: Vector, op: Combiner, out: Out) -> Vector:
-    """Up a binomial tree and down again; down by range broadcast where ranks share peers.
+    """Reduce to rank 0 up a binomial tree, and then broadcast the result.
+
+    It sends the fewest messages in all, so it wins when many ranks share few peers. In that case
+    the broadcast is the range broadcast, and otherwise it goes down the same tree.
 
     Hockney  lg p (2a + 2nb + ny)
     LogGP    lg p (2L + 4o + 2nG + ny)

@@ -1,17 +1,23 @@
-"""alltoall: rank j gets every rank's j-th item."""
+"""The alltoall collective, which gives rank j the j-th item of every rank."""
 
 from collections.abc import Awaitable
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, Run, by_halves, per_pair
-from phoenix._comm.collectives.arguments import Out, begin, bytes_of, checked_items, results
+from phoenix._comm.collectives.algorithms import AUTO, Algorithms, Run, per_cut_of_halves, per_pair
+from phoenix._comm.collectives.arguments import (
+    Out,
+    begin_collective,
+    checked_items,
+    finish_items,
+    wire_bytes,
+)
 from phoenix._comm.collectives.channel import Channel, SentAside
 from phoenix._comm.collectives.model import Cost, lg
 from phoenix._comm.collectives.phases import fold_cost
 from phoenix._comm.collectives.schedules import (
-    cube_counts,
     distances,
     hypercube,
+    hypercube_counts,
     subcube_sizes,
 )
 
@@ -20,13 +26,13 @@ ALLTOALL = Algorithms("alltoall")
 
 async def alltoall(channel: Channel, items: Any, algorithm: str = AUTO, out: Out = None) -> Any:
     with channel:
-        begin(channel, ALLTOALL, algorithm, out)
+        begin_collective(channel, ALLTOALL, algorithm, out)
         items = checked_items(channel, "alltoall", items)
-        return results(channel, await exchange(channel, items, algorithm), out)
+        return finish_items(channel, await exchange(channel, items, algorithm), out)
 
 
 def exchange(channel: Channel, items: list[Any], algorithm: str = AUTO) -> Awaitable[Any]:
-    """The items, over a channel that is already signed. This rank's own is not copied."""
+    """Run an alltoall on a channel that is already signed. This rank's own item is not copied."""
     run = ALLTOALL.choose(algorithm, channel.size, 0, channel.network).run
     if algorithm == AUTO and run is not all_at_once:
         return _large_items_directly(channel, items, run)
@@ -39,7 +45,11 @@ def _pairwise_cost(p: int, n: float) -> Cost:
 
 @ALLTOALL.add(lambda p, n: _pairwise_cost(p, n)._replace(hops=1, gaps=p - 2), per_pair)
 async def all_at_once(channel: Channel, items: list[Any]) -> list[Any]:
-    """Send everything, then receive. Each rank starts with the next, so that none is swamped.
+    """Linear exchange: send every item straight to its rank, and then receive.
+
+    Each item travels once and no send waits for a receive, so it wins for large items and for few
+    ranks. Each rank starts with its successor, so that the ranks do not all send to the same one at
+    once.
 
     Hockney  (p-1)(a + nb)
     LogGP    L + 2o + (p-2) g + (p-1) nG
@@ -54,7 +64,10 @@ async def all_at_once(channel: Channel, items: list[Any]) -> list[Any]:
 
 @ALLTOALL.add(_pairwise_cost, per_pair)
 async def pairwise(channel: Channel, items: list[Any]) -> list[Any]:
-    """One send and one receive a step.
+    """Pairwise exchange: at step i, send to the rank i ahead and receive from the rank i behind.
+
+    It is slower than `all_at_once` in the model, but each rank has only one send under way at a
+    time, which limits congestion and buffering.
 
     Hockney  (p-1)(a + nb)
     LogGP    (p-1)(L + 2o + nG)
@@ -73,9 +86,12 @@ def _bruck_cost(p: int, n: float) -> Cost:
     return Cost(lg(p), sent, p * lg(p), p * sent).both_ways()
 
 
-@ALLTOALL.add(_bruck_cost, lambda crowd, peers: crowd * (2 * crowd - 1))
+@ALLTOALL.add(_bruck_cost, lambda ranks_per_peer, peers: ranks_per_peer * (2 * ranks_per_peer - 1))
 async def bruck(channel: Channel, items: list[Any]) -> list[Any]:
-    """An item bound i ranks ahead takes one hop for each bit of i.
+    """Bruck's algorithm: an item for the rank i ahead takes one hop for each bit set in i.
+
+    Items are forwarded in bundles, which needs only lg p steps but sends each item several times.
+    It wins for small items on many ranks.
 
     Hockney  lg p (a + p/2 nb)
     LogGP    lg p (L + 2o + p/2 nG)
@@ -91,16 +107,22 @@ async def bruck(channel: Channel, items: list[Any]) -> list[Any]:
 
 
 def _recursive_doubling_cost(p: int, n: float) -> Cost:
-    steps, corners, _ = cube_counts(p)
+    steps, corners, _ = hypercube_counts(p)
     sizes = subcube_sizes(p)
     sent = n * sum(sources * dests for sources, dests in zip(sizes, sizes[::-1], strict=True))
     exchanges = Cost(steps, sent, corners * steps, steps * p * p * n / 2)
     return fold_cost(p, (p - 1) * n).then(exchanges.both_ways()).then(fold_cost(p, (p - 1) * n))
 
 
-@ALLTOALL.add(_recursive_doubling_cost, lambda crowd, peers: crowd**2 * by_halves(crowd, peers))
+@ALLTOALL.add(
+    _recursive_doubling_cost,
+    lambda ranks_per_peer, peers: ranks_per_peer**2 * per_cut_of_halves(ranks_per_peer, peers),
+)
 async def recursive_doubling(channel: Channel, items: list[Any]) -> list[Any]:
-    """Partners on a hypercube swap the items that are bound for each other's side.
+    """Hypercube exchange: partners swap the items that are bound for each other's half.
+
+    Like `bruck` it suits small items on many ranks, but it needs two more steps unless p is a power
+    of two.
 
     Hockney  lg p (a + p/2 nb)
     LogGP    lg p (L + 2o + p/2 nG)
@@ -108,17 +130,17 @@ async def recursive_doubling(channel: Channel, items: list[Any]) -> list[Any]:
     rank = channel.rank
     cube = hypercube(rank, channel.size)
     held = [(rank, dest, item) for dest, item in enumerate(items) if dest != rank]
-    if cube.mate is not None:
-        if cube.is_spare:
-            await channel.send(cube.mate, held)
+    if cube.fold_partner is not None:
+        if cube.is_extra:
+            await channel.send(cube.fold_partner, held)
             held = []
-        held += await channel.recv(cube.mate)
+        held += await channel.recv(cube.fold_partner)
     for dimension, partner in enumerate(cube.partners):
         await channel.send(partner, [one for one in held if cube.is_across(one[1], dimension)])
         held = [one for one in held if not cube.is_across(one[1], dimension)]
         held += await channel.recv(partner)
-    if cube.mate is not None and not cube.is_spare:
-        await channel.send(cube.mate, [one for one in held if one[1] == cube.mate])
+    if cube.fold_partner is not None and not cube.is_extra:
+        await channel.send(cube.fold_partner, [one for one in held if one[1] == cube.fold_partner])
     for source, dest, item in held:
         if dest == rank:
             items[source] = item
@@ -126,10 +148,13 @@ async def recursive_doubling(channel: Channel, items: list[Any]) -> list[Any]:
 
 
 async def _large_items_directly(channel: Channel, items: list[Any], relay: Run) -> list[Any]:
-    """No rank knows the others' sizes, so each decides for its own items. For one that is better
-    sent directly, only a marker is relayed."""
+    """Forward the small items by the algorithm `relay`, and send the large ones directly.
+
+    No rank knows the sizes of the others' items, so each rank decides for its own. In place of an
+    item that it sends directly, a rank relays a marker, which tells the receiver to expect it.
+    """
     rank, size = channel.rank, channel.size
-    sizes = list(map(bytes_of, items))
+    sizes = list(map(wire_bytes, items))
     best = {each: ALLTOALL.choose(AUTO, size, each, channel.network).run for each in set(sizes)}
     for dest in (*range(rank + 1, size), *range(rank)):
         if best[sizes[dest]] is all_at_once:

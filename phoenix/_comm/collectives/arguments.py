@@ -1,4 +1,9 @@
-"""Checks on a collective's arguments, and the handing back of its result."""
+"""The start and end that all collectives share: checking arguments, and returning the result.
+
+A collective starts by *signing* its channel with a signature: a text that names the call and the
+arguments on which all ranks must agree. Every message carries the signature, so a mismatch between
+ranks is detected.
+"""
 
 import operator
 from functools import lru_cache
@@ -18,29 +23,37 @@ from phoenix.errors import UsageError
 Array: TypeAlias = NDArray[Any]
 Out: TypeAlias = Array | None
 
-_RECYCLED_BYTES = 256 * _limits.KIB
+_POOLED_BYTES = 256 * _limits.KIB
 
 
-def begin(
-    channel: Channel, algorithms: Algorithms, name: str, out: Out, agreed: str = "", nbytes: int = 0
+def begin_collective(
+    channel: Channel,
+    algorithms: Algorithms,
+    name: str,
+    out: Out,
+    description: str = "",
+    nbytes: int = 0,
 ) -> Algorithm:
-    """Check the common arguments, and sign with those that the ranks must agree on. Gives the
-    algorithm for values of `nbytes`."""
+    """Check `out`, sign the channel, and return the algorithm to use for values of `nbytes`.
+
+    `description` lists the arguments on which the ranks must agree, and goes into the signature.
+    """
     if out is not None and not (isinstance(out, np.ndarray) and out.flags.writeable):
         given = "a read-only array" if isinstance(out, np.ndarray) else describe(out)
         raise UsageError(f"{algorithms.collective} needs a writable array as out, not {given}")
-    signature, chosen = prepared(
-        algorithms, str(name), agreed, channel.size, nbytes, channel.network
+    signature, chosen = signature_and_algorithm(
+        algorithms, str(name), description, channel.size, nbytes, channel.network
     )
     channel.sign(signature)
     return chosen
 
 
 @lru_cache(maxsize=1024)
-def prepared(
-    algorithms: Algorithms, name: str, agreed: str, size: int, nbytes: int, network: Network
+def signature_and_algorithm(
+    algorithms: Algorithms, name: str, description: str, size: int, nbytes: int, network: Network
 ) -> tuple[str, Algorithm]:
-    signature = f"{algorithms.collective}({agreed}algorithm={name})"
+    """Build a call's signature and choose its algorithm. Programs repeat calls, hence the cache."""
+    signature = f"{algorithms.collective}({description}algorithm={name})"
     return signature, algorithms.choose(name, size, nbytes, network)
 
 
@@ -54,6 +67,7 @@ def checked_root(channel: Channel, root: int) -> int:
 
 
 def checked_items(channel: Channel, collective: str, items: Any) -> list[Any]:
+    """Return `items` as a new list, after checking that there is one item for each rank."""
     is_sequence = isinstance(items, list | tuple | range) or (
         isinstance(items, np.ndarray) and items.ndim > 0
     )
@@ -67,6 +81,7 @@ def checked_items(channel: Channel, collective: str, items: Any) -> list[Any]:
 
 
 def describe(value: object) -> str:
+    """Describe a value for a signature or an error message, without showing its contents."""
     if isinstance(value, np.ndarray):
         return _describe_array(value.dtype, value.shape)
     return "None" if value is None else f"a value of type {type(value).__name__}"
@@ -77,8 +92,8 @@ def _describe_array(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
     return f"{dtype} array of shape {shape}"
 
 
-def bytes_of(value: object) -> int:
-    """About how much sending `value` puts on the wire."""
+def wire_bytes(value: object) -> int:
+    """Estimate how many bytes it takes to send `value`."""
     if isinstance(value, np.ndarray):
         return value.nbytes
     if isinstance(value, bytes | str):
@@ -87,16 +102,24 @@ def bytes_of(value: object) -> int:
     return len(body) + sum(buffer.nbytes for buffer in buffers)
 
 
-def empty(length: int, dtype: DTypeLike) -> Array:
-    """Large arrays take recycled memory, since fresh pages cost more than filling them."""
+def empty_array(length: int, dtype: DTypeLike) -> Array:
+    """Allocate an uninitialized flat array.
+
+    A large array comes from the memory pool, since faulting in fresh pages costs more than filling
+    them.
+    """
     dtype = np.dtype(dtype)
-    if length * dtype.itemsize < _RECYCLED_BYTES:
+    if length * dtype.itemsize < _POOLED_BYTES:
         return np.empty(length, dtype)
     return np.frombuffer(memory.allocate(length * dtype.itemsize), dtype)
 
 
-def result(channel: Channel, value: Any, out: Out, is_input: bool = False) -> Any:
-    """What the caller gets: `out`, filled, or else a value that shares nothing with its input."""
+def finish_value(channel: Channel, value: Any, out: Out, is_input: bool = False) -> Any:
+    """Return a collective's result to the caller, in `out` if there is one.
+
+    `is_input` says that `value` is still the caller's own argument. It is then copied, so that a
+    result never shares memory with an input.
+    """
     if out is None:
         return codec.copy(value) if is_input else value
     if not _fits(value, out.dtype, out.shape):
@@ -108,20 +131,24 @@ def result(channel: Channel, value: Any, out: Out, is_input: bool = False) -> An
     return out
 
 
-def results(channel: Channel, items: list[Any], out: Out) -> Any:
-    """As `result`, for an item from each rank, of which this rank's is still its input. In `out`
-    they are stacked, or joined along their first axis."""
+def finish_items(channel: Channel, items: list[Any], out: Out) -> Any:
+    """Return a result that has one item from each rank, as a list or in `out`.
+
+    This rank's item is still the caller's own argument, so the list gets a copy of it. In `out`,
+    the items are stacked or concatenated along the first axis.
+    """
     if out is None:
         items[channel.rank] = codec.copy(items[channel.rank])
         return items
-    places = _places(channel, items, out)
+    places = _rows_in_out(channel, items, out)
     # This rank's item goes first, because it may be a view of any part of `out`.
     for rank in (channel.rank, *range(channel.rank), *range(channel.rank + 1, channel.size)):
         out[places[rank]] = items[rank]
     return out
 
 
-def _places(channel: Channel, items: list[Any], out: Array) -> list[int | slice]:
+def _rows_in_out(channel: Channel, items: list[Any], out: Array) -> list[int | slice]:
+    """Return the row, or slice of rows, that each item fills. The items must fill `out` exactly."""
     places: list[int | slice] = []
     rows = 0
     for rank, item in enumerate(items):

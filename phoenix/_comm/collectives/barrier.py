@@ -1,7 +1,7 @@
-"""barrier: no rank goes on until all have arrived."""
+"""The barrier collective, which no rank leaves until all ranks have entered it."""
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, once
-from phoenix._comm.collectives.arguments import begin
+from phoenix._comm.collectives.algorithms import AUTO, Algorithms, once_per_peer
+from phoenix._comm.collectives.arguments import begin_collective
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.model import Cost, lg
 from phoenix._comm.collectives.schedules import distances
@@ -11,12 +11,15 @@ BARRIER = Algorithms("barrier")
 
 async def barrier(channel: Channel, algorithm: str = AUTO) -> None:
     with channel:
-        await begin(channel, BARRIER, algorithm, None).run(channel)
+        await begin_collective(channel, BARRIER, algorithm, None).run(channel)
 
 
-@BARRIER.add(lambda p, n: Cost(lg(p), 0, p * lg(p), 0).both_ways(), once)
+@BARRIER.add(lambda p, n: Cost(lg(p), 0, p * lg(p), 0).both_ways(), once_per_peer)
 async def dissemination(channel: Channel) -> None:
-    """After the step at distance d, each rank has heard from the 2d ranks that end with itself.
+    """Dissemination barrier: signal the rank d ahead and wait for the rank d behind, doubling d.
+
+    After the step at distance d, each rank knows that the 2d ranks ending with itself have entered.
+    It takes lg p steps for any p.
 
     Hockney  lg p a
     LogGP    lg p (L + 2o)

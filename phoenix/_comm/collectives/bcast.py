@@ -1,25 +1,35 @@
-"""bcast: every rank gets the root's value.
+"""The broadcast collective, which gives every rank the root's value.
 
-Only the root knows the size, so it chooses the algorithm. The others learn it from the first
-message that reaches them.
+Only the root knows the value's size, so the root chooses the algorithm. Every message carries that
+choice, and the other ranks learn it from the first message that reaches them.
 """
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from phoenix import _codec as codec
 from phoenix import _limits
-from phoenix._comm.collectives import packing
 from phoenix._comm.collectives.algorithms import (
     AUTO,
     Algorithms,
-    by_halves,
-    once,
+    once_per_peer,
+    per_cut_of_halves,
     per_level,
     per_rank,
 )
 from phoenix._comm.collectives.allgather import ring as ring_allgather
 from phoenix._comm.collectives.allgather import ring_cost as allgather_cost
-from phoenix._comm.collectives.arguments import Array, Out, begin, bytes_of, checked_root, result
+from phoenix._comm.collectives.arguments import (
+    Array,
+    Out,
+    begin_collective,
+    checked_root,
+    empty_array,
+    finish_value,
+    wire_bytes,
+)
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.model import Cost, lg
 from phoenix._comm.collectives.scatter import binomial as binomial_scatter
@@ -37,37 +47,45 @@ from phoenix._comm.collectives.schedules import (
 
 BCAST = Algorithms("bcast")
 
+# Describes a value that `_pack` has turned into one array of bytes: the encoded body if that is
+# kept out of the array, and the length of each part in the array.
+_PackedLayout: TypeAlias = tuple[bytes | None, tuple[int, ...]]
+
+_SHORT_BODY = 256  # the most bytes of encoded body that may travel in the layout
+_ALIGNMENT = 64  # each packed part starts at a multiple of this
+
 
 async def bcast(
     channel: Channel, obj: Any, root: int = 0, algorithm: str = AUTO, out: Out = None
 ) -> Any:
     with channel:
         root = checked_root(channel, root)
-        begin(channel, BCAST, algorithm, out, f"root={root}, ")
+        begin_collective(channel, BCAST, algorithm, out, f"root={root}, ")
         value = await spread(channel, obj, root, algorithm)
-        return result(channel, value, out, is_input=channel.rank == root)
+        return finish_value(channel, value, out, is_input=channel.rank == root)
 
 
 async def spread(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Any:
-    """The root's value, over a channel that is already signed. The root gets `obj` itself."""
+    """Run a broadcast on a channel that is already signed. The root gets `obj` itself back."""
     if channel.rank != root:
         name, layout = await channel.learn_plan()
         run = BCAST.by_name[name].run
         if layout is None:
             return await run(channel, None, root)
-        data = packing.room(layout)
+        data = _packed_buffer(layout)
         await run(channel, data, root)
-        return packing.unpack(layout, data)
+        return _unpack(layout, data)
     if channel.size > 1:
-        nbytes = bytes_of(obj) if algorithm == AUTO and channel.size > 2 else 0
+        nbytes = wire_bytes(obj) if algorithm == AUTO and channel.size > 2 else 0
         chosen = BCAST.choose(algorithm, channel.size, nbytes, channel.network)
-        layout, data = packing.pack(obj) if chosen.run in _IN_PIECES else (None, obj)
+        layout, data = _pack(obj) if chosen.run in _SEGMENTED else (None, obj)
         channel.plan = chosen.name, layout
         await chosen.run(channel, data, root)
     return obj
 
 
-async def _down(channel: Channel, tree: Tree, value: Any) -> Any:
+async def _forward_down(channel: Channel, tree: Tree, value: Any) -> Any:
+    """Receive the value from this rank's parent, if any, and send it to each child."""
     if tree.parent is not None:
         value = await channel.recv(tree.parent)
     for child in tree.children:
@@ -77,12 +95,14 @@ async def _down(channel: Channel, tree: Tree, value: Any) -> Any:
 
 @BCAST.add(flat_cost, per_rank)
 async def flat(channel: Channel, value: Any, root: int) -> Any:
-    """The root sends to each rank.
+    """Linear broadcast: the root sends to each rank in turn.
+
+    No rank has to forward, so it wins for small values on few ranks.
 
     Hockney  (p-1)(a + nb)
     LogGP    L + 2o + (p-2) g + (p-1) nG
     """
-    return await _down(channel, flat_tree(channel.rank, channel.size, root), value)
+    return await _forward_down(channel, flat_tree(channel.rank, channel.size, root), value)
 
 
 def _binary_cost(p: int, n: float) -> Cost:
@@ -90,10 +110,12 @@ def _binary_cost(p: int, n: float) -> Cost:
     return Cost(depth, binary_steps(p) * n, p - 1, (p - 1) * n, gaps=binary_steps(p) - depth)
 
 
-@BCAST.add(_binary_cost, once, name="range")
+@BCAST.add(_binary_cost, once_per_peer, name="range")
 async def range_broadcast(channel: Channel, value: Any, root: int) -> Any:
-    """The runtime's broadcast: a binary tree over the peers that hold the ranks at this moment,
-    which forwards without waiting for the ranks.
+    """The runtime's own broadcast, down a binary tree of the peers that hold the ranks.
+
+    Each peer gets one copy and forwards it without waiting for its ranks to enter the collective,
+    so it wins when ranks share peers.
 
     Hockney  2 lg p (a + nb), where p counts peers
     LogGP    lg p (L + 2o + g + 2nG)
@@ -108,47 +130,58 @@ def binomial_cost(p: int, n: float) -> Cost:
     return Cost(lg(p), lg(p) * n, p - 1, (p - 1) * n)
 
 
-@BCAST.add(binomial_cost, by_halves)
+@BCAST.add(binomial_cost, per_cut_of_halves)
 async def binomial(channel: Channel, value: Any, root: int) -> Any:
-    """The ranks that have the value double at each step.
+    """Binomial tree: at each step, every rank that has the value sends it to one that has not.
+
+    It takes the fewest steps, so it suits small values on many ranks.
 
     Hockney  lg p (a + nb)
     LogGP    lg p (L + 2o + nG)
     """
-    return await _down(channel, binomial_tree(channel.rank, channel.size, root), value)
+    return await _forward_down(channel, binomial_tree(channel.rank, channel.size, root), value)
 
 
 @BCAST.add(_binary_cost, per_level)
 async def binary(channel: Channel, value: Any, root: int) -> Any:
-    """Each rank passes the value to two others.
+    """Binary tree: each rank passes the value on to two others.
+
+    No rank sends more than twice, which suits small values when a send costs little beside the
+    latency.
 
     Hockney  2 lg p (a + nb)
     LogGP    lg p (L + 2o + g + 2nG)
     """
-    return await _down(channel, binary_tree(channel.rank, channel.size, root), value)
+    return await _forward_down(channel, binary_tree(channel.rank, channel.size, root), value)
 
 
 def _chain_cost(p: int, n: float) -> Cost:
     return Cost(p - 1, (p - 1) * n, p - 1, (p - 1) * n)
 
 
-# The peers of an unsegmented chain work one after another, not side by side as the model has it.
+# The model assumes that peers work in parallel, but in an unsegmented chain they work one after
+# another. `per_rank` makes up for that.
 @BCAST.add(_chain_cost, per_rank)
 async def chain(channel: Channel, value: Any, root: int) -> Any:
-    """Each rank passes the value to the next.
+    """Chain: each rank passes the whole value on to the next.
+
+    It is the slowest beyond a few ranks, and is the baseline for `pipelined_chain`.
 
     Hockney  (p-1)(a + nb)
     LogGP    (p-1)(L + 2o + nG)
     """
-    return await _down(channel, chain_tree(channel.rank, channel.size, root), value)
+    return await _forward_down(channel, chain_tree(channel.rank, channel.size, root), value)
 
 
-def _segments(n: float) -> int:
+def _segment_count(n: float) -> int:
     return max(math.ceil(n / _limits.SEGMENT_BYTES), 1)
 
 
-def _pipelined(first: Cost, segments: int, fan_out: int, n: float) -> Cost:
-    """The first segment's cost, and that of the others which follow it out of the root."""
+def _pipelined_cost(first: Cost, segments: int, fan_out: int, n: float) -> Cost:
+    """Return the cost of a pipeline, given the cost `first` of its first segment alone.
+
+    Each later segment adds the time that the root takes to send it to its `fan_out` children.
+    """
     rest = segments - 1
     sends = rest * fan_out
     following = Cost(0, sends * n / segments, rest * first.messages, rest * first.volume, sends)
@@ -158,15 +191,22 @@ def _pipelined(first: Cost, segments: int, fan_out: int, n: float) -> Cost:
 
 
 async def _pipeline(channel: Channel, tree: Tree, data: Array) -> None:
-    for part in even_slices(len(data), _segments(len(data))):
-        segment = await _down(channel, tree, data[part])
+    """Send `data` down the tree in segments, so that all levels of the tree work at once."""
+    for part in even_slices(len(data), _segment_count(len(data))):
+        segment = await _forward_down(channel, tree, data[part])
         if tree.parent is not None:
             data[part] = segment
 
 
-@BCAST.add(lambda p, n: _pipelined(_chain_cost(p, n / _segments(n)), _segments(n), 1, n), once)
+@BCAST.add(
+    lambda p, n: _pipelined_cost(_chain_cost(p, n / _segment_count(n)), _segment_count(n), 1, n),
+    once_per_peer,
+)
 async def pipelined_chain(channel: Channel, data: Array, root: int) -> None:
-    """A chain, in s segments.
+    """Pipelined chain: the value goes down a chain in s segments.
+
+    Each rank sends every byte only once, so it wins for very large values, where the time to fill
+    the pipeline matters little.
 
     Hockney  (p + s - 2)(a + n/s b)
     LogGP    (p-1)(L + 2o) + (s-1) g + (p + s - 2) n/s G
@@ -175,11 +215,16 @@ async def pipelined_chain(channel: Channel, data: Array, root: int) -> None:
 
 
 @BCAST.add(
-    lambda p, n: _pipelined(_binary_cost(p, n / _segments(n)), _segments(n), min(p - 1, 2), n),
+    lambda p, n: _pipelined_cost(
+        _binary_cost(p, n / _segment_count(n)), _segment_count(n), min(p - 1, 2), n
+    ),
     per_level,
 )
 async def pipelined_tree(channel: Channel, data: Array, root: int) -> None:
-    """A binary tree, in s segments.
+    """Pipelined binary tree: the value goes down a binary tree in s segments.
+
+    The pipeline fills sooner than a chain's but each rank sends every byte twice, so it suits
+    fairly large values on many ranks.
 
     Hockney  2(lg p + s - 1)(a + n/s b)
     LogGP    lg p (L + 2o + g) + 2(s-1) g + 2(lg p + s - 1) n/s G
@@ -194,7 +239,10 @@ def _split_binary_cost(p: int, n: float) -> Cost:
 
 @BCAST.add(_split_binary_cost, per_rank)
 async def split_binary(channel: Channel, data: Array, root: int) -> None:
-    """Half goes down each side of a binary tree, and then the sides swap.
+    """Split binary tree: each subtree of the root gets half of the value, and then they swap.
+
+    Each rank of the left subtree exchanges halves with a rank of the right. That halves the bytes
+    on the tree's path for one more step, which suits values of medium size.
 
     Hockney  (2 lg p + 1)(a + n/2 b)
     LogGP    lg p (L + 2o + g + nG) + L + 2o + n/2 G
@@ -211,17 +259,21 @@ async def split_binary(channel: Channel, data: Array, root: int) -> None:
         return
     mine, other = (first, second) if place <= on_left else (second, first)
     partner = (channel.rank + (on_left if place <= on_left else -on_left)) % size
-    data[mine] = await _down(channel, tree, None)
+    data[mine] = await _forward_down(channel, tree, None)
     if partner != root:
         await channel.send(partner, data[mine])
     data[other] = await channel.recv(partner)
 
 
 @BCAST.add(
-    lambda p, n: scatter_cost(p, n / p).then(allgather_cost(p, n / p))._replace(copied=n), once
+    lambda p, n: scatter_cost(p, n / p).then(allgather_cost(p, n / p))._replace(copied=n),
+    once_per_peer,
 )
 async def scatter_allgather(channel: Channel, data: Array, root: int) -> None:
-    """Van de Geijn's: a binomial scatter, then a ring allgather.
+    """Van de Geijn's algorithm: a binomial scatter of p pieces, and then a ring allgather.
+
+    The path carries only about twice the value however many ranks there are, so it suits large
+    values.
 
     Hockney  (lg p + p - 1) a + 2 (p-1)/p nb
     LogGP    (lg p + p - 1)(L + 2o) + 2 (p-1)/p nG
@@ -234,5 +286,45 @@ async def scatter_allgather(channel: Channel, data: Array, root: int) -> None:
             data[part] = piece
 
 
-# These work on a value's bytes, and fill them in on every rank but the root.
-_IN_PIECES = (pipelined_chain, pipelined_tree, split_binary, scatter_allgather)
+# These algorithms cut the value up, so they are given its packed bytes. On every rank but the root
+# they fill in that array instead of returning a value.
+_SEGMENTED = (pipelined_chain, pipelined_tree, split_binary, scatter_allgather)
+
+
+def _pack(value: Any) -> tuple[_PackedLayout, Array]:
+    """Encode any sendable value as one array of bytes, for the algorithms that cut it up.
+
+    If the value is a single large array, the bytes are a view of it and nothing is copied.
+    """
+    body, buffers = codec.encode(value)
+    parts = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+    if len(parts) == 1 and len(body) <= _SHORT_BODY:
+        return (bytes(body), (len(parts[0]),)), parts[0]
+    parts.append(np.frombuffer(body, np.uint8))
+    layout = None, tuple(map(len, parts))
+    data = _packed_buffer(layout)
+    for place, part in zip(_part_slices(layout), parts, strict=True):
+        data[place] = part
+    return layout, data
+
+
+def _packed_buffer(layout: _PackedLayout) -> Array:
+    """Allocate the array that holds a packed value with this layout."""
+    body, lengths = layout
+    if body is not None:
+        return empty_array(lengths[0], np.uint8)
+    return np.zeros(_part_slices(layout)[-1].stop, np.uint8)  # the padding is sent too
+
+
+def _unpack(layout: _PackedLayout, data: Array) -> Any:
+    body = layout[0]
+    parts = [data[place].data for place in _part_slices(layout)]
+    return codec.decode(bytes(parts.pop()) if body is None else body, parts)
+
+
+def _part_slices(layout: _PackedLayout) -> list[slice]:
+    places, start = [], 0
+    for length in layout[1]:
+        places.append(slice(start, start + length))
+        start += length + -length % _ALIGNMENT
+    return places

@@ -1,10 +1,16 @@
-"""gather: the root gets every rank's item."""
+"""The gather collective, which gives the root the list of all ranks' items."""
 
 from collections.abc import Awaitable
 from typing import Any
 
 from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_rank
-from phoenix._comm.collectives.arguments import Out, begin, bytes_of, checked_root, results
+from phoenix._comm.collectives.arguments import (
+    Out,
+    begin_collective,
+    checked_root,
+    finish_items,
+    wire_bytes,
+)
 from phoenix._comm.collectives.channel import Channel, SentAside
 from phoenix._comm.collectives.scatter import binomial_cost, flat_cost
 from phoenix._comm.collectives.schedules import binomial_tree
@@ -18,13 +24,13 @@ async def gather(
     with channel:
         root = checked_root(channel, root)
         out = out if channel.rank == root else None
-        begin(channel, GATHER, algorithm, out, f"root={root}, ")
+        begin_collective(channel, GATHER, algorithm, out, f"root={root}, ")
         items = await collect(channel, obj, root, algorithm)
-        return results(channel, items, out) if channel.rank == root else None
+        return finish_items(channel, items, out) if channel.rank == root else None
 
 
 def collect(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Awaitable[Any]:
-    """The items, over a channel that is already signed. The root's own is not copied."""
+    """Run a gather on a channel that is already signed. The root's own item is not copied."""
     run = GATHER.choose(algorithm, channel.size, 0, channel.network).run
     if algorithm == AUTO and run is binomial:
         run = _large_items_directly
@@ -33,7 +39,9 @@ def collect(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Awa
 
 @GATHER.add(flat_cost, per_rank)
 async def flat(channel: Channel, obj: Any, root: int) -> Any:
-    """Each rank sends to the root.
+    """Linear gather: each rank sends straight to the root.
+
+    Each item travels once, so it wins for large items and for few ranks.
 
     Hockney  (p-1)(a + nb)
     LogGP    L + 2o + (p-2) g + (p-1) nG
@@ -45,7 +53,9 @@ async def flat(channel: Channel, obj: Any, root: int) -> Any:
 
 @GATHER.add(binomial_cost, per_rank)
 async def binomial(channel: Channel, obj: Any, root: int) -> Any:
-    """Each rank collects the items of its subtree, and passes them up.
+    """Binomial tree: each rank collects the items of its subtree, and sends them to its parent.
+
+    The root receives only lg p messages, so it wins for small items on many ranks.
 
     Hockney  lg p a + (p-1) nb
     LogGP    lg p (L + 2o) + (p-1) nG
@@ -59,11 +69,15 @@ async def binomial(channel: Channel, obj: Any, root: int) -> Any:
 
 
 async def _large_items_directly(channel: Channel, obj: Any, root: int) -> Any:
-    """No rank knows the others' sizes, so each decides for its own item. For one that is better
-    sent directly, only a marker goes up the tree."""
+    """Gather the small items up a binomial tree, and send the large ones straight to the root.
+
+    No rank knows the sizes of the others' items, so each rank decides for its own. In place of an
+    item that it sends directly, a rank passes a marker up the tree, which tells the root to expect
+    it.
+    """
     if channel.rank == root:
         return await channel.fetch_asides(await binomial(channel, obj, root))
-    directly = GATHER.choose(AUTO, channel.size, bytes_of(obj), channel.network).run is flat
+    directly = GATHER.choose(AUTO, channel.size, wire_bytes(obj), channel.network).run is flat
     await binomial(channel, SentAside() if directly else obj, root)
     if directly:
         await channel.send_aside(root, obj)

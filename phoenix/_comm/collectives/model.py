@@ -1,15 +1,24 @@
-"""The cost model: Hockney's and LogGP's prices for the counts that an algorithm's formula gives.
+"""The cost model, which predicts how long a collective algorithm takes.
 
-Throughout this package p is the number of ranks, n the bytes of one rank's value (of one item, in
-scatter, gather, allgather and alltoall), and lg p is ceil(log2 p). A docstring gives the textbook
-formula, for a power of two; the code beside it holds for any p. The prices are:
+An algorithm's formula counts its messages and bytes as a `Cost`. A `CostModel` turns the counts
+into seconds by one of two textbook models, Hockney's (alpha-beta) or LogGP. `auto` uses LogGP.
 
-    Hockney   a  a message          b  a byte                                y  combining a byte
-    LogGP     L  latency            o  overhead at each end, so a = L + 2o
-              G  a byte, as b       g  the gap between messages that do not wait for each other
+Throughout this package, p is the number of ranks and lg p is ceil(log2 p). n is the size in bytes
+of one rank's value, or of one item in scatter, gather, allgather and alltoall. Each algorithm's
+docstring gives the textbook formula for a power of two, and its cost function holds for any p. The
+formulas use these prices:
 
-Both models let a rank send and receive at once for nothing. That is far from true where one core
-does both, so LogGP's prediction here adds a surcharge for each such step, and for its bytes.
+    Hockney   a  the time to start a message
+              b  the time to send a byte
+    LogGP     L  the latency of the network
+              o  the processor's overhead at each end of a message, so a = L + 2o
+              g  the gap between messages that do not wait for each other
+              G  the time to send a byte, the same as b
+    Both      y  the time to combine a byte in a reduction
+
+Both models assume that a rank can send and receive at once at no extra cost. That is far from true
+when one core does both, so the LogGP prediction here adds a surcharge for each such step and for
+its bytes.
 """
 
 import math
@@ -24,35 +33,43 @@ VARIABLE = "PHOENIX_COST_MODEL"
 
 
 class Cost(NamedTuple):
-    """What an algorithm does with one rank a peer: along its longest path, and in all."""
+    """Counts of the work that an algorithm does when each rank has a peer to itself.
 
-    hops: float  # messages on the path that wait for the one before to arrive
-    bytes: float
-    messages: float  # in all
-    volume: float  # bytes in all
-    gaps: float = 0  # messages on the path that only follow another through the same port
+    "The path" is the critical path: the longest chain of sends that must happen one after another.
+    """
+
+    hops: float  # messages on the path that must wait for the previous one to arrive
+    bytes: float  # bytes sent on the path
+    messages: float  # messages sent by all ranks together
+    volume: float  # bytes sent by all ranks together
+    gaps: float = 0  # messages on the path that only queue behind another at the same rank
     combined: float = 0  # bytes reduced on the path
     copied: float = 0  # bytes moved within memory on the path, to join pieces
-    swaps: float = 0  # of the steps, those in which a rank both sends and receives
-    swapped: float = 0  # and their bytes
+    swaps: float = 0  # steps on the path in which a rank both sends and receives
+    swapped: float = 0  # bytes sent in those steps
 
     @property
     def steps(self) -> float:
         return self.hops + self.gaps
 
     def both_ways(self) -> "Cost":
+        """Return this cost for a phase in which ranks send and receive at every step."""
         return self._replace(swaps=self.steps, swapped=self.bytes)
 
     def then(self, other: "Cost") -> "Cost":
+        """Return the cost of this phase followed by `other`."""
         return Cost(*(first + second for first, second in zip(self, other, strict=True)))
 
 
-NOTHING = Cost(0, 0, 0, 0)
+ZERO_COST = Cost(0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """Prices in seconds. The defaults are round figures for loopback TCP."""
+    """The price in seconds of each thing that a `Cost` counts.
+
+    The defaults are round figures for loopback TCP. `phoenix bench` measures a real network's.
+    """
 
     latency: float = 2e-6  # L
     overhead: float = 20e-6  # o
@@ -60,13 +77,13 @@ class CostModel:
     byte: float = 0.35e-9  # G
     combine: float = 0.06e-9  # y
     swap: float = 12e-6  # the surcharge on a step that both sends and receives
-    swap_byte: float = 0.15e-9
+    swap_byte: float = 0.15e-9  # the surcharge on each byte of such a step
     local: float = 25e-6  # a message between two ranks on one peer
     copy: float = 0.1e-9  # a byte of such a message
 
     @property
     def message(self) -> float:
-        """Hockney's a."""
+        """The time of one empty message, which is Hockney's a."""
         return self.latency + 2 * self.overhead
 
     def hockney(self, cost: Cost) -> float:
@@ -78,7 +95,7 @@ class CostModel:
         return messages + surcharge + self._for_bytes(cost)
 
     def within_peer(self, cost: Cost) -> float:
-        """The time that one peer takes to do all of `cost` by itself."""
+        """Return the time that one peer would take if it held all the ranks."""
         combined_share = cost.combined / cost.bytes if cost.bytes else 0.0
         per_byte = self.copy + combined_share * self.combine
         return cost.messages * self.local + cost.volume * per_byte
@@ -91,7 +108,7 @@ class CostModel:
 
     @classmethod
     def parse(cls, text: str) -> "CostModel":
-        """The inverse of `str`. Prices left out keep their defaults."""
+        """Read prices in the form that `str` writes. Prices left out keep their defaults."""
         known = [field.name for field in fields(cls)]
         prices = {}
         for entry in filter(str.strip, text.split(",")):
@@ -110,7 +127,7 @@ class CostModel:
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, as it is looked up in every collective
 class Network:
-    """What `auto` plans for: the prices, and over how many peers the ranks are spread."""
+    """What `auto` knows of the network: its prices, and how many peers hold the ranks."""
 
     peers: int
     model: CostModel
@@ -118,11 +135,16 @@ class Network:
 
 @cache
 def network(peers: int, parameters: str = "") -> Network:
+    """Return the one shared `Network` for these peers and prices, so that caches can key on it."""
     return Network(peers, CostModel.parse(parameters))
 
 
 def job_parameters() -> str:
-    """The prices that this process was given. A job reads them on one peer, for all its ranks."""
+    """Return the prices in this process's environment, after checking that they parse.
+
+    A job reads them on one peer and uses them on all, because every rank must choose the same
+    algorithm.
+    """
     parameters = os.environ.get(VARIABLE, "")
     try:
         CostModel.parse(parameters)
@@ -132,4 +154,5 @@ def job_parameters() -> str:
 
 
 def lg(p: int) -> int:
+    """Return ceil(log2 p)."""
     return (p - 1).bit_length()

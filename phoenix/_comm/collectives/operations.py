@@ -1,8 +1,11 @@
-"""Reduction operations, and the vectors that they work on.
+"""Reduction operations, and the vectors that the reduction algorithms work on.
 
-Every reduction runs on a *vector*, which is combined place by place. It is a flat array where the
-operation is elementwise, and otherwise a list that holds the one whole value. A number stays bare,
-as that is quickest to send, until an algorithm needs it `sliceable`.
+The algorithms see every value as a *vector*, which they may cut into slices and combine element by
+element. A vector has one of three forms:
+
+- A flat array, if the value is an array and the operation is elementwise.
+- A bare number, because that is quickest to send. `sliceable` wraps it in a list when needed.
+- Otherwise a list whose single element is the whole value.
 """
 
 import numbers
@@ -15,7 +18,14 @@ import numpy as np
 
 from phoenix import _codec as codec
 from phoenix._comm.collectives.algorithms import Algorithm, Algorithms
-from phoenix._comm.collectives.arguments import Array, Out, begin, describe, empty, result
+from phoenix._comm.collectives.arguments import (
+    Array,
+    Out,
+    begin_collective,
+    describe,
+    empty_array,
+    finish_value,
+)
 from phoenix._comm.collectives.channel import Channel
 from phoenix._tags import stored_as
 from phoenix.errors import UsageError
@@ -23,16 +33,16 @@ from phoenix.errors import UsageError
 Vector: TypeAlias = Any
 Function: TypeAlias = Callable[[Any, Any], Any]
 
-NUMBER = "a number"
+NUMBER_DESCRIPTION = "a number"
 
 
 @stored_as("phoenix.collectives.operations:Reduction")
 @dataclass(frozen=True)
 class Reduction:
-    """An associative function, with what else is known of it.
+    """An associative function of two values, with the properties that algorithms may rely on.
 
-    `commutative` admits the ring algorithms. `elementwise` says that the function may be applied
-    to matching slices of flattened arrays, and keeps their dtype.
+    `commutative` allows the ring algorithms, which do not combine in rank order. `elementwise` says
+    that the function may be applied to matching slices of flattened arrays, and keeps their dtype.
     """
 
     function: Function
@@ -42,21 +52,24 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Combiner(Reduction):
-    """A reduction as the algorithms use it: on vectors."""
+    """A reduction in the form that the algorithms use, which combines vectors."""
 
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
     def vector(self, x: Any) -> tuple[Vector, str]:
-        """`x` as a vector, and what the ranks must agree on about it."""
+        """Return `x` as a vector, and a description of `x` that must be the same on every rank."""
         x = codec.copy(x)  # the function may change its arguments, or return one
         if self.elementwise and isinstance(x, np.ndarray):
             return x.reshape(-1), describe(x)
         return [x], "any value"
 
     def combine(self, mine: Vector, theirs: Vector, mine_first: bool, into: Vector = None) -> Any:
-        """The result overwrites `into`, or else `theirs`."""
+        """Combine two vectors, with `mine` as the left operand if `mine_first` is set.
+
+        For arrays, the result overwrites `into`, or `theirs` if `into` is None.
+        """
         left, right = (mine, theirs) if mine_first else (theirs, mine)
         if type(mine) is list:
             return list(map(self.function, left, right))
@@ -71,7 +84,9 @@ class Combiner(Reduction):
 
 
 @dataclass(frozen=True)
-class _Named(Combiner):
+class _NamedCombiner(Combiner):
+    """One of the operations that users name by a string, such as "sum"."""
+
     label: str = ""
     ufunc: Callable[..., Any] = np.add
 
@@ -81,7 +96,7 @@ class _Named(Combiner):
 
     def vector(self, x: Any) -> tuple[Vector, str]:
         if type(x) is float or type(x) is int:
-            return x, NUMBER
+            return x, NUMBER_DESCRIPTION
         if isinstance(x, np.ndarray):
             kind = x.dtype.kind
             if kind in "biufcmM" and (type(x) is np.ndarray or not hasattr(x, "mask")):
@@ -89,9 +104,9 @@ class _Named(Combiner):
                 counts = kind == "b" and self.ufunc is np.add
                 return np.asarray(x, np.int64 if counts else None).ravel(), describe(x)
         elif isinstance(x, bool | np.bool_):
-            return int(x) if self.ufunc is np.add else bool(x), NUMBER
+            return int(x) if self.ufunc is np.add else bool(x), NUMBER_DESCRIPTION
         elif isinstance(x, numbers.Number):
-            return x, NUMBER
+            return x, NUMBER_DESCRIPTION
         raise UsageError(
             f"op={self.name!r} works on numbers and numeric arrays, not {describe(x)}; "
             "make it an array, or give a function as op"
@@ -108,21 +123,21 @@ class _Named(Combiner):
             self.ufunc(left, right, out=into)
 
 
-def _least(left: Any, right: Any) -> Any:
+def _minimum(left: Any, right: Any) -> Any:
     return left if left <= right or left != left else right  # a NaN wins, as in arrays
 
 
-def _greatest(left: Any, right: Any) -> Any:
+def _maximum(left: Any, right: Any) -> Any:
     return left if left >= right or left != left else right
 
 
 _NAMED = {
-    label: _Named(function, True, True, label, ufunc)
+    label: _NamedCombiner(function, True, True, label, ufunc)
     for label, function, ufunc in [
         ("sum", operator.add, np.add),
         ("prod", operator.mul, np.multiply),
-        ("min", _least, np.minimum),
-        ("max", _greatest, np.maximum),
+        ("min", _minimum, np.minimum),
+        ("max", _maximum, np.maximum),
     ]
 }
 
@@ -130,6 +145,7 @@ Op: TypeAlias = str | Function | Reduction
 
 
 def operation(op: Op) -> Combiner:
+    """Return the `Combiner` for a user's `op` argument."""
     if isinstance(op, str) and op in _NAMED:
         return _NAMED[op]
     if isinstance(op, Combiner):
@@ -152,11 +168,13 @@ def begin_reduction(
     name: str,
     out: Out,
     op: Combiner,
-    agreed: str,
+    description: str,
     nbytes: int,
 ) -> Algorithm:
-    """Check and sign a reduction, and choose its algorithm."""
-    chosen = begin(channel, algorithms, name, out, with_op(agreed, op), nbytes)
+    """Do `begin_collective`, and refuse an algorithm whose combining order does not suit `op`."""
+    chosen = begin_collective(
+        channel, algorithms, name, out, describe_with_op(description, op), nbytes
+    )
     if not (chosen.in_rank_order or op.commutative):
         others = [each.name for each in algorithms.by_name.values() if each.in_rank_order]
         raise UsageError(
@@ -167,12 +185,15 @@ def begin_reduction(
     return chosen
 
 
-def with_op(agreed: str, op: Combiner) -> str:
-    return f"{agreed}, op={op.name}, "
+def describe_with_op(description: str, op: Combiner) -> str:
+    return f"{description}, op={op.name}, "
 
 
-def agreed_bytes(vector: Vector) -> int:
-    """A size for `auto`. That of a whole value may differ between ranks, so it cannot count."""
+def shared_nbytes(vector: Vector) -> int:
+    """Return a size that is the same on all ranks, for `auto` to choose by.
+
+    Only arrays are known to be equally large everywhere, so any other vector counts as 0.
+    """
     return vector.nbytes if type(vector) is np.ndarray else 0
 
 
@@ -180,8 +201,8 @@ def sliceable(vector: Vector) -> Vector:
     return vector if isinstance(vector, list | np.ndarray) else [vector]
 
 
-def room_for(vector: Vector, out: Out = None) -> Vector:
-    """Somewhere to assemble a result like `vector`: `out` itself, if it will do."""
+def result_buffer(vector: Vector, out: Out = None) -> Vector:
+    """Return a buffer in which to assemble a result like `vector`: `out` itself, if it fits."""
     if type(vector) is not np.ndarray:
         return [None]
     if (
@@ -190,12 +211,12 @@ def room_for(vector: Vector, out: Out = None) -> Vector:
         or out.dtype != vector.dtype
         or out.size != len(vector)
     ):
-        return empty(len(vector), vector.dtype)
+        return empty_array(len(vector), vector.dtype)
     return np.asarray(out).reshape(-1)
 
 
-def reduced(channel: Channel, vector: Vector, like: Any, out: Out, is_input: bool) -> Any:
-    """A reduced vector as the caller gets it, in the shape of `like`."""
+def finish_reduction(channel: Channel, vector: Vector, like: Any, out: Out, is_input: bool) -> Any:
+    """Turn a reduced vector back into a value with the shape of `like`, for the caller."""
     if type(vector) is np.ndarray:
-        return result(channel, vector.reshape(like.shape), out, is_input)
-    return result(channel, vector[0] if type(vector) is list else vector, out)
+        return finish_value(channel, vector.reshape(like.shape), out, is_input)
+    return finish_value(channel, vector[0] if type(vector) is list else vector, out)

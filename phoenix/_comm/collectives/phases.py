@@ -1,4 +1,8 @@
-"""The phases that reductions share, on a hypercube and on a ring."""
+"""The building blocks that reduce, allreduce and reduce_scatter share, with their costs.
+
+These are the folding of extra ranks into a hypercube (see `Hypercube`), and reduce-scatter by
+recursive halving and around a ring.
+"""
 
 from collections.abc import Awaitable, Callable
 
@@ -7,64 +11,71 @@ import numpy as np
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.model import Cost
 from phoenix._comm.collectives.operations import Combiner, Vector, sliceable
-from phoenix._comm.collectives.schedules import Hypercube, cube_counts
+from phoenix._comm.collectives.schedules import Hypercube, hypercube_counts
 
-# One step of recursive halving: the partner, the part kept and the part given up.
-Halving = tuple[int, slice, slice]
-# Gives a partner a vector and gets one back, which it may put in the place offered, if any.
-Swap = Callable[[Channel, int, Vector, Vector], Awaitable[Vector]]
+# One step of recursive halving: the partner, the slice that this rank kept, and the slice that it
+# gave to the partner.
+HalvingStep = tuple[int, slice, slice]
+# Sends a vector to a partner and returns the partner's. The last argument is None, or a buffer into
+# which the function may receive.
+SendRecv = Callable[[Channel, int, Vector, Vector], Awaitable[Vector]]
 
 
-async def by_messages(channel: Channel, partner: int, vector: Vector, place: Vector) -> Vector:
+async def send_recv(channel: Channel, partner: int, vector: Vector, into: Vector) -> Vector:
     await channel.send(partner, vector)
     return await channel.recv(partner)
 
 
 def fold_cost(p: int, n: float, combined: bool = False) -> Cost:
-    """One message between each spare rank and its mate."""
-    _, _, spare = cube_counts(p)
-    step = min(spare, 1)
-    return Cost(step, step * n, spare, spare * n, combined=step * n * combined)
+    """Return the cost of one message between each extra rank and its fold partner."""
+    _, _, extra = hypercube_counts(p)
+    step = min(extra, 1)
+    return Cost(step, step * n, extra, extra * n, combined=step * n * combined)
 
 
 async def fold_in(channel: Channel, cube: Hypercube, vector: Vector, op: Combiner) -> Vector:
-    """Bring a spare rank's vector into its mate's."""
-    if cube.mate is None:
+    """Combine an extra rank's vector into its fold partner's. The extra rank gets None."""
+    if cube.fold_partner is None:
         return vector
-    if cube.is_spare:
-        await channel.send(cube.mate, vector)
+    if cube.is_extra:
+        await channel.send(cube.fold_partner, vector)
         return None
-    return op.combine(vector, await channel.recv(cube.mate), channel.rank < cube.mate)
+    return op.combine(
+        vector, await channel.recv(cube.fold_partner), channel.rank < cube.fold_partner
+    )
 
 
 async def fold_out(channel: Channel, cube: Hypercube, vector: Vector) -> Vector:
-    """Share a result with the spare rank."""
-    if cube.mate is None:
+    """Send the result from a fold partner back to its extra rank, and return it on both."""
+    if cube.fold_partner is None:
         return vector
-    if cube.is_spare:
-        return await channel.recv(cube.mate)
-    await channel.send(cube.mate, vector)
+    if cube.is_extra:
+        return await channel.recv(cube.fold_partner)
+    await channel.send(cube.fold_partner, vector)
     return vector
 
 
 def halving_cost(p: int, n: float) -> Cost:
-    dimensions, corners, _ = cube_counts(p)
+    dimensions, corners, _ = hypercube_counts(p)
     sent = n * (corners - 1) / corners
     exchanges = Cost(dimensions, sent, corners * dimensions, corners * sent, combined=sent)
     return fold_cost(p, n, combined=True).then(exchanges.both_ways())
 
 
-async def halve(
+async def reduce_by_halving(
     channel: Channel,
     cube: Hypercube,
     vector: Vector,
     op: Combiner,
-    room: Vector,
-    swap: Swap = by_messages,
-) -> list[Halving]:
-    """Reduce-scatter by recursive halving, which leaves this rank's part of the result in `room`.
+    total: Vector,
+    swap: SendRecv = send_recv,
+) -> list[HalvingStep]:
+    """Reduce-scatter by recursive halving, which leaves this rank's slice of the result in `total`.
 
-    The nearest partner comes first. That keeps rank order, and the largest messages within a peer.
+    At each step a rank sends half of its current slice to a partner, and combines the other half
+    with what the partner sends. The nearest partner comes first, which keeps the combining in rank
+    order and the largest messages inside a peer. Returns the steps, so that the caller can retrace
+    them to gather the slices.
     """
     vector = await fold_in(channel, cube, sliceable(vector), op)
     steps = []
@@ -75,10 +86,10 @@ async def halve(
         lower = slice(start, middle), vector[: middle - start]
         upper = slice(middle, end), vector[middle - start :]
         (kept, mine), (given, theirs) = (lower, upper) if is_lower else (upper, lower)
-        is_free = type(room) is np.ndarray and not np.may_share_memory(room, vector)
-        arrived = await swap(channel, partner, theirs, room[kept] if is_free else None)
-        vector = op.combine(mine, arrived, is_lower, into=room[kept])
-        room[kept] = vector  # needed for a list, whose slices are copies
+        is_free = type(total) is np.ndarray and not np.may_share_memory(total, vector)
+        arrived = await swap(channel, partner, theirs, total[kept] if is_free else None)
+        vector = op.combine(mine, arrived, is_lower, into=total[kept])
+        total[kept] = vector  # needed for a list, whose slices are copies
         start = kept.start
         steps.append((partner, kept, given))
     return steps
@@ -90,7 +101,11 @@ def ring_cost(p: int, n: float) -> Cost:
 
 
 async def reduce_around_ring(channel: Channel, blocks: list[Vector], op: Combiner) -> Vector:
-    """Block i starts at rank i + 1, and takes in each rank's share on its way round to rank i."""
+    """Reduce-scatter around a ring, and return this rank's fully reduced block.
+
+    Block i starts at rank i + 1. Each rank on the way adds its own share, until the block reaches
+    rank i.
+    """
     rank, size = channel.rank, channel.size
     partial = blocks[rank - 1]
     for step in range(1, size):

@@ -1,8 +1,8 @@
-"""reduce: the root gets the reduction of all ranks' values."""
+"""The reduce collective, which gives the root the reduction of all ranks' values."""
 
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, by_halves
+from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_cut_of_halves
 from phoenix._comm.collectives.arguments import Out, checked_root
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.model import Cost, lg
@@ -10,14 +10,14 @@ from phoenix._comm.collectives.operations import (
     Combiner,
     Op,
     Vector,
-    agreed_bytes,
     begin_reduction,
+    finish_reduction,
     operation,
-    reduced,
-    room_for,
+    result_buffer,
+    shared_nbytes,
 )
-from phoenix._comm.collectives.phases import halve, halving_cost
-from phoenix._comm.collectives.schedules import Tree, binomial_tree, cube_counts, hypercube
+from phoenix._comm.collectives.phases import halving_cost, reduce_by_halving
+from phoenix._comm.collectives.schedules import Tree, binomial_tree, hypercube, hypercube_counts
 
 REDUCE = Algorithms("reduce")
 
@@ -28,22 +28,34 @@ async def reduce(
     with channel:
         root = checked_root(channel, root)
         op = operation(op)
-        vector, agreed = op.vector(x)
+        vector, description = op.vector(x)
         out = out if channel.rank == root else None
         chosen = begin_reduction(
-            channel, REDUCE, algorithm, out, op, f"{agreed}, root={root}", agreed_bytes(vector)
+            channel,
+            REDUCE,
+            algorithm,
+            out,
+            op,
+            f"{description}, root={root}",
+            shared_nbytes(vector),
         )
         total = await chosen.run(channel, vector, op, root, out) if channel.size > 1 else vector
-        return reduced(channel, total, x, out, total is vector) if channel.rank == root else None
+        return (
+            finish_reduction(channel, total, x, out, total is vector)
+            if channel.rank == root
+            else None
+        )
 
 
 def binomial_cost(p: int, n: float) -> Cost:
     return Cost(lg(p), lg(p) * n, p - 1, (p - 1) * n, combined=lg(p) * n)
 
 
-@REDUCE.add(binomial_cost, by_halves)
+@REDUCE.add(binomial_cost, per_cut_of_halves)
 async def binomial(channel: Channel, vector: Vector, op: Combiner, root: int, out: Out) -> Vector:
-    """Up a binomial tree.
+    """Binomial tree: each rank combines its children's vectors with its own, and sends that up.
+
+    It takes the fewest steps, so it wins for short vectors.
 
     Hockney  lg p (a + nb + ny)
     LogGP    lg p (L + 2o + nG + ny)
@@ -52,10 +64,11 @@ async def binomial(channel: Channel, vector: Vector, op: Combiner, root: int, ou
 
 
 async def up(channel: Channel, tree: Tree, vector: Vector, op: Combiner, out: Out) -> Vector:
+    """Reduce up `tree`. The root returns the result, and every other rank returns None."""
     parent, children, _ = tree
     for child in reversed(children):
         is_last = parent is None and child == children[0]
-        into = room_for(vector, out) if out is not None and is_last else None
+        into = result_buffer(vector, out) if out is not None and is_last else None
         vector = op.combine(vector, await channel.recv(child), channel.rank < child, into)
     if parent is None:
         return vector
@@ -64,24 +77,27 @@ async def up(channel: Channel, tree: Tree, vector: Vector, op: Combiner, out: Ou
 
 
 def _reduce_scatter_gather_cost(p: int, n: float) -> Cost:
-    steps, corners, _ = cube_counts(p)
+    steps, corners, _ = hypercube_counts(p)
     gathered = n * (corners - 1) / corners
     gather = Cost(steps, gathered, corners - 1, steps * n / 2, copied=gathered)
     return halving_cost(p, n).then(gather)
 
 
-@REDUCE.add(_reduce_scatter_gather_cost, by_halves)
+@REDUCE.add(_reduce_scatter_gather_cost, per_cut_of_halves)
 async def reduce_scatter_gather(
     channel: Channel, vector: Vector, op: Combiner, root: int, out: Out
 ) -> Vector:
-    """Rabenseifner's: reduce-scatter by recursive halving, then a binomial gather.
+    """Rabenseifner's algorithm: reduce-scatter by recursive halving, then a binomial gather.
+
+    The ranks share the work of combining, and the root receives the vector only about twice over,
+    so it wins for long vectors.
 
     Hockney  2 lg p a + (p-1)/p n (2b + y)
     LogGP    2 lg p (L + 2o) + (p-1)/p n (2G + y)
     """
     cube = hypercube(channel.rank, channel.size, root)
-    total = room_for(vector, out)
-    steps = await halve(channel, cube, vector, op, total)
+    total = result_buffer(vector, out)
+    steps = await reduce_by_halving(channel, cube, vector, op, total)
     for dimension, (partner, kept, given) in reversed(list(enumerate(steps))):
         if cube.is_across(root, dimension):
             await channel.send(partner, total[kept], give=True)

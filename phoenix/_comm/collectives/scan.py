@@ -1,4 +1,4 @@
-"""scan and exscan: each rank gets the reduction of the values up to its own, or before it."""
+"""The prefix reductions: scan includes a rank's own value, and exscan only the earlier ranks'."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from phoenix._comm.collectives.operations import (
     Op,
     Vector,
     begin_reduction,
+    finish_reduction,
     operation,
-    reduced,
 )
 from phoenix._comm.collectives.schedules import distances
 
@@ -29,7 +29,7 @@ async def scan(
 async def exscan(
     channel: Channel, x: Any, op: Op = "sum", algorithm: str = AUTO, out: Out = None
 ) -> Any:
-    """Rank 0 gets None, and its `out` is left alone."""
+    """Reduce the values of all lower ranks. Rank 0 gets None, and its `out` is left alone."""
     return await _prefix(channel, EXSCAN, x, op, algorithm, out)
 
 
@@ -38,10 +38,12 @@ async def _prefix(
 ) -> Any:
     with channel:
         op = operation(op)
-        vector, agreed = op.vector(x)
-        chosen = begin_reduction(channel, algorithms, algorithm, out, op, agreed, 0)
+        vector, description = op.vector(x)
+        chosen = begin_reduction(channel, algorithms, algorithm, out, op, description, 0)
         prefix = await chosen.run(channel, vector, op)
-        return None if prefix is None else reduced(channel, prefix, x, out, prefix is vector)
+        return (
+            None if prefix is None else finish_reduction(channel, prefix, x, out, prefix is vector)
+        )
 
 
 def _scan_cost(p: int, n: float) -> Cost:
@@ -54,7 +56,10 @@ def _scan_cost(p: int, n: float) -> Cost:
 async def recursive_doubling(
     channel: Channel, vector: Vector, op: Combiner, first: int = 0
 ) -> Vector:
-    """After the step at distance d, each rank has combined the 2d values that end with its own.
+    """Recursive doubling (Hillis and Steele): send the running total d ranks ahead, doubling d.
+
+    After the step at distance d, each rank has combined the 2d values that end with its own. Ranks
+    below `first` take no part.
 
     Hockney  lg p (a + nb + ny)
     LogGP    lg p (L + 2o + nG + ny)
@@ -74,7 +79,7 @@ def _exscan_cost(p: int, n: float) -> Cost:
 
 @EXSCAN.add(_exscan_cost, per_rank, name="recursive_doubling")
 async def shift_then_scan(channel: Channel, vector: Vector, op: Combiner) -> Vector:
-    """Pass each value one rank on, and scan from rank 1.
+    """Shift each value to the next rank, and then scan by recursive doubling from rank 1.
 
     Hockney  a + nb + lg(p-1) (a + nb + ny)
     LogGP    L + 2o + nG + lg(p-1) (L + 2o + nG + ny)

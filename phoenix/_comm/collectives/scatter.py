@@ -1,15 +1,19 @@
-"""scatter: rank i gets the root's i-th item."""
+"""The scatter collective, which gives rank i the root's i-th item.
+
+As in a broadcast, the root chooses the algorithm, and the other ranks learn the choice from the
+first message that reaches them.
+"""
 
 from typing import Any
 
 from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_rank
 from phoenix._comm.collectives.arguments import (
     Out,
-    begin,
-    bytes_of,
+    begin_collective,
     checked_items,
     checked_root,
-    result,
+    finish_value,
+    wire_bytes,
 )
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.model import Cost, lg
@@ -23,18 +27,18 @@ async def scatter(
 ) -> Any:
     with channel:
         root = checked_root(channel, root)
-        begin(channel, SCATTER, algorithm, out, f"root={root}, ")
+        begin_collective(channel, SCATTER, algorithm, out, f"root={root}, ")
         if channel.rank == root:
             items = checked_items(channel, "scatter", items)
         item = await deal(channel, items, root, algorithm)
-        return result(channel, item, out, channel.rank == root)
+        return finish_value(channel, item, out, channel.rank == root)
 
 
 async def deal(channel: Channel, items: Any, root: int, algorithm: str = AUTO) -> Any:
-    """This rank's item, over a channel that is already signed. The root's is not copied."""
+    """Run a scatter on a channel that is already signed. The root's own item is not copied."""
     if channel.rank == root:
         matters = algorithm == AUTO and channel.size > 3
-        nbytes = sum(map(bytes_of, items)) // channel.size if matters else 0
+        nbytes = sum(map(wire_bytes, items)) // channel.size if matters else 0
         channel.plan = SCATTER.choose(algorithm, channel.size, nbytes, channel.network).name
     else:
         await channel.learn_plan()
@@ -47,7 +51,9 @@ def flat_cost(p: int, n: float) -> Cost:
 
 @SCATTER.add(flat_cost, per_rank)
 async def flat(channel: Channel, items: list[Any], root: int) -> Any:
-    """The root sends each item itself.
+    """Linear scatter: the root sends each item straight to its rank.
+
+    Each item travels once, so it wins for large items and for few ranks.
 
     Hockney  (p-1)(a + nb)
     LogGP    L + 2o + (p-2) g + (p-1) nG
@@ -60,7 +66,10 @@ async def flat(channel: Channel, items: list[Any], root: int) -> Any:
 
 
 def binomial_cost(p: int, n: float) -> Cost:
-    """For a power of two, p - 1 items on the longest path and p/2 at each level."""
+    """Count the items that each level of the tree passes on.
+
+    For a power of two, the critical path carries p - 1 items and each level moves p/2.
+    """
     longest = moved = 0
     for runs in distances(p):
         least, longer = divmod(p, runs)
@@ -75,7 +84,10 @@ def _larger_half(ranks: int) -> int:
 
 @SCATTER.add(binomial_cost, per_rank)
 async def binomial(channel: Channel, items: list[Any], root: int) -> Any:
-    """Each rank gets the items of its subtree, and passes them down.
+    """Binomial tree: each rank receives the items of its subtree, and splits them among its
+    children.
+
+    The root sends only lg p messages, so it wins for small items on many ranks.
 
     Hockney  lg p a + (p-1) nb
     LogGP    lg p (L + 2o) + (p-1) nG

@@ -1,16 +1,18 @@
-"""Who talks to whom: trees and hypercubes for any number of ranks.
+"""Communication patterns: which ranks talk to which, in trees and hypercubes of any size.
 
-A peer holds a run of consecutive ranks, so every subtree and subcube here is such a run.
+A peer holds consecutive ranks. Every subtree and subcube here is therefore a range of consecutive
+ranks, which keeps most messages inside a peer.
 
-`binomial_tree` and `hypercube` halve the ranks at the same places, which are where equal peers
-divide them: at depth d, rank r is in part floor((r + 1/2) 2^d / p). A reduction that joins
-neighbouring halves on either therefore combines in one and the same order, fixed by p alone.
+`binomial_tree` and `hypercube` split the ranks in halves at the same places, and those are where
+the boundaries between equally loaded peers fall: at depth d, rank r is in part floor((r + 1/2) 2^d
+/ p). A reduction on either pattern thus combines values in the same order, which depends only on p.
+That is why a floating-point result has the same bits whichever algorithm `auto` picks.
 """
 
 from functools import lru_cache
 from typing import NamedTuple
 
-_remembered = lru_cache(maxsize=1 << 14)
+_cached = lru_cache(maxsize=1 << 14)
 
 
 class Tree(NamedTuple):
@@ -21,22 +23,28 @@ class Tree(NamedTuple):
     subtrees: tuple[range, ...] = ()  # the ranks under each child, in a binomial tree
 
 
-@_remembered
+@_cached
 def flat_tree(rank: int, size: int, root: int) -> Tree:
+    """Return a rank's place in the tree where every other rank is a child of the root."""
     if rank != root:
         return Tree(root, ())
     return Tree(None, tuple((root + offset) % size for offset in range(1, size)))
 
 
-@_remembered
+@_cached
 def chain_tree(rank: int, size: int, root: int) -> Tree:
+    """Return a rank's place in the tree where each rank's only child is the next rank."""
     following = (rank + 1) % size
     return Tree(None if rank == root else (rank - 1) % size, (following,) * (following != root))
 
 
-@_remembered
+@_cached
 def binary_tree(rank: int, size: int, root: int) -> Tree:
-    """Counted from the root, a node is followed by its left subtree and then by its right."""
+    """Return a rank's place in a balanced binary tree.
+
+    Ranks are numbered in preorder, counting from the root: a node, then its left subtree, then its
+    right subtree.
+    """
     place = (rank - root) % size
     parent, node, end = None, 0, size
     while True:
@@ -49,20 +57,28 @@ def binary_tree(rank: int, size: int, root: int) -> Tree:
 
 
 def binary_steps(size: int) -> int:
-    """How long a binary tree takes to fill if each rank sends one message a step: about 2 lg p."""
+    """Return how many steps a broadcast down a binary tree takes, which is about 2 lg p.
+
+    Each rank is assumed to send one message a step.
+    """
     return (size + 1).bit_length() - 2 + ((size + 1) // 3).bit_length()
 
 
-@_remembered
+@_cached
 def binomial_tree(rank: int, size: int, root: int) -> Tree:
-    """The leader of a run hands the half that it is not in to that half's first rank."""
-    parent, leader = None, root
+    """Return a rank's place in a binomial tree.
+
+    The root starts out responsible for all ranks. At each depth, a responsible rank splits its
+    range in two and hands the half that it is not in to that half's first rank, which becomes its
+    child.
+    """
+    parent, subroot = None, root
     children, subtrees = [], []
     for depth in range(1, (size - 1).bit_length() + 1):
-        other = _ranks_in(_part_of(leader, depth, size) ^ 1, depth, size)
+        other = _ranks_in(_part_of(subroot, depth, size) ^ 1, depth, size)
         if rank in other:
-            parent, leader = leader, other.start
-        elif rank == leader and other:
+            parent, subroot = subroot, other.start
+        elif rank == subroot and other:
             children.append(other.start)
             subtrees.append(other)
     return Tree(parent, tuple(children), tuple(subtrees))
@@ -71,70 +87,75 @@ def binomial_tree(rank: int, size: int, root: int) -> Tree:
 class Hypercube(NamedTuple):
     """One rank's place in the largest hypercube that the ranks can fill.
 
-    Each corner has one rank or two neighbours. Of two, one is spare: it hands its value to its mate
-    at the start, and gets its result back at the end.
+    If the number of ranks is not a power of two, some corners hold two consecutive ranks. One of
+    the two is *extra* and stays out of the exchanges: it sends its value to the other, its *fold
+    partner*, at the start, and gets the result back at the end.
     """
 
     size: int
     dimensions: int
     corner: int
-    mate: int | None
-    is_spare: bool
-    partners: tuple[int, ...]  # along each dimension, the nearest first; none for a spare rank
+    fold_partner: int | None  # the other rank at this corner, if there are two
+    is_extra: bool
+    partners: tuple[int, ...]  # one per dimension, the nearest first; empty for an extra rank
 
     def corner_of(self, rank: int) -> int:
         return _part_of(rank, self.dimensions, self.size)
 
     def is_across(self, rank: int, dimension: int) -> bool:
-        """Whether `rank` is on the partner's side along that dimension."""
+        """Return whether `rank` is on the partner's side of the cube along `dimension`."""
         return bool((self.corner_of(rank) ^ self.corner) >> dimension & 1)
 
 
-@_remembered
+@_cached
 def hypercube(rank: int, size: int, root: int = 0) -> Hypercube:
-    """`root` is never spare."""
+    """Return a rank's place in the hypercube, arranged so that `root` is never an extra rank."""
     dimensions = size.bit_length() - 1
 
-    def leader_at(corner: int) -> int:
+    def rank_at(corner: int) -> int:
         ranks = _ranks_in(corner, dimensions, size)
         return root if root in ranks else ranks.start
 
     corner = _part_of(rank, dimensions, size)
-    mate = next((other for other in _ranks_in(corner, dimensions, size) if other != rank), None)
-    if rank != leader_at(corner):
-        return Hypercube(size, dimensions, corner, mate, True, ())
-    partners = tuple(leader_at(corner ^ 1 << dimension) for dimension in range(dimensions))
-    return Hypercube(size, dimensions, corner, mate, False, partners)
+    fold_partner = next(
+        (other for other in _ranks_in(corner, dimensions, size) if other != rank), None
+    )
+    if rank != rank_at(corner):
+        return Hypercube(size, dimensions, corner, fold_partner, True, ())
+    partners = tuple(rank_at(corner ^ 1 << dimension) for dimension in range(dimensions))
+    return Hypercube(size, dimensions, corner, fold_partner, False, partners)
 
 
-def cube_counts(size: int) -> tuple[int, int, int]:
-    """The dimensions, corners and spare ranks of a hypercube, for cost formulas."""
+def hypercube_counts(size: int) -> tuple[int, int, int]:
+    """Return the numbers of dimensions, corners and extra ranks, for cost formulas."""
     dimensions = size.bit_length() - 1
     return dimensions, 1 << dimensions, size - (1 << dimensions)
 
 
 def subcube_sizes(size: int) -> list[int]:
-    """The most ranks that 1, 2, 4 and so on corners can have, up to half of the hypercube."""
-    _, corners, spare = cube_counts(size)
-    return [some + min(some, spare) for some in distances(corners)]
+    """Return the most ranks that a subcube of 1, 2, 4... corners holds, up to half the cube."""
+    _, corners, extra = hypercube_counts(size)
+    return [some + min(some, extra) for some in distances(corners)]
 
 
 def distances(size: int) -> list[int]:
-    """1, 2, 4 and so on, below `size`."""
+    """Return the powers of two that are less than `size`, in increasing order."""
     return [1 << step for step in range((size - 1).bit_length())]
 
 
 def even_slices(length: int, parts: int) -> list[slice]:
-    """As `numpy.array_split` cuts."""
+    """Cut `length` items into `parts` nearly equal slices, as `numpy.array_split` does."""
     least, longer = divmod(length, parts)
     starts = [part * least + min(part, longer) for part in range(parts + 1)]
     return [slice(starts[part], starts[part + 1]) for part in range(parts)]
 
 
 def _part_of(rank: int, depth: int, size: int) -> int:
+    """Return which of the 2^depth parts holds `rank`, after `depth` splits in half."""
     return ((2 * rank + 1) << depth) // (2 * size)
 
 
 def _ranks_in(part: int, depth: int, size: int) -> range:
+    """Return the ranks for which `_part_of` gives `part`."""
     start, stop = (-(((1 << depth) - 2 * size * edge) >> (depth + 1)) for edge in (part, part + 1))
     return range(start, stop)
