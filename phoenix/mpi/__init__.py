@@ -1,6 +1,10 @@
-"""mpi4py's interface over Phoenix: `from phoenix.mpi import MPI`. See docs/reference/mpi.md."""
+"""The API of mpi4py, running on Phoenix: `from phoenix.mpi import MPI`.
 
-from phoenix.mpi._startup.alias import refuser as _refuser
+docs/reference/mpi.md lists what is supported.
+"""
+
+from phoenix.mpi import _stable_names
+from phoenix.mpi._startup.mpi4py_alias import unsupported_submodules as _unsupported_submodules
 from phoenix.mpi._startup.settings import get_config as get_config
 from phoenix.mpi._startup.settings import get_include as get_include
 from phoenix.mpi._startup.settings import profile as profile
@@ -9,6 +13,8 @@ from phoenix.mpi._startup.settings import rc as rc
 # As in mpi4py, a star import leaves the rest out: `rc` would hide Matplotlib's.
 __all__ = ["MPI"]
 
-# The release of mpi4py whose names this package has. Programs compare it.
+# Programs check mpi4py's version, so this is the release of mpi4py whose API the package has.
 __version__ = "4.1.0"
-__getattr__ = _refuser("mpi4py", "futures", "bench", "run")
+__getattr__ = _unsupported_submodules("mpi4py", "futures", "bench", "run")
+
+_stable_names.register()

@@ -1,4 +1,4 @@
-"""`mpi4py.typing`: names for annotations. Importing it does not initialize MPI."""
+"""Phoenix's `mpi4py.typing`: names for annotations. Importing it does not initialize MPI."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, SupportsIndex, TypeAlias
@@ -8,16 +8,22 @@ from phoenix.mpi._data.memory import BottomType, InPlaceType
 
 
 class SupportsBuffer(Protocol):
+    """An object that exports its memory by Python's buffer protocol."""
+
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 
 class SupportsDLPack(Protocol):
+    """An object that exports its memory by DLPack."""
+
     def __dlpack__(self, *, stream: Any = None) -> object: ...
 
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
 class SupportsCAI(Protocol):
+    """An object that exports its memory by the CUDA Array Interface."""
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
 

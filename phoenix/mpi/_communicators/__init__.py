@@ -1,1 +1,1 @@
-"""`Comm` and `Request`."""
+"""MPI's communicators and requests: the methods that send, receive and run collectives."""

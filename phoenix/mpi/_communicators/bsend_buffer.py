@@ -1,7 +1,8 @@
-"""The buffer for buffered sends.
+"""The buffer that a program attaches for buffered sends (Bsend).
 
-Such a send is copied to the link's queue, so the attached memory only bounds its size. As in Open
-MPI, a message that would be sent eagerly anyway needs none.
+A buffered send is copied to the transport's queue, so the attached memory is never written and only
+limits the message's size. As in Open MPI, a message that is small enough to be sent eagerly needs
+no buffer.
 """
 
 from typing import Any
@@ -23,6 +24,8 @@ __all__ = [
 
 
 class BufferAutomaticType(int):
+    """The type of BUFFER_AUTOMATIC, which stands for a buffer of unlimited size."""
+
     def __repr__(self) -> str:
         return "BUFFER_AUTOMATIC"
 
@@ -46,7 +49,7 @@ def Detach_buffer() -> Any:
 
 
 def Flush_buffer() -> None:
-    """No message is ever in the buffer, so there is none to wait for."""
+    """Return at once, since no message is ever held in the buffer."""
 
 
 def Iflush_buffer() -> Request:
@@ -54,6 +57,7 @@ def Iflush_buffer() -> Request:
 
 
 def check_room(size: int) -> None:
+    """Raise ERR_BUFFER unless a buffered send of `size` bytes is allowed."""
     room = _attached[0][1] if _attached else 0
     if size > max(room, _limits.EAGER_BYTES):
         raise MPIError(

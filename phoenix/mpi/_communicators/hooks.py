@@ -1,4 +1,8 @@
-"""The methods that `phoenix.add_hook` wraps: those that communicate, or wait for others."""
+"""Makes MPI's methods visible to `phoenix.add_hook`, which profilers and tracers use.
+
+Only the methods that communicate or wait for other ranks are registered. This module picks them by
+name, and tells the hooks how to count each call's bytes.
+"""
 
 import re
 from contextlib import suppress
@@ -13,11 +17,11 @@ from phoenix.mpi._communicators.topology import Cartcomm, Topocomm
 from phoenix.mpi._data.buffers import span
 from phoenix.mpi._data.memory import IN_PLACE, bytes_of
 from phoenix.mpi._data.pickling import pack
-from phoenix.mpi._objects import error_handlers as interpose
-from phoenix.mpi._startup import lifecycle as life
+from phoenix.mpi._objects import error_handlers
+from phoenix.mpi._startup import lifecycle
 from phoenix.mpi._windows.window import Win
 
-# Names are matched in lower case, with their non-blocking and persistent forms.
+# These match a method's name in lower case, including its non-blocking and persistent forms.
 _WITH_DATA = re.compile(
     r"i?(neighbor_)?([bsr]?send|recv|sendrecv(_replace)?|bcast|(all)?gatherv?|scatterv?|"
     r"alltoall[vw]?|(all)?reduce|reduce_scatter(_block)?|(ex)?scan)(_init)?|"
@@ -31,14 +35,15 @@ _WITHOUT_DATA = re.compile(
 _DATA_NAMES = ("buf", "sendbuf", "origin", "obj", "sendobj", "recvbuf")
 
 
-def _given(call: hooks.Operation) -> list[Any]:
+def _data_arguments(call: hooks.Operation) -> list[Any]:
+    """Return the arguments that may hold the call's data: the first, and any given by keyword."""
     named = [call.kwargs[name] for name in _DATA_NAMES if name in call.kwargs]
     return [*call.args[:1], *named]
 
 
 def _buffer_bytes(call: hooks.Operation) -> int:
-    """Of the buffer that is sent, or without one of the buffer that receives."""
-    for spec in (*_given(call), *call.args[1:2]):
+    """Return the size of the send buffer, or of the receive buffer if the call sends none."""
+    for spec in (*_data_arguments(call), *call.args[1:2]):
         if spec is not None and spec is not IN_PLACE:
             with suppress(Exception):  # the call itself says what is wrong with it
                 return span(spec).nbytes
@@ -48,8 +53,9 @@ def _buffer_bytes(call: hooks.Operation) -> int:
 
 
 def _pickle_bytes(call: hooks.Operation) -> int:
+    """Return the pickled size of the object that the call sent, or else of the one it received."""
     is_receive = call.name.endswith((".recv", ".irecv", "wait", "waitall"))
-    values = [*([] if is_receive else _given(call)), call.result]
+    values = [*([] if is_receive else _data_arguments(call)), call.result]
     obj = next((value for value in values if value is not None), None)
     if obj is not None and not isinstance(obj, Request):
         with suppress(Exception):
@@ -59,19 +65,21 @@ def _pickle_bytes(call: hooks.Operation) -> int:
 
 
 def _world_rank(_: object) -> int | None:
-    return life.engine().rank if life.has_begun() else None
+    return lifecycle.engine().rank if lifecycle.has_begun() else None
 
 
-def _kind(shown_as: str, name: str) -> hooks.Kind | None:
-    weigh = None
+def _hook_kind(shown_as: str, name: str) -> hooks.Kind | None:
+    """Describe the method `name` for the hooks, or return None if they should not see it."""
+    count_bytes = None
     if _WITH_DATA.fullmatch(name.lower()) or name in ("wait", "waitall"):
-        weigh = _pickle_bytes if name.islower() else _buffer_bytes
+        count_bytes = _pickle_bytes if name.islower() else _buffer_bytes
     elif not _WITHOUT_DATA.fullmatch(name.lower()):
         return None
-    return hooks.Kind(f"MPI.{shown_as}.{name}", weigh, _world_rank)
+    return hooks.Kind(f"MPI.{shown_as}.{name}", count_bytes, _world_rank)
 
 
 def cover() -> None:
+    """Register the communicating methods of all public classes and their bases."""
     done: set[type] = {object}
     for public in (Comm, Intracomm, Topocomm, Cartcomm, Request, Prequest, Message, Win):
         shown_as = "Comm" if issubclass(public, Comm) else public.__name__
@@ -83,7 +91,7 @@ def cover() -> None:
                     (name, kind)
                     for name, method in vars(cls).items()
                     if isinstance(method, FunctionType | classmethod)
-                    and (kind := _kind(shown_as, name))
+                    and (kind := _hook_kind(shown_as, name))
                 ],
             )
-    hooks.PASSAGES.add(interpose._guarded.__code__)
+    hooks.PASSAGES.add(error_handlers._guarded.__code__)

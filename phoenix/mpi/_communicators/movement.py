@@ -1,6 +1,9 @@
-"""The collectives that move buffers, each as a plan: a coroutine function of a fresh channel.
+"""MPI's buffer collectives that move data without combining it, from Barrier to Alltoallw.
 
-Making a plan checks the arguments. Running it reads the buffers, so it can be run again.
+Each works in two stages. A function such as `bcast` checks the arguments and returns a `Plan`,
+which is a coroutine function. Running that on a fresh channel reads the buffers, communicates and
+stores the result. It can run many times, so the blocking, non-blocking and persistent methods all
+share it.
 """
 
 from __future__ import annotations
@@ -31,21 +34,28 @@ from phoenix.mpi._objects.errors import ERR_ARG, ERR_ROOT, ERR_TRUNCATE, MPIErro
 if TYPE_CHECKING:
     from phoenix.mpi._communicators.base import CommBase
 
-# A plan returns an error of this rank's alone. Raised inside it, it would fail the others too.
+# An error that concerns only this rank is returned, because raising it would fail the other ranks.
 Plan: TypeAlias = Callable[[Channel], Coroutine[Any, Any, MPIError | None]]
-Parse: TypeAlias = Callable[[Any, int, bool], list[Span]]
+# Takes a buffer argument, a number of blocks and whether they must be writable.
+BlockParser: TypeAlias = Callable[[Any, int, bool], list[Span]]
 
-COPIED_BYTES = 4 * _limits.KIB  # up to here, bytes are quicker to send than an array
+SMALL_PAYLOAD_BYTES = 4 * _limits.KIB  # up to this size, `bytes` are quicker to send than an array
 
 
 def item_of(part: Span) -> Any:
+    """Return a buffer's packed contents in the form that is quickest to send."""
     data = part.read()
-    return bytes(data) if len(data) <= COPIED_BYTES else np.frombuffer(data, np.uint8)
+    return bytes(data) if len(data) <= SMALL_PAYLOAD_BYTES else np.frombuffer(data, np.uint8)
 
 
-def fill(
+def store_payloads(
     channel: Channel, parts: Sequence[Span | None], items: Sequence[Any], sources: Sequence[int]
 ) -> MPIError | None:
+    """Write each received item into its buffer, skipping buffers that are None.
+
+    An item that is too large for its buffer is dropped. Returns the truncation error for the first
+    such item, or None.
+    """
     error = None
     for part, item, source in zip(parts, items, sources, strict=True):
         if part is None:
@@ -61,12 +71,12 @@ def fill(
     return error
 
 
-def gather_to_all(channel: Channel, item: Any) -> Awaitable[Any]:
+def _run_allgather(channel: Channel, item: Any) -> Awaitable[Any]:
     return best(ALLGATHER, channel.size, channel.network, 0, False)(channel, item)
 
 
 def signed(comm: CommBase, signature: str, run: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-    """Run an algorithm to its end."""
+    """Run `run(channel, *args)` as the communicator's next collective, and wait for its result."""
 
     async def operate(channel: Channel) -> Any:
         with channel:
@@ -77,12 +87,17 @@ def signed(comm: CommBase, signature: str, run: Callable[..., Awaitable[Any]], *
 
 
 def agree(comm: CommBase, signature: str, value: Any) -> list[Any]:
-    """Every rank's sendable value, for a call that is collective underneath."""
-    values: list[Any] = signed(comm, signature, gather_to_all, value)
+    """Allgather one sendable value, and return the values of all ranks.
+
+    Calls such as Create_cart use this to exchange arguments, or to check by `signature` that all
+    ranks made the same call.
+    """
+    values: list[Any] = signed(comm, signature, _run_allgather, value)
     return values
 
 
-def away_from_root(spec: Any, writable: bool) -> Span:
+def non_root_buffer(spec: Any, writable: bool) -> Span:
+    """Parse the buffer of a rank other than the root, which may not pass IN_PLACE."""
     if spec is not None and is_in_place(spec):
         raise MPIError(ERR_ARG, f"only the root may give {IN_PLACE} here")
     return span(spec, writable)
@@ -112,18 +127,20 @@ def bcast(self: CommBase, buf: Any, root: int = 0) -> Plan:
                 await spread(channel, item_of(part), root)
             else:
                 await broadcast_large(channel, part.read())
-        return None if item is None else fill(channel, [part], [item], [root])
+        return None if item is None else store_payloads(channel, [part], [item], [root])
 
     return run
 
 
-def _gather(name: str, parse: Parse) -> Callable[..., Plan]:
-    def plan(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
+def _gather(name: str, parse: BlockParser) -> Callable[..., Plan]:
+    """Build Gather or Gatherv. They differ only in how `parse` cuts the buffer into blocks."""
+
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
         root, link = self._rank(root, ERR_ROOT), self._link
         parts: list[Span | None] = []
         mine = None
         if link.rank != root:
-            mine = away_from_root(sendbuf, False)
+            mine = non_root_buffer(sendbuf, False)
         else:
             parts += parse(recvbuf, link.size, True)
             if is_in_place(sendbuf):
@@ -135,35 +152,35 @@ def _gather(name: str, parse: Parse) -> Callable[..., Plan]:
             with channel:
                 channel.sign(f"{name}(root={root})")
                 items = await collect(channel, mine and item_of(mine), root)
-            return _fill_own_first(channel, parts, items) if parts else None
+            return _store_own_first(channel, parts, items) if parts else None
 
         return run
 
-    return plan
+    return prepare
 
 
-def _scatter(name: str, parse: Parse) -> Callable[..., Plan]:
-    def plan(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
+def _scatter(name: str, parse: BlockParser) -> Callable[..., Plan]:
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
         root, link = self._rank(root, ERR_ROOT), self._link
         if link.rank == root:
             parts = parse(sendbuf, link.size, False)
             mine = None if is_in_place(recvbuf) else span(recvbuf, True)
         else:
-            parts, mine = [], away_from_root(recvbuf, True)
+            parts, mine = [], non_root_buffer(recvbuf, True)
 
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}(root={root})")
                 item = await deal(channel, list(map(item_of, parts)), root)
-            return fill(channel, [mine], [item], [root])
+            return store_payloads(channel, [mine], [item], [root])
 
         return run
 
-    return plan
+    return prepare
 
 
-def _allgather(name: str, parse: Parse) -> Callable[..., Plan]:
-    def plan(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
+def _allgather(name: str, parse: BlockParser) -> Callable[..., Plan]:
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
         link = self._link
         given = parse(recvbuf, link.size, True)
         parts: list[Span | None] = [*given]
@@ -175,16 +192,16 @@ def _allgather(name: str, parse: Parse) -> Callable[..., Plan]:
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}()")
-                items = await gather_to_all(channel, item_of(mine))
-            return _fill_own_first(channel, parts, items)
+                items = await _run_allgather(channel, item_of(mine))
+            return _store_own_first(channel, parts, items)
 
         return run
 
-    return plan
+    return prepare
 
 
-def _alltoall(name: str, parse: Parse) -> Callable[..., Plan]:
-    def plan(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
+def _alltoall(name: str, parse: BlockParser) -> Callable[..., Plan]:
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
         size = self._link.size
         parts = parse(recvbuf, size, True)
         outgoing = parts if is_in_place(sendbuf) else parse(sendbuf, size, False)
@@ -193,19 +210,24 @@ def _alltoall(name: str, parse: Parse) -> Callable[..., Plan]:
             with channel:
                 channel.sign(f"{name}()")
                 items = await exchange(channel, list(map(item_of, outgoing)))
-            return _fill_own_first(channel, parts, items)
+            return _store_own_first(channel, parts, items)
 
         return run
 
-    return plan
+    return prepare
 
 
-def _fill_own_first(
+def _store_own_first(
     channel: Channel, parts: Sequence[Span | None], items: Sequence[Any]
 ) -> MPIError | None:
-    """This rank's item is still its input, which may lie anywhere in the receiving buffer."""
+    """Store one item from each rank, starting with this rank's own.
+
+    That item is still a view of the send buffer, which may overlap any part of the receive buffer.
+    """
     order = [*range(channel.rank, channel.size), *range(channel.rank)]
-    return fill(channel, [parts[rank] for rank in order], [items[rank] for rank in order], order)
+    return store_payloads(
+        channel, [parts[rank] for rank in order], [items[rank] for rank in order], order
+    )
 
 
 gather, gatherv = _gather("Gather", blocks_of), _gather("Gatherv", vector_of)

@@ -1,8 +1,15 @@
-"""The collectives that reduce buffers, as plans (see `_movement`)."""
+"""MPI's buffer collectives that combine data: Reduce, Allreduce, Scan and Reduce_scatter.
+
+They are prepared and run in two stages, as `movement` describes. A `_Reducer` converts between the
+program's buffers and the vectors that the shared algorithms in `phoenix._comm.collectives` combine.
+"""
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
@@ -12,84 +19,226 @@ import numpy as np
 from phoenix._comm.collectives.algorithms import Algorithms
 from phoenix._comm.collectives.allreduce import ALLREDUCE
 from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.collectives.operations import Combiner, Vector, operation
 from phoenix._comm.collectives.reduce import REDUCE
 from phoenix._comm.collectives.reduce_scatter import REDUCE_SCATTER
 from phoenix._comm.collectives.scan import EXSCAN, SCAN
 from phoenix.mpi._communicators.algorithms import best
-from phoenix.mpi._communicators.movement import Plan, agree, away_from_root
+from phoenix.mpi._communicators.movement import SMALL_PAYLOAD_BYTES, Plan, agree, non_root_buffer
 from phoenix.mpi._data.buffers import Span, is_in_place, span
-from phoenix.mpi._data.datatypes import integers
-from phoenix.mpi._data.ops import SUM, Op, check_alike
-from phoenix.mpi._data.reducers import reducer_for
-from phoenix.mpi._objects.errors import ERR_COUNT, ERR_ROOT, MPIError
+from phoenix.mpi._data.datatypes import Datatype, Type, integers
+from phoenix.mpi._data.ops import SUM, Array, Builtin, Custom, Op, check_alike
+from phoenix.mpi._objects.errors import ERR_BUFFER, ERR_COUNT, ERR_ROOT, MPIError
+from phoenix.mpi._objects.handles import checked
 
 if TYPE_CHECKING:
     from phoenix.mpi._communicators.base import CommBase
 
 
-def _both(sendbuf: Any, recvbuf: Any) -> tuple[Span, Span]:
-    kept = span(recvbuf, True)
+_DOUBLE = struct.Struct("d")
+_FLOAT_OP_NAMES: dict[Any, str] = {
+    np.add: "sum",
+    np.multiply: "prod",
+    np.minimum: "min",
+    np.maximum: "max",
+}
+
+
+class _Reducer:
+    """Applies one operation to one datatype. Each subclass sends the data in a different form."""
+
+    operation: Combiner
+    description: str  # the datatype and operation, for the collective's signature
+
+    def vector(self, data: memoryview) -> Vector:
+        """Return a buffer's packed bytes as a vector that `operation` can combine."""
+        raise NotImplementedError
+
+    def result_buffer(self, part: Span | None) -> Array | None:
+        """Return the receive buffer as an array, if assembling the result there saves a copy."""
+        return None
+
+    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+        """Write the result to the receive buffer. `out` is what `result_buffer` returned."""
+        raise NotImplementedError
+
+
+class _UserOpReducer(_Reducer):
+    """Reduces with a function from Op.Create, which is always given the whole buffer.
+
+    MPI allows the buffer to be cut up, but Open MPI passes small buffers whole and programs often
+    rely on that.
+    """
+
+    def __init__(self, op: Custom, state: Type) -> None:
+        datatype = Datatype._around(state)
+        self.operation = Combiner(lambda left, right: op.combine(left, right.copy(), datatype))
+        self.description = f"of {state.size} bytes, op from Op.Create"
+
+    def vector(self, data: memoryview) -> Vector:
+        return [np.frombuffer(data, np.uint8)]
+
+    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+        part.write(vector[0])
+
+
+@dataclass(frozen=True)
+class _InPlaceCombiner(Combiner):
+    """A combiner whose function writes its result into a third argument."""
+
+    def _on_arrays(self, left: Array, right: Array, into: Array) -> None:
+        self.function(left, right, into)  # type: ignore[call-arg]
+
+
+class _ArrayReducer(_Reducer):
+    """Reduces a buffer as a NumPy array, which the algorithms may cut into slices."""
+
+    def __init__(self, op: Builtin, dtype: np.dtype[Any], description: str) -> None:
+        self.operation = _InPlaceCombiner(op.combine)  # type: ignore[arg-type]
+        self._dtype, self.description = dtype, description
+
+    def vector(self, data: memoryview) -> Vector:
+        return np.frombuffer(data, self._dtype)
+
+    def result_buffer(self, part: Span | None) -> Array | None:
+        return None if part is None or part.view is None else np.frombuffer(part.view, self._dtype)
+
+    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+        if out is not None:
+            out[:] = vector  # NumPy skips this if it was assembled there
+        else:
+            part.write(vector.view(np.uint8))
+
+
+class _BytesReducer(_Reducer):
+    """Reduces a small buffer as `bytes`, which are quicker to send than an array.
+
+    The algorithms treat the bytes as they do a bare number, and never cut them up.
+    """
+
+    def __init__(self, op: Builtin, dtype: np.dtype[Any], description: str) -> None:
+        def combine(left: bytes, right: bytes) -> bytes:
+            total = np.frombuffer(bytearray(right), dtype)
+            op.combine(np.frombuffer(left, dtype), total, total)
+            return total.tobytes()
+
+        self.operation, self.description = Combiner(combine), description
+
+    def vector(self, data: memoryview) -> Vector:
+        return bytes(data)
+
+    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+        part.write(vector[0] if type(vector) is list else vector)
+
+
+class _FloatReducer(_Reducer):
+    """Reduces one double as a Python float, without calling NumPy.
+
+    Iterative programs do such a reduction at every step.
+    """
+
+    def __init__(self, name: str, description: str) -> None:
+        self.operation, self.description = operation(name), description
+
+    def vector(self, data: memoryview) -> Vector:
+        return _DOUBLE.unpack(data)[0]
+
+    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+        part.write(_DOUBLE.pack(vector[0] if type(vector) is list else vector))
+
+
+def _reducer_for(op: Op, part: Span, *, is_split: bool = False) -> _Reducer:
+    """Return the quickest reducer for this operation and buffer.
+
+    `is_split` says that the caller will cut the buffer into several vectors.
+    """
+    state, datatype = checked(op, Op, "op"), part.datatype._state
+    if part.nbytes < part.count * datatype.size:
+        raise MPIError(ERR_BUFFER, f"the buffer is too small for {part.count} of {part.datatype!r}")
+    if type(state) is Custom:
+        return _UserOpReducer(state, datatype)
+    return _builtin_reducer(state, datatype, None if is_split else part.nbytes)
+
+
+@lru_cache(maxsize=1024)
+def _builtin_reducer(op: Builtin, datatype: Type, nbytes: int | None) -> _Reducer:
+    dtype = op.dtype_for(datatype)
+    description = f"of {datatype.name if dtype.names else dtype}, op={op.name}"
+    if nbytes is None or nbytes >= SMALL_PAYLOAD_BYTES:
+        return _ArrayReducer(op, dtype, description)
+    if nbytes == _DOUBLE.size and dtype == np.float64 and op.ufunc in _FLOAT_OP_NAMES:
+        return _FloatReducer(_FLOAT_OP_NAMES[op.ufunc], description)
+    return _BytesReducer(op, dtype, description)
+
+
+def _parse_buffers(sendbuf: Any, recvbuf: Any) -> tuple[Span, Span]:
+    """Return the send and receive buffers, which are the same one for IN_PLACE."""
+    recv = span(recvbuf, True)
     if is_in_place(sendbuf):
-        return kept, kept
-    given = span(sendbuf)
-    check_alike(given, kept)
-    return given, kept
+        return recv, recv
+    send = span(sendbuf)
+    check_alike(send, recv)
+    return send, recv
 
 
 def reduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Plan:
     root = self._rank(root, ERR_ROOT)
     is_root = root == self._link.rank
-    given, kept = _both(sendbuf, recvbuf) if is_root else (away_from_root(sendbuf, False), None)
-    reducer = reducer_for(op, kept or given)
+    send, recv = (
+        _parse_buffers(sendbuf, recvbuf) if is_root else (non_root_buffer(sendbuf, False), None)
+    )
+    reducer = _reducer_for(op, recv or send)
 
     async def run(channel: Channel) -> None:
         with channel:
-            channel.sign(f"Reduce({given.count} {reducer.text}, root={root})")
-            total, room = reducer.vector(given.read()), reducer.room(kept)
+            channel.sign(f"Reduce({send.count} {reducer.description}, root={root})")
+            total, out = reducer.vector(send.read()), reducer.result_buffer(recv)
             if channel.size > 1:
                 is_array = type(total) is np.ndarray
-                algorithm = best(REDUCE, channel.size, channel.network, given.nbytes, is_array)
-                total = await algorithm(channel, total, reducer.operation, root, room)
-        if kept is not None:
-            reducer.store(total, kept, room)
+                algorithm = best(REDUCE, channel.size, channel.network, send.nbytes, is_array)
+                total = await algorithm(channel, total, reducer.operation, root, out)
+        if recv is not None:
+            reducer.store(total, recv, out)
 
     return run
 
 
 def allreduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
-    given, kept = _both(sendbuf, recvbuf)
-    reducer = reducer_for(op, kept)
+    send, recv = _parse_buffers(sendbuf, recvbuf)
+    reducer = _reducer_for(op, recv)
 
     async def run(channel: Channel) -> None:
         with channel:
-            channel.sign(f"Allreduce({given.count} {reducer.text})")
-            total, room = reducer.vector(given.read()), reducer.room(kept)
+            channel.sign(f"Allreduce({send.count} {reducer.description})")
+            total, out = reducer.vector(send.read()), reducer.result_buffer(recv)
             if channel.size > 1:
                 is_array = type(total) is np.ndarray
-                algorithm = best(ALLREDUCE, channel.size, channel.network, given.nbytes, is_array)
-                total = await algorithm(channel, total, reducer.operation, room)
-        reducer.store(total, kept, room)
+                algorithm = best(ALLREDUCE, channel.size, channel.network, send.nbytes, is_array)
+                total = await algorithm(channel, total, reducer.operation, out)
+        reducer.store(total, recv, out)
 
     return run
 
 
 def _prefix(name: str, algorithms: Algorithms) -> Callable[..., Plan]:
-    def plan(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
-        given, kept = _both(sendbuf, recvbuf)
-        reducer = reducer_for(op, kept)
+    """Build Scan or Exscan."""
+
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
+        send, recv = _parse_buffers(sendbuf, recvbuf)
+        reducer = _reducer_for(op, recv)
 
         async def run(channel: Channel) -> None:
             with channel:
-                channel.sign(f"{name}({given.count} {reducer.text})")
-                vector = reducer.vector(given.read())
-                algorithm = best(algorithms, channel.size, channel.network, given.nbytes, False)
+                channel.sign(f"{name}({send.count} {reducer.description})")
+                vector = reducer.vector(send.read())
+                algorithm = best(algorithms, channel.size, channel.network, send.nbytes, False)
                 total = await algorithm(channel, vector, reducer.operation)
             if total is not None:
-                reducer.store(total, kept, reducer.room(kept))
+                reducer.store(total, recv, reducer.result_buffer(recv))
 
         return run
 
-    return plan
+    return prepare
 
 
 scan, exscan = _prefix("Scan", SCAN), _prefix("Exscan", EXSCAN)
@@ -98,43 +247,50 @@ scan, exscan = _prefix("Scan", SCAN), _prefix("Exscan", EXSCAN)
 def reduce_scatter_block(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
     size = self._link.size
     if is_in_place(sendbuf):
-        given = kept = span(recvbuf, True, size)
+        send = recv = span(recvbuf, True, size)
     else:
-        given, kept = span(sendbuf, False, size), span(recvbuf, True)
-        check_alike(given, kept, kept.count * size)
-    return _in_blocks("Reduce_scatter_block", given, kept, [given.count // size] * size, op)
+        send, recv = span(sendbuf, False, size), span(recvbuf, True)
+        check_alike(send, recv, recv.count * size)
+    return _prepare_reduce_scatter(
+        "Reduce_scatter_block", send, recv, [send.count // size] * size, op
+    )
 
 
 def reduce_scatter(
     self: CommBase, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM
 ) -> Plan:
-    link, kept = self._link, span(recvbuf, True)
-    given = kept if is_in_place(sendbuf) else span(sendbuf)
-    if recvcounts is None and given is not kept:
-        recvcounts = agree(self, "Reduce_scatter()", kept.count)
+    link, recv = self._link, span(recvbuf, True)
+    send = recv if is_in_place(sendbuf) else span(sendbuf)
+    if recvcounts is None and send is not recv:
+        recvcounts = agree(self, "Reduce_scatter()", recv.count)
     counts = integers(recvcounts, link.size)
     if min(counts) < 0:
         raise MPIError(ERR_COUNT, f"a count cannot be {min(counts)}")
-    check_alike(given, kept, sum(counts))
-    if given is not kept and kept.count != counts[link.rank]:
+    check_alike(send, recv, sum(counts))
+    if send is not recv and recv.count != counts[link.rank]:
         raise ValueError(
-            f"mismatch in receive count {kept.count} and counts[{link.rank}] {counts[link.rank]}"
+            f"mismatch in receive count {recv.count} and counts[{link.rank}] {counts[link.rank]}"
         )
-    return _in_blocks("Reduce_scatter", given, kept, counts, op)
+    return _prepare_reduce_scatter("Reduce_scatter", send, recv, counts, op)
 
 
-def _in_blocks(name: str, given: Span, kept: Span, counts: Sequence[int], op: Op) -> Plan:
-    reducer = reducer_for(op, kept, is_cut=True)
-    edges = list(accumulate((count * kept.datatype._state.size for count in counts), initial=0))
+def _prepare_reduce_scatter(
+    name: str, send: Span, recv: Span, counts: Sequence[int], op: Op
+) -> Plan:
+    """Prepare a reduce-scatter that gives `counts[i]` items to rank i."""
+    reducer = _reducer_for(op, recv, is_split=True)
+    offsets = list(accumulate((count * recv.datatype._state.size for count in counts), initial=0))
     listed = str(counts) if len(counts) <= 8 else f"counts with checksum {crc32(b'%a' % counts)}"
 
     async def run(channel: Channel) -> None:
         with channel:
-            channel.sign(f"{name}({listed} {reducer.text})")
-            data = given.read()
-            blocks = [reducer.vector(data[edges[i] : edges[i + 1]]) for i in range(channel.size)]
+            channel.sign(f"{name}({listed} {reducer.description})")
+            data = send.read()
+            blocks = [
+                reducer.vector(data[offsets[i] : offsets[i + 1]]) for i in range(channel.size)
+            ]
             algorithm = best(REDUCE_SCATTER, channel.size, channel.network, len(data), True)
             total = await algorithm(channel, blocks, reducer.operation)
-        reducer.store(total, kept, None)
+        reducer.store(total, recv, None)
 
     return run

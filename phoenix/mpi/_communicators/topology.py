@@ -1,4 +1,4 @@
-"""Cartesian topologies, and the collectives among neighbours."""
+"""Cartesian process topologies, and the neighbourhood collectives that run on them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,14 @@ from typing import Any, NamedTuple, Self
 from phoenix._comm.collectives.channel import Channel
 from phoenix.mpi._communicators.collectives import forms, own, packed_items
 from phoenix.mpi._communicators.comm import Intracomm
-from phoenix.mpi._communicators.movement import Parse, Plan, agree, fill, item_of, signed
+from phoenix.mpi._communicators.movement import (
+    BlockParser,
+    Plan,
+    agree,
+    item_of,
+    signed,
+    store_payloads,
+)
 from phoenix.mpi._data.buffers import blocks_of, mixed_of, span, vector_of
 from phoenix.mpi._data.datatypes import integers
 from phoenix.mpi._data.pickling import pack, unpack
@@ -19,8 +26,8 @@ from phoenix.mpi._objects.errors import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY, MPIErro
 from phoenix.mpi._objects.handles import through
 
 
-class Grid(NamedTuple):
-    """Ranks are numbered with the last coordinate changing fastest."""
+class CartGrid(NamedTuple):
+    """The shape of a Cartesian topology. Ranks are numbered in row-major order."""
 
     dims: tuple[int, ...]
     periods: tuple[int, ...]
@@ -29,6 +36,7 @@ class Grid(NamedTuple):
         return [rank // math.prod(self.dims[i + 1 :]) % n for i, n in enumerate(self.dims)]
 
     def rank(self, coords: Sequence[int]) -> int:
+        """Return the rank at `coords`, or PROC_NULL beyond an edge that is not periodic."""
         rank = 0
         for coord, length, is_periodic in zip(coords, self.dims, self.periods, strict=True):
             if not (is_periodic or 0 <= coord < length):
@@ -36,17 +44,29 @@ class Grid(NamedTuple):
             rank = rank * length + coord % length
         return rank
 
-    def moved(self, rank: int, axis: int, steps: int) -> int:
+    def shifted_rank(self, rank: int, axis: int, steps: int) -> int:
         coords = self.coords(rank)
         coords[axis] += steps
         return self.rank(coords)
 
     def neighbours(self, rank: int) -> list[int]:
-        return [self.moved(rank, axis, step) for axis in range(len(self.dims)) for step in (-1, 1)]
+        """Return the neighbours in MPI's order: for each axis, the lower and then the upper."""
+        return [
+            self.shifted_rank(rank, axis, step)
+            for axis in range(len(self.dims))
+            for step in (-1, 1)
+        ]
 
 
-async def _swap(channel: Channel, neighbours: list[int], items: list[Any]) -> list[Any]:
-    """What goes out one way along an axis comes in from the other, hence `side ^ 1`."""
+async def _exchange_with_neighbours(
+    channel: Channel, neighbours: list[int], items: list[Any]
+) -> list[Any]:
+    """Send `items[i]` to `neighbours[i]`, and return what each neighbour sent, or None.
+
+    Sides `i` and `i ^ 1` are the two directions of one axis, and an item sent out on one side
+    arrives on the receiver's opposite side. Receiving in that order keeps the two items apart when
+    both neighbours on an axis are the same rank.
+    """
     arrived: list[Any] = [None] * len(neighbours)
     for side, neighbour in enumerate(neighbours):
         if neighbour == channel.rank:
@@ -59,8 +79,12 @@ async def _swap(channel: Channel, neighbours: list[int], items: list[Any]) -> li
     return arrived
 
 
-def _forms(name: str, parse: Parse, is_gather: bool = False) -> tuple[Callable[..., Any], ...]:
-    def plan(self: Topocomm, sendbuf: Any, recvbuf: Any) -> Plan:
+def _neighbour_methods(
+    name: str, parse: BlockParser, is_gather: bool = False
+) -> tuple[Callable[..., Any], ...]:
+    """Build the blocking, non-blocking and persistent methods of one neighbourhood collective."""
+
+    def prepare(self: Topocomm, sendbuf: Any, recvbuf: Any) -> Plan:
         neighbours = self.inedges
         count = len(neighbours)
         outgoing = [span(sendbuf)] * count if is_gather else parse(sendbuf, count, False)
@@ -72,15 +96,19 @@ def _forms(name: str, parse: Parse, is_gather: bool = False) -> tuple[Callable[.
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}()")
-                items = await _swap(channel, neighbours, list(map(item_of, outgoing)))
-            return fill(channel, parts, items, neighbours)
+                items = await _exchange_with_neighbours(
+                    channel, neighbours, list(map(item_of, outgoing))
+                )
+            return store_payloads(channel, parts, items, neighbours)
 
         return run
 
-    return forms(name, plan)
+    return forms(name, prepare)
 
 
 class Topocomm(Intracomm):
+    """A communicator with a process topology. Only Cartesian topologies are supported."""
+
     def __new__(cls, comm: Any = None, *args: Any, **kwargs: Any) -> Self:
         made = super().__new__(cls, comm, *args, **kwargs)
         if made and made._state.topology is None:
@@ -88,8 +116,8 @@ class Topocomm(Intracomm):
         return made
 
     @property
-    def _grid(self) -> Grid:
-        grid: Grid | None = self._live().topology
+    def _grid(self) -> CartGrid:
+        grid: CartGrid | None = self._live().topology
         if grid is None:
             raise MPIError(ERR_TOPOLOGY, "this communicator has no topology; use Create_cart")
         return grid
@@ -102,31 +130,31 @@ class Topocomm(Intracomm):
     indegree = outdegree = property(lambda self: 2 * len(self._grid.dims))
     degrees = property(lambda self: (self.indegree, self.outdegree))
 
-    Neighbor_allgather, Ineighbor_allgather, Neighbor_allgather_init = _forms(
+    Neighbor_allgather, Ineighbor_allgather, Neighbor_allgather_init = _neighbour_methods(
         "Neighbor_allgather", blocks_of, is_gather=True
     )
-    Neighbor_allgatherv, Ineighbor_allgatherv, Neighbor_allgatherv_init = _forms(
+    Neighbor_allgatherv, Ineighbor_allgatherv, Neighbor_allgatherv_init = _neighbour_methods(
         "Neighbor_allgatherv", vector_of, is_gather=True
     )
-    Neighbor_alltoall, Ineighbor_alltoall, Neighbor_alltoall_init = _forms(
+    Neighbor_alltoall, Ineighbor_alltoall, Neighbor_alltoall_init = _neighbour_methods(
         "Neighbor_alltoall", blocks_of
     )
-    Neighbor_alltoallv, Ineighbor_alltoallv, Neighbor_alltoallv_init = _forms(
+    Neighbor_alltoallv, Ineighbor_alltoallv, Neighbor_alltoallv_init = _neighbour_methods(
         "Neighbor_alltoallv", vector_of
     )
-    Neighbor_alltoallw, Ineighbor_alltoallw, Neighbor_alltoallw_init = _forms(
+    Neighbor_alltoallw, Ineighbor_alltoallw, Neighbor_alltoallw_init = _neighbour_methods(
         "Neighbor_alltoallw", mixed_of
     )
 
     def neighbor_allgather(self, sendobj: Any) -> list[Any]:
-        return self._swap_objects("neighbor_allgather()", [pack(sendobj)] * self.outdegree)
+        return self._exchange_objects("neighbor_allgather()", [pack(sendobj)] * self.outdegree)
 
     def neighbor_alltoall(self, sendobj: Any) -> list[Any]:
-        return self._swap_objects("neighbor_alltoall()", packed_items(sendobj, self.outdegree))
+        return self._exchange_objects("neighbor_alltoall()", packed_items(sendobj, self.outdegree))
 
-    def _swap_objects(self, signature: str, items: list[Any]) -> list[Any]:
+    def _exchange_objects(self, signature: str, items: list[Any]) -> list[Any]:
         neighbours, rank = self.inedges, self._link.rank
-        arrived = signed(self, signature, _swap, neighbours, items)
+        arrived = signed(self, signature, _exchange_with_neighbours, neighbours, items)
         return [
             None if item is None else own(item) if source == rank else unpack(item)
             for source, item in zip(neighbours, arrived, strict=True)
@@ -134,6 +162,8 @@ class Topocomm(Intracomm):
 
 
 class Cartcomm(Topocomm):
+    """A communicator whose ranks form a Cartesian grid."""
+
     def Get_dim(self) -> int:
         return len(self._grid.dims)
 
@@ -161,21 +191,23 @@ class Cartcomm(Topocomm):
         direction, disp = integers([direction, disp])
         if not 0 <= direction < len(grid.dims):
             raise MPIError(ERR_DIMS, f"a grid of {self.dims} has no direction {direction}")
-        return grid.moved(rank, direction, -disp), grid.moved(rank, direction, disp)
+        return grid.shifted_rank(rank, direction, -disp), grid.shifted_rank(rank, direction, disp)
 
     def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
         grid, remains = self._grid, _flags(remain_dims, self.dim)
         corner = [0 if stays else at for stays, at in zip(remains, self.coords, strict=True)]
         kept = [axis for axis, stays in enumerate(remains) if stays]
-        part = Grid(tuple(grid.dims[i] for i in kept), tuple(grid.periods[i] for i in kept))
-        return _on_grid(self, f"Sub({list(remains)})", grid.rank(corner), part)
+        part = CartGrid(tuple(grid.dims[i] for i in kept), tuple(grid.periods[i] for i in kept))
+        return _split_into_grid(self, f"Sub({list(remains)})", grid.rank(corner), part)
 
 
 def create_cart(comm: Intracomm, dims: Any, periods: Any = None, reorder: bool = False) -> Cartcomm:
-    """`reorder` allows another order, and does not ask for one."""
+    """Implement Create_cart. `reorder` only permits renumbering the ranks, so it is ignored."""
     grid = _checked_grid(comm, dims, periods)
     color = 0 if comm._link.rank < math.prod(grid.dims) else UNDEFINED
-    return _on_grid(comm, f"Create_cart({list(grid.dims)}, {list(grid.periods)})", color, grid)
+    return _split_into_grid(
+        comm, f"Create_cart({list(grid.dims)}, {list(grid.periods)})", color, grid
+    )
 
 
 def cart_map(comm: Intracomm, dims: Any, periods: Any = None) -> int:
@@ -183,7 +215,8 @@ def cart_map(comm: Intracomm, dims: Any, periods: Any = None) -> int:
     return rank if rank < math.prod(_checked_grid(comm, dims, periods).dims) else UNDEFINED
 
 
-def _on_grid(comm: Intracomm, signature: str, color: int, grid: Grid) -> Cartcomm:
+def _split_into_grid(comm: Intracomm, signature: str, color: int, grid: CartGrid) -> Cartcomm:
+    """Check that all ranks made the same call, split by `color`, and give the result `grid`."""
     agree(comm, signature, None)
     new: Cartcomm = comm._split(color, comm._link.rank, Cartcomm)
     if new:
@@ -191,7 +224,7 @@ def _on_grid(comm: Intracomm, signature: str, color: int, grid: Grid) -> Cartcom
     return new
 
 
-def _checked_grid(comm: Intracomm, dims: Any, periods: Any) -> Grid:
+def _checked_grid(comm: Intracomm, dims: Any, periods: Any) -> CartGrid:
     dims = integers(dims)
     if min(dims, default=1) < 1:
         raise MPIError(ERR_DIMS, f"a grid cannot be {dims}; Compute_dims fills in zeros")
@@ -199,7 +232,7 @@ def _checked_grid(comm: Intracomm, dims: Any, periods: Any) -> Grid:
         raise MPIError(ERR_ARG, f"a grid of {dims} needs more than {comm._link.size} ranks")
     if periods is None or isinstance(periods, bool):
         periods = [bool(periods)] * len(dims)
-    return Grid(tuple(dims), _flags(periods, len(dims)))
+    return CartGrid(tuple(dims), _flags(periods, len(dims)))
 
 
 def _flags(values: Sequence[Any], count: int) -> tuple[int, ...]:
@@ -207,7 +240,10 @@ def _flags(values: Sequence[Any], count: int) -> tuple[int, ...]:
 
 
 def Compute_dims(nnodes: int, dims: Any) -> list[int]:
-    """As Open MPI chooses: each prime factor, the largest first, goes to the shortest side."""
+    """Fill in the zeros of `dims` to make a balanced grid of `nnodes` ranks.
+
+    As in Open MPI, each prime factor in turn, from the largest, multiplies the shortest side.
+    """
     given = integers(dims) if hasattr(dims, "__len__") else [0] * operator.index(dims)
     rest, remainder = divmod(operator.index(nnodes), math.prod(side or 1 for side in given))
     sides = [1] * given.count(0)

@@ -1,1 +1,1 @@
-"""Starting and finalizing MPI."""
+"""Starting and finalizing MPI, its options, and running scripts that import mpi4py."""

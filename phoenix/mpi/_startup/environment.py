@@ -1,4 +1,4 @@
-"""Init, Finalize, and what MPI says about itself."""
+"""MPI's environmental management: Init, Finalize, timers and version inquiries."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ from phoenix.mpi._objects.constants import SUBVERSION, THREAD_MULTIPLE, THREAD_S
 from phoenix.mpi._objects.errors import ERR_ARG, MPIError
 from phoenix.mpi._objects.handles import ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN
 from phoenix.mpi._objects.info import INFO_ENV
-from phoenix.mpi._startup import lifecycle as life
+from phoenix.mpi._startup import lifecycle
 from phoenix.mpi._startup.settings import option
 
 __all__ = [
@@ -42,7 +42,9 @@ _HANDLERS = {
 }
 
 
-class _Threads:
+class _ThreadSupport:
+    """The thread level that Init_thread granted, and the thread that called it."""
+
     level = THREAD_SINGLE
     main: threading.Thread | None = None
 
@@ -52,17 +54,20 @@ def Init() -> None:
 
 
 def Init_thread(required: int = THREAD_MULTIPLE) -> int:
-    """Every level is provided. Calls are safe from any thread at any of them."""
+    """Initialize MPI, and return the thread level provided.
+
+    That is always the level required. Calls are safe from any thread, whatever the level.
+    """
     if (level := integer(required)) not in _LEVELS.values():
         raise MPIError(ERR_ARG, f"{required} is not a thread level")
-    engine = life.begin(Finalize)
-    _Threads.level, _Threads.main = level, threading.current_thread()
+    engine = lifecycle.begin(Finalize)
+    _ThreadSupport.level, _ThreadSupport.main = level, threading.current_thread()
     COMM_WORLD._state.link = open_context(engine, WORLD, range(engine.size))
     COMM_SELF._state.link = open_context(engine, "self", [engine.rank])
     INFO_ENV["maxprocs"] = INFO_ENV["soft"] = str(engine.size)
     INFO_ENV["thread_level"] = f"MPI_THREAD_{list(_LEVELS)[level].upper()}"
     CommBase._folds_from_left = option("fast_reduce") in (False, "no")
-    errhandler = _HANDLERS[_choice("errors", list(_HANDLERS), "exception")]
+    errhandler = _HANDLERS[_checked_option("errors", list(_HANDLERS), "exception")]
     CommBase._first_errhandler = errhandler
     for comm in (COMM_WORLD, COMM_SELF):
         comm.Set_errhandler(errhandler or ERRORS_ARE_FATAL)
@@ -70,19 +75,20 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
 
 
 def Finalize() -> None:
-    if life.has_begun() and not life.is_over():
+    if lifecycle.has_begun() and not lifecycle.is_over():
         COMM_SELF._delete_attributes()  # libraries clean up in these callbacks
-    life.end()
+    lifecycle.end()
 
 
-def initialize_as_told() -> None:
-    """On import, as `mpi4py.rc` says."""
+def initialize_on_import() -> None:
+    """Initialize MPI as the options in `mpi4py.rc` ask, which may be not at all."""
     if option("initialize") not in (False, "no"):
-        level = _LEVELS[_choice("thread_level", list(_LEVELS), "multiple")]
+        level = _LEVELS[_checked_option("thread_level", list(_LEVELS), "multiple")]
         Init_thread(THREAD_SINGLE if option("threads") in (False, "no") else level)
 
 
-def _choice(name: str, choices: list[str], default: str) -> str:
+def _checked_option(name: str, choices: list[str], default: str) -> str:
+    """Return an option's value, or warn and return `default` if it is not among `choices`."""
     if (value := option(name)) in choices:
         return str(value)
     text = f"mpi4py.rc.{name} is {value!r}; it should be one of {', '.join(choices)}"
@@ -91,19 +97,19 @@ def _choice(name: str, choices: list[str], default: str) -> str:
 
 
 def Is_initialized() -> bool:
-    return life.has_begun()
+    return lifecycle.has_begun()
 
 
 def Is_finalized() -> bool:
-    return life.is_over()
+    return lifecycle.is_over()
 
 
 def Query_thread() -> int:
-    return _Threads.level
+    return _ThreadSupport.level
 
 
 def Is_thread_main() -> bool:
-    return threading.current_thread() is _Threads.main
+    return threading.current_thread() is _ThreadSupport.main
 
 
 def Get_processor_name() -> str:
@@ -131,7 +137,7 @@ def get_vendor() -> tuple[str, tuple[int, ...]]:
 
 
 def Pcontrol(level: int) -> None:
-    """MPI defines this to do nothing, unless a profiler replaces it."""
+    """Do nothing. MPI provides this call only for profilers to intercept."""
     integer(level)
 
 

@@ -1,4 +1,4 @@
-"""Makes `import mpi4py` mean `phoenix.mpi`, in this process only."""
+"""An import hook that makes `import mpi4py` load `phoenix.mpi`, in this process only."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-_PRESENT = {
+_ALIASES = {
     "mpi4py": "phoenix.mpi",
     "mpi4py.MPI": "phoenix.mpi.MPI",
     "mpi4py.typing": "phoenix.mpi.typing",
@@ -18,7 +18,9 @@ _PRESENT = {
 }
 
 
-class _Finder:
+class _Mpi4pyFinder:
+    """The `sys.meta_path` finder and loader for `mpi4py` and all its submodules."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -27,12 +29,16 @@ class _Finder:
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def find_distributions(self, context: Any) -> list[Any]:
-        """For `importlib.metadata.version("mpi4py")`. Listings show only what is installed."""
+        """Answer `importlib.metadata.version("mpi4py")`.
+
+        Only a search by that name is answered, so listings of installed packages do not show
+        mpi4py.
+        """
         if (context.name or "").lower() != "mpi4py":
             return []
         from importlib.metadata import Distribution
 
-        class Face(Distribution):
+        class AliasDistribution(Distribution):
             def read_text(self, filename: str) -> str | None:
                 version = import_module("phoenix.mpi").__version__
                 return f"Name: mpi4py\nVersion: {version}\n" if filename == "METADATA" else None
@@ -40,36 +46,37 @@ class _Finder:
             def locate_file(self, path: Any) -> Any:
                 return Path(__file__).parent / path
 
-        return [Face()]
+        return [AliasDistribution()]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
+        """Replace the empty module in `sys.modules` by Phoenix's, which the import then returns."""
         name = module.__name__
         if name == "mpi4py.rc":
             sys.modules[name] = import_module("phoenix.mpi").rc
-        elif name in _PRESENT:
-            sys.modules[name] = import_module(_PRESENT[name])
+        elif name in _ALIASES:
+            sys.modules[name] = import_module(_ALIASES[name])
         else:
-            raise left_out(name)
+            raise _unsupported_module(name)
 
 
-def left_out(name: str) -> ImportError:
+def _unsupported_module(name: str) -> ImportError:
     text = f"phoenix.mpi leaves out {name}; docs/reference/mpi.md lists what is supported"
     return ImportError(text, name=name)
 
 
-def refuser(package: str, *names: str) -> Callable[[str], NoReturn]:
-    """A package's `__getattr__`, so that `from mpi4py import futures` says why it fails."""
+def unsupported_submodules(package: str, *names: str) -> Callable[[str], NoReturn]:
+    """Return a package `__getattr__` that explains why importing one of `names` fails."""
 
     def refuse(name: str) -> NoReturn:
         if name in names:
-            raise left_out(f"{package}.{name}")
+            raise _unsupported_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return refuse
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Mpi4pyFinder())

@@ -1,4 +1,4 @@
-"""`mpi4py.rc`, and the rest of what mpi4py offers before `MPI` is imported."""
+"""The options in `mpi4py.rc`, and the functions that mpi4py offers outside its `MPI` module."""
 
 import os
 from typing import Any, NoReturn
@@ -13,14 +13,17 @@ _DEFAULTS = {
     "irecv_bufsz": 32768,
     "errors": "exception",
 }
-_WORDS = {
+_BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "y", "1"), True),
     **dict.fromkeys(("false", "no", "off", "n", "0"), False),
 }
 
 
 class Rc:
-    """Options that `MPI` reads when it is imported. `MPI4PY_RC_<NAME>` overrides each."""
+    """The options that `MPI` reads when it is imported.
+
+    The environment variable `MPI4PY_RC_<NAME>` overrides the option of that name.
+    """
 
     def __init__(self, **options: Any) -> None:
         self(**options)
@@ -47,14 +50,15 @@ rc = Rc()
 
 
 def option(name: str) -> Any:
+    """Return an option's value, after applying its environment variable to `rc`."""
     text = os.environ.get(f"MPI4PY_RC_{name.upper()}", "").lower()
     if text:
-        setattr(rc, name, _WORDS.get(text, text))
+        setattr(rc, name, _BOOLEANS.get(text, text))
     return getattr(rc, name)
 
 
 def get_config() -> dict[str, str]:
-    """How MPI was built. No library is, so there is nothing to say."""
+    """Return the MPI library's build settings, which are empty because there is no such library."""
     return {}
 
 

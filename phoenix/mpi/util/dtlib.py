@@ -1,4 +1,4 @@
-"""`mpi4py.util.dtlib`: between NumPy's dtypes and MPI's datatypes."""
+"""Phoenix's `mpi4py.util.dtlib`, which converts between NumPy dtypes and MPI datatypes."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ __all__ = ["from_numpy_dtype", "to_numpy_dtype"]
 
 
 def from_numpy_dtype(dtype: DTypeLike) -> Datatype:
-    """A new datatype, which the caller commits and frees."""
+    """Return a new datatype with the layout of `dtype`. The caller commits and frees it."""
     dtype = np.dtype(dtype)
     if dtype.hasobject or not dtype.isnative:
         raise ValueError(f"MPI has no datatype for {dtype}, which holds objects or swapped bytes")
@@ -32,6 +32,7 @@ def from_numpy_dtype(dtype: DTypeLike) -> Datatype:
 
 
 def to_numpy_dtype(datatype: Datatype) -> np.dtype[Any]:
+    """Return a dtype with the layout of `datatype`, by retracing how that was constructed."""
     if not datatype:
         raise ValueError("a null datatype has no NumPy dtype")
     old, combiner, given = datatype.decode()
@@ -65,11 +66,12 @@ def to_numpy_dtype(datatype: Datatype) -> np.dtype[Any]:
 
 
 def _aligned(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """A pair is stored packed."""
+    """Add C's padding to the dtype of a value-index pair, which the datatype records as packed."""
     return np.dtype([("", dtype[0]), ("", dtype[1])], align=True) if dtype.names else dtype
 
 
 def _fields(items: Any, lengths: Any, offsets: Any, datatype: Datatype) -> np.dtype[Any]:
+    """Build a structured dtype with `lengths[i]` of `items[i]` at each byte offset."""
     if datatype.lb < 0 or datatype.ub < datatype.true_ub:
         raise ValueError(f"{datatype!r} reaches outside its extent, as no NumPy dtype can")
     formats = [item if n == 1 else (item, (n,)) for item, n in zip(items, lengths, strict=True)]

@@ -1,4 +1,8 @@
-"""`mpi4py.util.pkl5`. The ordinary classes already send arrays out of band, at any size."""
+"""Phoenix's `mpi4py.util.pkl5`, which only re-exports the ordinary classes.
+
+In mpi4py this module adds out-of-band pickling and very large messages. The ordinary classes here
+do both already.
+"""
 
 from phoenix.mpi._communicators.comm import Comm, Intracomm
 from phoenix.mpi._communicators.message import Message
