@@ -15,7 +15,6 @@ from phoenix.mpi._data.datatypes import *
 from phoenix.mpi._data.memory import *
 from phoenix.mpi._data.ops import *
 from phoenix.mpi._data.pickling import *
-from phoenix.mpi._data.predefined import *
 from phoenix.mpi._objects import errors as _errors
 from phoenix.mpi._objects import handles as _handles
 from phoenix.mpi._objects.constants import *

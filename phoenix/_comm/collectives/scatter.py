@@ -84,8 +84,7 @@ def _larger_half(ranks: int) -> int:
 
 @SCATTER.add(binomial_cost, per_rank)
 async def binomial(channel: Channel, items: list[Any], root: int) -> Any:
-    """Binomial tree: each rank receives the items of its subtree, and splits them among its
-    children.
+    """Binomial tree: each rank receives its subtree's items, and splits them among its children.
 
     The root sends only lg p messages, so it wins for small items on many ranks.
 

@@ -27,7 +27,14 @@ from phoenix.mpi._communicators.algorithms import (
     broadcast_large,
     receive_broadcast,
 )
-from phoenix.mpi._data.buffers import Span, blocks_of, is_in_place, mixed_of, span, vector_of
+from phoenix.mpi._data.buffers import (
+    Span,
+    is_in_place,
+    parse_blocks,
+    parse_v_blocks,
+    parse_w_blocks,
+    span,
+)
 from phoenix.mpi._data.memory import IN_PLACE
 from phoenix.mpi._objects.errors import ERR_ARG, ERR_ROOT, ERR_TRUNCATE, MPIError
 
@@ -230,8 +237,11 @@ def _store_own_first(
     )
 
 
-gather, gatherv = _gather("Gather", blocks_of), _gather("Gatherv", vector_of)
-scatter, scatterv = _scatter("Scatter", blocks_of), _scatter("Scatterv", vector_of)
-allgather, allgatherv = _allgather("Allgather", blocks_of), _allgather("Allgatherv", vector_of)
-alltoall, alltoallv = _alltoall("Alltoall", blocks_of), _alltoall("Alltoallv", vector_of)
-alltoallw = _alltoall("Alltoallw", mixed_of)
+gather, gatherv = _gather("Gather", parse_blocks), _gather("Gatherv", parse_v_blocks)
+scatter, scatterv = _scatter("Scatter", parse_blocks), _scatter("Scatterv", parse_v_blocks)
+allgather, allgatherv = (
+    _allgather("Allgather", parse_blocks),
+    _allgather("Allgatherv", parse_v_blocks),
+)
+alltoall, alltoallv = _alltoall("Alltoall", parse_blocks), _alltoall("Alltoallv", parse_v_blocks)
+alltoallw = _alltoall("Alltoallw", parse_w_blocks)

@@ -27,7 +27,7 @@ from phoenix.mpi._communicators.algorithms import best
 from phoenix.mpi._communicators.movement import SMALL_PAYLOAD_BYTES, Plan, agree, non_root_buffer
 from phoenix.mpi._data.buffers import Span, is_in_place, span
 from phoenix.mpi._data.datatypes import Datatype, Type, integers
-from phoenix.mpi._data.ops import SUM, Array, Builtin, Custom, Op, check_alike
+from phoenix.mpi._data.ops import SUM, Array, BuiltinOp, Op, UserOp, check_matching
 from phoenix.mpi._objects.errors import ERR_BUFFER, ERR_COUNT, ERR_ROOT, MPIError
 from phoenix.mpi._objects.handles import checked
 
@@ -70,7 +70,7 @@ class _UserOpReducer(_Reducer):
     rely on that.
     """
 
-    def __init__(self, op: Custom, state: Type) -> None:
+    def __init__(self, op: UserOp, state: Type) -> None:
         datatype = Datatype._around(state)
         self.operation = Combiner(lambda left, right: op.combine(left, right.copy(), datatype))
         self.description = f"of {state.size} bytes, op from Op.Create"
@@ -93,7 +93,7 @@ class _InPlaceCombiner(Combiner):
 class _ArrayReducer(_Reducer):
     """Reduces a buffer as a NumPy array, which the algorithms may cut into slices."""
 
-    def __init__(self, op: Builtin, dtype: np.dtype[Any], description: str) -> None:
+    def __init__(self, op: BuiltinOp, dtype: np.dtype[Any], description: str) -> None:
         self.operation = _InPlaceCombiner(op.combine)  # type: ignore[arg-type]
         self._dtype, self.description = dtype, description
 
@@ -116,7 +116,7 @@ class _BytesReducer(_Reducer):
     The algorithms treat the bytes as they do a bare number, and never cut them up.
     """
 
-    def __init__(self, op: Builtin, dtype: np.dtype[Any], description: str) -> None:
+    def __init__(self, op: BuiltinOp, dtype: np.dtype[Any], description: str) -> None:
         def combine(left: bytes, right: bytes) -> bytes:
             total = np.frombuffer(bytearray(right), dtype)
             op.combine(np.frombuffer(left, dtype), total, total)
@@ -155,13 +155,13 @@ def _reducer_for(op: Op, part: Span, *, is_split: bool = False) -> _Reducer:
     state, datatype = checked(op, Op, "op"), part.datatype._state
     if part.nbytes < part.count * datatype.size:
         raise MPIError(ERR_BUFFER, f"the buffer is too small for {part.count} of {part.datatype!r}")
-    if type(state) is Custom:
+    if type(state) is UserOp:
         return _UserOpReducer(state, datatype)
     return _builtin_reducer(state, datatype, None if is_split else part.nbytes)
 
 
 @lru_cache(maxsize=1024)
-def _builtin_reducer(op: Builtin, datatype: Type, nbytes: int | None) -> _Reducer:
+def _builtin_reducer(op: BuiltinOp, datatype: Type, nbytes: int | None) -> _Reducer:
     dtype = op.dtype_for(datatype)
     description = f"of {datatype.name if dtype.names else dtype}, op={op.name}"
     if nbytes is None or nbytes >= SMALL_PAYLOAD_BYTES:
@@ -177,7 +177,7 @@ def _parse_buffers(sendbuf: Any, recvbuf: Any) -> tuple[Span, Span]:
     if is_in_place(sendbuf):
         return recv, recv
     send = span(sendbuf)
-    check_alike(send, recv)
+    check_matching(send, recv)
     return send, recv
 
 
@@ -250,7 +250,7 @@ def reduce_scatter_block(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SU
         send = recv = span(recvbuf, True, size)
     else:
         send, recv = span(sendbuf, False, size), span(recvbuf, True)
-        check_alike(send, recv, recv.count * size)
+        check_matching(send, recv, recv.count * size)
     return _prepare_reduce_scatter(
         "Reduce_scatter_block", send, recv, [send.count // size] * size, op
     )
@@ -266,7 +266,7 @@ def reduce_scatter(
     counts = integers(recvcounts, link.size)
     if min(counts) < 0:
         raise MPIError(ERR_COUNT, f"a count cannot be {min(counts)}")
-    check_alike(send, recv, sum(counts))
+    check_matching(send, recv, sum(counts))
     if send is not recv and recv.count != counts[link.rank]:
         raise ValueError(
             f"mismatch in receive count {recv.count} and counts[{link.rank}] {counts[link.rank]}"

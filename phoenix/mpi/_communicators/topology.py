@@ -18,7 +18,7 @@ from phoenix.mpi._communicators.movement import (
     signed,
     store_payloads,
 )
-from phoenix.mpi._data.buffers import blocks_of, mixed_of, span, vector_of
+from phoenix.mpi._data.buffers import parse_blocks, parse_v_blocks, parse_w_blocks, span
 from phoenix.mpi._data.datatypes import integers
 from phoenix.mpi._data.pickling import pack, unpack
 from phoenix.mpi._objects.constants import PROC_NULL, UNDEFINED
@@ -131,19 +131,19 @@ class Topocomm(Intracomm):
     degrees = property(lambda self: (self.indegree, self.outdegree))
 
     Neighbor_allgather, Ineighbor_allgather, Neighbor_allgather_init = _neighbour_methods(
-        "Neighbor_allgather", blocks_of, is_gather=True
+        "Neighbor_allgather", parse_blocks, is_gather=True
     )
     Neighbor_allgatherv, Ineighbor_allgatherv, Neighbor_allgatherv_init = _neighbour_methods(
-        "Neighbor_allgatherv", vector_of, is_gather=True
+        "Neighbor_allgatherv", parse_v_blocks, is_gather=True
     )
     Neighbor_alltoall, Ineighbor_alltoall, Neighbor_alltoall_init = _neighbour_methods(
-        "Neighbor_alltoall", blocks_of
+        "Neighbor_alltoall", parse_blocks
     )
     Neighbor_alltoallv, Ineighbor_alltoallv, Neighbor_alltoallv_init = _neighbour_methods(
-        "Neighbor_alltoallv", vector_of
+        "Neighbor_alltoallv", parse_v_blocks
     )
     Neighbor_alltoallw, Ineighbor_alltoallw, Neighbor_alltoallw_init = _neighbour_methods(
-        "Neighbor_alltoallw", mixed_of
+        "Neighbor_alltoallw", parse_w_blocks
     )
 
     def neighbor_allgather(self, sendobj: Any) -> list[Any]:

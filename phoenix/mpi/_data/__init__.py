@@ -1,1 +1,1 @@
-"""Buffers, datatypes, pickles and reduction operations."""
+"""The data in MPI's messages: buffers, datatypes, pickles and reduction operations."""

@@ -1,62 +1,39 @@
-"""Buffer arguments, in all their forms, as spans of memory."""
+"""Parses mpi4py's buffer arguments into `Span` objects.
+
+An argument, called a *spec* here, is either an object that exports memory or a list such as `[buf,
+count, displacement, datatype]`, in which all but `buf` may be left out. A missing datatype is
+inferred from the buffer's format, and a missing count from its length.
+"""
 
 from __future__ import annotations
 
 import itertools
-import operator
 from typing import Any
 
 import numpy as np
 
-from phoenix.mpi._data.datatypes import BY_CODE, Datatype, Type, integers
+from phoenix.mpi._data.datatypes import BY_CODE, BYTE, Datatype, integers
 from phoenix.mpi._data.memory import (
     BOTTOM,
     IN_PLACE,
-    NO_BYTES,
-    address_of,
-    at_address,
     bytes_and_code,
     bytes_of,
     check_byte_order,
 )
-from phoenix.mpi._data.predefined import BYTE
-from phoenix.mpi._objects.errors import ERR_BUFFER, ERR_COUNT, ERR_TYPE, MPIError
+from phoenix.mpi._data.typed_buffer import Span as Span
+from phoenix.mpi._data.typed_buffer import committed as committed
+from phoenix.mpi._data.typed_buffer import non_negative, place
 
-_FIRST_ADDRESS = 4096  # nothing lives in the first page
 BY_DTYPE = {np.dtype(code): BY_CODE[code] for code in "?bhiqlBHIQLefdgFDG"}
 _ndarray = np.ndarray
 
 
-class Span:
-    """`count` of `datatype`, somewhere in memory. `view` is its bytes, unless it has gaps."""
-
-    __slots__ = ("_memory", "_origin", "_runs", "count", "datatype", "nbytes", "view")
-
-    _memory: memoryview
-    _origin: int
-    _runs: Any
-
-    def __init__(self, view: memoryview | None, nbytes: int, count: int, datatype: Datatype):
-        self.view = view
-        self.nbytes = nbytes
-        self.count = count
-        self.datatype = datatype
-
-    def read(self) -> memoryview:
-        """The packed bytes, which are the program's own if there are no gaps."""
-        view = self.view
-        return self._runs.pack(self._memory, self._origin) if view is None else view
-
-    def write(self, data: Any) -> None:
-        """Fill from flat packed bytes, of which there are at most `nbytes`."""
-        if self.view is None:
-            self._runs.unpack(memoryview(data), self._memory, self._origin)
-        elif len(data):
-            self.view[: len(data)] = data
-
-
 def span(spec: Any, writable: bool = False, blocks: int = 1) -> Span:
-    """With `blocks`, a count that is given is that of each of so many blocks."""
+    """Parse the spec of a single buffer. A contiguous NumPy array takes a fast path.
+
+    If the buffer holds several `blocks`, as in a gather, a count in the spec is the count of each
+    block.
+    """
     array = datatype = None
     if type(spec) is _ndarray:
         array, datatype = spec, BY_DTYPE.get(spec.dtype)
@@ -69,25 +46,25 @@ def span(spec: Any, writable: bool = False, blocks: int = 1) -> Span:
             if state.is_dense and state.is_committed and not (rest or (writable and view.readonly)):
                 return Span(view, len(view), count, datatype)
         except (TypeError, ValueError, AttributeError, ZeroDivisionError):
-            pass  # the long way says what is wrong, if anything is
-    obj, given, displacement, datatype = _parts(spec, list | tuple)
-    whole, datatype = _typed(obj, datatype, writable)
-    displacement = 0 if displacement is None else _natural(displacement, "displacement")
+            pass  # the general path below raises the proper error, if there is one
+    obj, given, displacement, datatype = _split_spec(spec, list | tuple)
+    whole, datatype = _bytes_and_datatype(obj, datatype, writable)
+    displacement = 0 if displacement is None else non_negative(displacement, "displacement")
     if given is None:
-        count = _entries(whole, datatype) - displacement
+        count = _inferred_count(whole, datatype) - displacement
         if count < 0:
             raise ValueError(f"message: displacement {displacement} is past the buffer's end")
         if count % blocks:
             raise ValueError(f"message: {count} entries do not divide into {blocks} blocks")
     else:
-        count = _natural(given, "count") * blocks
+        count = non_negative(given, "count") * blocks
         if obj is None and count:
             raise ValueError(f"message: buffer is None but count is {count}")
     return place(obj, whole, displacement * committed(datatype).extent, count, datatype, writable)
 
 
-def blocks_of(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
-    """A buffer with an equal block for each rank."""
+def parse_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
+    """Parse a buffer that has an equal block for each rank, as Gather takes."""
     whole = span(spec, writable, blocks or 1)
     each, datatype = whole.count // (blocks or 1), whole.datatype
     if whole.view is not None and datatype._state.is_dense:
@@ -101,92 +78,47 @@ def blocks_of(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
     ]
 
 
-def vector_of(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
-    """A buffer with counts and displacements."""
-    obj, counts, places, datatype = _parts(spec, tuple)
-    whole, datatype = _typed(obj, datatype, writable)
+def parse_v_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
+    """Parse a buffer that has a count and a displacement for each rank, as Gatherv takes."""
+    obj, counts, displacements, datatype = _split_spec(spec, tuple)
+    whole, datatype = _bytes_and_datatype(obj, datatype, writable)
     if counts is None:
-        each, longer = divmod(_entries(whole, datatype), blocks or 1)
+        each, longer = divmod(_inferred_count(whole, datatype), blocks or 1)
         counts = [each + (index < longer) for index in range(blocks)]
     counts = integers([counts] * blocks if _is_integer(counts) else counts, blocks)
-    if places is None:
-        places = list(itertools.accumulate(counts, initial=0))[:-1]
-    elif _is_integer(places):
-        places = [index * places for index in range(blocks)]
+    if displacements is None:
+        displacements = list(itertools.accumulate(counts, initial=0))[:-1]
+    elif _is_integer(displacements):
+        displacements = [index * displacements for index in range(blocks)]
     extent = committed(datatype).extent
     return [
         place(obj, whole, at * extent, count, datatype, writable)
-        for count, at in zip(counts, integers(places, blocks), strict=True)
+        for count, at in zip(counts, integers(displacements, blocks), strict=True)
     ]
 
 
-def mixed_of(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
-    """A buffer with a datatype for each rank, and displacements in bytes."""
+def parse_w_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
+    """Parse a buffer that has a count, byte displacement and datatype per rank, as in Alltoallw."""
     if not isinstance(spec, list | tuple):
         raise TypeError("message: expecting a list/tuple")
     if not 2 <= len(spec) <= 4:
         raise ValueError("message: expecting 2 to 4 items")
     obj, *middle, datatypes = spec
-    counts, places = middle[0] if len(middle) == 1 else middle or (None, None)
+    counts, displacements = middle[0] if len(middle) == 1 else middle or (None, None)
     counts = integers([1] * blocks if counts is None else counts, blocks)
-    places = integers([0] * blocks if places is None else places, blocks)
+    displacements = integers([0] * blocks if displacements is None else displacements, blocks)
     whole = bytes_of(obj, writable)
     return [
         place(obj, whole, at, count, datatype, writable)
-        for count, at, datatype in zip(counts, places, datatypes, strict=True)
+        for count, at, datatype in zip(counts, displacements, datatypes, strict=True)
     ]
 
 
-def place(
-    obj: Any, whole: memoryview, origin: int, count: int, datatype: Datatype, writable: bool
-) -> Span:
-    """`count` of `datatype`, from `origin` in the bytes `whole` of `obj`."""
-    state = committed(datatype)
-    if count < 0:
-        raise MPIError(ERR_COUNT, f"a count cannot be {count}")
-    nbytes = count * state.size
-    runs = None if state.is_dense else state.layout.runs.repeated(count, state.extent)
-    low, high = (0, nbytes) if runs is None else runs.bounds
-    if nbytes and not 0 <= origin + low <= origin + high <= len(whole):
-        whole, origin = _widened(obj, whole, origin, low, high)
-        if runs is None and writable and 0 <= origin <= len(whole):
-            # MPI allows a count that is too large, so long as the message is not.
-            high = nbytes = min(nbytes, len(whole) - origin)
-        elif not 0 <= origin + low <= origin + high <= len(whole):
-            raise MPIError(
-                ERR_BUFFER,
-                f"{count} of {datatype!r} reach from byte {origin + low} to {origin + high}, "
-                f"and the buffer has {len(whole)}",
-            )
-    has_gaps = runs is not None and not runs.is_single
-    view = None if has_gaps else whole[origin + low : origin + high] if nbytes else NO_BYTES
-    made = Span(view, nbytes, count, datatype)
-    made._memory, made._origin, made._runs = whole, origin, runs
-    return made
+def _split_spec(spec: Any, pair: Any) -> tuple[Any, Any, Any, Any]:
+    """Return a spec's object, count, displacement and datatype, with None for any left out.
 
-
-def _widened(
-    obj: Any, whole: memoryview, origin: int, low: int, high: int
-) -> tuple[memoryview, int]:
-    """As in C, a slice may stand for an address in its array, and BOTTOM for address 0."""
-    if obj is BOTTOM and origin + low >= _FIRST_ADDRESS:
-        return at_address(origin + low, high - low), -low
-    base = obj.base if isinstance(obj, np.ndarray) else None
-    if isinstance(base, np.ndarray) and base.flags.forc and len(whole):
-        outer = bytes_of(base)
-        return outer, origin + address_of(whole) - address_of(outer)
-    return whole, origin
-
-
-def committed(datatype: Datatype) -> Type:
-    state: Type = datatype._live()
-    if not state.is_committed:
-        raise MPIError(ERR_TYPE, "the datatype has not been committed; call its Commit first")
-    return state
-
-
-def _parts(spec: Any, pair: Any) -> tuple[Any, Any, Any, Any]:
-    """The object, count, displacement and type; a `pair` holds the middle two."""
+    A count of the type `pair` with two items is read as (count, displacement).
+    """
     if not isinstance(spec, list | tuple):
         if spec is None:
             raise TypeError("message: expecting buffer or list/tuple")
@@ -207,7 +139,8 @@ def _parts(spec: Any, pair: Any) -> tuple[Any, Any, Any, Any]:
     return obj, count, None, datatype
 
 
-def _typed(obj: Any, datatype: Any, writable: bool) -> tuple[memoryview, Datatype]:
+def _bytes_and_datatype(obj: Any, datatype: Any, writable: bool) -> tuple[memoryview, Datatype]:
+    """Return the object's memory and its datatype, which is inferred if None is given."""
     whole, code = bytes_and_code(obj, writable)
     if isinstance(datatype, Datatype):
         return whole, datatype
@@ -221,7 +154,8 @@ def _typed(obj: Any, datatype: Any, writable: bool) -> tuple[memoryview, Datatyp
     return whole, BY_CODE[datatype]
 
 
-def _entries(whole: memoryview, datatype: Datatype) -> int:
+def _inferred_count(whole: memoryview, datatype: Datatype) -> int:
+    """Return how many items of `datatype` fill the buffer exactly."""
     if not len(whole):
         return 0
     extent = datatype.extent if datatype else 0
@@ -233,18 +167,12 @@ def _entries(whole: memoryview, datatype: Datatype) -> int:
     return int(len(whole) // extent)
 
 
-def _natural(value: Any, what: str) -> int:
-    if operator.index(value) < 0:
-        raise ValueError(f"message: negative {what} {value}")
-    return int(value)
-
-
 def _is_integer(value: Any) -> bool:
     return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
 
 
 def is_in_place(spec: Any) -> bool:
-    """mpi4py takes None for IN_PLACE too."""
+    """Return whether a spec means IN_PLACE. As in mpi4py, None does too."""
     if isinstance(spec, list | tuple):
         return bool(spec) and spec[0] is IN_PLACE
     return spec is IN_PLACE or spec is None

@@ -1,4 +1,8 @@
-"""Lets a class export memory through `__buffer__`, which Python 3.11 does not look for."""
+"""`Exporter`, a base class that lets a Python class export memory through `__buffer__`.
+
+Python 3.12 supports that method itself (PEP 688). On 3.11, this module uses ctypes to build a C
+type whose buffer slot calls the method.
+"""
 
 import ctypes
 import sys
@@ -10,10 +14,14 @@ _get_buffer = _GetBuffer(("PyObject_GetBuffer", ctypes.pythonapi))
 
 
 class _Slot(ctypes.Structure):
+    """CPython's `PyType_Slot`."""
+
     _fields_ = (("slot", ctypes.c_int), ("function", _GetBuffer))
 
 
 class _Spec(ctypes.Structure):
+    """CPython's `PyType_Spec`."""
+
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("basicsize", ctypes.c_int),
@@ -24,7 +32,11 @@ class _Spec(ctypes.Structure):
 
 
 def _export(exporter: Any, view: int, flags: int) -> Any:
-    """No exception can leave a callback, so `__buffer__` must give flat, writable bytes."""
+    """Implement the buffer slot by calling `__buffer__`.
+
+    An exception cannot leave a ctypes callback, so `__buffer__` must return flat, writable bytes,
+    which satisfy every request.
+    """
     return _get_buffer(exporter.__buffer__(flags), view, flags)
 
 

@@ -1,7 +1,13 @@
-"""Where a datatype's bytes lie, and copying them to and from their packed form.
+"""The datatype engine: where a datatype's bytes lie in memory, and how to pack and unpack them.
 
-A layout is a list of byte runs inside nested strided loops. Vectors and subarrays only add loops,
-so they cost no memory however large they are, and NumPy packs them with one strided copy.
+MPI defines a datatype by its type map, the list of all its elements with their offsets. Storing
+that list would be too costly, so `Runs` compresses it to contiguous runs of bytes inside nested
+strided loops. A vector or subarray only adds a loop. It thus takes no memory however large it is,
+and NumPy packs it with one strided copy.
+
+`Layout` adds the bounds that decide where the next item starts, and `Type` adds all else that MPI
+records about a datatype. The *packed* form of some data is its bytes in type-map order with no
+gaps, which is what a message carries.
 """
 
 from __future__ import annotations
@@ -15,21 +21,30 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from phoenix.mpi._objects.constants import UNDEFINED
+from phoenix.mpi._objects.handles import State
+
 Integers: TypeAlias = NDArray[np.int64]
 Loops: TypeAlias = tuple[tuple[int, int], ...]  # (count, stride in bytes), the outermost first
 
-_RUNS_COPIED_SINGLY = 16  # more than these are copied through an index
+_MOST_RUNS_COPIED_SINGLY = 16  # with more runs, one indexed copy beats a copy for each run
 
 
 @dataclass(frozen=True, eq=False)
 class Runs:
+    """The bytes that a datatype covers, in the order in which they are packed.
+
+    Run i is `lengths[i]` bytes at the offset `starts[i]`. The whole list of runs is repeated by
+    each of the `loops`.
+    """
+
     starts: Integers
     lengths: Integers
     loops: Loops = ()
 
     @classmethod
     def of(cls, starts: Any, lengths: Any) -> Runs:
-        """Empty runs are dropped, and each that begins where the last ended is joined to it."""
+        """Build runs without loops, dropping empty runs and merging consecutive runs that touch."""
         starts, lengths = np.asarray(starts, np.int64), np.asarray(lengths, np.int64)
         starts, lengths = starts[lengths > 0], lengths[lengths > 0]
         if len(starts) < 2:
@@ -43,7 +58,7 @@ class Runs:
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        """The first byte touched, and the one after the last."""
+        """The offset of the lowest byte covered, and the offset just past the highest."""
         if not self.size:
             return 0, 0
         reaches = [(count - 1) * stride for count, stride in self.loops]
@@ -56,6 +71,11 @@ class Runs:
         return not self.loops and len(self.starts) <= 1
 
     def repeated(self, count: int, stride: int) -> Runs:
+        """Return `count` copies of these runs, `stride` bytes apart.
+
+        This adds an outer loop, unless the copies merely lengthen a single run or continue the
+        existing outer loop.
+        """
         if count == 1 or not self.size:
             return self
         if count == 0:
@@ -68,62 +88,74 @@ class Runs:
         return Runs(self.starts, self.lengths, loops)
 
     def unrolled(self, offsets: Integers) -> tuple[Integers, Integers]:
-        """Every run of a copy at each offset, in order."""
+        """Expand the loops, and return the starts and lengths for a copy at each offset."""
         for count, stride in self.loops:
             offsets = np.add.outer(offsets, np.arange(count) * stride).ravel()
         return np.add.outer(offsets, self.starts).ravel(), np.tile(self.lengths, len(offsets))
 
     def pack(self, memory: memoryview, origin: int) -> memoryview:
+        """Copy the covered bytes into a new buffer. Offset 0 is byte `origin` of `memory`."""
         packed = np.empty(self.size, np.uint8).data
-        for spread, index, part in self._pieces(memory, origin, packed):
-            part[...] = spread[index]
+        for strided, index, part in self._matching_views(memory, origin, packed):
+            part[...] = strided[index]
         return packed
 
     def unpack(self, packed: memoryview, memory: memoryview, origin: int) -> None:
-        """A message shorter than the layout fills its beginning."""
+        """Copy packed bytes into `memory`. Data that is too short fills only the first runs."""
         if len(packed) < self.size:
             whole = self.pack(memory, origin)
             whole[: len(packed)] = packed
             packed = whole
-        for spread, index, part in self._pieces(memory, origin, packed):
-            spread[index] = part
+        for strided, index, part in self._matching_views(memory, origin, packed):
+            strided[index] = part
 
-    def _pieces(
+    def _matching_views(
         self, memory: memoryview, origin: int, packed: memoryview
     ) -> Iterator[tuple[NDArray[Any], Any, NDArray[Any]]]:
-        """Triples in which `spread[index]`, in memory, matches `part`, in the packed bytes."""
+        """Yield views `(strided, index, part)`, where `strided[index]` matches `part`.
+
+        `strided` is in the program's memory and `part` is in the packed bytes, with the loops as
+        array axes. Packing and unpacking are then NumPy assignments in opposite directions. If
+        there are few runs, each gets its own pair of views. If there are many, a single pair
+        selects them all through an index array.
+        """
         if not self.size:
             return
         counts = tuple(count for count, _ in self.loops)
         strides = tuple(stride for _, stride in self.loops)
-        if len(self.starts) > _RUNS_COPIED_SINGLY:
-            unit, first, index = self._index
-            shape, dtype = (*counts, int(index.max()) + 1), _word(unit)
-            spread = np.ndarray(shape, dtype, memory, origin + first, (*strides, unit))
-            yield spread, (..., index), np.ndarray((*counts, len(index)), dtype, packed)
+        if len(self.starts) > _MOST_RUNS_COPIED_SINGLY:
+            unit, first, index = self._gather_index
+            shape, dtype = (*counts, int(index.max()) + 1), _dtype_of_size(unit)
+            strided = np.ndarray(shape, dtype, memory, origin + first, (*strides, unit))
+            yield strided, (..., index), np.ndarray((*counts, len(index)), dtype, packed)
             return
         row = int(self.lengths.sum())
         dense = tuple(row * math.prod(counts[depth + 1 :]) for depth in range(len(counts)))
         position = 0
         for start, length in zip(self.starts.tolist(), self.lengths.tolist(), strict=True):
-            spread = np.ndarray(counts, _word(length), memory, origin + start, strides)
-            yield spread, ..., np.ndarray(counts, _word(length), packed, position, dense)
+            strided = np.ndarray(counts, _dtype_of_size(length), memory, origin + start, strides)
+            yield strided, ..., np.ndarray(counts, _dtype_of_size(length), packed, position, dense)
             position += length
 
     @property
-    def _index(self) -> tuple[int, int, Integers]:
-        """The widest unit that the runs are made of, the first byte, and the units in order."""
+    def _gather_index(self) -> tuple[int, int, Integers]:
+        """Describe the runs as `(unit, first, index)`, for NumPy's fancy indexing.
+
+        `unit` is the largest size in bytes that divides every run, and `first` is the lowest
+        offset. `index` lists the units to copy, counted from `first`.
+        """
         first = int(self.starts.min())
         unit = int(np.gcd.reduce(np.r_[self.starts - first, self.lengths]))
         return unit, first, ragged_range((self.starts - first) // unit, self.lengths // unit, 1)
 
 
-def _word(nbytes: int) -> str:
+def _dtype_of_size(nbytes: int) -> str:
+    """Return a dtype for copying `nbytes` at once. Integers copy faster than opaque items."""
     return f"u{nbytes}" if nbytes in (1, 2, 4, 8) else f"V{nbytes}"
 
 
 def ragged_range(firsts: Integers, counts: Integers, step: int) -> Integers:
-    """`counts[i]` numbers from each `firsts[i]`, joined."""
+    """Concatenate ranges, where range i has `counts[i]` numbers from `firsts[i]`, `step` apart."""
     before = np.cumsum(counts) - counts
     joined: Integers = np.repeat(firsts - before * step, counts) + np.arange(counts.sum()) * step
     return joined
@@ -131,15 +163,20 @@ def ragged_range(firsts: Integers, counts: Integers, step: int) -> Integers:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """A datatype's runs of bytes, with its lower bound and extent.
+
+    The extent is the distance from one item to the next in a buffer that holds several.
+    """
+
     runs: Runs
     lb: int
     extent: int
     alignment: int = 1
-    is_resized: bool = False  # its bounds were set, and then win over those of its neighbours
+    is_resized: bool = False  # the bounds were set explicitly, so in a struct they override others
 
     @cached_property
     def is_dense(self) -> bool:
-        """Whether any number of them is one run, from the buffer's beginning."""
+        """Whether consecutive items form one gapless run from offset 0, and need no packing."""
         runs = self.runs
         return runs.is_single and runs.size == self.extent and runs.bounds[0] == 0
 
@@ -158,12 +195,12 @@ class Layout:
         return replace(self, lb=lb, extent=extent, is_resized=True)
 
     def padded(self) -> Layout:
-        """With the extent rounded up, as a C struct's is."""
+        """Round the extent up to the alignment, as C does, unless it was set explicitly."""
         padding = 0 if self.is_resized else -self.extent % self.alignment
         return replace(self, extent=self.extent + padding) if padding else self
 
     def in_blocks(self, lengths: Integers, offsets: Integers) -> Layout:
-        """A block of `lengths[i]` consecutive copies at each `offsets[i]`, in bytes."""
+        """Return a layout with `lengths[i]` consecutive copies at each byte offset `offsets[i]`."""
         lengths, offsets = lengths[lengths > 0], offsets[lengths > 0]
         if not len(lengths):
             return EMPTY
@@ -180,6 +217,10 @@ EMPTY = Layout(Runs.of([], []), 0, 0)
 
 
 def joined(parts: Sequence[Layout]) -> Layout:
+    """Concatenate the layouts of a struct's fields, which are already shifted to their offsets.
+
+    As MPI specifies, if any field has been resized then only the resized fields set the bounds.
+    """
     parts = [part for part in parts if part.runs.size or part.is_resized]
     if not parts:
         return EMPTY
@@ -189,3 +230,42 @@ def joined(parts: Sequence[Layout]) -> Layout:
     ub = max(part.lb + part.extent for part in resized or parts)
     runs = Runs.of(np.concatenate(starts), np.concatenate(lengths))
     return Layout(runs, lb, ub - lb, max(part.alignment for part in parts), bool(resized))
+
+
+class Type(State):
+    """The state behind a `Datatype` handle.
+
+    `parts` lists the types that it contains, in order, each with its count. A predefined type has
+    no parts, unless it is a value-index pair.
+    """
+
+    is_committed = False
+    dtype: np.dtype[Any] | None = None  # of the packed form; only for a predefined type or its Dup
+    family = ""  # such as "integer" or "real"; decides which predefined operations apply
+    combiner = "NAMED"  # the constructor that made the type
+
+    def __init__(self, layout: Layout, parts: Sequence[tuple[Type, int]] = ()) -> None:
+        self.layout = layout
+        self.size = layout.runs.size
+        self.extent = layout.extent
+        self.is_dense = layout.is_dense
+        self.parts = [(part, count) for part, count in parts if count and part.size]
+        self.elements: int = sum(p.elements * n for p, n in self.parts) if parts else 1
+        basics = {part.basic for part, _ in self.parts}
+        # The one predefined type of which all the elements are, or None if they are mixed.
+        self.basic: Type | None = basics.pop() if len(basics) == 1 else None
+        # What the constructor was given, for `decode`: one type or a list, and the other arguments.
+        self.old_types: Any = None
+        self.arguments: dict[str, Any] = {}
+
+    def elements_in(self, nbytes: int) -> int:
+        """Count the basic elements in `nbytes` of packed data, or UNDEFINED if one is partial."""
+        whole, rest = divmod(nbytes, self.size) if self.size else (0, 0)
+        elements = whole * self.elements
+        for part, count in self.parts:
+            taken = min(rest, part.size * count)
+            inner = part.elements_in(taken)
+            if inner == UNDEFINED:
+                return UNDEFINED
+            elements, rest = elements + inner, rest - taken
+        return UNDEFINED if rest else elements

@@ -1,4 +1,4 @@
-"""Any buffer or DLPack object as flat bytes; addresses; and `MPI.buffer`."""
+"""Raw memory: viewing any buffer or DLPack object as flat bytes, addresses, and `MPI.buffer`."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ NO_BYTES = memoryview(bytearray())
 _NATIVE, _FOREIGN_ORDER = ("@=<", (">", "!")) if sys.byteorder == "little" else ("@=>!", ("<",))
 
 
-class _Marker(int):
-    """An address with a meaning of its own."""
+class _SpecialAddress(int):
+    """An address that MPI gives a special meaning: BOTTOM is 0 and IN_PLACE is 1."""
 
     def __repr__(self) -> str:
         return "IN_PLACE" if self else "BOTTOM"
@@ -27,12 +27,16 @@ class _Marker(int):
         return repr(self)
 
 
-class BottomType(_Marker):
+class BottomType(_SpecialAddress):
+    """The type of BOTTOM, the buffer for datatypes whose offsets are absolute addresses."""
+
     def __new__(cls) -> BottomType:
         return BOTTOM
 
 
-class InPlaceType(_Marker):
+class InPlaceType(_SpecialAddress):
+    """The type of IN_PLACE, which tells a collective to use one buffer for input and output."""
+
     def __new__(cls) -> InPlaceType:
         return IN_PLACE
 
@@ -46,10 +50,12 @@ def bytes_of(obj: Any, writable: bool = False) -> memoryview:
 
 
 def bytes_and_code(obj: Any, writable: bool) -> tuple[memoryview, str]:
-    """The object's own memory, and the type code of its items."""
-    if obj is None or isinstance(obj, _Marker):
+    """Return a flat view of the object's memory, without copying, and its items' type code."""
+    if obj is None or isinstance(obj, _SpecialAddress):
         return NO_BYTES, "B"
-    if isinstance(obj, np.ndarray) and obj.dtype.kind in "mM":  # which export no buffer
+    if (
+        isinstance(obj, np.ndarray) and obj.dtype.kind in "mM"
+    ):  # dates and durations export no buffer
         obj = obj.view(np.int64)
     try:
         view = memoryview(obj)
@@ -76,10 +82,12 @@ def bytes_and_code(obj: Any, writable: bool) -> tuple[memoryview, str]:
 
 
 def _from_dlpack(obj: Any) -> NDArray[Any]:
+    """Return an array over a DLPack object's memory, which is writable if that memory is."""
     array = np.from_dlpack(obj)
     if array.flags.writeable:
         return array
-    # NumPy takes memory from DLPack before 1.0 as read-only, though that exports only writable.
+    # NumPy marks memory from DLPack before 1.0 as read-only, although that protocol can only export
+    # writable memory. So if the old form of the call succeeds, the memory is writable.
     try:
         obj.__dlpack__()
     except BufferError:
@@ -104,7 +112,11 @@ def at_address(address: int, nbytes: int) -> memoryview:
 
 
 class buffer(np.ndarray[Any, Any]):
-    """Raw bytes. It is an array only because Python 3.11 lets no other class export them."""
+    """A view of raw bytes, as `mpi4py.MPI.buffer`.
+
+    It subclasses `ndarray` only because a Python class cannot otherwise export memory on Python
+    3.11. Many of the methods below undo an array's behaviour.
+    """
 
     obj: Any = None
 

@@ -1,4 +1,4 @@
-"""Reduction operations, on objects and on packed buffers."""
+"""`MPI.Op` and the predefined reduction operations, for Python objects and for buffers."""
 
 from __future__ import annotations
 
@@ -17,13 +17,19 @@ from phoenix.mpi._objects.handles import Handle, State, predefine, through
 
 Array: TypeAlias = NDArray[Any]
 
-_BITS = frozenset({"integer", "address"})
-_TRUTHS = _BITS | {"logical"}
-_ORDERED = _BITS | {"real"}
-_NUMBERS = _ORDERED | {"complex"}
+_BITWISE_FAMILIES = frozenset({"integer", "address"})
+_LOGICAL_FAMILIES = _BITWISE_FAMILIES | {"logical"}
+_ORDERED_FAMILIES = _BITWISE_FAMILIES | {"real"}
+_NUMERIC_FAMILIES = _ORDERED_FAMILIES | {"complex"}
 
 
-class Builtin(State):
+class BuiltinOp(State):
+    """The state of a predefined operation, such as SUM.
+
+    It has one function for Python objects and one for arrays, and applies only to datatypes of the
+    given `families`.
+    """
+
     commutes = True
 
     def __init__(
@@ -34,7 +40,7 @@ class Builtin(State):
         self.families = families
 
     def dtype_for(self, state: Type | None) -> np.dtype[Any]:
-        """What packed data of this type is combined as."""
+        """Return the dtype in which to combine this datatype's packed data, or raise ERR_OP."""
         if state is None or state.dtype is None or state.family not in self.families:
             what = state.name if state is not None and state.constant else "a derived datatype"
             raise MPIError(ERR_OP, f"{self.name} does not reduce {what}; use Op.Create")
@@ -42,13 +48,15 @@ class Builtin(State):
 
     def combine(self, left: Array, right: Array, into: Array) -> None:
         if into.dtype.kind in "fc":
-            with np.errstate(all="ignore"):  # C gives an infinity without a word
+            with np.errstate(all="ignore"):  # as in C, overflow gives infinity and no warning
                 self.ufunc(left, right, out=into)
         else:
             self.ufunc(left, right, out=into)
 
 
-class Custom(State):
+class UserOp(State):
+    """The state of an operation made by Op.Create from the program's own function."""
+
     def __init__(self, function: Callable[..., Any], commutes: bool) -> None:
         self.function = function
         self.commutes = commutes
@@ -58,7 +66,11 @@ class Custom(State):
         return self.function(left, right, None)
 
     def combine(self, left: Array, right: Array, datatype: Datatype) -> Array:
-        """Packed bytes. The function sees them spread out, as the program's buffers are."""
+        """Apply the function to two arrays of packed bytes, and return the packed result.
+
+        `right` may be overwritten. The function expects buffers laid out as the datatype says, so
+        data with gaps is unpacked for it first.
+        """
         state = datatype._state
         count = len(right) // state.size if state.size else 0
         if not count:
@@ -77,6 +89,8 @@ class Custom(State):
 
 
 class Op(Handle):
+    """A handle on a reduction operation. Calling it combines two Python objects."""
+
     _ERROR, _NULL = ERR_OP, "OP_NULL"
 
     def __call__(self, x: Any, y: Any) -> Any:
@@ -86,9 +100,9 @@ class Op(Handle):
 
     @classmethod
     def Create(cls, function: Callable[..., Any], commute: bool = False) -> Self:
-        return cls._around(Custom(function, bool(commute)))
+        return cls._around(UserOp(function, bool(commute)))
 
-    def _recipe(self) -> tuple[Any, ...]:
+    def _reduce_by_value(self) -> tuple[Any, ...]:
         return type(self).Create, (self._state.function, self._state.commutes)
 
     def Is_commutative(self) -> bool:
@@ -98,31 +112,34 @@ class Op(Handle):
     is_predefined = property(lambda self: bool(self._constant()))
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
-        given, kept = span(inbuf), span(inoutbuf, True)
-        check_alike(given, kept)
+        send, recv = span(inbuf), span(inoutbuf, True)
+        check_matching(send, recv)
         state = self._live()
-        left, right = np.frombuffer(given.read(), np.uint8), np.frombuffer(kept.read(), np.uint8)
-        if isinstance(state, Custom):
-            right = state.combine(left, right, kept.datatype)
+        left, right = np.frombuffer(send.read(), np.uint8), np.frombuffer(recv.read(), np.uint8)
+        if isinstance(state, UserOp):
+            right = state.combine(left, right, recv.datatype)
         else:
-            dtype = state.dtype_for(kept.datatype._state)
+            dtype = state.dtype_for(recv.datatype._state)
             state.combine(left.view(dtype), right.view(dtype), right.view(dtype))
-        kept.write(right.data)
+        recv.write(right.data)
 
 
-def check_alike(given: Span, kept: Span, count: int | None = None) -> None:
-    """mpi4py checks this itself, and so raises ValueError."""
-    first, second = given.datatype._state, kept.datatype._state
+def check_matching(send: Span, recv: Span, count: int | None = None) -> None:
+    """Check that the send and receive buffers of a reduction agree in datatype and count.
+
+    The error is a ValueError, because mpi4py makes this check itself before it calls MPI.
+    """
+    first, second = send.datatype._state, recv.datatype._state
     # NumPy has two names for 64-bit integers, which DLPack and so mpi4py do not tell apart.
     if first is not second and (first.dtype is None or first.dtype != second.dtype):
         raise ValueError("mismatch in send and receive MPI datatypes")
-    count = kept.count if count is None else count
-    if given.count != count:
-        raise ValueError(f"mismatch in send count {given.count} and receive count {count}")
+    count = recv.count if count is None else count
+    if send.count != count:
+        raise ValueError(f"mismatch in send count {send.count} and receive count {count}")
 
 
-def _located(wins: Callable[[Any, Any], Any]) -> Builtin:
-    """Of equal values, the lower index wins."""
+def _location_op(wins: Callable[[Any, Any], Any]) -> BuiltinOp:
+    """Build MAXLOC or MINLOC, on (value, index) pairs. On a tie, the lower index wins."""
 
     def on_objects(x: Any, y: Any) -> Any:
         (u, i), (v, j) = x, y
@@ -132,33 +149,33 @@ def _located(wins: Callable[[Any, Any], Any]) -> Builtin:
         tied = (left["value"] == right["value"]) & (left["index"] < right["index"])
         out[...] = np.where(wins(left["value"], right["value"]) | tied, left, right)
 
-    return Builtin(on_objects, on_arrays, frozenset({"pair"}))
+    return BuiltinOp(on_objects, on_arrays, frozenset({"pair"}))
 
 
-def _logical(ufunc: np.ufunc, on_truths: Callable[[bool, bool], bool]) -> Builtin:
-    return Builtin(lambda x, y: on_truths(bool(x), bool(y)), ufunc, _TRUTHS)
+def _logical_op(ufunc: np.ufunc, on_truths: Callable[[bool, bool], bool]) -> BuiltinOp:
+    return BuiltinOp(lambda x, y: on_truths(bool(x), bool(y)), ufunc, _LOGICAL_FAMILIES)
 
 
-def _define(name: str, state: Builtin) -> Op:
+def _define(name: str, state: BuiltinOp) -> Op:
     return predefine(Op._around(state), name)
 
 
 OP_NULL = predefine(Op(), "OP_NULL")
-MAX = _define("MAX", Builtin(lambda x, y: y if y > x else x, np.maximum, _ORDERED))
-MIN = _define("MIN", Builtin(lambda x, y: y if y < x else x, np.minimum, _ORDERED))
-SUM = _define("SUM", Builtin(operator.add, np.add, _NUMBERS))
-PROD = _define("PROD", Builtin(operator.mul, np.multiply, _NUMBERS))
-LAND = _define("LAND", _logical(np.logical_and, operator.and_))
-LOR = _define("LOR", _logical(np.logical_or, operator.or_))
-LXOR = _define("LXOR", _logical(np.logical_xor, operator.xor))
-BAND = _define("BAND", Builtin(operator.and_, np.bitwise_and, _BITS))
-BOR = _define("BOR", Builtin(operator.or_, np.bitwise_or, _BITS))
-BXOR = _define("BXOR", Builtin(operator.xor, np.bitwise_xor, _BITS))
-MAXLOC = _define("MAXLOC", _located(operator.gt))
-MINLOC = _define("MINLOC", _located(operator.lt))
-# Only windows apply these two to buffers, and they need no arithmetic.
-REPLACE = _define("REPLACE", Builtin(lambda x, y: y, np.add, frozenset()))
-NO_OP = _define("NO_OP", Builtin(lambda x, y: x, np.add, frozenset()))
+MAX = _define("MAX", BuiltinOp(lambda x, y: y if y > x else x, np.maximum, _ORDERED_FAMILIES))
+MIN = _define("MIN", BuiltinOp(lambda x, y: y if y < x else x, np.minimum, _ORDERED_FAMILIES))
+SUM = _define("SUM", BuiltinOp(operator.add, np.add, _NUMERIC_FAMILIES))
+PROD = _define("PROD", BuiltinOp(operator.mul, np.multiply, _NUMERIC_FAMILIES))
+LAND = _define("LAND", _logical_op(np.logical_and, operator.and_))
+LOR = _define("LOR", _logical_op(np.logical_or, operator.or_))
+LXOR = _define("LXOR", _logical_op(np.logical_xor, operator.xor))
+BAND = _define("BAND", BuiltinOp(operator.and_, np.bitwise_and, _BITWISE_FAMILIES))
+BOR = _define("BOR", BuiltinOp(operator.or_, np.bitwise_or, _BITWISE_FAMILIES))
+BXOR = _define("BXOR", BuiltinOp(operator.xor, np.bitwise_xor, _BITWISE_FAMILIES))
+MAXLOC = _define("MAXLOC", _location_op(operator.gt))
+MINLOC = _define("MINLOC", _location_op(operator.lt))
+# Only windows apply these two to buffers, and they do so without the ufunc.
+REPLACE = _define("REPLACE", BuiltinOp(lambda x, y: y, np.add, frozenset()))
+NO_OP = _define("NO_OP", BuiltinOp(lambda x, y: x, np.add, frozenset()))
 
 __all__ = [
     "BAND", "BOR", "BXOR", "LAND", "LOR", "LXOR", "MAX", "MAXLOC", "MIN", "MINLOC", "NO_OP",

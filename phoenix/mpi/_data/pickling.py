@@ -1,4 +1,8 @@
-"""Objects to and from pickles, with large arrays carried beside them, uncopied."""
+"""Pickling for MPI's lower-case methods, which send Python objects.
+
+Large arrays travel out of band (pickle protocol 5): they are sent beside the pickle instead of
+being copied into it.
+"""
 
 import pickle as standard
 from collections.abc import Callable, Iterable
@@ -20,9 +24,10 @@ Packed: TypeAlias = bytes | tuple[Any, ...]
 _OUT_OF_BAND_PROTOCOL = 5
 _WITHOUT_BUFFERS = frozenset({type(None), bool, int, float, str, bytes})
 
-# The pickle of `partial(pickle.loads, buffers=[...])(data)`, less the buffers and the data.
-# Its size is known without unpickling, which would run the program's code under the lock.
-_OPENING = b"".join(
+# These three pieces are the pickle of `partial(pickle.loads, buffers=[...])(data)`, without the
+# buffers and the data. Wrapping a pickle and its buffers in them gives one ordinary pickle of known
+# size. Unpickling and pickling again would do too, but would run the program's code under the lock.
+_WRAPPER_START = b"".join(
     [
         standard.PROTO + bytes([_OUT_OF_BAND_PROTOCOL]),
         standard.GLOBAL + b"functools\npartial\n",
@@ -30,13 +35,16 @@ _OPENING = b"".join(
         standard.EMPTY_DICT + standard.UNICODE + b"buffers\n" + standard.MARK,
     ]
 )
-_MIDDLE = standard.LIST + standard.SETITEM + standard.NEWOBJ_EX
-_CLOSING = standard.TUPLE1 + standard.REDUCE + standard.STOP
+_WRAPPER_MIDDLE = standard.LIST + standard.SETITEM + standard.NEWOBJ_EX
+_WRAPPER_END = standard.TUPLE1 + standard.REDUCE + standard.STOP
 _LENGTH = Struct("<Q")
 
 
 class Pickle:
-    """How objects are pickled. `MPI.pickle.__init__(dill.dumps, dill.loads)` changes it."""
+    """The settings by which objects are pickled.
+
+    A program changes them by calling `MPI.pickle.__init__(dill.dumps, dill.loads)`, for example.
+    """
 
     def __init__(
         self,
@@ -75,12 +83,13 @@ class Pickle:
         return self._loads(data if self._loads is standard.loads else bytes(data))
 
     def dumps_oob(self, obj: Any) -> tuple[bytes, list[memoryview]]:
+        """Return a pickle and its out-of-band buffers. Only the standard pickler produces any."""
         protocol = self._protocol or 0
         if self._dumps is not standard.dumps or 0 <= protocol < _OUT_OF_BAND_PROTOCOL:
             return self.dumps(obj), []
         buffers: list[memoryview] = []
-        sort = None if type(obj) in _WITHOUT_BUFFERS else partial(self._stays_in_band, buffers)
-        return standard.dumps(obj, protocol, buffer_callback=sort), buffers
+        callback = None if type(obj) in _WITHOUT_BUFFERS else partial(self._stays_in_band, buffers)
+        return standard.dumps(obj, protocol, buffer_callback=callback), buffers
 
     def _stays_in_band(self, buffers: list[memoryview], buffer: standard.PickleBuffer) -> bool:
         view = buffer.raw()
@@ -97,7 +106,7 @@ pickle = Pickle()
 
 
 def pack(obj: Any, copy: bool = False) -> Packed:
-    """A sendable form, which borrows the object's large arrays unless told to `copy` them."""
+    """Pickle an object for sending. The result shares its large arrays, unless `copy` is set."""
     data, buffers = pickle.dumps_oob(obj)
     if not buffers:
         return data if type(data) is bytes else bytes(data)
@@ -105,18 +114,23 @@ def pack(obj: Any, copy: bool = False) -> Packed:
 
 
 def unpack(packed: Any) -> Any:
-    """The object's large arrays are built on `packed`."""
+    """Unpickle what `pack` made. The object's large arrays use the memory in `packed`."""
     if type(packed) is tuple:
         return pickle.loads_oob(packed[0], map(memoryview, packed[1:]))
     return pickle.loads(packed)
 
 
 def in_one_piece(packed: tuple[Any, ...]) -> bytes:
-    """For a receiver that takes an object as a buffer, to unpickle it itself."""
+    """Join a pickle and its out-of-band buffers into one ordinary pickle.
+
+    This serves a program that receives an object into a buffer, and unpickles it itself.
+    """
     data, *arrays = ([standard.BYTEARRAY8, _LENGTH.pack(len(part)), part] for part in packed)
-    return b"".join([_OPENING, *chain(*arrays), _MIDDLE, *data, _CLOSING])
+    return b"".join([_WRAPPER_START, *chain(*arrays), _WRAPPER_MIDDLE, *data, _WRAPPER_END])
 
 
 def size_in_one_piece(packed: tuple[Any, ...]) -> int:
-    """What a probe says, so that a buffer of that size can receive it."""
-    return len(_OPENING + _MIDDLE + _CLOSING) + sum(1 + _LENGTH.size + len(p) for p in packed)
+    """Return the length of `in_one_piece(packed)`, which is the size that a probe reports."""
+    return len(_WRAPPER_START + _WRAPPER_MIDDLE + _WRAPPER_END) + sum(
+        1 + _LENGTH.size + len(p) for p in packed
+    )

@@ -1,4 +1,4 @@
-"""The usual buffer arguments, which are one run of bytes, in a fraction of a `Span`'s time."""
+"""The fast path for buffer arguments that are one contiguous run of bytes."""
 
 from array import array
 from typing import Any
@@ -8,12 +8,16 @@ import numpy as np
 from phoenix.mpi._data.buffers import BY_DTYPE
 from phoenix.mpi._data.datatypes import Datatype
 
-_KINDS = frozenset({np.ndarray, bytes, bytearray, memoryview, array})
+_PLAIN_TYPES = frozenset({np.ndarray, bytes, bytearray, memoryview, array})
 _ndarray = np.ndarray
 
 
 def plain_bytes(spec: Any) -> memoryview | None:
-    """None leaves it to `span`, which also says what is wrong with it, if anything is."""
+    """Return the bytes of a common, contiguous spec, in a fraction of the time of a full parse.
+
+    Returns None for any other spec, valid or not. The caller then parses it in full, which raises
+    the proper error if there is one.
+    """
     kind = type(spec)
     try:
         if kind is _ndarray:
@@ -22,7 +26,7 @@ def plain_bytes(spec: Any) -> memoryview | None:
             is_typed = kind is bytearray or kind is bytes or (kind is array and spec.typecode < "u")
             return memoryview(spec).cast("B") if is_typed else None
         obj, datatype = spec[0], spec[-1]
-        if type(obj) not in _KINDS or type(datatype) is not Datatype:
+        if type(obj) not in _PLAIN_TYPES or type(datatype) is not Datatype:
             return None
         view, state = memoryview(obj).cast("B"), datatype._state
         if not (state.is_dense and state.is_committed):

@@ -1,1 +1,1 @@
-"""MPI's handles, errors, groups and constants."""
+"""MPI's basic objects: handles, constants, errors, groups, info objects and statuses."""

@@ -37,7 +37,8 @@ MAX_INFO_KEY, MAX_INFO_VAL, MAX_OBJECT_NAME = 36, 256, 64
 MAX_DATAREP_STRING, MAX_PORT_NAME, MAX_PSET_NAME_LEN, MAX_STRINGTAG_LEN = 128, 1024, 512, 1024
 F_SOURCE, F_TAG, F_ERROR, F_STATUS_SIZE = 0, 1, 2, 6
 
-# Files are left out, but a program should get as far as the call that says so.
+# MPI-IO is not supported. Its constants exist so that a program fails at the call, with an error
+# that explains, and not on a missing name.
 MODE_CREATE, MODE_RDONLY, MODE_WRONLY, MODE_RDWR, MODE_DELETE_ON_CLOSE = 1, 2, 4, 8, 16
 MODE_UNIQUE_OPEN, MODE_EXCL, MODE_APPEND, MODE_SEQUENTIAL = 32, 64, 128, 256
 SEEK_SET, SEEK_CUR, SEEK_END = 600, 602, 604

@@ -1,4 +1,8 @@
-"""Error handlers. An object with one has its methods wrapped, so the others pay nothing."""
+"""Calls the error handler of a communicator or window when one of its methods fails.
+
+The default handler, ERRORS_RETURN, just lets the exception through. Only an object with another
+handler has its methods wrapped, so the usual case costs nothing.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,10 +11,11 @@ from typing import Any
 
 from phoenix.mpi._objects.errors import MPIError
 from phoenix.mpi._objects.handles import ERRORS_RETURN, Errhandler, checked
-from phoenix.mpi._startup import lifecycle as life
+from phoenix.mpi._startup import lifecycle
 
 
 def set_errhandler(owner: Any, errhandler: Errhandler) -> None:
+    """Give `owner` this handler, and wrap its public methods unless the handler is the default."""
     state = checked(errhandler, Errhandler, "errhandler")
     owner._errhandler = Errhandler._around(state)
     if errhandler == ERRORS_RETURN:
@@ -21,21 +26,26 @@ def set_errhandler(owner: Any, errhandler: Errhandler) -> None:
 
 
 def reporter(owner: Any) -> Callable[[MPIError], None] | None:
+    """Return a callback that passes an error to the owner's handler, or None for the default."""
     return None if owner._errhandler == ERRORS_RETURN else partial(report, owner)
 
 
 def report(owner: Any, error: MPIError) -> None:
-    """Call the owner's handler, unless this error has been to one."""
+    """Call the owner's handler, unless a nested call has already reported this error.
+
+    The predefined fatal handlers have no function, and abort the job.
+    """
     errhandler = owner._errhandler
     if errhandler == ERRORS_RETURN or vars(error).get("is_reported"):
         return
     vars(error)["is_reported"] = True
     if errhandler._state.function is None:
-        life.abort(error.Get_error_class(), f"met a fatal error: {error}")
+        lifecycle.abort(error.Get_error_class(), f"met a fatal error: {error}")
     errhandler._state.function(owner, error.Get_error_code())
 
 
 def _guarded(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the owner's method `name`, and report any MPI error before raising it again."""
     try:
         return getattr(type(owner), name)(owner, *args, **kwargs)
     except MPIError as error:

@@ -1,4 +1,4 @@
-"""`MPI.Exception`, and the error classes."""
+"""`MPI.Exception`, and MPI's error codes, classes and strings, with Open MPI's numbers."""
 
 from __future__ import annotations
 
@@ -59,7 +59,11 @@ _classes = {code: code for code in _strings}
 
 @functools.total_ordering
 class MPIError(UsageError, RuntimeError):
-    """`MPI.Exception`. It compares as its error code, and its text adds what happened."""
+    """The class that programs know as `MPI.Exception`.
+
+    It compares equal to its error code. Its text is MPI's error string, followed by `detail`, which
+    says what happened.
+    """
 
     def __init__(self, ierr: int = SUCCESS, detail: str = "") -> None:
         self._code = max(operator.index(ierr), SUCCESS)
@@ -105,7 +109,11 @@ class MPIError(UsageError, RuntimeError):
 
 
 class Unsupported(MPIError, NotImplementedError):
-    """mpi4py raises NotImplementedError for what its MPI lacks, and programs catch either."""
+    """The error for a feature that is left out.
+
+    mpi4py raises NotImplementedError for what its MPI library lacks, so programs may catch either
+    base class.
+    """
 
 
 Exception = MPIError
@@ -113,6 +121,7 @@ MPIError.__name__ = MPIError.__qualname__ = "Exception"
 
 
 def _rebuild(code: int, detail: str) -> MPIError:
+    """Rebuild a pickled exception. Pickles hold this name."""
     return MPIError(code, detail)
 
 
@@ -133,11 +142,11 @@ def last_used_code() -> int:
 
 
 def Get_error_class(errorcode: int) -> int:
-    return _classes[_known(errorcode)]
+    return _classes[_checked_code(errorcode)]
 
 
 def Get_error_string(errorcode: int) -> str:
-    return _strings[_known(errorcode)]
+    return _strings[_checked_code(errorcode)]
 
 
 def Add_error_class() -> int:
@@ -148,17 +157,17 @@ def Add_error_class() -> int:
 
 def Add_error_code(errorclass: int) -> int:
     code = last_used_code() + 1
-    _classes[code], _strings[code] = _known(errorclass), ""
+    _classes[code], _strings[code] = _checked_code(errorclass), ""
     return code
 
 
 def Add_error_string(errorcode: int, string: str) -> None:
-    if _known(errorcode) <= ERR_LASTCODE:
+    if _checked_code(errorcode) <= ERR_LASTCODE:
         raise MPIError(ERR_ARG, f"error code {errorcode} is predefined; use Add_error_code")
     _strings[int(errorcode)] = string
 
 
-def _known(errorcode: int) -> int:
+def _checked_code(errorcode: int) -> int:
     if int(errorcode) not in _classes:
         raise MPIError(ERR_ARG, f"there is no error code {errorcode}")
     return int(errorcode)

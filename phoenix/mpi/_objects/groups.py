@@ -1,4 +1,4 @@
-"""Groups: ordered sets of world ranks."""
+"""`MPI.Group`: an ordered set of processes, each identified by its rank in COMM_WORLD."""
 
 from __future__ import annotations
 
@@ -11,28 +11,35 @@ from phoenix.mpi._objects.constants import IDENT, PROC_NULL, SIMILAR, UNDEFINED,
 from phoenix.mpi._objects.errors import ERR_GROUP, ERR_RANK, MPIError
 from phoenix.mpi._objects.handles import Handle, State, checked, predefine, through
 
-# Replaced by the module that knows the world.
+# Returns this process's rank in COMM_WORLD. The start-up code, which sits above this module,
+# replaces it.
 world_rank: Callable[[], int] = lambda: 0  # noqa: E731
 
 
-class _Members(State):
+class _GroupState(State):
+    """A group's members as world ranks, and the group rank of each."""
+
     def __init__(self, members: tuple[int, ...]) -> None:
         self.members = members
         self.ranks = {member: rank for rank, member in enumerate(members)}
 
 
-_NOBODY = _Members(())
-# By the identity of the tuple, so that a communicator's group is equal to itself.
-_made: WeakValueDictionary[int, _Members] = WeakValueDictionary()
+_EMPTY = _GroupState(())
+# Keyed by the id of the members' tuple, so that two Get_group calls give equal handles.
+_states: WeakValueDictionary[int, _GroupState] = WeakValueDictionary()
 
 
 class Group(Handle):
+    """A handle on an ordered set of processes."""
+
     _ERROR, _NULL = ERR_GROUP, "GROUP_NULL"
 
     @classmethod
     def _of(cls, members: Iterable[int]) -> Self:
         members = tuple(members)
-        return cls._around(_made.setdefault(id(members), _Members(members)) if members else _NOBODY)
+        return cls._around(
+            _states.setdefault(id(members), _GroupState(members)) if members else _EMPTY
+        )
 
     @property
     def _members(self) -> tuple[int, ...]:
@@ -51,7 +58,10 @@ class Group(Handle):
     def Translate_ranks(
         self, ranks: Sequence[int] | None = None, group: Group | None = None
     ) -> list[int]:
-        """Left out, `ranks` are all of them, and `group` is the world."""
+        """Return the ranks that these processes have in `group`.
+
+        By default, `ranks` is all of this group's ranks, and `group` is the world.
+        """
         ranks = range(self.size) if ranks is None else integers(ranks)
         members = [rank if rank == PROC_NULL else self._member(rank) for rank in ranks]
         if group is None:
@@ -68,33 +78,33 @@ class Group(Handle):
 
     @classmethod
     def Union(cls, group1: Group, group2: Group) -> Self:
-        first, second = _both(group1, group2)
+        first, second = _ranks_of_both(group1, group2)
         return cls._of(first | second)
 
     @classmethod
     def Intersection(cls, group1: Group, group2: Group) -> Self:
-        first, second = _both(group1, group2)
+        first, second = _ranks_of_both(group1, group2)
         return cls._of(member for member in first if member in second)
 
     Intersect = Intersection
 
     @classmethod
     def Difference(cls, group1: Group, group2: Group) -> Self:
-        first, second = _both(group1, group2)
+        first, second = _ranks_of_both(group1, group2)
         return cls._of(member for member in first if member not in second)
 
     def Incl(self, ranks: Sequence[int]) -> Self:
-        return self._of(self._chosen(ranks))
+        return self._of(self._checked_members(ranks))
 
     def Excl(self, ranks: Sequence[int]) -> Self:
-        chosen = set(self._chosen(ranks))
+        chosen = set(self._checked_members(ranks))
         return self._of(member for member in self._members if member not in chosen)
 
     def Range_incl(self, ranks: Sequence[Sequence[int]]) -> Self:
-        return Group.Incl(self, _in_ranges(ranks))
+        return Group.Incl(self, _expand_ranges(ranks))
 
     def Range_excl(self, ranks: Sequence[Sequence[int]]) -> Self:
-        return Group.Excl(self, _in_ranges(ranks))
+        return Group.Excl(self, _expand_ranges(ranks))
 
     def Free(self) -> None:
         self._live()
@@ -106,7 +116,7 @@ class Group(Handle):
             raise MPIError(ERR_RANK, f"a group of {self.size} has no rank {rank}")
         return self._members[rank]
 
-    def _chosen(self, ranks: Sequence[int]) -> list[int]:
+    def _checked_members(self, ranks: Sequence[int]) -> list[int]:
         self._live()
         members = [self._member(rank) for rank in integers(ranks)]
         if len(set(members)) < len(members):
@@ -114,11 +124,12 @@ class Group(Handle):
         return members
 
 
-def _both(group1: Group, group2: Group) -> tuple[dict[int, int], dict[int, int]]:
+def _ranks_of_both(group1: Group, group2: Group) -> tuple[dict[int, int], dict[int, int]]:
     return checked(group1, Group, "group1").ranks, checked(group2, Group, "group2").ranks
 
 
-def _in_ranges(triples: Sequence[Sequence[int]]) -> list[int]:
+def _expand_ranges(triples: Sequence[Sequence[int]]) -> list[int]:
+    """List the ranks in (first, last, stride) triples, where `last` is included."""
     ranks: list[int] = []
     for first, last, stride in (integers(triple, 3) for triple in triples):
         if stride == 0 or (last - first) * stride < 0:

@@ -1,7 +1,8 @@
-"""What MPI's objects have in common.
+"""The base classes of MPI's objects: handles, their state, and attribute caching.
 
-As in mpi4py, a Python object is only a handle. `Datatype(other)` is a second handle on the same
-`State`, the two compare equal, and `Free` makes the one that it is called on a null handle.
+As in mpi4py, a Python object is only a handle on a `State`. `Datatype(other)` makes a second handle
+on the same state, and the two compare equal. `Free` turns only the handle that it is called on into
+a null handle.
 """
 
 from __future__ import annotations
@@ -17,22 +18,24 @@ from phoenix.mpi._objects.errors import ERR_ARG, ERR_KEYVAL, MPIError
 
 H = TypeVar("H", bound="Handle")
 
-_numbers = itertools.count(1)
-_numbered: WeakValueDictionary[int, State] = WeakValueDictionary()
+_handle_numbers = itertools.count(1)
+_states_by_number: WeakValueDictionary[int, State] = WeakValueDictionary()
 _predefined: dict[str, Handle] = {}
 
 
 class State:
-    """The object behind a handle."""
+    """The object that a handle refers to. Each kind of handle has its own subclass."""
 
     name = ""
-    constant = ""  # its name in the module, if it is predefined
-    number = 0  # given when first asked for
+    constant = ""  # the name in `MPI`, such as "INT", if the object is predefined
+    number = 0  # the integer form of the handle, assigned when first asked for
     attributes: dict[int, Any] | None = None
 
 
 class Handle:
-    _ERROR: ClassVar[int] = ERR_ARG  # the class of error for a null handle
+    """A reference to an MPI object. A null handle has None as its state."""
+
+    _ERROR: ClassVar[int] = ERR_ARG  # the error class to raise when a null handle is used
     _NULL: ClassVar[str] = ""  # the name of the null handle
     _state: Any = None
 
@@ -46,11 +49,13 @@ class Handle:
 
     @classmethod
     def _around(cls, state: State | None) -> Self:
+        """Return a new handle on `state`, without calling the class's constructor."""
         handle = object.__new__(cls)
         handle._state = state
         return handle
 
     def _live(self) -> Any:
+        """Return the state, or raise an MPI error if this is a null handle."""
         if self._state is None:
             raise MPIError(self._ERROR, f"this {type(self).__name__} is null, or has been freed")
         return self._state
@@ -70,15 +75,17 @@ class Handle:
     def __reduce__(self) -> tuple[Any, ...]:
         constant = self._constant()
         if not constant:
-            return self._recipe()
+            return self._reduce_by_value()
         if _predefined[constant] is self:
             return _constant, (constant,)
         return _constant, (constant, type(self))
 
     def _constant(self) -> str:
+        """Return the name of the predefined object that this handle refers to, or "" if none."""
         return self._NULL if self._state is None else self._state.constant
 
-    def _recipe(self) -> tuple[Any, ...]:
+    def _reduce_by_value(self) -> tuple[Any, ...]:
+        """Implement `__reduce__` for an object that is not predefined. By default it refuses."""
         raise ValueError(f"cannot serialize {type(self).__name__!r} instance")
 
     def Free(self) -> None:
@@ -87,20 +94,20 @@ class Handle:
         self._state = None
 
     def free(self) -> None:
-        """`Free`, unless the handle is null or predefined."""
+        """Call `Free`, unless the handle is null or predefined."""
         if not self._constant():
             self.Free()
 
     def toint(self) -> int:
         state = self._state
         if state is not None and not state.number:
-            state.number = next(_numbers)
-            _numbered[state.number] = state
+            state.number = next(_handle_numbers)
+            _states_by_number[state.number] = state
         return 0 if state is None else int(state.number)
 
     @classmethod
     def fromint(cls, arg: int, /) -> Self:
-        return cls._around(_numbered.get(arg))
+        return cls._around(_states_by_number.get(arg))
 
     @classmethod
     def fromhandle(cls, handle: int) -> Self:
@@ -115,7 +122,7 @@ class Handle:
 
 
 def through(getter: str, setter: str = "") -> Any:
-    """A property that calls its methods by name, so that it follows a subclass's overrides."""
+    """Return a property that calls the named methods, so that it follows a subclass's overrides."""
 
     def assign(self: Any, value: Any) -> None:
         getattr(self, setter)(value)
@@ -124,7 +131,7 @@ def through(getter: str, setter: str = "") -> Any:
 
 
 def predefine(handle: H, constant: str) -> H:
-    """Make `handle` the module's `constant`, which is pickled by name."""
+    """Register `handle` as the predefined object `MPI.<constant>`, which is pickled by name."""
     if handle._state is not None:
         handle._state.constant = constant
         handle._state.name = f"MPI_{constant}"
@@ -133,22 +140,32 @@ def predefine(handle: H, constant: str) -> H:
 
 
 def _constant(name: str, kind: type[Handle] | None = None) -> Handle:
+    """Unpickle a predefined handle, or a second handle of class `kind` on the same state.
+
+    Pickles hold this function's name.
+    """
     return _predefined[name] if kind is None else kind._around(_predefined[name]._state)
 
 
 def checked(value: Any, kind: type[H], what: str) -> Any:
-    """The state behind an argument."""
+    """Return the state behind the argument called `what`, which must be a `kind` and not null."""
     if not isinstance(value, kind):
         raise TypeError(f"{what} must be an MPI.{kind.__name__}, not {type(value).__name__}")
     return value._live()
 
 
+# For each keyval: the `_NULL` of the class that owns it, or "" once it is freed; the copy callback;
+# and the delete callback.
 _keyvals: dict[int, tuple[str, Any, Callable[..., Any] | None]] = {}
-_keyval_numbers = itertools.count(16)  # past the predefined ones
+_keyval_numbers = itertools.count(16)  # lower numbers are left to the predefined keyvals
 
 
 class Attributes(Handle):
-    """A handle with a name and cached attributes."""
+    """A handle that has a name, and supports MPI's attribute caching.
+
+    A program stores its own values on the object under keys (keyvals), each of which has callbacks
+    that run when the object is duplicated or the value is deleted.
+    """
 
     def Get_name(self) -> str:
         return f"MPI_{self._NULL}" if self._state is None else str(self._state.name)
@@ -168,7 +185,7 @@ class Attributes(Handle):
 
     @classmethod
     def Free_keyval(cls, keyval: int) -> int:
-        # The callbacks stay, for attributes that are still set.
+        # The callbacks are kept, because attributes that are still set will need them.
         _keyvals[keyval] = ("", *cls._callbacks(keyval))
         return KEYVAL_INVALID
 
@@ -210,6 +227,11 @@ class Attributes(Handle):
             self._drop_attribute(keyval)
 
     def _copy_attributes(self, new: Attributes) -> None:
+        """Give a duplicate the attributes that their copy callbacks pass on.
+
+        As in mpi4py, a callback of True copies the value as it is, and a result of NotImplemented
+        drops it.
+        """
         copied = {}
         for keyval, value in (self._live().attributes or {}).items():
             if copy := _keyvals[keyval][1]:
@@ -224,13 +246,13 @@ def as_text(value: str | bytes) -> str:
 
 
 class Errhandler(Handle):
-    """What an error on a communicator or window leads to."""
+    """A handle on an error handler, which is called when a communicator or window call fails."""
 
     _NULL = "ERRHANDLER_NULL"
 
     @classmethod
     def _calling(cls, function: Callable[[Any, int], None] | None) -> Self:
-        return cls._around(_Handler(function))
+        return cls._around(_ErrhandlerState(function))
 
     def Free(self) -> None:
         self._live()
@@ -238,7 +260,9 @@ class Errhandler(Handle):
             self._state = None
 
 
-class _Handler(State):
+class _ErrhandlerState(State):
+    """A handler's function, which is None for the predefined handlers."""
+
     def __init__(self, function: Callable[[Any, int], None] | None) -> None:
         self.function = function
 

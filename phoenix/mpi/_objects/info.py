@@ -1,4 +1,4 @@
-"""`Info`: hints, as a mapping of strings."""
+"""`MPI.Info`: hints for MPI calls, as a mapping from strings to strings."""
 
 from __future__ import annotations
 
@@ -19,17 +19,19 @@ from phoenix.mpi._objects.errors import (
 from phoenix.mpi._objects.handles import Handle, State, as_text, predefine
 
 
-class _Hints(State):
+class _InfoState(State):
     def __init__(self) -> None:
         self.hints: dict[str, str] = {}
 
 
 class Info(Handle):
+    """A handle on a set of hints, with both MPI's methods and those of a dict."""
+
     _ERROR, _NULL = ERR_INFO, "INFO_NULL"
 
     @classmethod
     def Create(cls, items: Any = None) -> Self:
-        info = cls._around(_Hints())
+        info = cls._around(_InfoState())
         info.update(() if items is None else items)
         return info
 
@@ -41,12 +43,12 @@ class Info(Handle):
         hints |= {"arch": system.machine, "wdir": os.getcwd()}
         return cls.Create({key: text[:MAX_INFO_VAL] for key, text in hints.items() if text})
 
-    def _recipe(self) -> tuple[Any, ...]:
+    def _reduce_by_value(self) -> tuple[Any, ...]:
         return type(self).Create, (self.items(),)
 
     @property
     def _hints(self) -> dict[str, str]:
-        """As a mapping, the null handle is empty."""
+        """The hints for the dict methods, which treat a null handle as empty."""
         return self._state.hints if self else {}
 
     def Dup(self) -> Self:
@@ -54,15 +56,15 @@ class Info(Handle):
 
     def Get(self, key: str) -> str | None:
         self._live()
-        return self._hints.get(_key(key))
+        return self._hints.get(_checked_key(key))
 
     def Set(self, key: str, value: str) -> None:
         if not 0 < len(as_text(value)) <= MAX_INFO_VAL:
             raise MPIError(ERR_INFO_VALUE, f"a value has 1 to {MAX_INFO_VAL} characters")
-        self._live().hints[_key(key)] = as_text(value)
+        self._live().hints[_checked_key(key)] = as_text(value)
 
     def Delete(self, key: str) -> None:
-        if self._live().hints.pop(_key(key), None) is None:
+        if self._live().hints.pop(_checked_key(key), None) is None:
             raise MPIError(ERR_INFO_NOKEY, f"there is no key {key!r}")
 
     def Get_nkeys(self) -> int:
@@ -122,14 +124,14 @@ class Info(Handle):
         self._hints.clear()
 
 
-def _key(key: str) -> str:
+def _checked_key(key: str) -> str:
     if not 0 < len(as_text(key)) < MAX_INFO_KEY:
         raise MPIError(ERR_INFO_KEY, f"a key has 1 to {MAX_INFO_KEY - 1} characters, not {key!r}")
     return as_text(key)
 
 
 def checked(info: Info) -> dict[str, str]:
-    """The hints of an argument, which may be INFO_NULL."""
+    """Return a copy of the hints in an `info` argument, which may be INFO_NULL."""
     if isinstance(info, Info) and not info:
         return {}
     return dict(handles.checked(info, Info, "info").hints)

@@ -1,11 +1,10 @@
-"""`Status`: where a message came from, and how large it is."""
+"""`MPI.Status`, which describes a message that was received or probed."""
 
 from __future__ import annotations
 
 from typing import Any, Self
 
-from phoenix.mpi._data.datatypes import Datatype
-from phoenix.mpi._data.predefined import BYTE
+from phoenix.mpi._data.datatypes import BYTE, Datatype
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
 from phoenix.mpi._objects.errors import ERR_COUNT, SUCCESS, MPIError
 
@@ -13,10 +12,12 @@ __all__ = ["Status"]
 
 
 class Status:
+    """The source, tag and size of a message, and whether its request failed or was cancelled."""
+
     source: int
     tag: int
     error: int
-    count: int  # of bytes
+    count: int  # in bytes
     cancelled: bool
 
     def __new__(cls, status: Status | None = None, *_: Any, **__: Any) -> Self:
@@ -57,7 +58,7 @@ class Status:
         self.error = error
 
     def Get_count(self, datatype: Datatype = BYTE) -> int:
-        """How many whole items of `datatype` came, or UNDEFINED if a part of one did too."""
+        """Return the number of items received, or UNDEFINED if the last one is incomplete."""
         size: int = datatype.size
         if not size:
             return 0
@@ -68,6 +69,7 @@ class Status:
         return elements
 
     def Set_elements(self, datatype: Datatype, count: int) -> None:
+        """Set the size to that of `count` basic elements, which may end partway through an item."""
         if count < 0:
             raise MPIError(ERR_COUNT, f"the count of elements is {count}")
         size = datatype.size

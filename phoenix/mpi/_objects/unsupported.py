@@ -1,6 +1,7 @@
-"""The names of mpi4py 4 that are left out. Each exists, and raises an error when it is used.
+"""The names of mpi4py 4 that are not supported. Each exists, and raises an error when it is used.
 
-So a program that only mentions one, in an annotation or an `isinstance`, still runs.
+A program that only mentions such a name, in an annotation or an `isinstance` test, therefore still
+runs.
 """
 
 from collections.abc import Callable
@@ -17,26 +18,36 @@ from phoenix.mpi._objects.status import Status
 
 
 class File(Handle):
+    """MPI-IO's file handle. Only the null handle exists."""
+
     _NULL = "FILE_NULL"
 
 
 class Session(Handle):
+    """MPI 4's session handle. Only the null handle exists."""
+
     _NULL = "SESSION_NULL"
 
 
 class Intercomm(Comm):
+    """A communicator between two groups. Only the null handle exists."""
+
     def __init__(self, comm: Any = None) -> None:
         if self:
             raise unsupported("MPI.Intercomm (intercommunicators)")
 
 
 class Graphcomm(Topocomm):
+    """A communicator with a graph topology. Only the null handle exists."""
+
     def __init__(self, comm: Any = None) -> None:
         if self:
             raise unsupported(f"MPI.{type(self).__name__} (graph topologies)")
 
 
 class Distgraphcomm(Topocomm):
+    """A communicator with a distributed graph topology. Only the null handle exists."""
+
     __init__ = Graphcomm.__init__
 
 
@@ -46,7 +57,8 @@ SESSION_NULL = predefine(Session(), "SESSION_NULL")
 _BUFFERS = "Attach_buffer Detach_buffer Flush_buffer Iflush_buffer"
 _HANDLERS = "Create_errhandler Get_errhandler Set_errhandler Call_errhandler"
 
-# By feature, and by class or None for the module. Properties are marked with a dot.
+# The unsupported names, by feature and then by the class that has them (None for the module).
+# A leading dot marks a property.
 LEFT_OUT: dict[str, dict[type | None, str]] = {
     "MPI-IO": {
         None: "Register_datarep",
@@ -120,6 +132,7 @@ def _refusing(name: str, feature: str) -> Callable[..., NoReturn]:
 
 
 def _define_all() -> None:
+    """Add a function, method or property that raises the error, for each name in `LEFT_OUT`."""
     for feature, owners in LEFT_OUT.items():
         for owner, names in owners.items():
             for marked in names.split():

@@ -1,3 +1,5 @@
+"""The cost model's prices and predictions, and what `auto` chooses by them."""
+
 import pytest
 
 from phoenix._comm.collectives import ALGORITHMS
