@@ -116,9 +116,8 @@ async def butterfly(channel: Channel, vector: Vector, op: Combiner, out: Out) ->
         vector = await fold_in(channel, cube, vector, op)
     for partner in cube.partners:
         await channel.send(partner, vector)
-        into = (
-            result_buffer(vector, out) if out is not None and partner == cube.partners[-1] else None
-        )
+        fills_out = out is not None and partner == cube.partners[-1]
+        into = result_buffer(vector, out) if fills_out else None
         vector = op.combine(vector, await channel.recv(partner), channel.rank < partner, into)
     return vector if cube.fold_partner is None else await fold_out(channel, cube, vector)
 
@@ -159,9 +158,8 @@ async def rabenseifner(
     """
     cube = hypercube(channel.rank, channel.size)
     total = result_buffer(vector, out)
-    for partner, kept, given in reversed(
-        await reduce_by_halving(channel, cube, vector, op, total, swap)
-    ):
+    steps = await reduce_by_halving(channel, cube, vector, op, total, swap)
+    for partner, kept, given in reversed(steps):
         total[given] = await swap(channel, partner, total[kept], total[given])
     return await fold_out(channel, cube, total)
 

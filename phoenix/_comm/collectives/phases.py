@@ -40,9 +40,8 @@ async def fold_in(channel: Channel, cube: Hypercube, vector: Vector, op: Combine
     if cube.is_extra:
         await channel.send(cube.fold_partner, vector)
         return None
-    return op.combine(
-        vector, await channel.recv(cube.fold_partner), channel.rank < cube.fold_partner
-    )
+    theirs = await channel.recv(cube.fold_partner)
+    return op.combine(vector, theirs, channel.rank < cube.fold_partner)
 
 
 async def fold_out(channel: Channel, cube: Hypercube, vector: Vector) -> Vector:
