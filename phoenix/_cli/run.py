@@ -52,8 +52,7 @@ def launch(options: Options, console: Console) -> int:
     if options.trace:
         check_trace(options.trace, filter(None, [*options.command, options.job_file, options.join]))
     task = current_task(os.environ)
-    # Only the first of Slurm's tasks serves metrics, since tasks on one node would want the same
-    # port.
+    # Only Slurm's first task serves metrics, since tasks on one node would want the same port.
     is_first = task is None or task.number == 0
     metrics = MetricsEndpoint(options.metrics) if options.metrics and is_first else None
     group: ProcessGroup = LocalProcessGroup(options)

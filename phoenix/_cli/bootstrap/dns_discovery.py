@@ -68,7 +68,7 @@ class FounderElection:
     asked in this round to its reply, or to None if it gave none.
     """
 
-    name: str  # random
+    name: str  # random; the launcher with the lowest name starts the job
     quorum: int
     memory_s: float  # a host that has not asked again within this time is forgotten
     state: str = WAITING

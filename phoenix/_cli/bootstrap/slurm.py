@@ -118,8 +118,7 @@ def rendezvous(
                 raise JoinError(shared.describe_absence(state))
             if waited > _REPORT_WAIT_AFTER_SECONDS:
                 say(shared.describe_absence(state))
-            # Poll less often in a large step, so that a thousand tasks do not swamp the file
-            # server.
+            # Poll less often in a large step, so that its tasks do not swamp the file server.
             time.sleep(0.02 + 0.001 * task.count)
             try:
                 state = shared.read()

@@ -66,8 +66,7 @@ async def main(settings: Row) -> Row:
     measured["collectives"] = []
     for name in settings["collectives"]:
         await phoenix.once(phoenix.log, f"timing {name} on {ranks} ranks")
-        # Shrink the items so that all of a rank's items together are at most twice the largest
-        # value.
+        # Shrink the items so that a rank's items add up to at most twice the largest value.
         most = largest * 2 // max(ranks, 2) if name in _ITEM_FOR_EACH_RANK else largest
         sizes = [0] if name == "barrier" else _sizes(most, 16)
         measured["collectives"] += (await run_ranks(_sweep, name, sizes, repeat, size=ranks))[0]

@@ -1,6 +1,4 @@
-"""Works out, from how a launcher's peers ended, what to tell the user and which status to exit
-with.
-"""
+"""Works out a launcher's exit status and final messages from the way that its peers ended."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -67,18 +67,14 @@ class Launcher:
         self._exit_status.is_mpi = options.mpi4py
         self._publisher = JobPublisher(plan, self._launcher_id, console.say)
         self._selector = selectors.DefaultSelector()
-        # when to show each unfinished line
+        # The time at which to show each unfinished line, by peer and stream.
         self._prompts: dict[tuple[PeerProcess, int], float] = {}
         self._interrupts = 0
         self._stop_request: threading.Thread | None = None  # tells the job about a Ctrl-C
-        # This becomes true once the job has failed or been interrupted, and all the peers must
-        # exit.
+        # This is set once the job has failed or been interrupted, and all the peers must exit.
         self._winding_down = False
-        self._check_job_file_at: float | None = (
-            # If other launchers have founders too, the job file is polled to see whether one has
-            # failed.
-            None
-        )
+        # When to poll the job file for the failure of founders under other launchers.
+        self._check_job_file_at: float | None = None
         self._recorded_end: str | None = None
         self._began_at = time.monotonic()
         if self._is_founder and len(plan.record.addresses) > options.peers:
@@ -145,12 +141,8 @@ class Launcher:
         prints nothing.
         """
         self._interrupts += number == signal.SIGINT
-        if (
-            number == signal.SIGINT
-            and self._interrupts == 1
-            and self._is_founder
-            and self._is_shared
-        ):
+        is_first_interrupt = number == signal.SIGINT and self._interrupts == 1
+        if is_first_interrupt and self._is_founder and self._is_shared:
             self._interrupt_job()
         elif self._interrupts > (0 if self._is_founder else 1):
             self._kill_all("interrupted", INTERRUPTED, FAILED if self._is_founder else None)
@@ -268,9 +260,7 @@ class Launcher:
             self._recorded_end, self._check_job_file_at = state, now + _END_NOTICE_SECONDS
 
     def _on_data(self, child: PeerProcess, stream: int, data: bytes) -> None:
-        """Handle bytes from one of a peer's streams. Output is forwarded in whole lines if
-        possible.
-        """
+        """Parse a peer's events, or forward its output, in whole lines where possible."""
         lines = child.streams[stream]
         if stream == EVENTS:
             for line in lines.feed(data).splitlines():

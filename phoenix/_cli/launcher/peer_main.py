@@ -40,8 +40,7 @@ class _EventSender:
     def __call__(self, event: dict[str, Any]) -> None:
         if event["event"] == "running":
             self.running = True
-        # A failed send means that the launcher is gone, and then this process is about to be
-        # killed.
+        # A failed send means that the launcher is gone, so this process will soon be killed.
         with self._lock, contextlib.suppress(OSError):
             self._channel.sendall(json.dumps(event).encode() + b"\n")
 

@@ -66,8 +66,7 @@ except ImportError as error:
     sys.exit({_NO_PACKAGE})
 main()"""
 
-# By default, sshd refuses more than ten logins at once, and all of them may pass through one jump
-# host.
+# By default, sshd refuses more than ten logins at once, and ours may all share one jump host.
 _LOGINS_AT_ONCE = 8
 # After this long without an answer, the launcher says which host it is waiting for. If all of that
 # host's peers were to be killed anyway, it gives the host up.
