@@ -1,4 +1,7 @@
-"""One question to a job, from a process that is not its peer. Blocking, and without trio."""
+"""Asks a job one question, from a process that is not a peer, such as `phoenix status`.
+
+The calls here block, and need neither trio nor a transport.
+"""
 
 import socket
 import time
@@ -10,12 +13,12 @@ from phoenix._transport import framing
 from phoenix._transport.frame import CONTROL, AnyFrame, Frame
 from phoenix._transport.handshake import WANTS_TLS, WILLING, Dialler
 from phoenix._transport.tcp import sockets
-from phoenix._transport.tcp.connection import Opened, Stream
+from phoenix._transport.tcp.connection import ByteChannel, OpenConnection
 from phoenix.errors import ProtocolError
 
 
 def ask(address: Address, token: str, frame: Frame, timeout_s: float) -> AnyFrame:
-    """Send `frame` to the peer at `address`, and give the first frame that it sends back.
+    """Send `frame` to the peer at `address`, and return the first frame that the peer sends back.
 
     Raises OSError (TimeoutError after `timeout_s` in all) or ProtocolError.
     """
@@ -23,44 +26,47 @@ def ask(address: Address, token: str, frame: Frame, timeout_s: float) -> AnyFram
     try:
         with socket.create_connection(address, timeout_s) as raw:
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection = _shake_hands(raw, token, deadline_s)
+            channel = _shake_hands(raw, token, deadline_s)
             for chunk in framing.chunks(CONTROL, frame):
-                connection.sendall(b"".join(chunk))
+                _send_all(channel, b"".join(chunk))
             try:
-                return _first_frame(connection, deadline_s)
+                return _first_frame(raw, channel, deadline_s)
             finally:
                 with suppress(OSError):
-                    connection.sendall(framing.GOODBYE)
+                    _send_all(channel, framing.GOODBYE)
     except ProtocolError as error:
         raise ProtocolError(f"cannot ask {show_address(address)}: {error}") from None
 
 
-def _shake_hands(connection: socket.socket, token: str, deadline_s: float) -> Stream:
-    stance = WILLING if sockets.is_local(connection) else WANTS_TLS
-    port, mark = connection.getsockname()[1], sockets.mark(connection)
-    handshake = Dialler(token, stance=stance, port=port, mark=mark)
-    connection.sendall(handshake.hello)
+def _shake_hands(raw: socket.socket, token: str, deadline_s: float) -> ByteChannel:
+    stance = WILLING if sockets.is_local(raw) else WANTS_TLS
+    handshake = Dialler(token, stance=stance, port=raw.getsockname()[1], mark=sockets.mark(raw))
+    raw.sendall(handshake.hello)
     while not handshake.proved:
-        if reply := handshake.receive(_receive(connection, handshake.needed, deadline_s)):
-            connection.sendall(reply)
-    return Opened(connection, handshake).connection
+        if reply := handshake.receive(_receive(raw, raw, handshake.needed, deadline_s)):
+            raw.sendall(reply)
+    return OpenConnection(raw, handshake).channel
 
 
-def _first_frame(connection: Stream, deadline_s: float) -> AnyFrame:
+def _send_all(channel: ByteChannel, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[channel.send(rest, 0) :]
+
+
+def _first_frame(raw: socket.socket, channel: ByteChannel, deadline_s: float) -> AnyFrame:
     decoder = framing.Decoder()
     while not decoder.ended:
-        if frames := decoder.feed(_receive(connection, 256 * _limits.KIB, deadline_s)):
+        if frames := decoder.feed(_receive(raw, channel, 256 * _limits.KIB, deadline_s)):
             return frames[0]
     raise ConnectionError("the peer said goodbye without answering")
 
 
-def _receive(connection: Stream, most_bytes: int, deadline_s: float) -> bytes:
+def _receive(raw: socket.socket, channel: ByteChannel, most_bytes: int, deadline_s: float) -> bytes:
     remaining_s = deadline_s - time.monotonic()
     if remaining_s <= 0:
         raise TimeoutError("timed out")
-    (connection if isinstance(connection, socket.socket) else connection.raw).settimeout(
-        remaining_s
-    )
-    if data := connection.recv(most_bytes):
+    raw.settimeout(remaining_s)
+    if data := channel.recv(most_bytes):
         return data
     raise ConnectionError("the peer hung up without answering")

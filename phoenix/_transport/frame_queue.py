@@ -8,8 +8,8 @@ from io import BufferedRandom
 from typing import Any, Generic, TypeVar
 
 from phoenix import _limits
+from phoenix._transport.flat_frame import flatten, read_flat
 from phoenix._transport.frame import SomeFrame, size_bytes
-from phoenix._transport.framing import flatten, read_flat
 from phoenix.errors import ResourceError
 
 T = TypeVar("T")

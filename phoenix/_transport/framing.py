@@ -1,64 +1,82 @@
-"""Frames to and from the bytes of a connection. docs/design/wire-format.md gives the layout.
+"""Framing and lanes: how the frames of three lanes share one byte stream. No sockets are here.
 
-A connection carries chunks. A short frame is one chunk. Any other is laid out flat and cut into
-chunks of its lane, between which other lanes get their turn.
+The stream carries *chunks*. A short frame is a single chunk. Any other frame is put in its flat
+form and cut into chunks, so that the other lanes get a turn in between. The functions at the top
+make chunks, `Outbox` chooses the order in which they enter the stream, and `Decoder` turns the
+bytes that arrive back into frames. docs/design/wire-format.md gives the layout.
 """
 
+from __future__ import annotations
+
 import struct
-from collections.abc import Generator
-from typing import Final, TypeAlias
+from collections import deque
+from collections.abc import Iterator
+from threading import RLock
+from typing import TYPE_CHECKING, Final, TypeAlias
+from weakref import WeakValueDictionary
 
 from phoenix import _limits
-from phoenix._codec.memory import allocate
-from phoenix._space.vpset import VpSet
-from phoenix._transport.frame import BULK, AnyFrame, DirectFrame, Frame, Lane
-from phoenix._transport.posted import PostedBuffers
-from phoenix.errors import NotSendableError, ProtocolError
+from phoenix._transport.flat_frame import DIRECT, Piece, flatten, read_flat
+from phoenix._transport.frame import (
+    BULK,
+    CONTROL,
+    DATA,
+    AnyFrame,
+    DirectFrame,
+    Frame,
+    Lane,
+    size_bytes,
+)
+from phoenix._transport.frame_queue import FRAME_OVERHEAD_BYTES, FrameQueue
+from phoenix._transport.reliable_stream import ReliableStream, SendStatus, copied
+from phoenix.errors import ProtocolError
 
-Piece: TypeAlias = bytes | memoryview
+if TYPE_CHECKING:
+    from phoenix._transport.interface import PostedBuffers
+
 Chunk: TypeAlias = list[Piece]
-FrameReader: TypeAlias = Generator[memoryview, None, AnyFrame]
 
 SHORT_BODY_BYTES: Final = 16 * _limits.KIB
-# A round mebibyte of array fits in one chunk, with the rest of its frame.
+# An array of exactly one mebibyte fits in one chunk, together with the rest of its frame.
 CHUNK_BYTES: Final = 1040 * _limits.KIB
-# Within one machine a control frame waits no longer for this, and fewer chunks cost less.
+# For links within one machine. There a control frame waits no longer behind a chunk of this size,
+# and fewer chunks cost less.
 LARGEST_CHUNK_BYTES: Final = 4 * CHUNK_BYTES
-# Well under the 1,024 pieces that one `sendmsg` takes.
-CHUNK_PIECES: Final = 256
+# This is well under the 1,024 pieces that one `sendmsg` takes.
+_CHUNK_PIECES: Final = 256
+# Small chunks are gathered into one write until it has this size.
+_BATCH_BYTES: Final = 64 * _limits.KIB
 
-# Chunk types. Those up to BULK carry part of a flat frame on the lane of that number.
+# Chunk types. The types up to BULK carry part of a flat frame on the lane of that number.
 SHORT: Final = 3
 _GOODBYE: Final = 4
-_RECEIPT: Final = 5
-SHORT_IN_BURST: Final = 6  # its reader has the kernel acknowledge it at once
-# Forms of `dest`.
-_VP, _NEGATIVE, _SET = range(3)
+_ACK: Final = 5
+SHORT_IN_BURST: Final = 6  # as SHORT, and asks the receiver for a quick ack (see `tcp/tuning.py`)
 
 _CHUNK_HEAD: Final = struct.Struct("<BI")  # type, length
-# Both heads hold a frame's four numbers, as "BIQQ". For a `Frame` they are its kind, generation,
-# phase and dest. For a `DirectFrame` they are _DIRECT plus its purpose, its tag, context and key.
-_DIRECT: Final = 128
-_SHORT_HEAD: Final = struct.Struct("<BIBIQQ")  # type, length of the body, the four numbers
-_FLAT_HEAD: Final = struct.Struct("<BIQQBIQ")  # the four numbers, form, buffers, length of the body
-_RECEIPT_CHUNK: Final = struct.Struct("<BIQ")  # type, length, bytes received
+# The type, the length of the body, and the same four numbers that start a flat frame.
+_SHORT_HEAD: Final = struct.Struct("<BIBIQQ")
+_ACK_CHUNK: Final = struct.Struct("<BIQ")  # type, length, bytes received
 _CHUNK_HEAD_BYTES: Final = _CHUNK_HEAD.size
 _SHORT_HEAD_BYTES: Final = _SHORT_HEAD.size
-_INTERVAL_BYTES: Final = 16
 
 _pack_short: Final = _SHORT_HEAD.pack
 _unpack_short: Final = _SHORT_HEAD.unpack_from
+_new: Final = object.__new__
 
 GOODBYE: Final = _CHUNK_HEAD.pack(_GOODBYE, 0)
 
 
+# Making chunks.
+
+
 def receipt(received_bytes: int) -> bytes:
-    """The chunk that acknowledges the first so many bytes of a link."""
-    return _RECEIPT_CHUNK.pack(_RECEIPT, _RECEIPT_CHUNK.size - _CHUNK_HEAD_BYTES, received_bytes)
+    """The ack chunk, which tells the other end how many of its bytes have been received."""
+    return _ACK_CHUNK.pack(_ACK, _ACK_CHUNK.size - _CHUNK_HEAD_BYTES, received_bytes)
 
 
 def short(frame: AnyFrame, chunk_type: int = SHORT) -> bytes | None:
-    """The frame as a single chunk, if it has that form."""
+    """The frame as a short chunk. None if it has buffers, a long body, or not one vp as `dest`."""
     body = frame.body
     length = len(body)
     if frame.buffers or length > SHORT_BODY_BYTES:
@@ -69,92 +87,21 @@ def short(frame: AnyFrame, chunk_type: int = SHORT) -> bytes | None:
             return None
         head = _pack_short(chunk_type, length, frame.kind, frame.generation, frame.phase, dest)
         return head + body
-    purpose = _DIRECT + frame.purpose
+    purpose = DIRECT + frame.purpose
     return _pack_short(chunk_type, length, purpose, frame.tag, frame.context, frame.key) + body
 
 
-def flatten(frame: AnyFrame) -> list[Piece]:
-    """The frame as bytes to be read by `read_flat`. They borrow its buffers."""
-    body, buffers = frame.body, frame.buffers
-    sizes = list(map(len, buffers))
-    count, total_bytes = len(sizes), len(body) + sum(sizes)
-    if count > _limits.FRAME_BUFFERS or total_bytes > _limits.MESSAGE_BYTES:
-        raise NotSendableError(f"{_over_limit(total_bytes, count)}; send it in parts")
-    form, intervals = _VP, b""
-    if isinstance(frame, DirectFrame):
-        fields = _DIRECT + frame.purpose, frame.tag, frame.context, frame.key
-    elif isinstance(frame.dest, VpSet):
-        form, intervals = _SET, frame.dest.to_bytes()
-        fields = frame.kind, frame.generation, frame.phase, len(intervals)
-    else:
-        form = _NEGATIVE if frame.dest < 0 else _VP
-        fields = frame.kind, frame.generation, frame.phase, abs(frame.dest)
-    head = _FLAT_HEAD.pack(*fields, form, count, len(body))
-    head += struct.pack(f"<{count}Q", *sizes) + intervals
-    if len(body) <= SHORT_BODY_BYTES:
-        return [head + body, *buffers]
-    return [head, body, *buffers]
-
-
-def read_flat(posted: PostedBuffers | None = None) -> FrameReader:
-    """Yield buffers, none empty, for the caller to fill in turn with a flat frame; return it."""
-    head = allocate(_FLAT_HEAD.size)
-    yield head
-    kind, first, second, third, form, count, body_bytes = _FLAT_HEAD.unpack(head)
-    set_bytes = third if form == _SET else 0
-    if form > _SET or set_bytes > _limits.SET_INTERVALS * _INTERVAL_BYTES:
-        raise ProtocolError(f"a frame has an impossible destination (form {form}, {third})")
-    if count > _limits.FRAME_BUFFERS or body_bytes > _limits.MESSAGE_BYTES:
-        raise ProtocolError(_over_limit(body_bytes, count))
-
-    set_start = 8 * count
-    body_start = set_start + set_bytes
-    front = allocate(body_start + body_bytes)
-    if front:
-        yield front
-    sizes = struct.unpack_from(f"<{count}Q", front)
-    if body_bytes + sum(sizes) > _limits.MESSAGE_BYTES:
-        raise ProtocolError(_over_limit(body_bytes + sum(sizes), count))
-    dest = -third if form == _NEGATIVE else third
-    if form == _SET:
-        try:
-            dest = VpSet.from_bytes(front[set_start:body_start])
-        except ValueError as error:
-            raise ProtocolError(str(error)) from None
-    body = bytes(front[body_start:])
-    del front
-
-    last = None
-    if kind >= _DIRECT and third and sizes and posted is not None:
-        last = posted.claim(third, sizes[-1])
-    buffers = []
-    for number, size in enumerate(sizes, 1):
-        buffers.append(last if last is not None and number == count else allocate(size))
-        if size:
-            yield buffers[-1]
-    if kind >= _DIRECT:
-        return DirectFrame(kind - _DIRECT, second, first, body, buffers or (), third)
-    return Frame(kind, second, dest, body, buffers or (), first)
-
-
-def _over_limit(total_bytes: int, count: int) -> str:
-    return (
-        f"a message of {total_bytes:,} bytes and {count:,} arrays is over the limit of "
-        f"{_limits.MESSAGE_BYTES:,} bytes and {_limits.FRAME_BUFFERS:,} arrays"
-    )
-
-
 def sole_chunk(lane: Lane, frame: AnyFrame) -> Chunk | None:
-    """The flat frame as a single chunk, if it fits in one."""
+    """The frame's flat form as a single chunk, or None if it does not fit in one."""
     pieces = flatten(frame)
     length = sum(map(len, pieces))
-    if length > CHUNK_BYTES or len(pieces) > CHUNK_PIECES:
+    if length > CHUNK_BYTES or len(pieces) > _CHUNK_PIECES:
         return None
     return [_CHUNK_HEAD.pack(lane, length), *pieces]
 
 
 def chunks(lane: Lane, frame: AnyFrame, chunk_bytes: int = CHUNK_BYTES) -> list[Chunk]:
-    """The frame as it goes on a connection. The chunks borrow its buffers."""
+    """Cut any frame into chunks, which refer to the frame's buffers without copying them."""
     if whole := short(frame):
         return [[whole]]
     done: list[Chunk] = []
@@ -162,7 +109,7 @@ def chunks(lane: Lane, frame: AnyFrame, chunk_bytes: int = CHUNK_BYTES) -> list[
     room = chunk_bytes
     for piece in flatten(frame):
         while piece:
-            if not room or len(pieces) == CHUNK_PIECES:
+            if not room or len(pieces) == _CHUNK_PIECES:
                 done.append([_CHUNK_HEAD.pack(lane, chunk_bytes - room), *pieces])
                 pieces, room = [], chunk_bytes
             if len(piece) <= room:
@@ -176,49 +123,222 @@ def chunks(lane: Lane, frame: AnyFrame, chunk_bytes: int = CHUNK_BYTES) -> list[
     return done
 
 
-class _Assembly:
-    """A flat frame that has partly arrived."""
+# Sending: the lanes.
+
+
+class QueuedSend:
+    """The `PendingSend` for a frame that is in an outbox, or whose bytes are still borrowed."""
+
+    __slots__ = ("__weakref__", "_outbox", "awaited", "chunks", "cost_bytes", "written")
+
+    def __init__(self, outbox: Outbox) -> None:
+        self.written = False
+        self.awaited = False
+        self.chunks: deque[Chunk] = deque()  # those that have not yet entered the byte stream
+        self.cost_bytes = 0  # the memory that the frame takes while it is queued
+        self._outbox = outbox
+
+    def detach(self) -> None:
+        # The sender calls this directly, so no method of the transport has taken the lock.
+        with self._outbox.lock:
+            if not self.written:
+                self.chunks = deque(map(copied, self.chunks))
+                self._outbox.byte_stream.copy_borrowed()
+
+
+class _LaneQueue:
+    """The frames that wait on one lane. The oldest are in memory, and the rest spill to disk."""
+
+    def __init__(self, outbox: Outbox, lane: Lane) -> None:
+        self._outbox, self._lane = outbox, lane
+        self.sends: deque[QueuedSend] = deque()
+        self._cost_bytes = 0
+        self._spilled: FrameQueue[AnyFrame] = FrameQueue(0)
+        # The sends of spilled frames, by their position in the order of spilling. The references
+        # are weak, so that a send which its sender has forgotten takes no memory.
+        self._spilled_sends: WeakValueDictionary[int, QueuedSend] = WeakValueDictionary()
+        self._unspilled = 0  # how many frames have been read back
+
+    def put(self, frame: AnyFrame) -> QueuedSend:
+        send = QueuedSend(self._outbox)
+        # The send in progress does not count, or one huge message would push the next to disk.
+        waiting_bytes = self._cost_bytes - self.sends[0].cost_bytes if self.sends else 0
+        if self._spilled or waiting_bytes >= _limits.QUEUE_MEMORY_BYTES:
+            position = self._unspilled + len(self._spilled)
+            self._spilled.append(frame)
+            self._spilled_sends[position] = send
+        else:
+            self._load(send, frame)
+        return send
+
+    def take(self, finishing: list[SendStatus]) -> Chunk:
+        """Remove the next chunk. If it is the last of its frame, add the send to `finishing`."""
+        send = self.sends[0]
+        chunk = send.chunks.popleft()
+        if not send.chunks:
+            finishing.append(self.sends.popleft())
+            self._cost_bytes -= send.cost_bytes
+            if not self.sends and self._spilled:
+                frame = self._spilled.popleft()
+                held = self._spilled_sends.pop(self._unspilled, None)
+                self._unspilled += 1
+                self._load(held or QueuedSend(self._outbox), frame)
+        return chunk
+
+    def clear(self) -> list[SendStatus]:
+        """Drop every frame, and return their sends."""
+        dropped: list[SendStatus] = [*self.sends, *self._spilled_sends.values()]
+        for send in self.sends:
+            send.chunks.clear()
+        self.sends.clear()
+        self._spilled_sends.clear()
+        self._spilled.close()
+        return dropped
+
+    def _load(self, send: QueuedSend, frame: AnyFrame) -> None:
+        send.chunks.extend(chunks(self._lane, frame, self._outbox.chunk_bytes))
+        # A send weighs more than a bare frame: its deque alone takes 600 bytes.
+        send.cost_bytes = size_bytes(frame) + 5 * FRAME_OVERHEAD_BYTES
+        self._cost_bytes += send.cost_bytes
+        self.sends.append(send)
+
+
+class Outbox:
+    """Queues the outgoing frames of one link by lane, and feeds their chunks to the byte stream.
+
+    The control lane goes first whenever it has a chunk. The data and bulk lanes take turns. Chunks
+    are fed only when the stream has written all earlier ones, so that a control frame never waits
+    behind more than one batch.
+    """
+
+    def __init__(self, byte_stream: ReliableStream, lock: RLock) -> None:
+        self.byte_stream = byte_stream
+        self.lock = lock  # the transport's
+        self.streams: deque[Iterator[Frame]] = deque()  # as given to `Transport.stream`
+        self.chunk_bytes = CHUNK_BYTES
+        self.ack = b""  # an ack chunk, which goes first, even if the retransmit buffer is full
+        self._lanes = [_LaneQueue(self, lane) for lane in (CONTROL, DATA, BULK)]
+        self._turn: Lane = DATA
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether every frame has been written to the connection."""
+        return not (
+            self.byte_stream.unwritten or self.streams or any(lane.sends for lane in self._lanes)
+        )
+
+    def put(self, lane: Lane, frame: AnyFrame) -> QueuedSend:
+        return self._lanes[lane].put(frame)
+
+    def put_chunk(self, chunk: Chunk, written_bytes: int = 0) -> QueuedSend:
+        """Bypass the lanes with a self-contained chunk, whose start may be written already.
+
+        The outbox must be empty.
+        """
+        send, stream = QueuedSend(self), self.byte_stream
+        stream.append(chunk)
+        stream.finishing.append(send)
+        stream.advance(written_bytes)
+        return send
+
+    def refill(self) -> bool:
+        """Feed the byte stream if it has run dry, and say whether it has anything to write.
+
+        Raises whatever a frame iterator or the disk raises.
+        """
+        stream = self.byte_stream
+        if not stream.unwritten:
+            if self.ack:
+                stream.append([self.ack])
+                self.ack = b""
+            while stream.unwritten_bytes < _BATCH_BYTES and len(stream.unwritten) < _CHUNK_PIECES:
+                queue = self._next_queue() if stream.buffer.has_room else None
+                if queue is None:
+                    break
+                if stream.awaiting_ack:
+                    stream.release()
+                stream.append(queue.take(stream.finishing))
+        return bool(stream.unwritten)
+
+    def clear(self) -> None:
+        """Drop everything, in the byte stream too. The dropped sends count as written."""
+        self.byte_stream.clear()
+        self.streams.clear()
+        for queue in self._lanes:
+            self.byte_stream.complete(queue.clear())
+
+    def _next_queue(self) -> _LaneQueue | None:
+        control, data, bulk = self._lanes
+        # This comes before the look at the control lane, since an iterator may send on that lane.
+        if self.streams and not bulk.sends:
+            self._draw()
+        if control.sends:
+            return control
+        if data.sends and bulk.sends:
+            self._turn = DATA + BULK - self._turn
+            return self._lanes[self._turn]
+        return data if data.sends else bulk if bulk.sends else None
+
+    def _draw(self) -> None:
+        """Put the next frame of the oldest unfinished iterator on the bulk lane."""
+        while self.streams:
+            frame = next(self.streams[0], None)
+            if frame is not None:
+                self.put(BULK, frame)
+                return
+            if self.streams:  # the iterator may have dropped the link, which clears them
+                self.streams.popleft()
+
+
+# Receiving.
+
+
+class _PartialFrame:
+    """A flat frame of which only the start has arrived."""
 
     __slots__ = ("gap", "reader")
 
     def __init__(self, posted: PostedBuffers | None) -> None:
         self.reader = read_flat(posted)
-        self.gap = next(self.reader)  # what is unfilled of the current buffer
+        self.gap = next(self.reader)  # the part of the current buffer that is not yet filled
 
 
 class Decoder:
-    """Turns a connection's bytes, cut anywhere, into frames. Raises ProtocolError.
+    """Turns the bytes of a link, cut at any points, back into frames. Raises ProtocolError.
 
-    Give it bytes through `feed`. While `owed` is not zero they may instead be received straight
-    into `gap()`, and announced with `filled`.
+    Pass bytes to `feed`. While `owed` is not zero, the caller can avoid a copy by receiving
+    straight into `gap()` and then calling `filled`.
+
+    Chunks that are not plain frames are reported in `acknowledged`, `in_burst` and `ended`. Each of
+    them also sets `has_signal`, so that the caller has only one flag to test after a read. The
+    caller resets all of these but `ended`.
     """
 
     __slots__ = (
-        "_assemblies",
         "_lane",
         "_posted",
         "_unparsed",
         "acknowledged",
         "ended",
+        "has_signal",
         "in_burst",
         "owed",
+        "partial",
     )
 
     def __init__(self, posted: PostedBuffers | None = None) -> None:
         self._posted = posted
-        self.owed = 0  # bytes still to come of the current chunk
-        self.ended = False  # the goodbye has come
-        self.acknowledged = 0  # by the latest receipt; the reader may clear it
-        self.in_burst = False  # a frame in a burst has begun; the reader may clear it
-        self._lane: Lane = 0
-        self._assemblies: dict[Lane, _Assembly] = {}
-        self._unparsed = b""
-
-    @property
-    def assembling(self) -> bool:
-        return bool(self._assemblies)
+        self.owed = 0  # how many bytes of the current chunk are still to come
+        self.has_signal = False
+        self.acknowledged = 0  # the count in the latest ack
+        self.in_burst = False  # a SHORT_IN_BURST chunk has begun to arrive
+        self.ended = False  # the goodbye has arrived
+        self.partial: dict[Lane, _PartialFrame] = {}  # empty unless a lane is in mid-frame
+        self._lane: Lane = 0  # of the current chunk
+        self._unparsed = b""  # the start of a header or of a short frame
 
     def feed(self, data: bytes) -> list[AnyFrame]:
+        """Take the next bytes, and return the frames that they complete."""
         if self._unparsed:
             data, self._unparsed = self._unparsed + data, b""
         frames: list[AnyFrame] = []
@@ -231,7 +351,7 @@ class Decoder:
                 frames += self.filled(len(gap))
             elif (chunk_type := data[at]) == SHORT or chunk_type == SHORT_IN_BURST:
                 if chunk_type != SHORT:
-                    self.in_burst = True
+                    self.in_burst = self.has_signal = True
                 start = at + _SHORT_HEAD_BYTES
                 if start > end:
                     break
@@ -241,18 +361,26 @@ class Decoder:
                 if start + length > end:
                     break
                 at = start + length
-                if kind < _DIRECT:
-                    frames.append(Frame(kind, second, third, data[start:at], (), first))
+                # The fields are set here, because a call of `__init__` shows in the latency.
+                frame: AnyFrame
+                if kind < DIRECT:
+                    frame = _new(Frame)
+                    frame.kind, frame.generation = kind, first
+                    frame.phase, frame.dest = second, third
                 else:
-                    purpose = kind - _DIRECT
-                    frames.append(DirectFrame(purpose, second, first, data[start:at], (), third))
-            elif chunk_type == _RECEIPT:
-                if at + _RECEIPT_CHUNK.size > end:
+                    frame = _new(DirectFrame)
+                    frame.purpose, frame.tag = kind - DIRECT, first
+                    frame.context, frame.key = second, third
+                frame.body, frame.buffers = data[start:at], ()
+                frames.append(frame)
+            elif chunk_type == _ACK:
+                if at + _ACK_CHUNK.size > end:
                     break
-                _, length, self.acknowledged = _RECEIPT_CHUNK.unpack_from(data, at)
-                if _CHUNK_HEAD_BYTES + length != _RECEIPT_CHUNK.size:
+                _, length, self.acknowledged = _ACK_CHUNK.unpack_from(data, at)
+                if _CHUNK_HEAD_BYTES + length != _ACK_CHUNK.size:
                     raise ProtocolError(f"a receipt claims {length:,} bytes")
-                at += _RECEIPT_CHUNK.size
+                self.has_signal = True
+                at += _ACK_CHUNK.size
             elif at + _CHUNK_HEAD_BYTES <= end:
                 self._begin_chunk(*_CHUNK_HEAD.unpack_from(data, at))
                 at += _CHUNK_HEAD_BYTES
@@ -265,38 +393,38 @@ class Decoder:
         return frames
 
     def gap(self) -> memoryview:
-        """Where the next bytes belong."""
-        return self._assemblies[self._lane].gap[: self.owed]
+        """The memory in which the next bytes of the current chunk belong."""
+        return self.partial[self._lane].gap[: self.owed]
 
     def filled(self, count: int) -> list[AnyFrame]:
-        """The first `count` bytes of `gap()` are in place."""
-        assembly = self._assemblies[self._lane]
+        """Record that `count` bytes were put in `gap()`. Return the frame, if they complete it."""
+        partial = self.partial[self._lane]
         self.owed -= count
-        if count < len(assembly.gap):
-            assembly.gap = assembly.gap[count:]
+        if count < len(partial.gap):
+            partial.gap = partial.gap[count:]
             return []
         try:
-            assembly.gap = next(assembly.reader)
+            partial.gap = next(partial.reader)
         except StopIteration as finished:
             if self.owed:
                 raise ProtocolError("a chunk runs past the end of its frame") from None
-            del self._assemblies[self._lane]
+            del self.partial[self._lane]
             return [finished.value]
         except MemoryError as error:
             raise ProtocolError(f"a frame does not fit in memory: {error}") from None
         return []
 
     def abandon(self) -> None:
-        """Let go of the buffers of frames that will never be whole."""
-        self._assemblies.clear()
+        """Let go of the buffers of frames that will never be complete."""
+        self.partial.clear()
         self.owed = 0
 
     def _begin_chunk(self, chunk_type: int, length: int) -> None:
         if chunk_type <= BULK and 0 < length <= LARGEST_CHUNK_BYTES:
             self._lane, self.owed = chunk_type, length
-            if chunk_type not in self._assemblies:
-                self._assemblies[chunk_type] = _Assembly(self._posted)
-        elif chunk_type == _GOODBYE and not length and not self._assemblies:
-            self.ended = True
+            if chunk_type not in self.partial:
+                self.partial[chunk_type] = _PartialFrame(self._posted)
+        elif chunk_type == _GOODBYE and not length and not self.partial:
+            self.ended = self.has_signal = True
         else:
             raise ProtocolError(f"unexpected chunk of type {chunk_type} and {length:,} bytes")

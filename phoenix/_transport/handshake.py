@@ -25,19 +25,19 @@ if TYPE_CHECKING:
     from phoenix._transport.tls import Cipher
 
 VERSION: Final = 4
-GUEST: Final = -1  # in a hello, from: not a peer; to: whoever listens there
-LINE: Final = -2  # in a hello, from: a peer that calls about relaying
-LEG: Final = b"\x8a"  # in place of a hello: a relay's ticket follows
-LEG_BYTES: Final = 33
+CLIENT: Final = -1  # in a hello, from: not a peer; to: whoever listens there
+CONTROL_LINK: Final = -2  # in a hello, from: a peer that calls about relaying
+HOP: Final = b"\x8a"  # in place of a hello: a relay's ticket follows
+HOP_BYTES: Final = 33
 NAMELESS: Final = bytes(16)
 NO_MARK: Final = bytes(16)  # of a connection that leaves its machine
 
 # Purposes: a connection that stands alone, one that carries a link, and a link's sentinel.
-ONCE, LINK, SENTINEL = range(3)
+ONE_SHOT, LINK, KEEPALIVE = range(3)
 # Stances on TLS. An end is willing where it sees the connection stay on its machine.
 NO_TLS, WILLING, WANTS_TLS = range(3)
 # Answers in a welcome: go on; this process has ended that link; this process never had it.
-OPEN, GIVEN_UP, STRANGER = range(3)
+OPEN, GIVEN_UP, UNKNOWN_LINK = range(3)
 
 _MAGIC: Final = b"\x89PHOENIX"
 _PREAMBLE: Final = struct.Struct("<8sH")  # magic, version
@@ -52,7 +52,7 @@ _GO_ON, _WRONG_TOKEN, _WRONG_PEER, _NEEDS_TLS, _LACKS_TLS = b"\0", b"\1", b"\2",
 _SAME_TLS: Final = "give --no-tls to every launcher of a job, or to none"
 
 
-class Greeting(NamedTuple):
+class LinkGreeting(NamedTuple):
     """What an end says of the link that the connection is for."""
 
     name: bytes = NAMELESS  # of its own end
@@ -62,10 +62,10 @@ class Greeting(NamedTuple):
     answer: int = OPEN
 
 
-NO_LINK: Final = Greeting()
+NO_LINK: Final = LinkGreeting()
 
 
-class Refusal(ProtocolError):
+class HandshakeRefusal(ProtocolError):
     """The acceptor turns a dialler away, and should send `reply` before it hangs up."""
 
     def __init__(self, reason: str, reply: bytes = b"") -> None:
@@ -73,7 +73,7 @@ class Refusal(ProtocolError):
         self.reply = reply
 
 
-class _End:
+class _HandshakeEnd:
     def __init__(self, token: str, version: int) -> None:
         self.proved = False  # the other end knows the token
         self.greeting = NO_LINK  # the other end's
@@ -104,7 +104,9 @@ class _End:
             self._record_bytes += _RECORD_HEAD.unpack(self._record)[0]
             self._tls_bytes += self._record_bytes
             if self._tls_bytes > _limits.HANDSHAKE_BYTES:
-                raise Refusal(f"its handshake is longer than {_limits.HANDSHAKE_BYTES:,} bytes")
+                raise HandshakeRefusal(
+                    f"its handshake is longer than {_limits.HANDSHAKE_BYTES:,} bytes"
+                )
         if self.needed:
             return b""
         record, self._record, self._record_bytes = self._record, b"", _RECORD_HEAD.size
@@ -114,14 +116,14 @@ class _End:
             is_news = self.cipher.is_ready and not was_ready
             return self.cipher.seal(self._on_secured() if is_news else self._hear(content))
         except OSError as error:
-            raise Refusal(f"its TLS handshake failed: {error}") from None
+            raise HandshakeRefusal(f"its TLS handshake failed: {error}") from None
 
     def _hear(self, data: bytes) -> bytes:
         self._heard += data
         if self._step == self._on_preamble and not _MAGIC.startswith(self._heard[: len(_MAGIC)]):
-            raise Refusal("it does not speak Phoenix's protocol")
+            raise HandshakeRefusal("it does not speak Phoenix's protocol")
         if len(self._heard) > self._size:
-            raise Refusal("it sent more than the handshake holds")
+            raise HandshakeRefusal("it sent more than the handshake holds")
         if len(self._heard) < self._size:
             return b""
         message, self._heard = self._heard, b""
@@ -151,7 +153,7 @@ class _End:
         return hmac.compare_digest(message, self._signed(label, message[:-_MAC_BYTES]))
 
 
-class Dialler(_End):
+class Dialler(_HandshakeEnd):
     """Send `hello` first. Once `proved`, the connection carries chunks, through any `cipher`.
 
     `port` is this end's own, or 0 if the connection is known not to be direct. `mark` tells
@@ -161,15 +163,15 @@ class Dialler(_End):
     def __init__(
         self,
         token: str,
-        source: int = GUEST,
-        target: int = GUEST,
+        source: int = CLIENT,
+        target: int = CLIENT,
         version: int = VERSION,
         *,
-        purpose: int = ONCE,
+        purpose: int = ONE_SHOT,
         stance: int = WILLING,
         port: int = 0,
         mark: bytes = NO_MARK,
-        greeting: Greeting = NO_LINK,
+        greeting: LinkGreeting = NO_LINK,
     ) -> None:
         super().__init__(token, version)
         self._target, self._stance, self._own_greeting = target, stance, greeting
@@ -214,7 +216,7 @@ class Dialler(_End):
 
     def _on_welcome(self, message: bytes) -> bytes:
         self._require(b"welcome", message)
-        self.greeting, self.proved = Greeting(*_GREETING.unpack_from(message)), True
+        self.greeting, self.proved = LinkGreeting(*_GREETING.unpack_from(message)), True
         return b""
 
     def _require(self, label: bytes, message: bytes) -> None:
@@ -222,7 +224,7 @@ class Dialler(_End):
             raise ProtocolError("it could not prove that it knows the job's token")
 
 
-class Acceptor(_End):
+class Acceptor(_HandshakeEnd):
     """Once `proved`, send `welcome()` to open the connection. Raises only Refusal.
 
     `port` and `mark` are the caller's, as this end sees them.
@@ -231,7 +233,7 @@ class Acceptor(_End):
     def __init__(
         self,
         token: str,
-        number: int = GUEST,
+        number: int = CLIENT,
         version: int = VERSION,
         *,
         stance: int = WILLING,
@@ -241,35 +243,37 @@ class Acceptor(_End):
         super().__init__(token, version)
         self._number, self._stance, self._port, self._mark = number, stance, port, mark
         # The hello was made with the token. It could be a replay, so it earns only patience.
-        self.vouched = False
-        self.source = GUEST
-        self.purpose = ONCE
+        self.has_signed_hello = False
+        self.source = CLIENT
+        self.purpose = ONE_SHOT
 
-    def welcome(self, greeting: Greeting = NO_LINK) -> bytes:
+    def welcome(self, greeting: LinkGreeting = NO_LINK) -> bytes:
         message = self._signed(b"welcome", _GREETING.pack(*greeting))
         return message if self.cipher is None else self.cipher.seal(message)
 
     def _on_preamble(self, message: bytes) -> bytes:
         _, version = _PREAMBLE.unpack(message)
         if version != self._version:
-            raise Refusal(f"it runs protocol {version}, not {self._version}", self._preamble)
+            raise HandshakeRefusal(
+                f"it runs protocol {version}, not {self._version}", self._preamble
+            )
         self._transcript = message
         self._expect(_HELLO.size + _MAC_BYTES, self._on_hello)
         return b""
 
     def _on_hello(self, message: bytes) -> bytes:
         if not self._is_signed(b"hello", message):
-            raise Refusal("it has another token", self._preamble + _WRONG_TOKEN)
+            raise HandshakeRefusal("it has another token", self._preamble + _WRONG_TOKEN)
         _, self.source, target, self.purpose, stance, port, mark = _HELLO.unpack_from(message)
-        if target not in (GUEST, self._number):
-            raise Refusal(f"it wants peer {target}", self._preamble + _WRONG_PEER)
-        if self.purpose > SENTINEL or stance > WANTS_TLS:
-            raise Refusal("its terms are unknown")
+        if target not in (CLIENT, self._number):
+            raise HandshakeRefusal(f"it wants peer {target}", self._preamble + _WRONG_PEER)
+        if self.purpose > KEEPALIVE or stance > WANTS_TLS:
+            raise HandshakeRefusal("its terms are unknown")
         if stance == NO_TLS and self._stance != NO_TLS:
-            raise Refusal("it has turned off TLS", self._preamble + _NEEDS_TLS)
-        if stance != NO_TLS and self._stance == NO_TLS and self.purpose != ONCE:
-            raise Refusal("it requires TLS", self._preamble + _LACKS_TLS)
-        self.vouched = True
+            raise HandshakeRefusal("it has turned off TLS", self._preamble + _NEEDS_TLS)
+        if stance != NO_TLS and self._stance == NO_TLS and self.purpose != ONE_SHOT:
+            raise HandshakeRefusal("it requires TLS", self._preamble + _LACKS_TLS)
+        self.has_signed_hello = True
         marks_agree = mark == self._mark or NO_MARK in (mark, self._mark)
         self.is_direct = port != 0 and port == self._port and marks_agree
         # A tunnel looks local from both ends, wherever it leads.
@@ -283,6 +287,6 @@ class Acceptor(_End):
 
     def _on_response(self, message: bytes) -> bytes:
         if not self._is_signed(b"response", message):
-            raise Refusal("it failed the challenge")
-        self.greeting, self.proved = Greeting(*_GREETING.unpack_from(message)), True
+            raise HandshakeRefusal("it failed the challenge")
+        self.greeting, self.proved = LinkGreeting(*_GREETING.unpack_from(message)), True
         return b""

@@ -15,11 +15,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Protocol, TypeAlias
 
 from phoenix._address import Address
 from phoenix._transport.frame import AnyFrame, Frame, Lane
-from phoenix._transport.posted import PostedBuffers
 
 
 class Exited(str):
@@ -73,6 +73,28 @@ class LinkStats:
 
     traffic: dict[int, tuple[int, int]] = field(default_factory=dict)  # bytes sent and received
     relayed: dict[int, list[int]] = field(default_factory=dict)  # the peers in between, if any
+
+
+class PostedBuffers:
+    """The receive buffers that wait for a frame, by key. Each method is one atomic step."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, memoryview] = {}
+        self._keys = count(1)
+
+    def post(self, buffer: memoryview) -> int:
+        key = next(self._keys)
+        self._buffers[key] = buffer
+        return key
+
+    def withdraw(self, key: int) -> bool:
+        """Say whether the buffer was still unused: no frame has begun to fill it."""
+        return self._buffers.pop(key, None) is not None
+
+    def claim(self, key: int, size_bytes: int) -> memoryview | None:
+        """The start of the posted buffer, unless it is gone or too small."""
+        buffer = self._buffers.pop(key, None)
+        return None if buffer is None or len(buffer) < size_bytes else buffer[:size_bytes]
 
 
 class Transport(ABC):

@@ -1,17 +1,17 @@
-"""Real networks on loopback, each with a receiver that keeps what it hears."""
+"""TCP transports on loopback, each with an owner that records the events."""
 
 import socket
 import threading
 import time
 from collections import deque
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
 from phoenix._transport.frame import DATA, USER, Frame
 from phoenix._transport.handshake import Dialler
 from phoenix._transport.interface import LinkClosed, LinkLost, RelayLeaving, SendsWritten
-from phoenix._transport.tcp import TcpTransport
+from phoenix._transport.tcp.transport import TcpTransport
 
 TOKEN = "a token for tests"
 PATIENCE_S = 20
@@ -50,25 +50,33 @@ def proved_connection(address, token=TOKEN):
 
 
 class End:
+    """A transport and its owner. `lock` stands for the peer's lock: holding it stops the pump."""
+
     def __init__(self, number, host="127.0.0.1", token=TOKEN, port=0, **options):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
         self.number, self.address = number, listener.getsockname()[:2]
         self.transport = TcpTransport(token, listener_fd=listener.detach(), **options)
         self.transport.identify(number)
-        self.events = deque()
+        self.events, self.lock = deque(), threading.RLock()
         self._arrivals = threading.Semaphore(0)
         self.transport.start(self._pump)
 
     def call(self, method, *arguments):
-        with self.transport.lock:
+        with self.lock:
             return getattr(self.transport, method)(*arguments)
+
+    @contextmanager
+    def inside(self):
+        """Hold the transport's lock too, as a test must in order to call the transport's parts."""
+        with self.lock, self.transport._lock:
+            yield
 
     def send(self, peer, frame, lane=DATA):
         return self.call("send", peer, lane, frame)
 
     def hear(self):
-        """Blocks, as computing does: on trio's thread, only the stand-ins move bytes."""
+        """Blocks, as computing does: on trio's thread, only the progress threads move bytes."""
         assert self._arrivals.acquire(timeout=PATIENCE_S), "nothing arrived"
         return self.events.popleft()
 
@@ -83,7 +91,7 @@ class End:
         self.poll(False)
 
     def poll(self, attentive, patient=False):
-        with self.transport.lock:
+        with self.lock:
             return self._poll(attentive, patient)
 
     def _poll(self, attentive, patient):
@@ -95,7 +103,7 @@ class End:
                 case peer, LinkClosed():
                     self._keep("goodbye", peer)
                 case peer, RelayLeaving():
-                    self.on_stranded(peer)
+                    self.on_relay_leaving(peer)
                 case _, SendsWritten():
                     self._keep("written")
                 case _, Exception() as error:
@@ -104,8 +112,8 @@ class End:
                     self.on_frame(peer, frame)
         return moved
 
-    def on_stranded(self, peer):
-        self._keep("stranded", peer)
+    def on_relay_leaving(self, peer):
+        self._keep("relay leaving", peer)
 
 
 @asynccontextmanager
@@ -126,7 +134,7 @@ async def ends(count, host="127.0.0.1", **options):
 
 
 def pretend_hosts_differ(monkeypatch):
-    """Treat loopback as a network: links get TLS and sentinels, and refusals prove nothing."""
+    """Treat loopback as a network: links get TLS and keepalives, and refusals prove nothing."""
     monkeypatch.setattr("phoenix._transport.tcp.sockets.is_local", lambda _: False)
 
 
@@ -137,7 +145,7 @@ async def until(condition):
 
 
 def block_until(condition):
-    """Only stand-ins move bytes meanwhile, so an end whose lock is held does nothing."""
+    """Only progress threads move bytes meanwhile, so an end whose lock is held does nothing."""
     deadline_s = time.monotonic() + PATIENCE_S
     while not condition():
         assert time.monotonic() < deadline_s, "it never happened"

@@ -10,7 +10,7 @@ from tests.support.tcp import PATIENCE_S, TOKEN, ends, in_trio, note
 
 
 @in_trio
-async def test_a_guest_gets_its_answer_and_says_goodbye():
+async def test_a_client_gets_its_answer_and_says_goodbye():
     question = Frame(PROTOCOL, 0, 0, bytes(3_000_000), [memoryview(b"beside")])
     async with ends(1) as (a,):
         a.on_frame = a.send
@@ -19,7 +19,7 @@ async def test_a_guest_gets_its_answer_and_says_goodbye():
 
 
 @in_trio
-async def test_a_guest_learns_why_it_gets_no_answer():
+async def test_a_client_learns_why_it_gets_no_answer():
     async with ends(1) as (a,):
         with pytest.raises(ProtocolError, match=rf"{a.address[1]}: it refused the token"):
             ask(a.address, "wrong", note("?"), PATIENCE_S)

@@ -1,6 +1,7 @@
 import struct
 import tracemalloc
 from itertools import zip_longest
+from threading import RLock
 from unittest import mock
 
 import pytest
@@ -8,8 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phoenix import _limits
-from phoenix._transport import framing
-from phoenix._transport.frame import BULK, CONTROL, DATA, USER, Frame
+from phoenix._transport import framing, reliable_stream
+from phoenix._transport.frame import BULK, CONTROL, DATA, USER, DirectFrame, Frame
+from phoenix._transport.framing import CHUNK_BYTES, Decoder, Outbox, chunks
+from phoenix._transport.interface import PostedBuffers
+from phoenix._transport.reliable_stream import ReliableStream
 from phoenix.errors import NotSendableError, ProtocolError
 from tests.support.frames import frames, plain
 
@@ -132,3 +136,147 @@ def test_the_sender_refuses_a_message_over_the_limit(monkeypatch):
     monkeypatch.setattr(_limits, "MESSAGE_BYTES", 10)
     with pytest.raises(NotSendableError, match="11 bytes"):
         framing.chunks(DATA, Frame(USER, 0, 0, b"", [memoryview(bytes(11))]))
+
+
+def named_frame(name, data=None):
+    return Frame(USER, 0, name, b"", () if data is None else [memoryview(data)])
+
+
+class Wire:
+    def __init__(self):
+        self.stream, self.decoder, self.frames = ReliableStream(), Decoder(), []
+        self.outbox = Outbox(self.stream, RLock())
+
+    def write(self, count):
+        self.outbox.refill()
+        data = b"".join(self.stream.unwritten)[:count]
+        self.stream.advance(len(data))
+        self.frames += self.decoder.feed(data)
+
+    def drain(self):
+        while self.outbox.refill():
+            self.write(300_001)
+        return [frame.dest for frame in self.frames]
+
+
+def test_control_overtakes_and_the_other_lanes_take_turns():
+    wire = Wire()
+    wire.outbox.put(DATA, named_frame(1, bytes(6 * CHUNK_BYTES)))
+    wire.outbox.put(DATA, named_frame(2))
+    wire.write(10)
+    wire.outbox.put(BULK, named_frame(3, bytes(2 * CHUNK_BYTES)))
+    wire.outbox.put(CONTROL, named_frame(4, bytes(3 * CHUNK_BYTES)))
+    assert wire.drain() == [4, 3, 1, 2]
+
+
+def test_a_pending_send_detached_half_way_no_longer_reads_the_senders_memory():
+    wire, data = Wire(), bytearray(b"a" * 3 * CHUNK_BYTES)
+    pending = wire.outbox.put(DATA, named_frame(1, data))
+    wire.write(1000)
+    pending.detach()
+    data.clear()  # raises while any view is left
+    wire.drain()
+    assert pending.written
+    assert wire.frames[0].buffers[0] == b"a" * 3 * CHUNK_BYTES
+
+
+def test_a_backlog_goes_to_disk_and_keeps_its_order_and_its_pending_sends(monkeypatch):
+    monkeypatch.setattr(_limits, "QUEUE_MEMORY_BYTES", 10_000)
+    wire, last = Wire(), bytearray(b"last")
+    for name in range(500):
+        wire.outbox.put(DATA, named_frame(name))
+    pending = wire.outbox.put(DATA, named_frame(500, last))
+    pending.awaited = True
+    last.clear()
+    assert not pending.written
+    assert wire.drain() == list(range(501))
+    assert pending.written and wire.stream.owes_notice
+    assert wire.frames[-1].buffers[0] == b"last"
+
+
+def test_streams_are_drawn_only_when_there_is_room():
+    wire, drawn = Wire(), []
+
+    def pieces(names):
+        for name in names:
+            drawn.append(name)
+            yield named_frame(name, bytes(CHUNK_BYTES // 2))
+
+    wire.outbox.streams += [pieces([1, 2]), pieces([]), pieces([3])]
+    wire.write(10)
+    assert drawn == [1]
+    assert wire.drain() == [1, 2, 3]
+
+
+def test_a_buffer_that_awaits_its_ack_through_a_reconnection_is_not_read_once_released():
+    stream, lent = ReliableStream(), bytearray(b"x" * 600_000)
+    outbox = Outbox(stream, RLock())
+    stream.should_await_ack = lambda: True
+    pending = outbox.put(DATA, named_frame(1, lent))
+    outbox.refill()
+    stream.advance(sum(map(len, stream.unwritten)))
+    assert not pending.written
+    stream.resume(0)
+    stream.release()
+    assert pending.written
+    lent[:] = bytes(len(lent))
+    [whole] = Decoder().feed(b"".join(stream.unwritten))
+    [arrived] = whole.buffers
+    assert set(arrived) == {ord("x")}
+
+
+def test_detaching_many_pending_sends_copies_the_batch_ahead_of_them_once(monkeypatch):
+    wire, copied, lent = Wire(), [], bytearray(b"x" * 600_000)
+
+    def counting(pieces):
+        copied.extend(len(piece) for piece in pieces if not isinstance(piece, bytes))
+        return real(pieces)
+
+    real = reliable_stream.copied
+    for module in (framing, reliable_stream):
+        monkeypatch.setattr(module, "copied", counting)
+    for _ in range(2):
+        first = wire.outbox.put(DATA, named_frame(0, lent))
+        wire.write(100)
+        for number in range(1, 20):
+            wire.outbox.put(DATA, named_frame(number)).detach()
+        first.detach()
+        lent[:] = bytes(len(lent))
+        assert wire.drain() == list(range(20))
+        assert set(wire.frames[0].buffers[0]) == {ord("x")}
+        lent[:], wire.frames = b"x" * len(lent), []
+    assert sum(copied) < 2 * len(lent)
+
+
+PAYLOAD = bytes(range(256)) * 40
+BUFFERS = PostedBuffers()
+
+
+def carried(key):
+    frame = DirectFrame(2, 3, 7, b"body", [memoryview(b"first"), memoryview(PAYLOAD)], key)
+    [arrived] = Decoder(BUFFERS).feed(b"".join(b"".join(chunk) for chunk in chunks(DATA, frame)))
+    assert plain(arrived) == DirectFrame(2, 3, 7, b"body", [b"first", PAYLOAD], key)
+    return arrived.buffers[-1]
+
+
+@pytest.mark.parametrize("room", [0, 5])
+def test_the_last_buffer_lands_where_it_was_aimed(room):
+    posted = bytearray(len(PAYLOAD) + room)
+    key = BUFFERS.post(memoryview(posted))
+    assert carried(key).obj is posted
+    assert posted == PAYLOAD + bytes(room)
+    assert not BUFFERS.withdraw(key)
+
+
+def test_a_buffer_that_is_too_small_is_left_alone():
+    posted = bytearray(len(PAYLOAD) - 1)
+    carried(BUFFERS.post(memoryview(posted)))
+    assert not any(posted)
+
+
+def test_a_withdrawn_buffer_is_left_alone():
+    posted = bytearray(len(PAYLOAD))
+    key = BUFFERS.post(memoryview(posted))
+    assert BUFFERS.withdraw(key)
+    carried(key)
+    assert not any(posted)

@@ -4,14 +4,14 @@ from phoenix._transport import tls
 from phoenix._transport.handshake import (
     LINK,
     NO_TLS,
-    ONCE,
+    ONE_SHOT,
     VERSION,
     WANTS_TLS,
     WILLING,
     Acceptor,
     Dialler,
-    Greeting,
-    Refusal,
+    HandshakeRefusal,
+    LinkGreeting,
 )
 from phoenix.errors import ProtocolError
 
@@ -27,7 +27,7 @@ def converse(dialler, acceptor, alter=lambda step, message: message):
     said = [dialler.hello]
     try:
         said.append(tell(acceptor, alter(0, said[0])))
-    except Refusal as refusal:
+    except HandshakeRefusal as refusal:
         tell(dialler, refusal.reply)
         raise
     said.append(tell(dialler, alter(1, said[1])))
@@ -58,7 +58,7 @@ def test_both_ends_prove_the_token_without_showing_it(source, target, number):
 def test_the_dialler_learns_why_it_is_refused(acceptor, complaint):
     with pytest.raises(ProtocolError, match=complaint):
         converse(Dialler(TOKEN, 3, 5), acceptor)
-    assert not acceptor.vouched
+    assert not acceptor.has_signed_hello
 
 
 @pytest.mark.parametrize(("step", "size"), list(enumerate([94, 77, 75, 75])))
@@ -77,14 +77,14 @@ def test_any_altered_byte_fails_the_handshake(step, size):
 
 def test_a_recording_proves_nothing_to_either_end():
     hello, challenge, response, _ = converse(Dialler(TOKEN), Acceptor(TOKEN))
-    with pytest.raises(Refusal, match="failed the challenge"):
+    with pytest.raises(HandshakeRefusal, match="failed the challenge"):
         tell(Acceptor(TOKEN), hello + response)
     with pytest.raises(ProtocolError, match="could not prove"):
         tell(Dialler(TOKEN), challenge)
 
 
 def test_another_protocol_is_refused_at_its_first_byte_and_told_nothing():
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(HandshakeRefusal) as refusal:
         Acceptor(TOKEN).receive(b"G")
     assert refusal.value.reply == b""
 
@@ -95,11 +95,11 @@ def shake(dialler, acceptor):
     while not dialler.proved:
         try:
             answer = tell(acceptor, said)
-        except Refusal as refusal:
+        except HandshakeRefusal as refusal:
             tell(dialler, refusal.reply)
             raise
         if acceptor.proved:
-            answer += acceptor.welcome(Greeting(b"the acceptor end", received=9))
+            answer += acceptor.welcome(LinkGreeting(b"the acceptor end", received=9))
         said = tell(dialler, answer)
         wire += answer + said
     return wire
@@ -113,15 +113,15 @@ def shake(dialler, acceptor):
         (WILLING, WANTS_TLS, LINK, 7, True),
         (WANTS_TLS, WILLING, LINK, 7, True),
         (NO_TLS, NO_TLS, LINK, 8, False),
-        (WANTS_TLS, NO_TLS, ONCE, 7, True),
-        (WILLING, NO_TLS, ONCE, 7, False),
-        (NO_TLS, WANTS_TLS, ONCE, 7, "it requires TLS"),
+        (WANTS_TLS, NO_TLS, ONE_SHOT, 7, True),
+        (WILLING, NO_TLS, ONE_SHOT, 7, False),
+        (NO_TLS, WANTS_TLS, ONE_SHOT, 7, "it requires TLS"),
         (NO_TLS, WILLING, LINK, 7, "it requires TLS"),
         (WANTS_TLS, NO_TLS, LINK, 7, "it has turned off TLS"),
     ],
 )
 def test_tls_is_used_if_either_end_wants_it(dialler, acceptor, purpose, seen_port, outcome):
-    greeting = Greeting(b"the dialling end", received=5)
+    greeting = LinkGreeting(b"the dialling end", received=5)
     dialler = Dialler(TOKEN, purpose=purpose, stance=dialler, port=7, greeting=greeting)
     acceptor = Acceptor(TOKEN, stance=acceptor, port=seen_port)
     if isinstance(outcome, str):
@@ -166,7 +166,7 @@ def test_tls_itself_refuses_the_key_of_another_token(impostor, monkeypatch):
 def test_a_tls_handshake_that_is_too_long_or_broken_is_refused(record, complaint):
     acceptor = Acceptor(TOKEN)
     tell(acceptor, Dialler(TOKEN, stance=WANTS_TLS).hello)
-    with pytest.raises(Refusal, match=complaint):
+    with pytest.raises(HandshakeRefusal, match=complaint):
         tell(acceptor, record)
 
 

@@ -10,7 +10,7 @@ from tests.support.tcp import PATIENCE_S, TOKEN, ends, hung_up, in_trio, note, p
 async def test_a_silent_caller_is_hung_up_on_but_a_busy_peer_is_not(monkeypatch):
     monkeypatch.setattr(_limits, "HANDSHAKE_SECONDS", 0.1)
     async with ends(2) as (a, b):
-        with b.transport.lock:
+        with b.lock:
             busy, handshake = socket.create_connection(b.address, PATIENCE_S), Dialler(TOKEN)
             busy.sendall(handshake.hello)
         with busy, socket.create_connection(b.address, PATIENCE_S) as silent:
@@ -26,7 +26,7 @@ async def test_a_silent_caller_is_hung_up_on_but_a_busy_peer_is_not(monkeypatch)
 async def test_a_dialler_too_busy_to_say_hello_in_time_dials_again(monkeypatch):
     monkeypatch.setattr(_limits, "HANDSHAKE_SECONDS", 0.1)
     async with ends(2) as (a, b):
-        with a.transport.lock:
+        with a.lock:
             a.send(1, note("late"))
             with socket.create_connection(b.address, PATIENCE_S) as later:
                 hung_up(later)
@@ -49,9 +49,9 @@ async def test_a_crowd_of_silent_callers_pushes_out_its_oldest(monkeypatch):
 @in_trio
 async def test_nonsense_after_the_handshake_costs_only_that_connection():
     async with ends(2) as (a, b):
-        with proved_connection(b.address) as guest:
-            guest.sendall(struct.pack("<BI", 1, 2**32 - 1))
-            hung_up(guest)
+        with proved_connection(b.address) as client:
+            client.sendall(struct.pack("<BI", 1, 2**32 - 1))
+            hung_up(client)
         assert b.hear() == ("lost", -1000, "unexpected chunk of type 1 and 4,294,967,295 bytes")
         a.send(1, note("unharmed"))
         assert b.hear() == ("frame", 0, note("unharmed"))

@@ -73,14 +73,14 @@ def other_process(a, far, dead_after_s=NEVER_S, route=lambda address: address):
             process.kill()
 
 
-def has_sentinel(end, peer):
-    return end.transport._keepers[peer].sentinel._opened is not None
+def has_keepalive(end, peer):
+    return end.transport._reconnectors[peer].keepalive._connection is not None
 
 
 @contextmanager
 def vanished(end):
     """Its process does nothing, and every packet to or from it is dropped."""
-    with end.transport.lock:
+    with end.lock:
         held = [sock for sock in sockets._private if sock.fileno() >= 0]
         program = struct.pack("HP", 1, ctypes.addressof(DROP_ALL))
         for sock in held:
@@ -95,7 +95,7 @@ def vanished(end):
 async def link_up(a, b):
     a.send(1, note("open"))
     b.hear()
-    await until(lambda: has_sentinel(a, 1) and has_sentinel(b, 0))
+    await until(lambda: has_keepalive(a, 1) and has_keepalive(b, 0))
 
 
 @pytest.mark.parametrize("far", [False, True])
@@ -105,7 +105,7 @@ async def test_a_killed_peer_is_known_to_have_exited_whatever_it_left_unread(far
         pretend_hosts_differ(monkeypatch)
     async with ends(1, dead_after_s=NEVER_S) as (a,):
         with other_process(a, far) as process:
-            await until(lambda: not far or has_sentinel(a, 1))
+            await until(lambda: not far or has_keepalive(a, 1))
             process.send_signal(signal.SIGSTOP)
             pending = a.send(1, FLOOD)
             process.kill()
@@ -116,7 +116,7 @@ async def test_a_killed_peer_is_known_to_have_exited_whatever_it_left_unread(far
 @in_trio
 async def test_a_new_process_at_the_same_port_is_not_the_same_peer():
     async with ends(1, dead_after_s=NEVER_S) as (a,):
-        with other_process(a, far=False) as process, a.transport.lock:
+        with other_process(a, far=False) as process, a.lock:
             process.kill()
             process.wait()
             destination = End(1, port=process.address[1])
@@ -163,8 +163,8 @@ async def test_a_stopped_peer_with_a_full_window_is_never_dead(fault, monkeypatc
                 a.send(1, FLOOD)
                 for _ in range(3):
                     if fault == "reset":
-                        with a.transport.lock:
-                            a.transport._keepers[1].sentinel.close()
+                        with a.inside():
+                            a.transport._reconnectors[1].keepalive.close()
                             a.call("reset", 1)
                     proxy.reset()
                     await trio.sleep(2.2)  # the time that it must not die of
@@ -180,10 +180,10 @@ async def test_a_vanished_host_is_dead_but_not_known_to_have_exited(state, monke
     pretend_hosts_differ(monkeypatch)
     async with ends(2, dead_after_s=2) as (a, b):
         await link_up(a, b)
-        with b.transport.lock:
+        with b.lock:
             if state == "window full":
                 a.send(1, FLOOD)
-                block_until(lambda: a.transport._links[1].ledger.sent > _limits.MIB)
+                block_until(lambda: a.transport._links[1].byte_stream.buffer.sent > _limits.MIB)
             with vanished(b):
                 if state == "unacknowledged":
                     a.send(1, note("anybody?"))
@@ -208,18 +208,20 @@ async def test_a_partition_that_heals_in_time_loses_nothing(monkeypatch):
 
 
 @in_trio
-async def test_a_sentinel_that_is_reset_before_its_welcome_is_no_sign_of_an_exit(monkeypatch):
+async def test_a_keepalive_connection_that_is_reset_before_its_welcome_is_no_sign_of_an_exit(
+    monkeypatch,
+):
     pretend_hosts_differ(monkeypatch)
     async with ends(2, dead_after_s=NEVER_S) as (a, b):
         await link_up(a, b)
-        signs, proved, door = [], [], b.transport._door
-        b.transport._keepers[0].sentinel._on_exit = lambda: signs.append("exit")
-        on_proved, door._on_proved = door._on_proved, lambda *call: proved.append(call)
-        with a.transport.lock:
-            a.transport._keepers[1].sentinel.close()
+        signs, proved, listener = [], [], b.transport._listener
+        b.transport._reconnectors[0].keepalive._on_exit = lambda: signs.append("exit")
+        on_proved, listener._on_proved = listener._on_proved, lambda *call: proved.append(call)
+        with a.inside():
+            a.transport._reconnectors[1].keepalive.close()
         await until(lambda: proved)
-        with a.transport.lock, b.transport.lock:
-            a.transport._keepers[1].sentinel.close()
+        with a.inside(), b.inside():
+            a.transport._reconnectors[1].keepalive.close()
             assert select.select([proved[0][0]], [], [], PATIENCE_S)[0]
             on_proved(*proved[0])
             b.poll(False)
@@ -232,14 +234,14 @@ async def test_a_peer_that_exits_while_its_call_waits_is_known_to_have_exited(ho
     if host == "not loopback":
         monkeypatch.setattr(sockets, "is_loopback", lambda _: False)
     async with ends(2, dead_after_s=NEVER_S) as (low, high):
-        low.transport._relays.diallable.add(1)
+        low.transport.relays.diallable.add(1)
         with socket.create_server(("127.0.0.1", 0)) as busy:
             low.call("introduce", 1, busy.getsockname())
             low.send(1, note("from low"))
             with busy.accept()[0] as call:
                 call.recv(1)
                 high.send(0, note("from high"))
-                await until(lambda: low.transport._keepers[1].spare)
+                await until(lambda: low.transport._reconnectors[1].held_call)
                 await high.transport.close(0)
                 busy.close()
         what, who, reason = low.hear()

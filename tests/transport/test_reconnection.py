@@ -48,7 +48,7 @@ async def test_frames_arrive_once_and_in_order_through_cuts_at_any_byte(tls, cut
         for number, size in enumerate(sizes):
             for end in (a, b):
                 lent = bytearray(NOISE[:size])
-                with end.transport.lock:
+                with end.lock:
                     frame = Frame(USER, 0, number, b"body", [memoryview(lent)] if size else ())
                     if pending := end.send(1 - end.number, frame, number % 3):
                         pending.detach()
@@ -76,7 +76,7 @@ async def test_a_cut_at_each_step_of_the_handshake_loses_nothing(tls):
 
 @either_way
 @in_trio
-async def test_a_buffer_given_back_may_change_though_its_bytes_were_lost(tls):
+async def test_a_buffer_released_may_change_though_its_bytes_were_lost(tls):
     async with proxied(tls=tls) as (a, b, proxy):
         greet(a, b)
         proxy.is_swallowing = True
@@ -105,13 +105,13 @@ async def test_a_goodbye_survives_a_reset(tls, lost):
         await until(lambda: proxy.swallowed_bytes or proxy.cuts)
         proxy.reset()
         assert [b.hear(), b.hear()] == [("frame", 0, note("last")), ("goodbye", 0)]
-        await until(lambda: not a.transport._unended)
+        await until(lambda: not a.transport._by_name)
         assert not a.events
 
 
 @either_way
 @in_trio
-async def test_a_guest_keeps_its_number_through_a_reset(tls):
+async def test_a_client_keeps_its_number_through_a_reset(tls):
     async with proxied(tls=tls) as (a, b, proxy):
         a.call("introduce", -1, proxy.address)
         a.send(-1, note("question"))
@@ -137,7 +137,7 @@ async def test_unacknowledged_bytes_are_bounded_and_the_link_goes_on_at_the_boun
         proxy.reset()
         for end in (a, b):
             assert [end.hear()[2].dest for _ in range(600)] == list(range(600))
-        kept = a.transport._links[1].ledger
+        kept = a.transport._links[1].byte_stream.buffer
         await until(lambda: kept.sent - kept.acknowledged < _limits.MIB)
 
 
@@ -148,7 +148,7 @@ async def test_both_ends_may_reset_and_dial_at_once_over_and_over(far, monkeypat
         pretend_hosts_differ(monkeypatch)
     async with ends(2) as (a, b):
         for number in range(12):
-            with a.transport.lock, b.transport.lock:
+            with a.lock, b.lock:
                 for end in (a, b):
                     end.send(1 - end.number, note("next", number))
                     end.call("reset", 1 - end.number)
@@ -160,7 +160,7 @@ async def test_both_ends_may_reset_and_dial_at_once_over_and_over(far, monkeypat
 async def test_a_dropped_peer_hears_a_last_word_and_is_never_taken_back():
     async with ends(2) as (a, b):
         greet(a, b)
-        with a.transport.lock:
+        with a.lock:
             a.send(1, note("last word"), CONTROL)
             a.call("drop", 1)
         assert b.hear() == ("frame", 0, note("last word"))
@@ -193,9 +193,9 @@ async def test_a_link_that_ends_lets_go_of_the_frame_that_was_arriving():
         greet(a, b)
         link, posted = b.transport._links[0], bytearray(48 * _limits.MIB)
         key = b.transport.post_buffer(memoryview(posted))
-        with a.transport.lock:
+        with a.lock:
             a.send(1, DirectFrame(0, 0, 0, b"", [memoryview(bytes(len(posted)))], key))
             a.poll(False)
-            block_until(lambda: link.received > 1000)
+            block_until(lambda: link.byte_stream.received > 1000)
             b.call("drop", 0)
         posted.clear()  # refused while anything views it

@@ -4,15 +4,16 @@ import os
 import socket
 import time
 from contextlib import asynccontextmanager
+from threading import RLock
 
 import psutil
 import trio
 
 from phoenix._transport.frame import USER, Frame
-from phoenix._transport.handshake import LEG, LEG_BYTES
+from phoenix._transport.handshake import HOP, HOP_BYTES
 from phoenix._transport.interface import Exited
 from phoenix._transport.poller import Poller
-from phoenix._transport.relay.splice import Splice
+from phoenix._transport.relay.circuits import Splice
 from tests.support.tcp import PATIENCE_S, block_until, ends, hung_up, in_trio, note, until
 
 
@@ -25,8 +26,8 @@ async def web(count, dials, *, stranger_listens=False):
             stranger.listen()
         async with ends(count) as made:
             for end in made:
-                end.stranded = set()
-                end.on_stranded = end.stranded.add
+                end.relay_leaving = set()
+                end.on_relay_leaving = end.relay_leaving.add
                 for other in made:
                     if (end.number, other.number) not in dials and other is not end:
                         end.call("introduce", other.number, stranger.getsockname())
@@ -57,14 +58,14 @@ async def test_a_peer_that_cannot_be_dialled_dials_back():
 
 
 @in_trio
-async def test_a_founder_on_another_host_that_cannot_be_dialled_is_found(monkeypatch):
+async def test_a_starting_peer_on_another_host_that_cannot_be_dialled_is_found(monkeypatch):
     monkeypatch.setattr("phoenix._transport.relay.relays.Relays.is_on_loopback", lambda *_: False)
-    async with web(3, []) as founders:
-        for end in founders:
-            end.call("introduce", 1, founders[1].address)
-            with end.transport.lock:
-                end.transport._relays.start()
-        exchange(founders[0], founders[2])
+    async with web(3, []) as starting_peers:
+        for end in starting_peers:
+            end.call("introduce", 1, starting_peers[1].address)
+            with end.inside():
+                end.transport.relays.start()
+        exchange(starting_peers[0], starting_peers[2])
 
 
 @in_trio
@@ -74,7 +75,7 @@ async def test_a_stranger_that_listens_at_a_private_address_is_passed_by():
 
 
 @in_trio
-async def test_stand_ins_relay_over_several_hops_whichever_way_the_lines_were_dialled():
+async def test_progress_threads_relay_over_several_hops_whichever_way_those_were_dialled():
     async with web(4, [(0, 1), (2, 1), (3, 2)]) as (first, _, _, last):
         payload = os.urandom(8 << 20)
         first.send(3, Frame(USER, 0, 0, b"", [memoryview(payload)]))
@@ -110,11 +111,11 @@ async def test_a_leaving_relay_waits_until_links_have_moved_and_nothing_is_lost(
 
 @in_trio
 async def test_both_ends_are_told_when_their_only_relay_is_leaving(monkeypatch):
-    monkeypatch.setattr("phoenix._transport.relay.relays._STRANDED_S", 0.1)
+    monkeypatch.setattr("phoenix._transport.relay.relays._NO_OTHER_ROUTE_S", 0.1)
     async with web(3, [(1, 0), (2, 0)]) as (leaver, left, right), trio.open_nursery() as nursery:
         exchange(left, right)
         nursery.start_soon(leaver.transport.close, PATIENCE_S)
-        await until(lambda: (left.stranded, right.stranded) == ({2}, {1}))
+        await until(lambda: (left.relay_leaving, right.relay_leaving) == ({2}, {1}))
         right.send(1, note("my state"))
         await right.transport.close(PATIENCE_S)
         assert next_from(left, 2) == note("my state")
@@ -124,7 +125,7 @@ async def test_both_ends_are_told_when_their_only_relay_is_leaving(monkeypatch):
 async def test_a_relay_that_is_stuck_is_gone_round_once_it_is_dropped():
     async with web(4, [(1, 0), (2, 0), (3, 0), (1, 3), (2, 3)]) as (stuck, left, right, spare):
         exchange(left, right)
-        with stuck.transport.lock:
+        with stuck.lock:
             left.send(2, note("held up"))
             for end in (left, right, spare):
                 end.call("drop", 0)
@@ -139,9 +140,9 @@ async def test_a_peer_finds_its_way_back_by_its_first_contact():
         hidden.send(-1, note("may I join?"))
         public.hear()
         exchange(public, hidden)
-        with public.transport.lock:
-            for line in list(public.transport._relays.mesh.lines):
-                line.abort()
+        with public.inside():
+            for link in list(public.transport.relays.mesh.links):
+                link.abort()
             public.transport.reset(1)
         exchange(public, hidden)
 
@@ -150,24 +151,24 @@ async def test_a_peer_finds_its_way_back_by_its_first_contact():
 async def test_an_exit_beyond_a_relay_is_told_from_silence():
     async with web(3, [(1, 0), (2, 0)]) as (relay, left, right):
         exchange(left, right)
-        # All at once, as its kernel would, and with no news unread: that would reset the line.
-        with relay.transport.lock, right.transport.lock:
+        # All at once, as its kernel would, and with no news unread: that would reset the link.
+        with relay.lock, right.inside():
             right.poll(False)
-            right.transport._relays.close()
-            for keeper in right.transport._keepers.values():
-                keeper.link.cut()
+            right.transport.relays.close()
+            for reconnector in right.transport._reconnectors.values():
+                reconnector.link.cut()
         await right.transport.close(0)
         event, peer, reason = left.hear()
         assert (event, peer, type(reason)) == ("lost", 2, Exited)
 
 
 @in_trio
-async def test_a_leg_without_a_ticket_is_hung_up_on():
+async def test_a_hop_without_a_ticket_is_hung_up_on():
     async with web(3, [(1, 0), (2, 0)]) as (relay, left, right):
         with socket.create_connection(relay.address, PATIENCE_S) as caller:
-            caller.sendall(LEG)
+            caller.sendall(HOP)
             exchange(left, right)
-            caller.sendall(bytes(LEG_BYTES - 1))
+            caller.sendall(bytes(HOP_BYTES - 1))
             assert hung_up(caller) == b""
 
 
@@ -185,7 +186,8 @@ def test_a_splice_stops_reading_for_a_slow_receiver_and_passes_on_the_last_words
     (sender, one), (other, receiver) = socket.socketpair(), socket.socketpair()
     for each in (sender, one, other, receiver):
         each.setblocking(False)
-    poller, ended = Poller(), []
+    poller, ended = Poller(RLock()), []
+    poller.lock.acquire()
     Splice(poller, one, other, ended.append)
 
     def pump():
@@ -216,13 +218,13 @@ def test_a_splice_stops_reading_for_a_slow_receiver_and_passes_on_the_last_words
 async def test_silence_that_a_relay_saw_counts_even_if_its_hang_up_comes_first():
     async with web(3, [(1, 0), (2, 0)]) as (relay, left, right):
         exchange(left, right)
-        mesh, keeper = relay.transport._relays.mesh, left.transport._keepers[2]
-        await until(lambda: left.transport._relays._ways[2].was_intact)
-        with right.transport.lock:
-            with relay.transport.lock:
-                while line := mesh._line_to(right.transport._relays.mesh.chart.node):
-                    mesh.chart.declare(silent=[line.node])
-                    line.abort()
-                block_until(lambda: keeper._attempt)
+        mesh, reconnector = relay.transport.relays.mesh, left.transport._reconnectors[2]
+        await until(lambda: left.transport.relays._routes[2].was_intact)
+        with right.lock:
+            with relay.inside():
+                while link := mesh._link_to(right.transport.relays.mesh.table.node):
+                    mesh.table.declare(silent=[link.node])
+                    link.abort()
+                block_until(lambda: reconnector._attempt)
                 broken_at_s = time.monotonic()
-            block_until(lambda: keeper._heard_at_s < broken_at_s - mesh.silent_s / 2)
+            block_until(lambda: reconnector._heard_at_s < broken_at_s - mesh.silent_s / 2)

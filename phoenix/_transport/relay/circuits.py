@@ -12,6 +12,8 @@ line and is good once. So only peers can make a peer relay, and only to another 
 The last node sends one byte back along the chain, and then treats it as any call at its door.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import socket
@@ -22,37 +24,40 @@ from functools import partial
 from typing import Final
 
 from phoenix import _limits
-from phoenix._transport.handshake import LEG, LEG_BYTES
+from phoenix._transport.handshake import HOP, HOP_BYTES
 from phoenix._transport.poller import READABLE, WRITABLE, Poller
-from phoenix._transport.relay.control_link import Line
+from phoenix._transport.relay.control_link import ControlLink
 from phoenix._transport.relay.link_state import Route
-from phoenix._transport.relay.splice import Splice
 from phoenix._transport.tcp import sockets
+from phoenix._transport.tcp.sockets import SEND_FLAGS
 
-_TICKET_BYTES: Final = LEG_BYTES - len(LEG)
+_TICKET_BYTES: Final = HOP_BYTES - len(HOP)
 _ARRIVED: Final = b"\x8b"
+# A relay reads no more until it has written this much, so a slow receiver slows the sender.
+_HELD_BYTES: Final = 256 * _limits.KIB
+_READS_A_TURN: Final = 4
 
 
 @dataclass
-class _Hop:
-    line: Line
+class _PendingHop:
+    link: ControlLink
     on_done: Callable[[socket.socket | None], None]
-    leg: socket.socket | None = None  # while it connects
+    hop: socket.socket | None = None  # while it connects
 
 
-class Chains:
+class CircuitSwitch:
     def __init__(
         self,
         poller: Poller,
         node: int,
         dead_after_s: float,
-        line_to: Callable[[int], Line | None],
+        link_to: Callable[[int], ControlLink | None],
         on_arrival: Callable[[socket.socket, Route], None],
     ) -> None:
         self.poller, self._dead_after_s = poller, dead_after_s
-        self._node, self._line_to, self._on_arrival = node, line_to, on_arrival
-        self._hops: dict[str, _Hop] = {}
-        self._splices: dict[Splice, tuple[Line, Line]] = {}
+        self._node, self._link_to, self._on_arrival = node, link_to, on_arrival
+        self._pending: dict[str, _PendingHop] = {}
+        self._splices: dict[Splice, tuple[ControlLink, ControlLink]] = {}
 
     @property
     def is_carrying(self) -> bool:
@@ -60,163 +65,253 @@ class Chains:
 
     def extend(self, route: Route, on_done: Callable[[socket.socket | None], None]) -> str | None:
         """Make the leg to the next node, and give its ticket. None: there is no line to it."""
-        line = self._line_to(route[route.index(self._node) + 1])
-        if line is None:
+        link = self._link_to(route[route.index(self._node) + 1])
+        if link is None:
             return None
         ticket = os.urandom(_TICKET_BYTES).hex()
-        self._hops[ticket] = _Hop(line, on_done)
-        line.say("open", ticket, route)
+        self._pending[ticket] = _PendingHop(link, on_done)
+        link.send("open", ticket, route)
         return ticket
 
     def cancel(self, ticket: str) -> None:
-        if hop := self._take(ticket):
-            hop.line.say("never", ticket)
+        if pending := self._take(ticket):
+            pending.link.send("never", ticket)
 
-    def hear(self, line: Line, word: str, ticket: str, route: Route = ()) -> None:
+    def hear(self, link: ControlLink, word: str, ticket: str, route: Route = ()) -> None:
         if word == "open":
             if (
-                len(self._hops) + len(self._splices) >= _limits.RELAYED_CONNECTIONS
+                len(self._pending) + len(self._splices) >= _limits.RELAYED_CONNECTIONS
                 or self._node not in route
             ):
-                return line.say("never", ticket)
-            self._hops[ticket] = _Hop(line, partial(self._go_on, line, tuple(route)))
-            if line.door is None:
-                return line.say("come", ticket)
+                return link.send("never", ticket)
+            self._pending[ticket] = _PendingHop(link, partial(self._go_on, link, tuple(route)))
+            if link.endpoint is None:
+                return link.send("come", ticket)
         if word == "never":
             self._fail(ticket)
-        elif ticket in self._hops:
+        elif ticket in self._pending:
             self._dial(ticket)
 
-    def on_leg(self, leg: socket.socket, opening: bytes) -> None:
-        if hop := self._take(opening[len(LEG) :].hex()):
-            hop.on_done(leg)
+    def on_hop(self, hop: socket.socket, opening: bytes) -> None:
+        if pending := self._take(opening[len(HOP) :].hex()):
+            pending.on_done(hop)
         else:
-            leg.close()
+            hop.close()
 
-    def lose(self, line: Line, closed: bool) -> None:
+    def lose(self, link: ControlLink, closed: bool) -> None:
         """A process that ends closes its legs too, after its last words. A silent host cannot."""
-        for ticket in [ticket for ticket, hop in self._hops.items() if hop.line is line]:
+        for ticket in [ticket for ticket, pending in self._pending.items() if pending.link is link]:
             self._fail(ticket)
-        for splice, lines in list(self._splices.items()):
-            if line in lines and not closed:
+        for splice, links in list(self._splices.items()):
+            if link in links and not closed:
                 splice.close()
 
     def close(self) -> None:
-        for ticket in list(self._hops):
+        for ticket in list(self._pending):
             self._fail(ticket)
         for splice in list(self._splices):
             splice.close()
 
-    def _take(self, ticket: str) -> _Hop | None:
-        hop = self._hops.pop(ticket, None)
-        if hop and hop.leg:
-            self.poller.discard(hop.leg)
-        return hop
+    def _take(self, ticket: str) -> _PendingHop | None:
+        pending = self._pending.pop(ticket, None)
+        if pending and pending.hop:
+            self.poller.discard(pending.hop)
+        return pending
 
     def _fail(self, ticket: str) -> None:
-        if hop := self._take(ticket):
-            hop.on_done(None)
+        if pending := self._take(ticket):
+            pending.on_done(None)
 
     def _dial(self, ticket: str) -> None:
-        hop = self._hops[ticket]
-        if hop.line.door is None or hop.leg is not None:
+        pending = self._pending[ticket]
+        if pending.link.endpoint is None or pending.hop is not None:
             return
-        family, where = hop.line.door
+        family, where = pending.link.endpoint
         with suppress(OSError):
-            hop.leg = socket.socket(family)
-            sockets.tune(hop.leg, self._dead_after_s)
-            sockets.limit_connecting(hop.leg, _limits.CONNECT_SECONDS)
-            if hop.leg.connect_ex(where) in (0, errno.EINPROGRESS):
-                return self.poller.watch(hop.leg, WRITABLE, partial(self._on_connected, ticket))
-        hop.line.abort()
+            pending.hop = socket.socket(family)
+            sockets.tune(pending.hop, self._dead_after_s)
+            sockets.limit_connecting(pending.hop, _limits.CONNECT_SECONDS)
+            if pending.hop.connect_ex(where) in (0, errno.EINPROGRESS):
+                return self.poller.watch(pending.hop, WRITABLE, partial(self._on_connected, ticket))
+        pending.link.abort()
 
     def _on_connected(self, ticket: str, _: int) -> None:
-        hop = self._hops[ticket]
-        leg = hop.leg
-        assert leg is not None
+        pending = self._pending[ticket]
+        hop = pending.hop
+        assert hop is not None
         try:
-            leg.send(LEG + bytes.fromhex(ticket), sockets.SEND_FLAGS)
-            sockets.limit_connecting(leg, 0)
+            hop.send(HOP + bytes.fromhex(ticket), SEND_FLAGS)
+            sockets.limit_connecting(hop, 0)
         except BlockingIOError:
             return
         except OSError:
-            return hop.line.abort()  # it promises a way that is no longer there
-        del self._hops[ticket]
-        self.poller.unwatch(leg)
-        hop.on_done(leg)
+            return pending.link.abort()  # it promises a way that is no longer there
+        del self._pending[ticket]
+        self.poller.unwatch(hop)
+        pending.on_done(hop)
 
-    def _go_on(self, line: Line, route: Route, leg: socket.socket | None) -> None:
-        if leg is None:
+    def _go_on(self, link: ControlLink, route: Route, hop: socket.socket | None) -> None:
+        if hop is None:
             return
         if route[-1] == self._node:
             with suppress(OSError):  # reading will tell
-                leg.send(_ARRIVED, sockets.SEND_FLAGS)
-            return self._on_arrival(leg, route)
+                hop.send(_ARRIVED, SEND_FLAGS)
+            return self._on_arrival(hop, route)
 
         def join(onward: socket.socket | None) -> None:
             if onward is None:
-                self.poller.discard(leg)
+                self.poller.discard(hop)
             else:
-                self.poller.unwatch(leg)
-                self._splices[Splice(self.poller, leg, onward, self._drop)] = line, onward_line
+                self.poller.unwatch(hop)
+                self._splices[Splice(self.poller, hop, onward, self._drop)] = link, onward_link
 
         def give_up(_: int) -> None:
-            if _peek(leg) is not None:  # nothing is sent before the chain is whole: a hang-up
+            if _peek(hop) is not None:  # nothing is sent before the chain is whole: a hang-up
                 self.cancel(ticket or "")
-                self.poller.discard(leg)
+                self.poller.discard(hop)
 
         ticket = self.extend(route, join)
         if ticket is None:
-            return leg.close()
-        onward_line = self._hops[ticket].line
-        self.poller.watch(leg, READABLE, give_up)
+            return hop.close()
+        onward_link = self._pending[ticket].link
+        self.poller.watch(hop, READABLE, give_up)
 
     def _drop(self, splice: Splice) -> None:
         del self._splices[splice]
 
 
-class Chain:
+class Circuit:
     """The first node's view. `on_done` gets a connection to the last node's door, or None."""
 
     def __init__(
-        self, chains: Chains, route: Route, on_done: Callable[[socket.socket | None], None]
+        self, circuits: CircuitSwitch, route: Route, on_done: Callable[[socket.socket | None], None]
     ) -> None:
         self.route = route
-        self._chains, self._poller, self._on_done = chains, chains.poller, on_done
-        self._leg: socket.socket | None = None
-        self._ticket = chains.extend(route, self._on_leg)
+        self._switch, self._poller, self._on_done = circuits, circuits.poller, on_done
+        self._hop: socket.socket | None = None
+        self._ticket = circuits.extend(route, self._on_hop)
 
     def cancel(self) -> None:
         if self._ticket is not None:
-            self._chains.cancel(self._ticket)
-        if self._leg is not None:
-            self._poller.discard(self._leg)
-            self._leg = None
+            self._switch.cancel(self._ticket)
+        if self._hop is not None:
+            self._poller.discard(self._hop)
+            self._hop = None
 
-    def _on_leg(self, leg: socket.socket | None) -> None:
-        self._leg = leg
-        if leg is None:
+    def _on_hop(self, hop: socket.socket | None) -> None:
+        self._hop = hop
+        if hop is None:
             self._on_done(None)
         else:
-            self._poller.watch(leg, READABLE, self._on_readable)
+            self._poller.watch(hop, READABLE, self._on_readable)
 
     def _on_readable(self, _: int) -> None:
-        leg = self._leg
-        assert leg is not None
-        if (heard := _peek(leg)) == _ARRIVED:
-            leg.recv(1)
-            self._leg = None
-            self._poller.unwatch(leg)
-            self._on_done(leg)
+        hop = self._hop
+        assert hop is not None
+        if (heard := _peek(hop)) == _ARRIVED:
+            hop.recv(1)
+            self._hop = None
+            self._poller.unwatch(hop)
+            self._on_done(hop)
         elif heard is not None:
             self.cancel()
             self._on_done(None)
 
 
-def _peek(leg: socket.socket) -> bytes | None:
+def _peek(hop: socket.socket) -> bytes | None:
     try:
-        return leg.recv(1, socket.MSG_PEEK)
+        return hop.recv(1, socket.MSG_PEEK)
     except BlockingIOError:
         return None
     except OSError:
         return b""
+
+
+class _SpliceDirection:
+    """One direction. A broken source still has its last words passed on."""
+
+    def __init__(self, source: socket.socket, sink: socket.socket) -> None:
+        self._source, self._sink = source, sink
+        self.held = memoryview(b"")
+        self.ended = False
+
+    def move(self) -> None:
+        with suppress(BlockingIOError):
+            if self.held:
+                self._write()
+            for _ in range(_READS_A_TURN):
+                if self.held or self.ended or not self._read():
+                    return
+
+    def _read(self) -> bool:
+        """Say whether there may be more."""
+        try:
+            data = self._source.recv(_HELD_BYTES)
+        except BlockingIOError:
+            raise
+        except OSError:
+            data = b""
+        if data:
+            self.held = memoryview(data)
+            self._write()
+        else:
+            self.ended = True
+            with suppress(OSError):
+                self._sink.shutdown(socket.SHUT_WR)
+        return len(data) == _HELD_BYTES
+
+    def _write(self) -> None:
+        try:
+            count = self._sink.send(self.held, SEND_FLAGS)
+        except BlockingIOError:
+            raise
+        except OSError:  # the other flow finds the sink broken, and says so to the source
+            count = len(self.held)
+        self.held = self.held[count:] or memoryview(b"")
+
+
+class Splice:
+    def __init__(
+        self,
+        poller: Poller,
+        one: socket.socket,
+        other: socket.socket,
+        on_end: Callable[[Splice], None],
+    ) -> None:
+        self._poller, self._on_end = poller, on_end
+        self._sockets = one, other
+        self._directions = _SpliceDirection(one, other), _SpliceDirection(other, one)
+        self._handlers = (
+            lambda mask: self._on_ready(0, mask),
+            lambda mask: self._on_ready(1, mask),
+        )
+        self._masks = [0, 0]
+        self._watch()
+
+    def close(self) -> None:
+        for connection in self._sockets:
+            self._poller.discard(connection)
+        self._on_end(self)
+
+    def _on_ready(self, side: int, mask: int) -> None:
+        if mask != WRITABLE:
+            self._directions[side].move()
+        if mask != READABLE:
+            self._directions[1 - side].move()
+        if all(direction.ended for direction in self._directions):
+            self.close()
+        else:
+            self._watch()
+
+    def _watch(self) -> None:
+        for side, connection in enumerate(self._sockets):
+            outward, inward = self._directions[side], self._directions[1 - side]
+            mask = 0 if outward.held or outward.ended else READABLE
+            mask |= WRITABLE if inward.held else 0
+            if mask == self._masks[side]:
+                continue
+            self._masks[side] = mask
+            if mask:
+                self._poller.watch(connection, mask, self._handlers[side])
+            else:  # or a hang-up would be reported over and over
+                self._poller.unwatch(connection)

@@ -7,34 +7,34 @@ from typing import Any, Final
 from phoenix import _limits
 from phoenix._transport.poller import READABLE, WRITABLE, Poller
 from phoenix._transport.tcp import sockets
-from phoenix._transport.tcp.connection import Opened
+from phoenix._transport.tcp.connection import OpenConnection
 from phoenix._transport.tcp.sockets import Endpoint
 
 _PIECE_BYTES: Final = 16 * _limits.KIB
 
 
-class Line:
+class ControlLink:
     def __init__(
         self,
         poller: Poller,
-        opened: Opened,
-        on_row: Callable[["Line", list[Any]], None],
-        on_end: Callable[["Line", bool], None],
+        opened: OpenConnection,
+        on_row: Callable[["ControlLink", list[Any]], None],
+        on_end: Callable[["ControlLink", bool], None],
     ) -> None:
         """`on_end` is told whether the other end closed it, which only an ending process does."""
-        self.raw, self.connection = opened.raw, opened.connection
+        self.raw, self.channel = opened.raw, opened.channel
         self.is_direct = opened.is_direct  # a proxy may close it for reasons of its own
         self.node: int | None = None  # at the other end, once it has said
         # Legs go the way that is known to work.
-        self.door: Endpoint | None = None
+        self.endpoint: Endpoint | None = None
         if opened.is_dialled:
-            self.door = self.raw.family, self.raw.getpeername()
+            self.endpoint = self.raw.family, self.raw.getpeername()
         self.is_open, self._is_broken = True, False
         self._poller, self._on_row, self._on_end = poller, on_row, on_end
         self._heard, self._unsent = bytearray(), bytearray()
-        poller.watch(self.connection, READABLE, self._on_ready)
+        poller.watch(self.raw, READABLE, self._on_ready)
 
-    def say(self, *row: object) -> None:
+    def send(self, *row: object) -> None:
         if self.is_open and not self._is_broken:
             self._unsent += json.dumps(row, separators=(",", ":")).encode() + b"\n"
             self._write()
@@ -48,14 +48,14 @@ class Line:
 
     def close(self) -> None:
         self.is_open = False
-        self._poller.discard(self.connection)
+        self._poller.discard(self.raw)
 
     def _on_ready(self, mask: int) -> None:
         if mask & WRITABLE:
             self._write()
         while self.is_open and not self._is_broken:
             try:
-                data = self.connection.recv(4 * _PIECE_BYTES)
+                data = self.channel.recv(4 * _PIECE_BYTES)
             except BlockingIOError:
                 return
             except OSError:
@@ -77,14 +77,14 @@ class Line:
         try:
             while self._unsent:
                 piece = bytes(self._unsent[:_PIECE_BYTES])
-                del self._unsent[: self.connection.send(piece, sockets.SEND_FLAGS)]
+                del self._unsent[: self.channel.send(piece, sockets.SEND_FLAGS)]
         except BlockingIOError:
             pass
         except BrokenPipeError:  # it was closed first, as reading will tell
             self._unsent.clear()
         except OSError:  # it has taken the error, so a read would now show an orderly close
             self._is_broken = True
-            self._poller.unwatch(self.connection)
+            self._poller.unwatch(self.raw)
             return self._poller.call_soon(self.abort)
         mask = READABLE | WRITABLE if self._unsent else READABLE
-        self._poller.watch(self.connection, mask, self._on_ready)
+        self._poller.watch(self.raw, mask, self._on_ready)

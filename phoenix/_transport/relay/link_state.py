@@ -17,10 +17,10 @@ from typing import Any, Final, NamedTuple, TypeAlias
 Route: TypeAlias = tuple[int, ...]  # nodes, with both ends
 
 # An advert may come before the one that connects it, so this many unreachable ones are kept.
-_STRAYS: Final = 1024
+_MOST_UNREACHABLE: Final = 1024
 
 
-class Advert(NamedTuple):
+class Announcement(NamedTuple):
     node: int
     serial: int = 0
     peer: int = -1
@@ -32,16 +32,16 @@ class Advert(NamedTuple):
     withdrawing: bool = False  # it is ending, and relays only until there is another way
 
 
-class Chart:
+class LinkStateTable:
     def __init__(self, node: int) -> None:
         self.node = node
-        self.adverts = {node: Advert(node, wants=[])}
+        self.announcements = {node: Announcement(node, wants=[])}
         self._known: dict[int, dict[int, int]] = {}  # the serials that each neighbour has
         self._searches: dict[bool, dict[int, Route]] = {}
 
     @property
-    def own(self) -> Advert:
-        return self.adverts[self.node]
+    def own(self) -> Announcement:
+        return self.announcements[self.node]
 
     def declare(self, **fields: Any) -> None:
         changed = self.own._replace(**fields)
@@ -58,36 +58,41 @@ class Chart:
         del self._known[neighbour]
         self.declare(neighbours=sorted(self._known))
 
-    def learn(self, neighbour: int, adverts: Iterable[Advert]) -> None:
+    def learn(self, neighbour: int, announcements: Iterable[Announcement]) -> None:
         known = self._known[neighbour]
-        for advert in adverts:
-            node = advert.node
-            known[node] = max(advert.serial, known.get(node, -1))
-            if node not in self.adverts or advert.serial > self.adverts[node].serial:
-                self._store(advert)
+        for announcement in announcements:
+            node = announcement.node
+            known[node] = max(announcement.serial, known.get(node, -1))
+            if (
+                node not in self.announcements
+                or announcement.serial > self.announcements[node].serial
+            ):
+                self._store(announcement)
 
-    def news(self) -> dict[int, list[Advert]]:
+    def news(self) -> dict[int, list[Announcement]]:
         """What to send to each neighbour now."""
         reached = self._search(lasting=False)
-        for stray in [node for node in self.adverts if node not in reached][:-_STRAYS]:
-            del self.adverts[stray]
+        for stray in [node for node in self.announcements if node not in reached][
+            :-_MOST_UNREACHABLE
+        ]:
+            del self.announcements[stray]
         news = {}
         for neighbour, known in self._known.items():
-            adverts = [self.adverts[node] for node in reached]
-            if fresh := [each for each in adverts if each.serial > known.get(each.node, -1)]:
+            announcements = [self.announcements[node] for node in reached]
+            if fresh := [each for each in announcements if each.serial > known.get(each.node, -1)]:
                 news[neighbour] = fresh
-            self._known[neighbour] = {each.node: each.serial for each in adverts}
+            self._known[neighbour] = {each.node: each.serial for each in announcements}
         return news
 
-    def reachable(self, *, lasting: bool = False) -> list[Advert]:
+    def reachable(self, *, lasting: bool = False) -> list[Announcement]:
         """Nearest first. `lasting`: through no node that is withdrawing."""
-        return [self.adverts[node] for node in self._search(lasting)]
+        return [self.announcements[node] for node in self._search(lasting)]
 
     def route(self, peer: int) -> Route | None:
         """The shortest lasting route, or else the shortest."""
         for lasting in (True, False):
             for node, route in self._search(lasting).items():
-                if self.adverts[node].peer == peer and node != self.node:
+                if self.announcements[node].peer == peer and node != self.node:
                     return route
         return None
 
@@ -97,19 +102,20 @@ class Chart:
     def has_fallen_silent(self, route: Route) -> bool:
         hops = pairwise(route)
         return any(
-            here in self.adverts and there in self.adverts[here].silent for here, there in hops
+            here in self.announcements and there in self.announcements[here].silent
+            for here, there in hops
         )
 
     def is_lasting(self, route: Route) -> bool:
         return all(map(self._stays, route[1:-1]))
 
     def relays(self, route: Route) -> list[int]:
-        return [self.adverts[node].peer for node in route[1:-1] if node in self.adverts]
+        return [self.announcements[node].peer for node in route[1:-1] if node in self.announcements]
 
     def has_exited(self, peer: int) -> bool:
         return self.route(peer) is None and any(peer in each.exited for each in self.reachable())
 
-    def would_come_apart(self) -> bool:
+    def would_partition(self) -> bool:
         """Whether peers that need relays are joined to the rest only by withdrawing nodes."""
         staying = [each for each in self.reachable() if not each.withdrawing]
         if not any(each.dependent for each in staying):
@@ -117,15 +123,15 @@ class Chart:
         together = self._spread(staying[0].node, self._stays)
         return any(each.node not in together for each in staying)
 
-    def _store(self, advert: Advert) -> None:
-        self.adverts[advert.node] = advert
+    def _store(self, announcement: Announcement) -> None:
+        self.announcements[announcement.node] = announcement
         self._searches.clear()
 
     def _stays(self, node: int) -> bool:
-        return node in self.adverts and not self.adverts[node].withdrawing
+        return node in self.announcements and not self.announcements[node].withdrawing
 
     def _are_joined(self, one: int, other: int) -> bool:
-        first, second = self.adverts.get(one), self.adverts.get(other)
+        first, second = self.announcements.get(one), self.announcements.get(other)
         return bool(first and second and other in first.neighbours and one in second.neighbours)
 
     def _search(self, lasting: bool) -> dict[int, Route]:
@@ -138,7 +144,7 @@ class Chart:
         routes: dict[int, Route] = {start: (start,)}
         queue = [start]
         for node in queue:
-            for neighbour in self.adverts[node].neighbours:
+            for neighbour in self.announcements[node].neighbours:
                 if neighbour not in routes and self._are_joined(node, neighbour):
                     routes[neighbour] = (*routes[node], neighbour)
                     if may_relay(neighbour):

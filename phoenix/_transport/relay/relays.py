@@ -4,153 +4,181 @@ A relay is only another way to get a connection: the handshake and TLS run from 
 relay that goes is a reset, which the link mends. Every method needs the network's lock.
 """
 
+from __future__ import annotations
+
 import math
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
-from typing import Final, Protocol
+from typing import Final
 from weakref import WeakKeyDictionary
 
 from phoenix._address import Address
-from phoenix._transport.handshake import GUEST
-from phoenix._transport.poller import Alarm, Poller
-from phoenix._transport.relay.approach import Approach
+from phoenix._locks import needs_lock
+from phoenix._transport.handshake import CLIENT
+from phoenix._transport.poller import Poller, ScheduledCall
+from phoenix._transport.relay.circuits import Circuit
 from phoenix._transport.relay.link_state import Route
-from phoenix._transport.relay.mesh import Mesh
+from phoenix._transport.relay.mesh import ControlMesh
 from phoenix._transport.tcp import sockets
-from phoenix._transport.tcp.connection import Opened, Terms
-from phoenix._transport.tcp.dial import Failure, OnDone
-from phoenix._transport.tcp.reconnector import Attempt, MakeDial
+from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection
+from phoenix._transport.tcp.dial import Dial, DialFailure, OnDone
+from phoenix._transport.tcp.reconnector import ConnectAttempt, MakeDial
+
+_UNANSWERED_S: Final = 0.3  # a dial has this long to itself
+_UNPROVED_S: Final = 2.0  # or this long, if something answers: it may be a stranger
+_DIAL_BACK_S: Final = 0.3  # then the peer has this long to dial back, before relays are used
+_WAKING_S: Final = 1.0  # a peer that answers a chain has this long to answer the dial too
+_SEARCH_S: Final = 2.0  # once the dial has failed, a route has this long to appear
+_STALE_S: Final = 1.5  # a host's lines may be struck out this much later than its links
+_CIRCUIT_S: Final = 10.0  # a chain that takes longer is begun again
 
 _TICK_S: Final = 0.1
 # A link stays this long on a route that could be bettered, since the whole job may be ending.
 _SETTLE_S: Final = 0.5
 # With no other route after this long, there is taken to be none.
-_STRANDED_S: Final = 3.0
-_STRANDED_WHILE_BUSY_S: Final = 8.0  # if a peer that might offer one is yet to answer
-
-
-class Host(Protocol):
-    poller: Poller
-    terms: Terms
-
-    def reset(self, peer: int, cause: str, silent_s: float = 0.0) -> None: ...
+_NO_OTHER_ROUTE_S: Final = 3.0
+_NO_OTHER_ROUTE_WHILE_BUSY_S: Final = 8.0  # if a peer that might offer one is yet to answer
 
 
 @dataclass
-class _Way:
+class _LinkRoute:
     """The route of a link's present connection, from this end."""
 
     route: Route
     was_intact: bool = False
-    poor_since_s: float = math.inf
+    worse_since_s: float = math.inf
 
 
 class Relays:
     def __init__(
         self,
-        host: Host,
+        poller: Poller,
+        settings: ConnectionSettings,
+        *,
+        reset: Callable[[int, str, float], None],
         admit: Callable[[socket.socket], None],
-        on_stranded: Callable[[int], None],
+        on_relay_leaving: Callable[[int], None],
     ) -> None:
-        self.mesh = Mesh(host.poller, host.terms, self._on_arrival, self.review_soon)
-        self.approaches: set[Approach] = set()
+        self.mesh = ControlMesh(poller, settings, self._on_arrival, self.review_soon)
+        self.attempts: set[RoutedAttempt] = set()
         self.diallable: set[int] = set()  # its address is known to be its own, from here
         self.undiallable: set[int] = set()
-        self.legs: WeakKeyDictionary[socket.socket, Route] = WeakKeyDictionary()
-        self.expected: dict[Address, int] = {}
-        self._host, self._admit, self._on_stranded = host, admit, on_stranded
-        self._ways: dict[int, _Way] = {}
+        self.hop_routes: WeakKeyDictionary[socket.socket, Route] = WeakKeyDictionary()
+        self._expected: dict[Address, int] = {}
+        self._poller, self._lock = poller, poller.lock
+        self._reset_link, self._admit, self._on_relay_leaving = reset, admit, on_relay_leaving
+        self._routes: dict[int, _LinkRoute] = {}
         # A relay hangs up on a silent host's links before the news of why has spread.
         self._broken: dict[int, Route] = {}
-        self._alarm: Alarm | None = None
+        self._timer: ScheduledCall | None = None
         self._is_closed = False
 
     @property
     def is_needed(self) -> bool:
         """Whether others would lose their way if this process ended now."""
-        return self.mesh.chains.is_carrying or self.mesh.chart.would_come_apart()
+        return self.mesh.circuits.is_carrying or self.mesh.table.would_partition()
 
+    @needs_lock
     def start(self) -> None:
         """The peers known so far are founders. One on another host may be able only to dial out."""
         self.diallable.update(filter(self.is_on_loopback, self.mesh.addresses))
-        self.mesh.is_awake = len(self.diallable) < len(self.mesh.addresses)
-        self._review_if_awake()
+        self.mesh.is_active = len(self.diallable) < len(self.mesh.addresses)
+        self._review_if_active()
 
+    @needs_lock
     def identify(self, peer: int) -> None:
-        self.mesh.chart.declare(peer=peer)
-        self._review_if_awake()
+        self.mesh.table.declare(peer=peer)
+        self._review_if_active()
 
-    def expect(self, whose: dict[Address, int]) -> None:
-        self._forget_expected()
-        self.expected = whose
-        self.mesh.addresses.update((peer, address) for address, peer in whose.items())
+    @needs_lock
+    def expect(self, contact: Address, peer: int | None) -> None:
+        known = self._expected.pop(contact, None)
+        if known is not None and known != peer:
+            self.mesh.forget(known)
+        if peer is not None:
+            self._expected[contact], self.mesh.addresses[peer] = peer, contact
 
+    @needs_lock
     def introduce(self, peer: int, address: Address) -> None:
         if peer >= 0:
             self._forget_expected()
-            self.mesh.addresses[peer], self.mesh.is_applying = address, False
-            self._review_if_awake()
+            self.mesh.addresses[peer], self.mesh.is_joining = address, False
+            self._review_if_active()
 
+    @needs_lock
     def forget(self, peer: int) -> None:
         # An ending process still has its last frames to deliver, by whatever way.
-        if not self.mesh.chart.own.withdrawing:
+        if not self.mesh.table.own.withdrawing:
             self.mesh.forget(peer)
 
+    @needs_lock
     def drop(self, peer: int) -> None:
         self.forget(peer)
         if peer >= 0:
-            self.mesh.shunned.add(peer)
-            self._review_if_awake()
+            self.mesh.dropped.add(peer)
+            self._review_if_active()
 
     def is_on_loopback(self, peer: int) -> bool:
         return sockets.is_loopback(self.mesh.addresses.get(peer, ("", 0))[0])
 
+    @needs_lock
     def relayed(self) -> dict[int, list[int]]:
-        chart, ways = self.mesh.chart, self._ways.items()
-        return {peer: via for peer, way in ways if peer >= 0 and (via := chart.relays(way.route))}
+        table, routes = self.mesh.table, self._routes.items()
+        return {
+            peer: via
+            for peer, current in routes
+            if peer >= 0 and (via := table.relays(current.route))
+        }
 
+    @needs_lock
     def connect(
         self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
-    ) -> Attempt:
-        def anchor(outcome: Opened | Failure) -> None:
-            if isinstance(outcome, Opened) and outcome.is_dialled and address is not None:
-                self.mesh.anchor(address)
+    ) -> ConnectAttempt:
+        def on_client_done(outcome: OpenConnection | DialFailure) -> None:
+            if isinstance(outcome, OpenConnection) and outcome.is_dialled and address is not None:
+                self.mesh.attach_at(address)
             on_done(outcome)
 
-        if (way := self._ways.pop(peer, None)) and way.was_intact:
-            self._broken[peer] = way.route
-        target = self.expected.get(address, GUEST) if peer < 0 and address else peer
+        if (current := self._routes.pop(peer, None)) and current.was_intact:
+            self._broken[peer] = current.route
+        target = self._expected.get(address, CLIENT) if peer < 0 and address else peer
         if target < 0:
-            return make(GUEST, None, anchor)
-        approach = Approach(self, target, make, bool(address), anchor if peer < 0 else on_done)
-        self.approaches.add(approach)
+            return make(CLIENT, None, on_client_done)
+        attempt = RoutedAttempt(
+            self, target, make, bool(address), on_client_done if peer < 0 else on_done
+        )
+        self.attempts.add(attempt)
         self._review_in(0 if target in self.undiallable else _TICK_S)
-        return approach
+        return attempt
 
-    def opened(self, peer: int, opened: Opened) -> None:
-        self._ways.pop(peer, None)
+    @needs_lock
+    def on_link_opened(self, peer: int, opened: OpenConnection) -> None:
+        self._routes.pop(peer, None)
         self._broken.pop(peer, None)
         _, port = self.mesh.addresses.get(peer, ("", None))
-        if route := self.legs.pop(opened.raw, None):
-            self._ways[peer] = _Way(route)
-            self.mesh.chart.declare(dependent=True)
+        if route := self.hop_routes.pop(opened.raw, None):
+            self._routes[peer] = _LinkRoute(route)
+            self.mesh.table.declare(dependent=True)
             self.review_soon()
         elif opened.is_direct and opened.is_local and port == opened.greeting.port:
             self.diallable.add(peer)
 
-    def ended(self, peer: int) -> None:
-        self._ways.pop(peer, None)
+    @needs_lock
+    def on_link_ended(self, peer: int) -> None:
+        self._routes.pop(peer, None)
         self._broken.pop(peer, None)
         self.diallable.discard(peer)
         self.undiallable.discard(peer)
         self.forget(peer)
 
+    @needs_lock
     def withdraw(self) -> None:
-        self.mesh.chart.declare(withdrawing=True)
-        self._review_if_awake()
+        self.mesh.table.declare(withdrawing=True)
+        self._review_if_active()
 
+    @needs_lock
     def close(self) -> None:
         self._is_closed = True
         self.mesh.close()
@@ -159,66 +187,199 @@ class Relays:
         self._review_in(0)
 
     def _forget_expected(self) -> None:
-        for peer in self.expected.values():
+        for peer in self._expected.values():
             self.mesh.forget(peer)
-        self.expected = {}
+        self._expected = {}
 
-    def _on_arrival(self, leg: socket.socket, route: Route) -> None:
-        self.legs[leg] = route[::-1]
-        self._admit(leg)
+    def _on_arrival(self, hop: socket.socket, route: Route) -> None:
+        self.hop_routes[hop] = route[::-1]
+        self._admit(hop)
 
-    def _review_if_awake(self) -> None:
-        if self.mesh.is_awake:
+    def _review_if_active(self) -> None:
+        if self.mesh.is_active:
             self.review_soon()
 
     def _review_in(self, delay_s: float) -> None:
-        if self._alarm is not None:
-            if self._alarm.due_s <= monotonic() + delay_s:
+        if self._timer is not None:
+            if self._timer.due_s <= monotonic() + delay_s:
                 return
-            self._alarm.cancel()
-        self._alarm = self._host.poller.call_later(delay_s, self._review)
+            self._timer.cancel()
+        self._timer = self._poller.call_later(delay_s, self._review)
 
+    @needs_lock
     def _review(self) -> None:
-        self._alarm = None
+        self._timer = None
         if self._is_closed:
             return
         mesh = self.mesh
         for peer, route in list(self._broken.items()):
-            if mesh.chart.has_fallen_silent(route):
+            if mesh.table.has_fallen_silent(route):
                 del self._broken[peer]
                 self._reset(peer, "its relayed connection was lost", mesh.silent_s)
-        for approach in list(self.approaches):
-            if approach in self.approaches:
-                approach.advance()
-        poor = [peer for peer, way in list(self._ways.items()) if self._is_poor(peer, way)]
-        wants = {each.peer for each in self.approaches if each.is_seeking}.union(poor)
-        if mesh.tend(wants) or self.approaches or poor:
+        for attempt in list(self.attempts):
+            if attempt in self.attempts:
+                attempt.advance()
+        rerouting = [
+            peer
+            for peer, current in list(self._routes.items())
+            if self._needs_new_route(peer, current)
+        ]
+        wants = {each.peer for each in self.attempts if each.is_seeking}.union(rerouting)
+        if mesh.maintain(wants) or self.attempts or rerouting:
             self._review_in(_TICK_S)
 
-    def _is_poor(self, peer: int, way: _Way) -> bool:
+    def _needs_new_route(self, peer: int, current: _LinkRoute) -> bool:
         """Move a link off a route that is broken or bettered. Say whether it waits to be moved."""
-        chart, now_s = self.mesh.chart, monotonic()
-        if not chart.is_intact(way.route):
-            if way.was_intact:
-                silent_s = self.mesh.silent_s if chart.has_fallen_silent(way.route) else 0.0
+        table, now_s = self.mesh.table, monotonic()
+        if not table.is_intact(current.route):
+            if current.was_intact:
+                silent_s = self.mesh.silent_s if table.has_fallen_silent(current.route) else 0.0
                 self._reset(peer, "its relayed connection was lost", silent_s)
             return False
-        way.was_intact = True
-        best = chart.route(peer) if peer >= 0 else None
-        if best is None or any(chart.adverts[end].withdrawing for end in (best[0], best[-1])):
+        current.was_intact = True
+        best = table.route(peer) if peer >= 0 else None
+        if best is None or any(table.announcements[end].withdrawing for end in (best[0], best[-1])):
             return False
-        if chart.is_lasting(way.route) and (len(best) > 2 or len(way.route) == 2):
-            way.poor_since_s = math.inf
+        if table.is_lasting(current.route) and (len(best) > 2 or len(current.route) == 2):
+            current.worse_since_s = math.inf
             return False
-        way.poor_since_s = min(way.poor_since_s, now_s)
-        if not chart.is_lasting(best):
-            patience_s = _STRANDED_WHILE_BUSY_S if self.mesh.awaits_answer else _STRANDED_S
-            if now_s - way.poor_since_s > patience_s:
-                self._on_stranded(peer)
-        elif now_s - way.poor_since_s > _SETTLE_S:
+        current.worse_since_s = min(current.worse_since_s, now_s)
+        if not table.is_lasting(best):
+            patience_s = (
+                _NO_OTHER_ROUTE_WHILE_BUSY_S if self.mesh.awaits_answer else _NO_OTHER_ROUTE_S
+            )
+            if now_s - current.worse_since_s > patience_s:
+                self._on_relay_leaving(peer)
+        elif now_s - current.worse_since_s > _SETTLE_S:
             self._reset(peer, "its relay was replaced")
         return True
 
     def _reset(self, peer: int, cause: str, silent_s: float = 0.0) -> None:
-        self._ways.pop(peer, None)
-        self._host.reset(peer, cause, silent_s)
+        self._routes.pop(peer, None)
+        self._reset_link(peer, cause, silent_s)
+
+
+class RoutedAttempt:
+    """Calls `on_done` once, from a later poll. `advance` must be called while it lasts."""
+
+    def __init__(
+        self, relays: Relays, peer: int, make: MakeDial, has_address: bool, on_done: OnDone
+    ) -> None:
+        self.peer = peer
+        self.is_seeking = False
+        self._relays, self._make, self._on_done = relays, make, on_done
+        self._began_s = self._sought_s = self._circuit_at_s = monotonic()
+        self._routed_s = math.inf  # since when there has been a route
+        self._is_undiallable = peer in relays.undiallable or not has_address
+        self._failure = DialFailure("it cannot be dialled")
+        self._dial = None if self._is_undiallable else make(peer, None, self._on_dialled)
+        self._circuit: Circuit | None = None
+        self._hop: socket.socket | None = None  # the whole chain, until the handshake begins
+        self._handshake: Dial | None = None
+
+    @property
+    def connected(self) -> bool:
+        """Kernels vouch for a way to the peer, so a wait means only that somebody is busy."""
+        doubt_s = 0 if self._is_undiallable else _STALE_S
+        return self._is_answered or monotonic() - self._routed_s >= doubt_s
+
+    def cancel(self) -> None:
+        self._relays.attempts.discard(self)
+        for part in (self._dial, self._handshake):
+            if part is not None:
+                part.cancel()
+        self._dial = self._handshake = None
+        self._drop_circuit()
+
+    def advance(self) -> None:
+        now_s, table = monotonic(), self._relays.mesh.table
+        if self._circuit is not None:
+            is_intact = table.is_intact(self._circuit.route)
+            if self._handshake is not None:
+                return None if is_intact else self._finish(DialFailure("its relay was lost"))
+            if is_intact and self._hop is not None:
+                return self._shake_hands(now_s)
+            if is_intact and now_s - self._circuit_at_s < _CIRCUIT_S:
+                return None
+            self._drop_circuit()
+        if self._is_promising(now_s):
+            return None
+        if not self.is_seeking:
+            self.is_seeking, self._sought_s = True, now_s
+        route = table.route(self.peer)
+        if route is None:
+            self._routed_s = math.inf
+            return self._consider_giving_up(now_s)
+        self._routed_s = min(self._routed_s, now_s)
+        if len(route) == 2 or self._is_undiallable or now_s - self._sought_s > _DIAL_BACK_S:
+            self._circuit = Circuit(self._relays.mesh.circuits, route, self._on_circuit)
+            self._circuit_at_s = now_s
+        return None
+
+    @property
+    def _is_answered(self) -> bool:
+        return self._dial is not None and self._dial.connected
+
+    def _is_promising(self, now_s: float) -> bool:
+        if self._is_answered:
+            return self.peer in self._relays.diallable or now_s - self._began_s < _UNPROVED_S
+        return self._dial is not None and now_s - self._began_s < _UNANSWERED_S
+
+    def _consider_giving_up(self, now_s: float) -> None:
+        relays, failure = self._relays, self._failure
+        if relays.mesh.table.has_exited(self.peer):
+            self._finish(DialFailure("its process has ended", exited=True))
+        elif self._dial is None and now_s - self._sought_s > _SEARCH_S:
+            # A private address may be this machine's own too, and then says nothing of the peer.
+            exited = failure.exited and relays.is_on_loopback(self.peer)
+            reason = f"{failure.reason}, and no other peer has a way to it"
+            self._finish(failure._replace(reason=reason, exited=exited))
+        elif self._dial is None and not (self._is_undiallable or failure.final):
+            self._dial = self._make(self.peer, None, self._on_dialled)  # a fault may be brief
+
+    def _on_dialled(self, outcome: OpenConnection | DialFailure) -> None:
+        self._dial = None
+        relays = self._relays
+        if isinstance(outcome, OpenConnection):
+            relays.diallable.add(self.peer)
+            self._finish(outcome)
+        elif self.peer in relays.diallable and (outcome.exited or outcome.final):
+            self._finish(outcome)
+        else:
+            self._failure = outcome
+            if not self.is_seeking:
+                relays.review_soon()
+
+    def _on_circuit(self, hop: socket.socket | None) -> None:
+        if hop is None:
+            self._drop_circuit()  # the next review tries again
+        else:
+            self._hop, self._circuit_at_s = hop, monotonic()
+            self._shake_hands(self._circuit_at_s)
+
+    def _shake_hands(self, now_s: float) -> None:
+        assert self._circuit is not None and self._hop is not None
+        if self._is_answered and now_s - self._circuit_at_s < _WAKING_S:
+            return
+        if self._dial is not None:
+            self._dial.cancel()
+        hop, self._hop, self._dial = self._hop, None, None
+        self._relays.hop_routes[hop] = self._circuit.route
+        self._handshake = self._make(self.peer, hop, self._on_proved)
+
+    def _on_proved(self, outcome: OpenConnection | DialFailure) -> None:
+        self._handshake = None
+        if isinstance(outcome, OpenConnection):
+            self._relays.undiallable.add(self.peer)
+        self._finish(outcome)
+
+    def _finish(self, outcome: OpenConnection | DialFailure) -> None:
+        self.cancel()
+        self._on_done(outcome)
+
+    def _drop_circuit(self) -> None:
+        if self._circuit is not None:
+            self._circuit.cancel()
+        if self._hop is not None:
+            sockets.abort(self._hop)
+        self._circuit = self._hop = None

@@ -1,49 +1,74 @@
-"""A connection whose handshake is over, and the terms on which connections are made."""
+"""A TCP connection whose handshake is over, and the settings with which connections are made."""
 
 import socket
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol
 
+from phoenix._transport.flat_frame import Piece
 from phoenix._transport.handshake import NO_TLS, WANTS_TLS, WILLING, Acceptor, Dialler
 from phoenix._transport.tcp import sockets
 
-if TYPE_CHECKING:
-    from phoenix._transport.tcp.tls_socket import SecureSocket
 
-Stream: TypeAlias = "socket.socket | SecureSocket"
+class ByteChannel(Protocol):
+    """What moves a link's bytes: a plain socket, a `TlsSocket`, or anything that acts like them.
+
+    Each method moves as many bytes as it can at once, and raises BlockingIOError if it can move
+    none. A read of no bytes means that the other end has closed the channel.
+    """
+
+    def send(self, data: Piece, flags: int, /) -> int: ...
+
+    def sendmsg(self, pieces: Sequence[Piece], ancillary: tuple[()], flags: int, /) -> int: ...
+
+    def recv(self, most_bytes: int, /) -> bytes: ...
+
+    def recv_into(self, gap: memoryview, /) -> int: ...
 
 
 @dataclass(frozen=True)
-class Terms:
+class ConnectionSettings:
+    """The job's settings that apply to every connection."""
+
     token: str = field(repr=False)
     tls: bool
     dead_after_s: float
 
-    def stance(self, raw: socket.socket, *, is_detour: bool = False) -> int:
+    def stance(self, raw: socket.socket, *, is_relayed: bool = False) -> int:
+        """This end's stance on TLS, which it wants unless the connection stays on this machine."""
         if not self.tls:
             return NO_TLS
-        return WILLING if sockets.is_local(raw) and not is_detour else WANTS_TLS
+        return WILLING if sockets.is_local(raw) and not is_relayed else WANTS_TLS
 
 
-class Opened:
+class OpenConnection:
+    """A connection whose other end has proved the token, with what the handshake found out."""
+
     def __init__(
         self, raw: socket.socket, handshake: Dialler | Acceptor, *, is_dialled: bool = False
     ) -> None:
         self.raw = raw
-        self.connection: Stream = raw
+        self.channel: ByteChannel = raw
+        # If the channel reads ahead, this says whether it holds bytes that the poller cannot see.
+        self.has_buffered: Callable[[], bool] | None = None
         if handshake.cipher is not None:
-            from phoenix._transport.tcp import tls_socket
+            from phoenix._transport.tls import TlsSocket  # commands start sooner without `ssl`
 
-            self.connection = tls_socket.SecureSocket(raw, handshake.cipher)
+            self.channel = encrypted = TlsSocket(raw, handshake.cipher)
+            self.has_buffered = encrypted.has_buffered
         self.greeting = handshake.greeting
-        self.is_direct = handshake.is_direct
+        self.is_direct = handshake.is_direct  # no proxy or relay is in between
         self.is_local = sockets.is_local(raw)
-        self.is_dialled = is_dialled  # from here, to the other end's own address
+        self.is_dialled = is_dialled  # this end dialled the other end's own address
         self.far_end = sockets.far_end(raw)
 
 
-def welcome(raw: socket.socket, message: bytes) -> bool:
-    """False if the connection is broken. Reading will then show an orderly close, never a reset."""
+def send_welcome(raw: socket.socket, message: bytes) -> bool:
+    """Send the handshake's last message, and return False if the connection is broken.
+
+    The failed send consumes the socket's error. A later read then shows an orderly close, even if
+    the connection was reset.
+    """
     try:
         raw.send(message, sockets.SEND_FLAGS)
     except OSError:

@@ -16,31 +16,31 @@ from typing import NamedTuple, TypeAlias
 
 from phoenix import _limits
 from phoenix._address import Address, show_address
-from phoenix._transport.handshake import NO_LINK, ONCE, Dialler, Greeting
+from phoenix._transport.handshake import NO_LINK, ONE_SHOT, Dialler, LinkGreeting
 from phoenix._transport.poller import READABLE, WRITABLE, Poller
 from phoenix._transport.tcp import sockets
-from phoenix._transport.tcp.connection import Opened, Terms
+from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection
 from phoenix._transport.tcp.sockets import SEND_FLAGS, Endpoint
 from phoenix.errors import ProtocolError
 
 
-class Failure(NamedTuple):
+class DialFailure(NamedTuple):
     reason: str
     exited: bool = False  # the address is this machine's, and nothing listens there
     final: bool = False  # whatever is there is not what was wanted
     refused: bool = False  # by the host, or by a firewall
 
 
-class Call(NamedTuple):
+class DialRequest(NamedTuple):
     """What a dial says of itself."""
 
     source: int
     target: int
-    purpose: int = ONCE
-    greeting: Greeting = NO_LINK
+    purpose: int = ONE_SHOT
+    greeting: LinkGreeting = NO_LINK
 
 
-OnDone: TypeAlias = Callable[[Opened | Failure], None]
+OnDone: TypeAlias = Callable[[OpenConnection | DialFailure], None]
 
 
 class Dial:
@@ -52,16 +52,21 @@ class Dial:
     def __init__(
         self,
         poller: Poller,
-        terms: Terms,
+        settings: ConnectionSettings,
         where: Address | socket.socket,
-        call: Call,
+        request: DialRequest,
         on_done: OnDone,
         connect_s: float = _limits.CONNECT_SECONDS,
     ) -> None:
         self.connected = False  # the other end's kernel has answered, and its process not yet
         self.connected_at_s = -math.inf
         self.socket: socket.socket | None = None
-        self._poller, self._terms, self._call, self._on_done = poller, terms, call, on_done
+        self._poller, self._settings, self._request, self._on_done = (
+            poller,
+            settings,
+            request,
+            on_done,
+        )
         self._connect_s = connect_s
         self._endpoints: list[Endpoint] = []  # the first is being tried
         self._hang_ups = 0
@@ -83,7 +88,7 @@ class Dial:
         try:
             self._poller.call_soon(partial(self._connect, sockets.resolve(address)))
         except OSError as error:
-            self._fail(Failure(sockets.explain(error), final=error.errno is None))
+            self._fail(DialFailure(sockets.explain(error), final=error.errno is None))
 
     def _connect(self, endpoints: list[Endpoint]) -> None:
         if self._cancelled:
@@ -92,7 +97,7 @@ class Dial:
         family, where = endpoints[0]
         try:
             self.socket = socket.socket(family)
-            sockets.tune(self.socket, self._terms.dead_after_s)
+            sockets.tune(self.socket, self._settings.dead_after_s)
             sockets.limit_connecting(self.socket, self._connect_s)
             code = self.socket.connect_ex(where)
             if code not in (0, errno.EINPROGRESS):
@@ -102,24 +107,24 @@ class Dial:
             self._try_next(error)
 
     def _on_connected(self, _: int) -> None:
-        connection, call, is_detour = self.socket, self._call, self._address is None
+        connection, request, is_relayed = self.socket, self._request, self._address is None
         assert connection is not None
         try:
             if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 raise OSError(code, os.strerror(code))
             connection.setblocking(False)
             self._handshake = Dialler(
-                self._terms.token,
-                call.source,
-                call.target,
-                purpose=call.purpose,
-                stance=self._terms.stance(connection, is_detour=is_detour),
-                port=0 if is_detour else connection.getsockname()[1],
+                self._settings.token,
+                request.source,
+                request.target,
+                purpose=request.purpose,
+                stance=self._settings.stance(connection, is_relayed=is_relayed),
+                port=0 if is_relayed else connection.getsockname()[1],
                 mark=sockets.mark(connection),
-                greeting=call.greeting,
+                greeting=request.greeting,
             )
             connection.send(self._handshake.hello, SEND_FLAGS)
-            sockets.limit_connecting(connection, self._terms.dead_after_s)
+            sockets.limit_connecting(connection, self._settings.dead_after_s)
         except BlockingIOError:
             return
         except (ConnectionResetError, BrokenPipeError):
@@ -149,7 +154,7 @@ class Dial:
             return self._try_next(error)
         self.socket, self.connected = None, False
         self._poller.unwatch(connection)
-        self._on_done(Opened(connection, handshake, is_dialled=self._address is not None))
+        self._on_done(OpenConnection(connection, handshake, is_dialled=self._address is not None))
 
     def _dial_again(self) -> None:
         self._hang_up()
@@ -158,7 +163,7 @@ class Dial:
         if self._endpoints and self._hang_ups < _limits.DIAL_ATTEMPTS:
             self._connect(self._endpoints)
         else:
-            self._fail(Failure("it hangs up during the handshake"))
+            self._fail(DialFailure("it hangs up during the handshake"))
 
     def _try_next(self, error: Exception) -> None:
         self._hang_up()
@@ -167,9 +172,9 @@ class Dial:
         refused = isinstance(error, ConnectionRefusedError)
         exited = refused and any(map(sockets.is_vacant, self._endpoints))
         final = isinstance(error, ProtocolError)
-        return self._fail(Failure(sockets.explain(error), exited, final, refused))
+        return self._fail(DialFailure(sockets.explain(error), exited, final, refused))
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: DialFailure) -> None:
         where = "through a relay" if self._address is None else f"to {show_address(self._address)}"
 
         def report() -> None:

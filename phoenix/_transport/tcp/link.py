@@ -1,17 +1,24 @@
-"""The bytes between this peer and one other, over one connection after another.
+"""A link to one peer: joins framing, the reliable stream and socket tuning to a connection.
 
-A link queues from the start, and writes while it has a connection. The next connection goes on
-from the very byte at which the last stopped, so frames, lanes and the goodbye know nothing of it.
-Only reading gives a connection up: after a failed write, the last frames may be waiting still.
+    send -> Outbox (lanes) -> ReliableStream -> ByteChannel ... ByteChannel -> Decoder -> events
+
+Only this file reads and writes a link's bytes, and it does so through the four methods of
+`ByteChannel`. The parts that it joins do no I/O, so another way of moving bytes can reuse them.
+
+A link queues frames from the moment it is made, and writes whenever it has a connection. The
+`Reconnector` supplies connections. A new one resumes at the byte where the last one stopped, so
+frames, lanes and the goodbye are unaffected. Only a failed read gives a connection up: after a
+failed write, the other end's last frames may still be waiting to be read.
 """
 
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Final
+from typing import Final, NamedTuple
 
 from phoenix import _limits
+from phoenix._locks import needs_lock
 from phoenix._transport.frame import CONTROL, AnyFrame, Frame, Lane
 from phoenix._transport.framing import (
     CHUNK_BYTES,
@@ -19,124 +26,187 @@ from phoenix._transport.framing import (
     LARGEST_CHUNK_BYTES,
     Chunk,
     Decoder,
+    Outbox,
     receipt,
     short,
     sole_chunk,
 )
-from phoenix._transport.interface import Events, PendingSend, SendsWritten
-from phoenix._transport.outbox import Outbox
+from phoenix._transport.interface import Events, PendingSend, PostedBuffers, SendsWritten
 from phoenix._transport.poller import READABLE, WRITABLE, Poller
-from phoenix._transport.posted import PostedBuffers
-from phoenix._transport.tcp import sockets
-from phoenix._transport.tcp.ack_wait import RECEIPT_BYTES, Linger
-from phoenix._transport.tcp.coalescing import Burst, acknowledge_now
-from phoenix._transport.tcp.connection import Opened, Stream
+from phoenix._transport.reliable_stream import ACK_BYTES, AckWait, ReliableStream
+from phoenix._transport.tcp import sockets, tuning
+from phoenix._transport.tcp.connection import ByteChannel, OpenConnection
 from phoenix._transport.tcp.sockets import SEND_FLAGS, explain
-from phoenix._transport.tcp.tls_socket import SecureSocket
 from phoenix.errors import PhoenixError, ProtocolError
 
 _READ_BYTES: Final = 64 * _limits.KIB
-# A gap this large is filled by the kernel directly, and no more is read ahead of one.
+# The kernel fills a frame's buffer directly if at least this much of it is missing. After such a
+# read only this much is read ahead, since another large buffer is likely to follow.
 _DIRECT_BYTES: Final = 4 * _limits.KIB
-# What one link may move each way before the others, and the program, get their turn.
+# One link may move this much each way before the other links, and the program, get their turn.
 _TURN_BYTES: Final = 512 * _limits.KIB
-# In mid-frame a receipt is put off, as one at the frame's end may do.
-_RECEIPT_DELAY_BYTES: Final = 1536 * _limits.KIB
 _MOST_PIECES: Final = 1024  # in one `sendmsg`
 
 
-class Link:
-    _socket: Stream
-    raw: socket.socket
+class LinkContext(NamedTuple):
+    """What all the links of one transport share."""
+
+    poller: Poller
+    events: Events
+    posted: PostedBuffers
+    tuning: tuning.SharedTuning
+
+
+class TcpLink:
+    """This peer's end of a link: sends frames to one other peer, and queues those that arrive.
+
+    `on_broken(cause, in_order)` is called when the connection is lost and the link needs another.
+    `in_order` says that the other end closed the connection, and did not reset it.
+    `on_end(reason)` is called when the link itself is over. The reason is None after a goodbye.
+    """
+
+    _channel: ByteChannel
+    raw: socket.socket  # the socket under the channel
 
     def __init__(
         self,
         peer: int,
-        poller: Poller,
-        events: Events,
-        posted: PostedBuffers,
+        context: LinkContext,
         on_broken: Callable[[str, bool], None],
         on_end: Callable[[str | None], None],
     ) -> None:
-        """`on_broken` gets the cause, and whether the other end closed the connection in order.
-        `on_end` gets the reason for a loss, or None after a goodbye.
-        """
         self.peer = peer
-        self.is_open = False
+        self.is_open = False  # the link has a connection
         self.is_over = False
-        self.is_brief = False  # it has one connection only, and no receipts
+        self.is_one_shot = False  # the link ends with its first connection, so it needs no acks
         self.closing = False  # this end has disconnected
         self.said_goodbye = False
-        self.received = 0
-        self._receipt_due_at = RECEIPT_BYTES
-        self._idle = False  # open, with room in the ledger, nothing lent to it and nothing to write
-        self._mute = False  # nothing more will be queued
-        self._jammed = False  # a write to this connection has failed
-        self._secure: SecureSocket | None = None
-        self._watching = 0
-        self._poller, self._events = poller, events
+        # A frame may go straight to the connection. This requires that the link is open, that
+        # nothing waits to be written, and that the retransmit buffer has room and borrows nothing.
+        self._idle = False
+        self._refuses_frames = False
+        self._write_closed = False  # nothing more can be written to the present connection
+        self._has_buffered: Callable[[], bool] | None = None
+        self._watching = 0  # the mask with which the poller watches the socket
+        self._poller, self._events, self._tuning = context.poller, context.events, context.tuning
+        self._lock = context.poller.lock
         self._on_broken, self._on_end = on_broken, on_end
-        self._outbox = Outbox()
-        self.ledger = self._outbox.ledger
-        self._recent = self.ledger.recent
-        self._decoder = Decoder(posted)
-        self._burst = Burst(poller)
-        self._linger = Linger(poller, self._outbox, lambda: self.received, self._on_given_back)
+        self.byte_stream = ReliableStream()
+        self.byte_stream.should_await_ack = self._begin_ack_wait
+        self._buffer = self.byte_stream.buffer
+        self._recent = self._buffer.recent
+        self._ack_wait = AckWait(self.byte_stream)
+        self._outbox = Outbox(self.byte_stream, self._lock)
+        self._decoder = Decoder(context.posted)
+        self._coalescer = tuning.WriteCoalescer(context.tuning)
 
-    def open(self, opened: Opened) -> None:
-        """The ledger must be able to resume from what the other end says that it has received."""
+    # Connections, and the end of the link.
+
+    @needs_lock
+    def open(self, connection: OpenConnection) -> None:
+        """Resume on a new connection. The caller has checked `RetransmitBuffer.can_resume`."""
         self.hang_up()
-        self.raw, self._socket, self.is_open = opened.raw, opened.connection, True
-        self._secure = self._socket if isinstance(self._socket, SecureSocket) else None
-        sockets.unpace_if_local(self.raw)
-        is_near = opened.is_local and opened.is_direct and not self.is_brief
-        self._linger.is_allowed = is_near
+        self.raw, self._channel, self.is_open = connection.raw, connection.channel, True
+        self._has_buffered = connection.has_buffered
+        self._probe = sockets.read_probe(self.raw)
+        tuning.disable_pacing_if_local(self.raw)
+        is_direct = connection.is_direct and not self.is_one_shot
+        is_near = is_direct and connection.is_local
+        self._ack_wait.is_allowed = is_near
         self._outbox.chunk_bytes = LARGEST_CHUNK_BYTES if is_near else CHUNK_BYTES
-        self._burst.use(self.raw if opened.is_direct and not self.is_brief else None)
-        self._look = sockets.look_at(self.raw)
-        self._outbox.rewind(opened.greeting.received)
+        self._coalescer.use(self.raw if is_direct else None)
+        self.byte_stream.resume(connection.greeting.received)
         self._watch(READABLE | WRITABLE)
 
+    @needs_lock
     def hang_up(self, *, in_order: bool = False) -> None:
-        """Give up the connection, if there is one, but not the link."""
-        self._burst.use(None)
+        """Close the connection, if there is one, with a reset unless `in_order`. Keep the link."""
+        self._coalescer.use(None)
         if self.is_open:
             self._poller.unwatch(self.raw)
             (socket.socket.close if in_order else sockets.abort)(self.raw)
-        self._poller.hunch.forget()
-        self.is_open = self._idle = self._jammed = False
+        self._tuning.forget_preferred()
+        self.is_open = self._idle = self._write_closed = False
         self._watching = 0
 
+    @needs_lock
+    def disconnect(self) -> None:
+        """Take no more frames, and say goodbye once those that are queued have been written."""
+        self.closing = True
+        self._want_to_write()
+
+    @needs_lock
+    def end(self, reason: str | None) -> None:
+        """End the link and call `on_end`, unless the link is over already."""
+        if not self.is_over:
+            self._free(in_order=reason is None or self.is_one_shot)
+            self._on_end(reason)
+            self.report_written()
+
+    @needs_lock
+    def cut(self) -> None:
+        """End without a goodbye or a callback, after writing what the kernel takes at once."""
+        self._outbox.streams.clear()
+        with suppress(PhoenixError):
+            self._write()
+        self.closing = True
+        self._free()
+
+    def _free(self, *, in_order: bool = False) -> None:
+        self.hang_up(in_order=in_order)
+        self.is_over = self._refuses_frames = True
+        self._outbox.clear()
+        self._decoder.abandon()
+        self._poller.stop_spinning(self._check_ack_wait)
+
+    # Sending.
+
+    @needs_lock
     def send(self, lane: Lane, frame: AnyFrame) -> PendingSend | None:
+        """As `Transport.send`. On an idle link, a short frame takes one system call."""
         if not self._idle:
-            if self._mute or self.closing:
+            if self._refuses_frames or self.closing:
                 return None
-            if self._outbox.lingering:
+            if self.byte_stream.awaiting_ack:
                 self._want_to_write()
             return self._outbox.put(lane, frame)
-        burst = self._burst
-        data = short(frame, burst.chunk_type)
+        coalescer = self._coalescer
+        data = short(frame, coalescer.chunk_type)
         if data is None:
             return self._send_flat(lane, frame)
         try:
-            count = self._socket.send(data, SEND_FLAGS)
-        except OSError:  # full or broken: `_write` will find out which
+            count = self._channel.send(data, SEND_FLAGS)
+        except OSError:  # the socket is full or broken, and `_write` will find out which
             count = 0
         if count == len(data):
-            self._recent += data
-            if len(self._recent) > RECEIPT_BYTES:
-                self._rest()
-            burst.frames_left -= 1
-            if not burst.frames_left:
-                burst.review()
+            recent = self._recent
+            recent += data
+            if len(recent) > ACK_BYTES:
+                self._update_idle()
+            coalescer.frames_left -= 1
+            if not coalescer.frames_left:
+                coalescer.review()
             if lane == CONTROL:
-                burst.end()
+                coalescer.end_burst()
             return None
         self._want_to_write()
         return self._outbox.put_chunk([data], count)
 
+    @needs_lock
+    def stream(self, frames: Iterator[Frame]) -> None:
+        if not self._refuses_frames and not self.closing:
+            self._outbox.streams.append(frames)
+            self._want_to_write()
+
+    @needs_lock
+    def report_written(self) -> None:
+        """Queue a `SendsWritten` event, if an awaited send has completed since the last one."""
+        if self.byte_stream.owes_notice:
+            self.byte_stream.owes_notice = False
+            self._events.append((self.peer, SendsWritten()))
+
     def _send_flat(self, lane: Lane, frame: AnyFrame) -> PendingSend | None:
-        self._burst.end()
+        self._coalescer.end_burst()
         chunk = sole_chunk(lane, frame)
         if chunk is None:
             pending = self._outbox.put(lane, frame)
@@ -145,233 +215,224 @@ class Link:
         return self._send_chunk(chunk)
 
     def _send_chunk(self, chunk: Chunk) -> PendingSend | None:
-        """The link must be idle."""
+        """Write a self-contained chunk without queueing it first. The link must be idle."""
         try:
-            count = self._socket.sendmsg(chunk, (), SEND_FLAGS)
+            count = self._channel.sendmsg(chunk, (), SEND_FLAGS)
         except OSError:
             count = 0
         if count < sum(map(len, chunk)):
             self._want_to_write()
             return self._outbox.put_chunk(chunk, count)
-        if count < RECEIPT_BYTES:
-            self.ledger.lend(chunk, count)
+        if count < ACK_BYTES:
+            self._buffer.borrow(chunk, count)
         elif not (pending := self._outbox.put_chunk(chunk, count)).written:
-            self._idle = False
+            self._idle = False  # the send waits for an ack
             return pending
-        self._rest()
+        self._update_idle()
         return None
 
-    def stream(self, frames: Iterator[Frame]) -> None:
-        if not self._mute and not self.closing:
-            self._outbox.streams.append(frames)
-            self._want_to_write()
-
-    def disconnect(self) -> None:
-        self.closing = True
-        self._want_to_write()
-
-    def end(self, reason: str | None) -> None:
-        if not self.is_over:
-            self.free(in_order=reason is None or self.is_brief)
-            self._on_end(reason)
-            self.give_notice()
-
-    def cut(self) -> None:
-        """End without a goodbye or a callback. A last word goes out if the kernel takes it now."""
-        self._outbox.streams.clear()
-        with suppress(PhoenixError):
-            self._write()
-        self.closing = True
-        self.free()
-
-    def free(self, *, in_order: bool = False) -> None:
-        self.hang_up(in_order=in_order)
-        self.is_over = self._mute = True
-        self._outbox.clear()
-        self._decoder.abandon()
-        self._linger.stop()
-
-    def give_notice(self) -> None:
-        if self._outbox.owes_notice:
-            self._outbox.owes_notice = False
-            self._events.append((self.peer, SendsWritten()))
-
-    def _on_given_back(self) -> None:
-        self._rest()
-        self.give_notice()
-
-    def _on_ready(self, mask: int) -> None:
-        if mask != WRITABLE:
-            self._read()
-            if self._idle and not self._decoder.assembling:
-                self._poller.hunch.note(self._look, self._read)
-            else:
-                self._poller.hunch.forget()
-        if mask & WRITABLE and self.is_open:
-            try:
-                self._write()
-            finally:
-                self.give_notice()
-
-    def _read(self) -> bool:
-        decoder, secure = self._decoder, self._secure
-        budget = _TURN_BYTES
-        asked = _READ_BYTES
-        while True:
-            try:
-                if decoder.owed and len(gap := decoder.gap()) >= _DIRECT_BYTES:
-                    count = self._socket.recv_into(gap)
-                    frames = decoder.filled(count)
-                    drained, asked = count < len(gap), _DIRECT_BYTES
-                else:
-                    data = self._socket.recv(asked)
-                    count = len(data)
-                    frames = decoder.feed(data)
-                    drained, asked = count < asked, _READ_BYTES
-                    if decoder.acknowledged:
-                        self._on_receipt()
-                    if decoder.in_burst:
-                        decoder.in_burst = False
-                        if not acknowledge_now(self.raw):
-                            self._receipt_due_at = -_RECEIPT_DELAY_BYTES  # even in mid-frame
-            except BlockingIOError:
-                if budget == _TURN_BYTES:
-                    return False
-                break
-            except OSError as error:
-                return self._break(explain(error), False)
-            except (ProtocolError, MemoryError) as error:
-                self.end(explain(error))
-                return True
-            self.received += count
-            for frame in frames:
-                self._events.append((self.peer, frame))
-            if decoder.ended or (self.said_goodbye and self._is_settled()):
-                return self._part()
-            if not count:
-                return self._break("its connection closed", sockets.far_end(self.raw) is not None)
-            if not self.is_open:
-                return True
-            budget -= count
-            if (drained or budget <= 0) and (secure is None or not secure.is_buffering):
-                break
-        if self.received >= self._receipt_due_at:
-            self._send_receipt()
-        return True
-
-    def _on_receipt(self) -> None:
-        was_full = not self.ledger.has_room
-        self.ledger.acknowledge(self._decoder.acknowledged)
-        self._decoder.acknowledged = 0
-        if was_full:
-            self._want_to_write()
-
-    def _send_receipt(self) -> None:
-        if self._decoder.assembling and self.received < self._receipt_due_at + _RECEIPT_DELAY_BYTES:
-            return
-        self._receipt_due_at = self.received + RECEIPT_BYTES
-        if self.is_brief or self.said_goodbye:
-            return
-        data = receipt(self.received)
-        if self._idle:
-            self._burst.end()
-            self._send_chunk([data])
-            return
-        self._outbox.receipt = data
-        if self._watching == READABLE:
-            self._write()
-            self.give_notice()
-        else:
-            self._idle = False
-
-    def _is_settled(self) -> bool:
-        return self.ledger.acknowledged == self.ledger.sent and not self.is_brief
-
-    def _part(self) -> bool:
-        """A goodbye has arrived. If word of that is lost, its sender dials again and is told."""
-        if self._decoder.ended and self.is_open and not (self._outbox.batch or self.is_brief):
-            with suppress(OSError):
-                self._socket.send(receipt(self.received), SEND_FLAGS)
-        self.end(None)
-        return True
-
-    def _break(self, cause: str, in_order: bool) -> bool:
-        if self.is_brief:
-            self.end(cause)
-        else:
-            self.hang_up()
-            self._on_broken(cause, in_order)
-        return True
-
     def _write(self) -> None:
-        outbox = self._outbox
+        """Write until nothing is left, the socket is full, or this link has had its turn."""
+        stream = self.byte_stream
         self._idle = False
-        self._burst.end()
+        self._coalescer.end_burst()
         budget = _TURN_BYTES
         while self._refill():
             if budget <= 0:
                 return self._watch(READABLE | WRITABLE)
             try:
-                count = self._socket.sendmsg(outbox.batch[:_MOST_PIECES], (), SEND_FLAGS)
+                count = self._channel.sendmsg(stream.unwritten[:_MOST_PIECES], (), SEND_FLAGS)
             except BlockingIOError:
                 return self._watch(READABLE | WRITABLE)
             except OSError:
-                self._jam()
+                self._close_writing()
                 break
-            if self.is_brief:
-                self.ledger.acknowledge(self.ledger.sent)
-            outbox.advance(count)
-            budget = 0 if outbox.batch else budget - count
+            if self.is_one_shot:
+                self._buffer.acknowledge(self._buffer.sent)
+            stream.advance(count)
+            budget = 0 if stream.unwritten else budget - count
         if self.is_open:
-            self._rest()
+            self._update_idle()
             self._watch(READABLE)
 
-    def _rest(self) -> None:
-        """Let frames go straight to the kernel, if all that there was is written."""
-        outbox = self._outbox
-        is_stopped = self._mute or self._jammed or self.closing or not self.is_open
-        if is_stopped or outbox.lingering or outbox.receipt or not outbox.is_empty:
-            return
-        if self.is_brief:
-            self.ledger.acknowledge(self.ledger.sent)
-        self.ledger.own()
-        self._idle = self.ledger.has_room
-
     def _refill(self) -> bool:
-        if self._mute or self._jammed or not self.is_open:
+        """Say whether there are bytes to write. On a closing link, the goodbye comes last."""
+        if self._refuses_frames or self._write_closed or not self.is_open:
             return False
         try:
             if self._outbox.refill():
                 return self.is_open
         except Exception as error:
-            # A frame is missing, so the other end must not see a link in good order.
-            self._mute = True
+            # A frame is missing, so the other end must not see the link end in good order.
+            self._refuses_frames = True
             self._outbox.clear()
             self._poller.call_soon(partial(self.end, f"a frame for it was lost: {explain(error)}"))
             raise
         if self.said_goodbye:
-            if self.is_brief:
-                # Closing now would reset the connection if more arrived, and lose what is unsent.
-                self._jam()
+            if self.is_one_shot:
+                # A full close would reset the connection if more arrived, and lose what is unsent.
+                self._close_writing()
         elif self.closing and self._outbox.is_empty and self.is_open:
             self.said_goodbye = True
             self._outbox.put_chunk([GOODBYE])
             return True
         return False
 
-    def _jam(self) -> None:
-        self._jammed = True
+    def _update_idle(self) -> None:
+        """If everything is written, copy what is borrowed and let frames bypass the outbox."""
+        outbox = self._outbox
+        if self._refuses_frames or self._write_closed or self.closing or not self.is_open:
+            return
+        if self.byte_stream.awaiting_ack or outbox.ack or not outbox.is_empty:
+            return
+        if self.is_one_shot:
+            self._buffer.acknowledge(self._buffer.sent)
+        self._buffer.copy_borrowed()
+        self._idle = self._buffer.has_room
+
+    def _close_writing(self) -> None:
+        self._write_closed = True
         with suppress(OSError):
             self.raw.shutdown(socket.SHUT_WR)
 
     def _want_to_write(self) -> None:
-        self._burst.end()
+        self._coalescer.end_burst()
         self._idle = False
         if self.is_open:
             self._watch(READABLE | WRITABLE)
 
+    def _begin_ack_wait(self) -> bool:
+        if self._ack_wait.is_allowed and self._outbox.is_empty and self._ack_wait.begin():
+            self._poller.spin(self._check_ack_wait)
+            return True
+        return False
+
+    def _check_ack_wait(self) -> None:
+        if self._ack_wait.check():
+            self._poller.stop_spinning(self._check_ack_wait)
+            self._update_idle()
+            self.report_written()
+
+    # Receiving.
+
+    @needs_lock
+    def _read(self) -> bool:
+        """Read until the socket is empty or this link has had its turn, and queue the frames.
+
+        Returns False only if there was nothing to read.
+        """
+        decoder, stream = self._decoder, self.byte_stream
+        budget = _TURN_BYTES
+        asked = _READ_BYTES
+        while True:
+            try:
+                if decoder.owed and len(gap := decoder.gap()) >= _DIRECT_BYTES:
+                    count = self._channel.recv_into(gap)
+                    frames = decoder.filled(count)
+                    drained, asked = count < len(gap), _DIRECT_BYTES
+                else:
+                    data = self._channel.recv(asked)
+                    count = len(data)
+                    frames = decoder.feed(data)
+                    drained, asked = count < asked, _READ_BYTES
+                    if decoder.has_signal:
+                        self._on_signal()
+            except BlockingIOError:
+                if budget == _TURN_BYTES:
+                    return False
+                break
+            except OSError as error:
+                self._lose_connection(explain(error), False)
+                return True
+            except (ProtocolError, MemoryError) as error:
+                self.end(explain(error))
+                return True
+            stream.received += count
+            for frame in frames:
+                self._events.append((self.peer, frame))
+            if decoder.ended or (self.said_goodbye and self._is_all_acknowledged()):
+                self._end_in_order()
+                return True
+            if not count:
+                in_order = sockets.far_end(self.raw) is not None
+                self._lose_connection("its connection closed", in_order)
+                return True
+            budget -= count
+            if (drained or budget <= 0) and not (self._has_buffered and self._has_buffered()):
+                break
+        if stream.received >= stream.ack_due_at:
+            self._send_ack()
+        return True
+
+    def _on_signal(self) -> None:
+        """Act on an ack, or on a request for a quick ack, that the decoder has seen."""
+        decoder = self._decoder
+        decoder.has_signal = False
+        if decoder.acknowledged:
+            was_full = not self._buffer.has_room
+            self._buffer.acknowledge(decoder.acknowledged)
+            decoder.acknowledged = 0
+            if was_full:
+                self._want_to_write()
+        if decoder.in_burst:
+            decoder.in_burst = False
+            if not tuning.quick_ack(self.raw):
+                self.byte_stream.hasten_ack()
+
+    def _send_ack(self) -> None:
+        is_due = self.byte_stream.take_ack(bool(self._decoder.partial))
+        if not is_due or self.is_one_shot or self.said_goodbye:
+            return
+        ack = receipt(self.byte_stream.received)
+        if self._idle:
+            self._coalescer.end_burst()
+            self._send_chunk([ack])
+            return
+        self._outbox.ack = ack
+        if self._watching == READABLE:  # no other write is on its way
+            self._write()
+            self.report_written()
+
+    def _is_all_acknowledged(self) -> bool:
+        return self._buffer.acknowledged == self._buffer.sent and not self.is_one_shot
+
+    def _end_in_order(self) -> None:
+        """End the link because a goodbye has arrived, or this end's own has been acknowledged.
+
+        The ack of a goodbye is sent only once. If it is lost, the other end dials again and is told
+        that the link is over.
+        """
+        stream = self.byte_stream
+        if self._decoder.ended and self.is_open and not (stream.unwritten or self.is_one_shot):
+            with suppress(OSError):
+                self._channel.send(receipt(stream.received), SEND_FLAGS)
+        self.end(None)
+
+    def _lose_connection(self, cause: str, in_order: bool) -> None:
+        if self.is_one_shot:
+            self.end(cause)
+        else:
+            self.hang_up()
+            self._on_broken(cause, in_order)
+
+    # Readiness.
+
+    @needs_lock
+    def _on_ready(self, mask: int) -> None:
+        if mask != WRITABLE:
+            self._read()
+            if self._idle and not self._decoder.partial:
+                self._tuning.prefer(self._probe, self._read)
+            else:
+                self._tuning.forget_preferred()
+        if mask & WRITABLE and self.is_open:
+            try:
+                self._write()
+            finally:
+                self.report_written()
+
     def _watch(self, mask: int) -> None:
         if mask != self._watching:
-            self._poller.hunch.forget()
+            self._tuning.forget_preferred()
             self._watching = mask
             self._poller.watch(self.raw, mask, self._on_ready)

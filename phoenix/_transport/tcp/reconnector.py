@@ -19,24 +19,23 @@ from typing import Final, Protocol, TypeAlias
 
 from phoenix import _limits
 from phoenix._address import Address
+from phoenix._locks import needs_lock
 from phoenix._transport.handshake import (
+    CLIENT,
     GIVEN_UP,
-    GUEST,
+    KEEPALIVE,
     LINK,
     NAMELESS,
     OPEN,
-    SENTINEL,
     Acceptor,
-    Greeting,
+    LinkGreeting,
 )
-from phoenix._transport.interface import Dropped, Events, Exited
-from phoenix._transport.poller import Alarm, Poller
-from phoenix._transport.posted import PostedBuffers
+from phoenix._transport.interface import Dropped, Exited
+from phoenix._transport.poller import READABLE, Poller, ScheduledCall
 from phoenix._transport.tcp import sockets
-from phoenix._transport.tcp.connection import Opened, Terms, welcome
-from phoenix._transport.tcp.dial import Call, Dial, Failure, OnDone
-from phoenix._transport.tcp.keepalive import Sentinel
-from phoenix._transport.tcp.link import Link
+from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection, send_welcome
+from phoenix._transport.tcp.dial import Dial, DialFailure, DialRequest, OnDone
+from phoenix._transport.tcp.link import LinkContext, TcpLink
 
 _FIRST_PAUSE_S: Final = 0.005
 # After an orderly close, a live peer has this long to answer or make a call.
@@ -47,7 +46,7 @@ _CREDIBLE_S: Final = 0.5
 _LATE_S: Final = 0.5
 
 
-class Attempt(Protocol):
+class ConnectAttempt(Protocol):
     @property
     def connected(self) -> bool: ...
 
@@ -58,74 +57,140 @@ class Attempt(Protocol):
 MakeDial: TypeAlias = Callable[[int, socket.socket | None, OnDone], Dial]
 
 
-class Owner(Protocol):
-    poller: Poller
-    terms: Terms
-    number: int
-    port: int
+class Connector(Protocol):
+    """Finds a way to a peer, directly or through relays. `Relays` is the only such class."""
 
     def connect(
         self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
-    ) -> Attempt | None: ...
-
-    def opened(self, keeper: "Keeper", opened: Opened) -> None: ...
-
-    def ended(self, keeper: "Keeper", reason: str | None) -> None: ...
+    ) -> ConnectAttempt: ...
 
 
-class Keeper:
+class ReconnectorOwner(Protocol):
+    context: LinkContext
+    settings: ConnectionSettings
+    number: int
+    port: int
+
+    @property
+    def relays(self) -> Connector: ...
+
+    def on_link_opened(self, reconnector: "Reconnector", connection: OpenConnection) -> None: ...
+
+    def on_link_ended(self, reconnector: "Reconnector", reason: str | None) -> None: ...
+
+
+class KeepaliveConnection:
+    def __init__(self, poller: Poller, on_exit: Callable[[], None]) -> None:
+        self._poller, self._on_exit = poller, on_exit
+        self._connection: OpenConnection | None = None
+        self._dial: Dial | None = None
+
+    @property
+    def is_absent(self) -> bool:
+        return self._connection is None and self._dial is None
+
+    def quiet_s(self) -> float | None:
+        """For how long the other kernel has not answered. None without a connection."""
+        raw: socket.socket | None = None
+        if self._connection is not None:
+            raw = self._connection.raw
+        elif self._dial is not None and self._dial.connected:
+            raw = self._dial.socket
+        return None if raw is None else sockets.quiet_s(raw)
+
+    def dial(self, dial: Callable[[OnDone], Dial]) -> None:
+        self._dial = dial(self._on_dialled)
+
+    def adopt(self, connection: OpenConnection) -> None:
+        self.close()
+        self._connection = connection
+        self._poller.watch(connection.raw, READABLE, self._on_readable)
+
+    def close(self, *, in_order: bool = False) -> None:
+        if self._dial is not None:
+            self._dial.cancel()
+        if self._connection is not None:
+            self._poller.unwatch(self._connection.raw)
+            (socket.socket.close if in_order else sockets.abort)(self._connection.raw)
+        self._dial = self._connection = None
+
+    def _on_dialled(self, outcome: OpenConnection | DialFailure) -> None:
+        self._dial = None
+        if isinstance(outcome, OpenConnection):
+            self.adopt(outcome)
+            if outcome.greeting.answer != OPEN:
+                self.close()
+
+    def _on_readable(self, _: int) -> None:
+        connection = self._connection
+        assert connection is not None
+        try:
+            has_exited = not connection.raw.recv(1) and connection.is_direct
+        except BlockingIOError:
+            return
+        except OSError:
+            has_exited = False
+        self.close()
+        if has_exited:
+            self._on_exit()
+
+
+class Reconnector:
     def __init__(
-        self,
-        owner: Owner,
-        events: Events,
-        posted: PostedBuffers,
-        peer: int,
-        name: bytes,
-        address: Address | None,
+        self, owner: ReconnectorOwner, peer: int, name: bytes, address: Address | None
     ) -> None:
         self.peer, self.name, self.address = peer, name, address
-        self.partner = NAMELESS
-        self.link = Link(peer, owner.poller, events, posted, self._on_broken, self._on_end)
-        self.sentinel = Sentinel(owner.poller, self._on_sign_of_exit)
-        self.spare: tuple[socket.socket, Acceptor] | None = None
-        self._owner, self._dead_after_s = owner, owner.terms.dead_after_s
+        self.partner = NAMELESS  # the name of the link's other end, once that is known
+        self._poller, self._lock = owner.context.poller, owner.context.poller.lock
+        self.link = TcpLink(peer, owner.context, self._on_broken, self._on_end)
+        self._stream = self.link.byte_stream
+        self.keepalive = KeepaliveConnection(self._poller, self._on_sign_of_exit)
+        self.held_call: tuple[socket.socket, Acceptor] | None = None
+        self._owner, self._dead_after_s = owner, owner.settings.dead_after_s
         self._tick_s = min(self._dead_after_s / 20, 1.0)
-        self._last: Opened | None = None  # the latest connection
-        self._attempt: Attempt | None = None
+        self._last: OpenConnection | None = None  # the latest connection
+        self._attempt: ConnectAttempt | None = None
         self._dials: list[Dial] = []  # of the latest attempt
-        self._failure: Failure | None = None
+        self._failure: DialFailure | None = None
         self._cause = ""  # of the latest break
         self._heard_at_s = self._opened_at_s = monotonic()
         self._exit_at_s: float | None = None  # when an orderly close will count as an exit
         self._pause_s = 0.0
         self._progress = 0
-        self._retry: Alarm | None = None
-        self._review: Alarm | None = None
+        self._retry: ScheduledCall | None = None
+        self._review: ScheduledCall | None = None
 
     @property
-    def is_awaited_guest(self) -> bool:
+    def is_disconnected_client(self) -> bool:
         """A guest that has lost its connection, which only it can make again."""
         return self.peer < 0 and self.address is None and not self.link.is_open
 
+    @needs_lock
     def dial(self) -> None:
         self._retry, self._dials = None, []
         if self.peer >= 0 or self.address is not None:
-            self._attempt = self._owner.connect(self.peer, self.address, self._make, self._on_done)
+            self._attempt = self._owner.relays.connect(
+                self.peer, self.address, self._make, self._on_done
+            )
         if self._review is None:
             self._review_in(self._tick_s)
 
-    def take_call(self, raw: socket.socket, handshake: Acceptor) -> None:
-        if not self.link.ledger.can_resume(handshake.greeting.received) or sockets.is_readable(raw):
+    @needs_lock
+    def on_incoming(self, raw: socket.socket, handshake: Acceptor) -> None:
+        if not self._stream.buffer.can_resume(handshake.greeting.received) or sockets.is_readable(
+            raw
+        ):
             sockets.abort(raw)  # it lost a race, and its dialler has dropped it
         elif self.peer > self._owner.number and any(dial.connected for dial in self._dials):
-            self._drop_spare()
-            self.spare = raw, handshake
+            self._drop_held_call()
+            self.held_call = raw, handshake
         else:
-            self.welcome(raw, handshake)
+            self.accept(raw, handshake)
 
+    @needs_lock
     def reset(self, cause: str, silent_s: float = 0.0) -> None:
         """Give up any connection for another. The peer was last heard `silent_s` ago, or more."""
-        if self.link.is_open and not self.link.is_brief:
+        if self.link.is_open and not self.link.is_one_shot:
             self.link.hang_up()
             self._on_broken(cause, False)
         heard_at_s = monotonic() - min(silent_s, self._dead_after_s * 3 / 4)
@@ -133,18 +198,18 @@ class Keeper:
 
     def cancel(self, *, in_order: bool = False) -> None:
         self._stop_dialling()
-        self.sentinel.close(in_order=in_order)
+        self.keepalive.close(in_order=in_order)
         if self._review is not None:
             self._review.cancel()
 
     # Getting a connection.
 
-    def _greeting(self) -> Greeting:
-        return Greeting(self.name, self.partner, self.link.received, self._owner.port)
+    def _greeting(self) -> LinkGreeting:
+        return LinkGreeting(self.name, self.partner, self._stream.received, self._owner.port)
 
-    def _call(self, target: int, purpose: int) -> Call:
-        source = GUEST if self.peer < 0 else self._owner.number
-        return Call(source, max(target, GUEST), purpose, self._greeting())
+    def _request(self, target: int, purpose: int) -> DialRequest:
+        source = CLIENT if self.peer < 0 else self._owner.number
+        return DialRequest(source, max(target, CLIENT), purpose, self._greeting())
 
     def _make(self, target: int, over: socket.socket | None, on_done: OnDone) -> Dial:
         where = over or self.address
@@ -154,41 +219,44 @@ class Keeper:
         if self.peer < 0 and self._last is None:
             connect_s = _limits.CONNECT_SECONDS
 
-        def overhear(outcome: Opened | Failure) -> None:
+        def on_dialled(outcome: OpenConnection | DialFailure) -> None:
             """An attempt goes on to look for relays, which is idle once the peer has exited."""
-            if isinstance(outcome, Failure) and over is None:
+            if isinstance(outcome, DialFailure) and over is None:
                 self._failure = outcome
                 self._confirm_exit()
             if not self.link.is_over:
                 on_done(outcome)
 
         owner = self._owner
-        dial = Dial(owner.poller, owner.terms, where, self._call(target, LINK), overhear, connect_s)
+        dial = Dial(
+            self._poller, owner.settings, where, self._request(target, LINK), on_dialled, connect_s
+        )
         self._dials.append(dial)
         return dial
 
-    def _on_done(self, outcome: Opened | Failure) -> None:
+    @needs_lock
+    def _on_done(self, outcome: OpenConnection | DialFailure) -> None:
         self._attempt = None
-        self._listen()
-        if isinstance(outcome, Opened):
+        self._note_signs_of_life()
+        if isinstance(outcome, OpenConnection):
             greeting = outcome.greeting
             is_partner = greeting.answer == OPEN and self.partner in (NAMELESS, greeting.name)
-            if is_partner and self.link.ledger.can_resume(greeting.received):
+            if is_partner and self._stream.buffer.can_resume(greeting.received):
                 return self._open(outcome)
             sockets.abort(outcome.raw)
             if greeting.answer == GIVEN_UP:
                 return self.link.end(Dropped("it has given this peer up for lost"))
-            outcome = Failure("another process listens at its address", final=True)
-        if self.spare is not None and not sockets.is_readable(self.spare[0]):
-            spare, self.spare = self.spare, None
-            return self.welcome(*spare)
-        self._drop_spare()
+            outcome = DialFailure("another process listens at its address", final=True)
+        if self.held_call is not None and not sockets.is_readable(self.held_call[0]):
+            held_call, self.held_call = self.held_call, None
+            return self.accept(*held_call)
+        self._drop_held_call()
         self._failure = outcome
-        if reason := self._verdict(outcome):
+        if reason := self._reason_to_give_up(outcome):
             return self.link.end(reason)
         return self._dial_soon()
 
-    def _verdict(self, failure: Failure) -> str | None:
+    def _reason_to_give_up(self, failure: DialFailure) -> str | None:
         """The reason to stop trying, if there is one."""
         last, is_answer = self._last, failure.refused or failure.final
         if last is None:
@@ -210,43 +278,46 @@ class Keeper:
         return Exited(f"{self._cause}, and its process has ended")
 
     def _dial_soon(self) -> None:
-        self._retry = self._owner.poller.call_later(self._pause_s, self.dial)
+        self._retry = self._poller.call_later(self._pause_s, self.dial)
         self._pause_s = min(max(2 * self._pause_s, _FIRST_PAUSE_S), self._tick_s)
 
-    def welcome(self, raw: socket.socket, handshake: Acceptor) -> None:
+    @needs_lock
+    def accept(self, raw: socket.socket, handshake: Acceptor) -> None:
         self._stop_dialling()
         self.link.hang_up()
-        opened = Opened(raw, handshake)  # first: a reset in answer would hide where it is from
-        welcome(raw, handshake.welcome(self._greeting()))
-        self._open(opened)
+        connection = OpenConnection(
+            raw, handshake
+        )  # first: a reset in answer would hide where it is from
+        send_welcome(raw, handshake.welcome(self._greeting()))
+        self._open(connection)
 
-    def _open(self, opened: Opened) -> None:
+    def _open(self, connection: OpenConnection) -> None:
         self.cancel()
-        self._last, self.partner = opened, opened.greeting.name
+        self._last, self.partner = connection, connection.greeting.name
         self._failure = self._exit_at_s = self._review = None
         self._opened_at_s, self._progress = monotonic(), self._moved_bytes()
-        self.link.open(opened)
-        if self.address is None and self.peer >= 0 and opened.is_direct and opened.far_end:
-            port = opened.greeting.port
-            self.address = (opened.far_end[0], port) if port else None
-        if not opened.is_local and not self.link.is_brief:
+        self.link.open(connection)
+        if self.address is None and self.peer >= 0 and connection.is_direct and connection.far_end:
+            port = connection.greeting.port
+            self.address = (connection.far_end[0], port) if port else None
+        if not connection.is_local and not self.link.is_one_shot:
             self._review_in(0)
-        self._owner.opened(self, opened)
+        self._owner.on_link_opened(self, connection)
 
     def _stop_dialling(self) -> None:
         for pending in (self._attempt, self._retry):
             if pending is not None:
                 pending.cancel()
         self._attempt, self._retry, self._dials = None, None, []
-        self._drop_spare()
+        self._drop_held_call()
 
-    def _drop_spare(self) -> None:
-        if self.spare is not None:
-            sockets.abort(self.spare[0])
-            self.spare = None
+    def _drop_held_call(self) -> None:
+        if self.held_call is not None:
+            sockets.abort(self.held_call[0])
+            self.held_call = None
 
     def _moved_bytes(self) -> int:
-        return self.link.received + self.link.ledger.acknowledged
+        return self._stream.received + self._stream.buffer.acknowledged
 
     # Losing one.
 
@@ -274,7 +345,7 @@ class Keeper:
 
     def _on_end(self, reason: str | None) -> None:
         self.cancel(in_order=reason is None)
-        self._owner.ended(self, reason)
+        self._owner.on_link_ended(self, reason)
 
     # The clock.
 
@@ -282,9 +353,10 @@ class Keeper:
         if self._review is not None:
             self._review.cancel()
         due_s = monotonic() + delay_s
-        self._review = self._owner.poller.call_later(delay_s, partial(self._look_over, due_s))
+        self._review = self._poller.call_later(delay_s, partial(self._check, due_s))
 
-    def _look_over(self, due_s: float) -> None:
+    @needs_lock
+    def _check(self, due_s: float) -> None:
         now_s = monotonic()
         # Links are reviewed on the same ticks, so that one waking serves all.
         delay_s = self._tick_s - now_s % self._tick_s
@@ -295,7 +367,7 @@ class Keeper:
             self._heard_at_s = min(now_s, self._heard_at_s + now_s - due_s)
             if self._exit_at_s is not None:
                 self._exit_at_s = now_s + _LAST_WORD_S
-        self._listen()
+        self._note_signs_of_life()
         is_connected = self._attempt is not None and self._attempt.connected
         if self._exit_at_s is not None and not is_connected:
             if now_s >= self._exit_at_s:
@@ -311,11 +383,11 @@ class Keeper:
         why = self._failure.reason if self._failure else self._cause or "no answer"
         return self.link.end(f"it could not be reached for {self._dead_after_s:g} s ({why})")
 
-    def _listen(self) -> None:
+    def _note_signs_of_life(self) -> None:
         """Note the latest sign of the peer's kernel, while the link has no connection."""
         now_s = monotonic()
         signs = [self._heard_at_s]
-        if (quiet_s := self.sentinel.quiet_s()) is not None:
+        if (quiet_s := self.keepalive.quiet_s()) is not None:
             signs.append(now_s - quiet_s)
         for dial in self._dials:
             if dial.connected and dial.socket and now_s - dial.connected_at_s >= _CREDIBLE_S:
@@ -329,10 +401,10 @@ class Keeper:
     def _check_connection(self, now_s: float) -> None:
         last, owner = self._last, self._owner
         assert last is not None
-        if last.is_dialled and last.far_end and self.sentinel.is_absent and not self._exit_at_s:
-            call = self._call(self.peer, SENTINEL)
-            self.sentinel.post(partial(Dial, owner.poller, owner.terms, last.far_end, call))
-        quiet_s, beside_s = sockets.quiet_s(last.raw), self.sentinel.quiet_s()
+        if last.is_dialled and last.far_end and self.keepalive.is_absent and not self._exit_at_s:
+            request = self._request(self.peer, KEEPALIVE)
+            self.keepalive.dial(partial(Dial, self._poller, owner.settings, last.far_end, request))
+        quiet_s, beside_s = sockets.quiet_s(last.raw), self.keepalive.quiet_s()
         silent_s = max(sockets.silence_s(last.raw), beside_s or 0)
         patience_s = max(self._dead_after_s / 3, min(self._dead_after_s * 3 / 4, 2.5))
         is_silent = silent_s > patience_s

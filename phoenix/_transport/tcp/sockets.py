@@ -17,7 +17,7 @@ from phoenix._address import Address
 from phoenix._transport.handshake import NO_MARK
 
 Endpoint: TypeAlias = tuple[socket.AddressFamily, Any]  # a family, and an address in its form
-Look: TypeAlias = Callable[[int], object]  # given 0, it says whether a socket can be read
+ReadProbe: TypeAlias = Callable[[int], object]  # given 0, it says whether a socket can be read
 
 # A program may have restored SIGPIPE's default action.
 SEND_FLAGS: Final[int] = int(getattr(socket, "MSG_NOSIGNAL", 0))
@@ -167,14 +167,14 @@ def is_vacant(endpoint: Endpoint) -> bool:
         return False
 
 
-def look_at(connection: socket.socket) -> Look:
+def read_probe(connection: socket.socket) -> ReadProbe:
     alone = select.poll()
     alone.register(connection, select.POLLIN)
     return alone.poll
 
 
 def is_readable(connection: socket.socket) -> bool:
-    return bool(look_at(connection)(0))
+    return bool(read_probe(connection)(0))
 
 
 def quiet_s(connection: socket.socket) -> float:
@@ -195,13 +195,6 @@ def _health(connection: socket.socket) -> tuple[float, bool]:
             probes, unacknowledged, data_ms, acknowledgement_ms = _TCP_INFO.unpack(info)
             return min(data_ms, acknowledgement_ms) / 1000, unacknowledged > 0 or probes > 1
     return 0.0, False
-
-
-def unpace_if_local(connection: socket.socket) -> None:
-    """Within one host there is no congestion, and a pacing algorithm such as BBR only slows it."""
-    if is_local(connection) and hasattr(socket, "TCP_CONGESTION"):
-        with suppress(OSError):
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def limit_connecting(connection: socket.socket, seconds: float) -> None:

@@ -1,7 +1,11 @@
-"""The table of links.
+"""The TCP transport: the table of links, and the entry points that take the transport's lock.
 
-Two peers share one link. Each end of it has a name that no other end of any process has, by which
-a new connection finds the link that it is for.
+Two peers share one link. Each link is a `TcpLink`, which moves the bytes, and a `Reconnector`,
+which supplies it with connections. Each end of a link has a name that is unique among all
+processes, and a new connection uses these names to say which link it is for.
+
+One lock guards the transport and all its parts. The public methods here take it, as does
+`PendingSend.detach`. Everything else runs inside one of those, mostly as a handler inside `poll`.
 """
 
 import os
@@ -9,7 +13,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
-from threading import RLock
+from threading import RLock, get_ident
 from time import monotonic
 from typing import Final
 
@@ -17,17 +21,18 @@ import trio
 
 from phoenix import _limits
 from phoenix._address import Address, show_address
+from phoenix._locks import needs_lock
 from phoenix._transport.frame import AnyFrame, DirectFrame, Frame, Lane
 from phoenix._transport.handshake import (
+    CLIENT,
+    CONTROL_LINK,
     GIVEN_UP,
-    GUEST,
-    LINE,
+    KEEPALIVE,
     LINK,
     NAMELESS,
-    SENTINEL,
-    STRANGER,
+    UNKNOWN_LINK,
     Acceptor,
-    Greeting,
+    LinkGreeting,
 )
 from phoenix._transport.interface import (
     LinkClosed,
@@ -41,22 +46,28 @@ from phoenix._transport.poller import Poller
 from phoenix._transport.progress import ProgressThread
 from phoenix._transport.relay.relays import Relays
 from phoenix._transport.tcp import sockets
-from phoenix._transport.tcp.connection import Opened, Terms, welcome
-from phoenix._transport.tcp.dial import OnDone
-from phoenix._transport.tcp.link import Link
-from phoenix._transport.tcp.listener import Door
-from phoenix._transport.tcp.reconnector import Attempt, Keeper, MakeDial
+from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection, send_welcome
+from phoenix._transport.tcp.link import LinkContext, TcpLink
+from phoenix._transport.tcp.listener import Listener
+from phoenix._transport.tcp.reconnector import Reconnector
+from phoenix._transport.tcp.tuning import SharedTuning
 from phoenix.errors import JoinError
 
-_FIRST_ACCEPTED_GUEST: Final = -1000
-# Kernels probe once a second at most, so a shorter silence means nothing.
+# Clients that dial this peer are numbered downwards from here.
+_FIRST_ACCEPTED_CLIENT: Final = -1000
+# Kernels send a keepalive probe at most once a second, so a shorter silence means nothing.
 _LEAST_DEAD_AFTER_S: Final = 2.0
 _LONGEST_DEAD_AFTER_S: Final = 1e6  # the kernel counts milliseconds in 31 bits
-_EVENTS_A_POLL: Final = 32
+_SOCKETS_A_POLL: Final = 32
 
 
 class TcpTransport(Transport):
-    """Carries frames over TCP, directly or through relays."""
+    """Carries frames over TCP, directly or through relays.
+
+    `listener_fd` is a socket that the launcher has bound already. Without one, `address_toward`
+    begins to listen, at `listen` if that is given. `advertise` replaces the host or the port that
+    other peers are told to dial. A peer whose host is silent for `dead_after_s` is reported lost.
+    """
 
     def __init__(
         self,
@@ -69,164 +80,201 @@ class TcpTransport(Transport):
         dead_after_s: float = _limits.SILENT_HOST_SECONDS,
     ) -> None:
         super().__init__()
-        self.lock = RLock()
+        self._lock = RLock()
         dead_after_s = min(max(dead_after_s, _LEAST_DEAD_AFTER_S), _LONGEST_DEAD_AFTER_S)
-        self.terms = Terms(token, tls, dead_after_s)
-        self.number = GUEST
-        self.port = 0  # at which this peer listens
+        self.settings = ConnectionSettings(token, tls, dead_after_s)
+        self.number = CLIENT  # this peer's id, once it has one
+        self.port = 0  # the port at which this peer listens
         self._listen, self._advertise = listen, advertise
-        self._guest_numbers = count(_FIRST_ACCEPTED_GUEST, -1)
-        self._incarnation, self._serials = os.urandom(8), count()
+        self._client_numbers = count(_FIRST_ACCEPTED_CLIENT, -1)
+        self._incarnation, self._serials = os.urandom(8), count()  # the two halves of link names
         self._addresses: dict[int, Address] = {}
-        self._keepers: dict[int, Keeper] = {}
-        self._links: dict[int, Link] = {}  # the same keepers' links
-        self._unended: dict[bytes, Keeper] = {}  # by name; also those that gave up their place
+        self._reconnectors: dict[int, Reconnector] = {}  # of the current link to each peer
+        self._links: dict[int, TcpLink] = {}  # the same links, to save `send` a step
+        # Every link that has not ended. This includes closing links that a newer one has replaced.
+        self._by_name: dict[bytes, Reconnector] = {}
         self._dropped: set[int] = set()
         self._closing = False
-        self.poller = Poller()
-        self._ready, self._handlers = self.poller.ready, self.poller.handlers
-        self._standin = ProgressThread(self.poller, lambda: self._pump())
-        self._door: Door | None = None
-        self._near_host: str | None = None
-        self._relays = Relays(
-            self, self._admit, lambda peer: self.events.append((peer, RelayLeaving()))
+        self._poller, self._tuning = Poller(self._lock), SharedTuning()
+        self.context = LinkContext(self._poller, self.events, self._posted, self._tuning)
+        self._ready, self._handlers = self._poller.ready, self._poller.handlers
+        self._progress = ProgressThread(self._poller, lambda: self._pump())
+        self._listener: Listener | None = None
+        self._near_host: str | None = None  # this machine's address, as the latest contact sees it
+        self.relays = Relays(
+            self._poller,
+            self.settings,
+            reset=self.reset,
+            admit=self._admit,
+            on_relay_leaving=lambda peer: self.events.append((peer, RelayLeaving())),
         )
         if listener_fd is not None:
-            self._open_door(socket.socket(fileno=listener_fd))
+            with self._lock:
+                self._start_listening(socket.socket(fileno=listener_fd))
 
-    def start(self, pump: Callable[[], None]) -> None:
-        super().start(pump)
-        with self.lock:
-            self._relays.start()
-        self._standin.start()
-
-    def identify(self, peer: int) -> None:
-        with self.lock:
-            self.number = peer
-            self._relays.identify(peer)
-            if self._door is not None:
-                self._door.number = peer
-
-    def introduce(self, peer: int, address: Address) -> None:
-        with self.lock:
-            if peer < 0 and self._addresses.get(peer) != address:
-                self.disconnect(peer)
-            if keeper := self._keepers.get(peer):
-                if keeper.link.closing:
-                    self._unseat(keeper)
-                else:
-                    keeper.address = address
-            if peer not in self._dropped:
-                self._addresses[peer] = address
-                self._relays.introduce(peer, address)
+    # Moving frames.
+    #
+    # `send` and `poll` are on the path of every message, and a `with` statement would double what
+    # the lock costs them. They acquire it inside the `try`, so that a KeyboardInterrupt that comes
+    # just after `acquire` cannot leave it held.
 
     def send(self, peer: int, lane: Lane, frame: AnyFrame) -> PendingSend | None:
-        with self.lock:
+        lock = self._lock
+        try:
+            lock.acquire()
             link = self._links.get(peer) or self._dial(peer)
             return link.send(lane, frame) if link else None
-
-    def stream(self, peer: int, frames: Iterator[Frame]) -> None:
-        with self.lock:
-            if link := self._links.get(peer) or self._dial(peer):
-                link.stream(frames)
-
-    def disconnect(self, peer: int) -> None:
-        with self.lock:
-            self._addresses.pop(peer, None)
-            self._relays.forget(peer)
-            if link := self._links.get(peer):
-                link.disconnect()
-            self._withdraw_events(peer, LinkLost, LinkClosed)
-
-    def drop(self, peer: int) -> None:
-        with self.lock:
-            self._addresses.pop(peer, None)
-            self._relays.drop(peer)
-            if peer >= 0:
-                self._dropped.add(peer)
-            for keeper in [each for each in self._unended.values() if each.peer == peer]:
-                keeper.link.cut()
-                keeper.cancel()
-                self.ended(keeper, None)
-                self.poller.call_soon(keeper.link.give_notice)
-            self._withdraw_events(peer, LinkLost, LinkClosed, Frame, DirectFrame)
-
-    def _withdraw_events(self, peer: int, *kinds: type) -> None:
-        """One poll can queue many events, and the owner may end a link while it handles one."""
-        kept = [each for each in self.events if each[0] != peer or not isinstance(each[1], kinds)]
-        self.events.clear()
-        self.events.extend(kept)
-
-    def reset(
-        self, peer: int, cause: str = "its connection was reset", silent_s: float = 0
-    ) -> None:
-        """Give up the connection of the link to `peer`, and make another."""
-        with self.lock:
-            if keeper := self._keepers.get(peer):
-                keeper.reset(cause, silent_s)
-
-    def stats(self) -> LinkStats:
-        with self.lock:
-            links = [(peer, link) for peer, link in self._links.items() if peer >= 0]
-            traffic = {peer: (link.ledger.sent, link.received) for peer, link in links}
-            return LinkStats(traffic, self._relays.relayed())
+        finally:
+            lock.release()
 
     def poll(self, attentive: bool, patient: bool = False) -> bool:
-        poller = self.poller
-        with self.lock:
+        lock, progress = self._lock, self._progress
+        try:
+            lock.acquire()
             if attentive:
-                poller.waits += 1
-                while poller.before_waiting:
-                    next(iter(poller.before_waiting))()
                 try:
-                    if poller.hunch.follow(patient):
+                    if self._tuning.on_wait(patient):
                         return True
                 except Exception as error:
                     self.events.append((self.number, error))
                     return True
-            elif self._standin.is_current_thread:
-                # If it is not needed, then trio's thread had the lock, and was polling.
-                if self._standin.is_needed:
-                    self._handle(self._ready(0, _EVENTS_A_POLL))
-                return True
-            events = self._ready(0, _EVENTS_A_POLL)
-            if events:
-                self._handle(events)
-            self._standin.polled_at_s = now_s = monotonic()
-            self._standin.attentive = attentive
-            poller.hunch.renew(now_s)
-            return bool(events)
+            is_program = attentive or get_ident() != progress.ident
+            if not is_program and not progress.is_needed:
+                return False  # the program polled while the progress thread waited for a lock
+            ready = self._ready(0, _SOCKETS_A_POLL)
+            for fd, mask in ready:
+                if handler := self._handlers.get(fd):  # an earlier handler may have closed it
+                    try:
+                        handler(mask)
+                    except Exception as error:
+                        self.events.append((self.number, error))
+            if is_program:
+                progress.polled_at_s = now_s = monotonic()
+                progress.attentive = attentive
+                self._tuning.renew_preferred(now_s)
+            return bool(ready)
+        finally:
+            lock.release()
+
+    def stream(self, peer: int, frames: Iterator[Frame]) -> None:
+        with self._lock:
+            if link := self._links.get(peer) or self._dial(peer):
+                link.stream(frames)
+
+    # Managing links.
+
+    def identify(self, peer: int) -> None:
+        with self._lock:
+            self.number = peer
+            self.relays.identify(peer)
+            if self._listener is not None:
+                self._listener.number = peer
+
+    def introduce(self, peer: int, address: Address) -> None:
+        with self._lock:
+            if peer < 0 and self._addresses.get(peer) != address:
+                self.disconnect(peer)
+            if reconnector := self._reconnectors.get(peer):
+                if reconnector.link.closing:
+                    self._remove_current(reconnector)
+                else:
+                    reconnector.address = address
+            if peer not in self._dropped:
+                self._addresses[peer] = address
+                self.relays.introduce(peer, address)
+
+    def disconnect(self, peer: int) -> None:
+        with self._lock:
+            self._say_goodbye(peer)
+            self._withdraw_events(peer, (LinkLost, LinkClosed, RelayLeaving))
+
+    def drop(self, peer: int) -> None:
+        with self._lock:
+            self._addresses.pop(peer, None)
+            self.relays.drop(peer)
+            if peer >= 0:
+                self._dropped.add(peer)
+            for reconnector in [each for each in self._by_name.values() if each.peer == peer]:
+                reconnector.link.cut()
+                reconnector.cancel()
+                self.on_link_ended(reconnector, None)
+                # Events are queued only inside a poll, because only then does the owner look.
+                self._poller.call_soon(reconnector.link.report_written)
+            self._withdraw_events(peer, (LinkLost, LinkClosed, RelayLeaving, Frame, DirectFrame))
+
+    def reset(
+        self, peer: int, cause: str = "its connection was reset", silent_s: float = 0
+    ) -> None:
+        """Give up the present connection to `peer` and make another. The link loses nothing."""
+        with self._lock:
+            if reconnector := self._reconnectors.get(peer):
+                reconnector.reset(cause, silent_s)
+
+    def stats(self) -> LinkStats:
+        with self._lock:
+            streams = [(peer, link.byte_stream) for peer, link in self._links.items() if peer >= 0]
+            traffic = {peer: (stream.buffer.sent, stream.received) for peer, stream in streams}
+            return LinkStats(traffic, self.relays.relayed())
 
     async def address_toward(self, contact: Address, peer: int | None = None) -> Address:
-        if peer is not None:
-            with self.lock:
-                self._relays.expect({contact: peer})
-        if self._near_host is None or contact not in self._relays.expected:
-            self._near_host = await _host_toward(contact)  # one that is expected may be relayed
+        with self._lock:
+            self.relays.expect(contact, peer)
+        # A contact whose id is known may be reachable only through a relay, so it is not probed.
+        if self._near_host is None or peer is None:
+            self._near_host = await _host_toward(contact)
         near_host = self._near_host
-        if self._door is None:
+        if self._listener is None:
             wanted = self._listen or (near_host, 0)
             try:
-                listener = sockets.listen(wanted)
+                listening = sockets.listen(wanted)
             except OSError as error:
                 raise JoinError(
                     f"cannot listen at {show_address(wanted)}: {sockets.explain(error)}; "
                     "give --listen a free port on an address of this machine"
                 ) from error
-            with self.lock:
-                self._open_door(listener)
-        assert self._door is not None
-        host, port = self._door.listener.getsockname()[:2]
+            with self._lock:
+                self._start_listening(listening)
+        assert self._listener is not None
+        host, port = self._listener.listening.getsockname()[:2]
         host = near_host if host in ("0.0.0.0", "::") else host
-        if contact == (host, port) and contact not in self._relays.expected:
-            raise OSError("this peer itself listens there")  # behind a NAT, as another does
+        if contact == (host, port) and peer is None:
+            # Two peers behind different NATs can have the same private address.
+            raise OSError("this peer itself listens there")
         told_host, told_port = self._advertise or ("", 0)
         return told_host or host, told_port or port
+
+    @needs_lock
+    def _say_goodbye(self, peer: int) -> None:
+        self._addresses.pop(peer, None)
+        self.relays.forget(peer)
+        if link := self._links.get(peer):
+            link.disconnect()
+
+    @needs_lock
+    def _withdraw_events(self, peer: int, kinds: tuple[type, ...]) -> None:
+        """Remove the queued events of these kinds that are about `peer`.
+
+        One poll can queue many events, and the owner may end a link while it handles the first.
+        The later ones must then not be seen, just as if they had not yet happened.
+        """
+        events = self.events
+        kept = [each for each in events if each[0] != peer or not isinstance(each[1], kinds)]
+        if len(kept) < len(events):
+            events.clear()
+            events.extend(kept)
+
+    # Starting and stopping.
+
+    def start(self, pump: Callable[[], None]) -> None:
+        super().start(pump)
+        with self._lock:
+            self.relays.start()
+        self._progress.start()
 
     async def serve(self) -> None:
         with suppress(trio.ClosedResourceError):
             while not self._closing:
-                await trio.lowlevel.wait_readable(self.poller.fd)
+                await trio.lowlevel.wait_readable(self._poller.fd)
                 if not self._closing:
                     self._pump()
 
@@ -234,142 +282,147 @@ class TcpTransport(Transport):
         if self._closing:
             return
         self._closing = True
-        self._standin.stop()
-        trio.lowlevel.notify_closing(self.poller.fd)
+        self._progress.stop()
+        trio.lowlevel.notify_closing(self._poller.fd)
         try:
-            with self.lock:
-                self._relays.withdraw()
+            # No event is withdrawn here, since another thread may be taking them from the queue.
+            with self._lock:
+                self.relays.withdraw()
                 for peer in {*self._addresses, *self._links}:
-                    self.disconnect(peer)
+                    self._say_goodbye(peer)
             self._pump()
             with trio.move_on_after(patience_s, shield=True):
-                while self._relays.is_needed or not all(
-                    each.is_awaited_guest for each in self._unended.values()
-                ):
-                    await trio.lowlevel.wait_readable(self.poller.fd)
+                while not self._is_finished():
+                    await trio.lowlevel.wait_readable(self._poller.fd)
                     self._pump()
         finally:
-            with self.lock:
+            with self._lock:
                 self._free()
-            self._pump()
+            self._pump()  # for the `SendsWritten` of sends that were given up
 
+    def _is_finished(self) -> bool:
+        """Whether every goodbye that can be delivered has been, and nobody needs this relay."""
+        with self._lock:
+            return not self.relays.is_needed and all(
+                each.is_disconnected_client for each in self._by_name.values()
+            )
+
+    @needs_lock
     def _free(self) -> None:
-        for keeper in list(self._unended.values()):
-            keeper.link.closing = True
-            keeper.link.end(None)
+        for reconnector in list(self._by_name.values()):
+            reconnector.link.closing = True
+            reconnector.link.end(None)
         self._addresses.clear()
-        self._relays.close()
-        if self._door is not None:
-            self._door.close()
+        self.relays.close()
+        if self._listener is not None:
+            self._listener.close()
         self._ready = lambda *_: []
-        self.poller.close()
+        self._poller.close()
 
-    def _handle(self, events: list[tuple[int, int]]) -> None:
-        for fd, mask in events:
-            if handler := self._handlers.get(fd):
-                try:
-                    handler(mask)
-                except Exception as error:
-                    self.events.append((self.number, error))
+    # Making links, and finding the link that an accepted connection is for.
 
-    def _open_door(self, listener: socket.socket) -> None:
-        on_leg = self._relays.mesh.chains.on_leg
-        self._door = Door(self.poller, listener, self.terms, self._on_proved, on_leg)
-        self._door.number, self.port = self.number, listener.getsockname()[1]
+    @needs_lock
+    def _start_listening(self, listening: socket.socket) -> None:
+        on_hop = self.relays.mesh.circuits.on_hop
+        self._listener = Listener(self._poller, listening, self.settings, self._on_proved, on_hop)
+        self._listener.number, self.port = self.number, listening.getsockname()[1]
 
-    def _admit(self, leg: socket.socket) -> None:
-        assert self._door is not None  # nobody knows of a process that does not listen
-        self._door.admit(leg)
+    def _admit(self, connection: socket.socket) -> None:
+        assert self._listener is not None  # no peer knows of a process that does not listen
+        self._listener.admit(connection)
 
-    def _new_keeper(self, peer: int) -> Keeper:
+    def _new_link(self, peer: int) -> Reconnector:
         name = self._incarnation + next(self._serials).to_bytes(8, "little")
-        keeper = Keeper(self, self.events, self._posted, peer, name, self._addresses.get(peer))
-        self._keepers[peer] = self._unended[name] = keeper
-        self._links[peer] = keeper.link
-        return keeper
+        reconnector = Reconnector(self, peer, name, self._addresses.get(peer))
+        self._reconnectors[peer] = self._by_name[name] = reconnector
+        self._links[peer] = reconnector.link
+        return reconnector
 
-    def _unseat(self, keeper: Keeper) -> None:
-        del self._keepers[keeper.peer], self._links[keeper.peer]
+    def _remove_current(self, reconnector: Reconnector) -> None:
+        del self._reconnectors[reconnector.peer], self._links[reconnector.peer]
 
-    def _dial(self, peer: int) -> Link | None:
+    @needs_lock
+    def _dial(self, peer: int) -> TcpLink | None:
         if peer not in self._addresses:
             return None
-        keeper = self._new_keeper(peer)
-        keeper.dial()
-        return keeper.link
+        reconnector = self._new_link(peer)
+        reconnector.dial()
+        return reconnector.link
 
+    @needs_lock
     def _on_proved(self, raw: socket.socket, handshake: Acceptor) -> None:
+        """Pass on, or refuse, an accepted connection whose dialler has proved the token."""
         greeting, source = handshake.greeting, handshake.source
-        keeper = self._find(greeting)
-        if source == LINE:
-            welcome(raw, handshake.welcome())
-            self._relays.mesh.add(Opened(raw, handshake))
-        elif handshake.purpose == SENTINEL and keeper is not None:
-            if welcome(raw, handshake.welcome()):
-                keeper.sentinel.adopt(Opened(raw, handshake))
+        reconnector = self._find(greeting)
+        if source == CONTROL_LINK:
+            send_welcome(raw, handshake.welcome())
+            self.relays.mesh.add(OpenConnection(raw, handshake))
+        elif handshake.purpose == KEEPALIVE and reconnector is not None:
+            if send_welcome(raw, handshake.welcome()):
+                reconnector.keepalive.adopt(OpenConnection(raw, handshake))
             else:
                 sockets.abort(raw)
-        elif keeper is not None:
-            keeper.take_call(raw, handshake)
+        elif reconnector is not None:
+            reconnector.on_incoming(raw, handshake)
         elif greeting.partner != NAMELESS or source in self._dropped:
+            # The dialler wants a link that has ended here, or that another process had.
             is_ours = greeting.partner == NAMELESS or greeting.partner.startswith(self._incarnation)
-            welcome(raw, handshake.welcome(Greeting(answer=GIVEN_UP if is_ours else STRANGER)))
+            answer = GIVEN_UP if is_ours else UNKNOWN_LINK
+            send_welcome(raw, handshake.welcome(LinkGreeting(answer=answer)))
             raw.close()
         elif sockets.is_readable(raw):
-            sockets.abort(raw)  # its dialler has dropped it
+            sockets.abort(raw)  # a dialler sends nothing before the welcome, so it has hung up
         else:
-            self._take_first_call(raw, handshake)
+            self._accept_new_link(raw, handshake)
 
-    def _find(self, greeting: Greeting) -> Keeper | None:
+    def _find(self, greeting: LinkGreeting) -> Reconnector | None:
+        """The existing link that a dialler's greeting refers to, if any."""
         if greeting.name == NAMELESS:
             return None
         if greeting.partner != NAMELESS:
-            keeper = self._unended.get(greeting.partner)
-            return keeper if keeper and keeper.partner in (NAMELESS, greeting.name) else None
-        # The caller may have missed a welcome.
+            found = self._by_name.get(greeting.partner)
+            return found if found and found.partner in (NAMELESS, greeting.name) else None
+        # The dialler does not know this end's name. It may have missed an earlier welcome.
         return next(
-            (each for each in self._unended.values() if each.partner == greeting.name), None
+            (each for each in self._by_name.values() if each.partner == greeting.name), None
         )
 
-    def _take_first_call(self, raw: socket.socket, handshake: Acceptor) -> None:
-        peer = handshake.source if handshake.source >= 0 else next(self._guest_numbers)
-        keeper = self._keepers.get(peer)
+    def _accept_new_link(self, raw: socket.socket, handshake: Acceptor) -> None:
+        peer = handshake.source if handshake.source >= 0 else next(self._client_numbers)
+        reconnector = self._reconnectors.get(peer)
         if handshake.greeting.received:
             return sockets.abort(raw)
-        if keeper is None or keeper.link.said_goodbye:
-            keeper = self._new_keeper(peer)
-            keeper.link.is_brief = handshake.purpose != LINK
-            keeper.welcome(raw, handshake)
-        elif keeper.partner == NAMELESS:
-            keeper.take_call(raw, handshake)
+        if reconnector is None or reconnector.link.said_goodbye:
+            reconnector = self._new_link(peer)
+            reconnector.link.is_one_shot = handshake.purpose != LINK
+            reconnector.accept(raw, handshake)
+        elif reconnector.partner == NAMELESS:  # both ends are opening the link at once
+            reconnector.on_incoming(raw, handshake)
         else:
-            sockets.abort(raw)  # it will call again, when its earlier link has ended here too
+            sockets.abort(raw)  # the peer will dial again, once its earlier link has ended here too
 
-    # What keepers call.
+    # What reconnectors call.
 
-    def connect(
-        self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
-    ) -> Attempt | None:
-        return self._relays.connect(peer, address, make, on_done)
-
-    def opened(self, keeper: Keeper, opened: Opened) -> None:
-        self._relays.opened(keeper.peer, opened)
+    @needs_lock
+    def on_link_opened(self, reconnector: Reconnector, connection: OpenConnection) -> None:
+        self.relays.on_link_opened(reconnector.peer, connection)
         if self._closing:
-            keeper.link.disconnect()
+            reconnector.link.disconnect()
 
-    def ended(self, keeper: Keeper, reason: str | None) -> None:
-        del self._unended[keeper.name]
-        if self._keepers.get(keeper.peer) is keeper:
-            self._unseat(keeper)
-            self._addresses.pop(keeper.peer, None)
-            self._relays.ended(keeper.peer)
-        if keeper.link.closing:
-            return
-        self.events.append((keeper.peer, LinkClosed() if reason is None else LinkLost(reason)))
+    @needs_lock
+    def on_link_ended(self, reconnector: Reconnector, reason: str | None) -> None:
+        peer = reconnector.peer
+        del self._by_name[reconnector.name]
+        if self._reconnectors.get(peer) is reconnector:
+            self._remove_current(reconnector)
+            self._addresses.pop(peer, None)
+            self.relays.on_link_ended(peer)
+        if not reconnector.link.closing:
+            self.events.append((peer, LinkClosed() if reason is None else LinkLost(reason)))
 
 
 async def _host_toward(contact: Address) -> str:
-    """This machine's address on a connection to `contact`."""
+    """Connect to `contact`, and return the address that this machine has on that connection."""
     endpoint = sockets.numeric_endpoint(contact)
     failure: OSError = TimeoutError("no answer")
     with trio.move_on_after(_limits.CONNECT_SECONDS):

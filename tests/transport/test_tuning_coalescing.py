@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from phoenix._transport.frame import CONTROL, USER, Frame
-from phoenix._transport.tcp import coalescing
+from phoenix._transport.tcp import tuning
 from tests.support.proxy import Proxy
 from tests.support.tcp import ends, in_trio, note, pretend_hosts_differ, until
 
@@ -15,7 +15,7 @@ BURST = [note(str(number)) for number in range(100)]
 
 @pytest.fixture(autouse=True)
 def any_pace_is_a_burst(monkeypatch):
-    monkeypatch.setattr(coalescing, "_SECONDS", math.inf)
+    monkeypatch.setattr(tuning, "_BURST_SECONDS", math.inf)
 
 
 async def link_up(a, b):
@@ -44,7 +44,7 @@ async def test_a_burst_arrives_while_its_sender_does_nothing_more(monkeypatch, e
         pretend_hosts_differ(monkeypatch)
     async with ends(2) as (a, b):
         await link_up(a, b)
-        with a.transport.lock:
+        with a.lock:
             send_burst(a)
             hear_burst(b)
             assert is_gathering(a)
@@ -53,10 +53,10 @@ async def test_a_burst_arrives_while_its_sender_does_nothing_more(monkeypatch, e
 @in_trio
 async def test_nothing_is_held_behind_a_frame_that_is_not_acknowledged_at_once(monkeypatch):
     acknowledged = []
-    monkeypatch.setattr("phoenix._transport.tcp.link.acknowledge_now", acknowledged.append)
+    monkeypatch.setattr("phoenix._transport.tcp.tuning.quick_ack", acknowledged.append)
     async with ends(2) as (a, b):
         await link_up(a, b)
-        with a.transport.lock:
+        with a.lock:
             for frame in BURST[:40]:
                 acknowledged.clear()
                 a.send(1, frame)
@@ -72,13 +72,13 @@ async def test_a_reader_whose_kernel_cannot_acknowledge_at_once_answers_a_burst(
 ):
     async with ends(2) as (a, b):
         await link_up(a, b)
-        monkeypatch.setattr(coalescing, "_QUICKACK", option)
-        with a.transport.lock:
+        monkeypatch.setattr(tuning, "_QUICKACK", option)
+        with a.lock:
             send_burst(a)
             hear_burst(b)
             assert is_gathering(a)
-        ledger = a.transport._links[1].ledger
-        await until(lambda: ledger.acknowledged == ledger.sent)
+        kept = a.transport._links[1].byte_stream.buffer
+        await until(lambda: kept.acknowledged == kept.sent)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ async def test_a_reader_whose_kernel_cannot_acknowledge_at_once_answers_a_burst(
 async def test_anything_else_ends_a_burst(interrupt):
     async with ends(2) as (a, b):
         await link_up(a, b)
-        with a.transport.lock:
+        with a.lock:
             send_burst(a)
             assert is_gathering(a)
             interrupt(a)
@@ -115,7 +115,7 @@ async def test_frames_with_waits_between_them_are_no_burst():
 
 @in_trio
 async def test_slow_frames_are_no_burst(monkeypatch):
-    monkeypatch.setattr(coalescing, "_SECONDS", 0)
+    monkeypatch.setattr(tuning, "_BURST_SECONDS", 0)
     async with ends(2) as (a, b):
         await link_up(a, b)
         send_burst(a)
@@ -137,7 +137,7 @@ async def test_nothing_is_gathered_for_a_proxy_which_may_delay_its_acknowledgeme
 async def test_what_was_held_when_the_connection_broke_is_sent_again():
     async with ends(2) as (a, b):
         await link_up(a, b)
-        with a.transport.lock, b.transport.lock:
+        with a.lock, b.lock:
             send_burst(a)
             assert is_gathering(a)
             a.call("reset", 1)

@@ -9,7 +9,7 @@ import trio
 
 from phoenix import _limits
 from phoenix._transport.frame import CONTROL, USER, Frame
-from phoenix._transport.tcp import TcpTransport
+from phoenix._transport.tcp.transport import TcpTransport
 from phoenix.errors import JoinError
 from tests.support.tcp import TOKEN, End, ends, has_ipv6, in_trio, note
 
@@ -52,7 +52,7 @@ async def test_frames_of_any_size_arrive_in_order_while_trio_is_busy(host, epoll
 
 @pytest.mark.parametrize("driver", ["poll", "serve"])
 @in_trio
-async def test_trios_thread_moves_bytes_without_the_stand_in(driver, monkeypatch):
+async def test_trios_thread_moves_bytes_without_the_progress_thread(driver, monkeypatch):
     monkeypatch.setattr("phoenix._transport.progress.ProgressThread.start", lambda _: None)
     async with ends(2) as (a, b):
         a.send(1, note("hello"))
@@ -69,7 +69,7 @@ async def test_trios_thread_moves_bytes_without_the_stand_in(driver, monkeypatch
 async def test_peers_that_dial_each_other_at_once_lose_nothing():
     for _ in range(10):
         async with ends(3) as everyone:
-            with everyone[0].transport.lock, everyone[1].transport.lock, everyone[2].transport.lock:
+            with everyone[0].lock, everyone[1].lock, everyone[2].lock:
                 for end in everyone:
                     for peer in {0, 1, 2} - {end.number}:
                         end.send(peer, note("crossing"))
@@ -88,7 +88,7 @@ async def test_a_waiting_call_is_taken_when_the_lower_peers_own_dial_fails():
             with silent.accept()[0] as call:
                 call.recv(1)
                 high.send(0, note("from high"))
-                while not low.transport._keepers[1].spare:
+                while not low.transport._reconnectors[1].held_call:
                     await trio.lowlevel.checkpoint()
                 silent.close()
         assert high.hear() == ("frame", 0, note("from low"))
@@ -100,11 +100,11 @@ async def test_small_frames_survive_a_full_socket_and_control_overtakes_them():
     async with ends(2) as (a, b):
         a.send(1, note("open"))
         b.hear()
-        with b.transport.lock:
+        with b.lock:
             count = 0
             while a.send(1, note("x" * 9001, count)) is None:
                 count += 1
-            with a.transport.lock:
+            with a.lock:
                 a.send(1, note("data", count + 1))
                 a.send(1, note("control", count + 2), CONTROL)
         heard = [b.hear()[2].dest for _ in range(count + 3)]
@@ -113,9 +113,9 @@ async def test_small_frames_survive_a_full_socket_and_control_overtakes_them():
 
 
 @in_trio
-async def test_an_awaited_parcel_is_announced_even_on_a_new_link():
+async def test_an_awaited_pending_send_is_announced_even_on_a_new_link():
     async with ends(2) as (a, _):
-        with a.transport.lock:
+        with a.lock:
             pending = a.send(1, note("first"))
             assert not pending.written
             pending.awaited = True
@@ -126,7 +126,7 @@ async def test_an_awaited_parcel_is_announced_even_on_a_new_link():
 @in_trio
 async def test_a_goodbye_follows_all_that_was_queued_or_streamed():
     async with ends(2) as (a, b):
-        with a.transport.lock:
+        with a.lock:
             a.call("stream", 1, (Frame(USER, 0, n, b"", [memoryview(LARGE)]) for n in range(2)))
             a.call("disconnect", 1)
             assert a.send(1, note("too late")) is None
@@ -143,7 +143,7 @@ async def test_a_busy_peer_reads_the_goodbye_of_one_that_is_long_gone():
     async with ends(2) as (a, b):
         a.send(1, note("open"))
         b.hear()
-        with b.transport.lock:
+        with b.lock:
             a.send(1, note("last"))
             await a.transport.close(0)
             for _ in range(3):
@@ -152,11 +152,11 @@ async def test_a_busy_peer_reads_the_goodbye_of_one_that_is_long_gone():
 
 
 @in_trio
-async def test_a_link_cut_in_mid_frame_is_lost_and_frees_its_parcels():
+async def test_a_link_cut_in_mid_frame_is_lost_and_frees_its_pending_sends():
     async with ends(2) as (a, b):
         a.send(1, note("open"))
         b.hear()
-        with b.transport.lock:
+        with b.lock:
             pending = b.send(0, Frame(USER, 0, 0, b"", [memoryview(LARGE)]))
             a.send(1, Frame(USER, 0, 0, b"", [memoryview(LARGE)]))
             await a.transport.close(0)
@@ -187,7 +187,7 @@ async def test_failed_dials_say_why():
 
 
 @in_trio
-async def test_a_guest_dials_by_name_and_is_answered_under_a_fresh_number():
+async def test_a_client_dials_by_name_and_is_answered_under_a_fresh_number():
     async with ends(2) as (a, b):
         for number in (-1000, -1001):
             a.call("introduce", -1, ("localhost", b.address[1]))
@@ -247,13 +247,13 @@ async def test_a_port_in_use_is_not_mistaken_for_an_unreachable_job():
 
 
 @in_trio
-async def test_closing_frees_every_descriptor_and_the_stand_in():
+async def test_closing_frees_every_descriptor_and_the_progress_thread():
     descriptors = psutil.Process().num_fds()
     async with ends(2) as (a, b):
         a.send(1, note("open"))
         b.hear()
     assert psutil.Process().num_fds() <= descriptors
-    assert not [thread for thread in threading.enumerate() if "stand-in" in thread.name]
+    assert not [thread for thread in threading.enumerate() if "progress" in thread.name]
     assert not a.poll(False)
 
 

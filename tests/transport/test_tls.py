@@ -9,7 +9,7 @@ from phoenix import _limits
 from phoenix._transport.client import ask
 from phoenix._transport.frame import USER, Frame
 from phoenix._transport.tcp import sockets
-from phoenix._transport.tcp.tls_socket import SecureSocket
+from phoenix._transport.tls import TlsSocket
 from tests.support.frames import plain
 from tests.support.proxy import Proxy
 from tests.support.tcp import PATIENCE_S, TOKEN, End, ends, in_trio, note, pretend_hosts_differ
@@ -27,7 +27,7 @@ async def test_a_tunnel_sees_frames_only_without_tls_and_never_the_token(tls):
             assert b.hear() == ("frame", 0, note(SECRET))
             assert (SECRET.encode() not in tunnel.seen) == tls
             assert TOKEN.encode() not in tunnel.seen
-            assert TOKEN not in repr(a.transport.terms)
+            assert TOKEN not in repr(a.transport.settings)
 
 
 @pytest.mark.parametrize("listen", ["127.0.0.1", "::"])
@@ -74,8 +74,8 @@ async def test_frames_of_any_size_cross_a_full_encrypted_connection(monkeypatch)
     async with ends(2) as (a, b):
         a.send(1, note("open"))
         b.hear()
-        assert isinstance(a.transport._links[1]._socket, SecureSocket)
-        with b.transport.lock:
+        assert isinstance(a.transport._links[1]._channel, TlsSocket)
+        with b.lock:
             for frame in frames:
                 a.send(1, frame)
         assert all(plain(b.hear()[2]) == plain(frame) for frame in frames)
