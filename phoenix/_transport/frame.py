@@ -57,7 +57,7 @@ BULK: Final = 2
 
 
 def detached(frame: SomeFrame) -> SomeFrame:
-    """An equal frame that shares no buffer with `frame`, so its sender may change the arrays."""
+    """A copy of `frame` that shares no buffer with it, so that the sender may change its arrays."""
     if not frame.buffers:
         return frame
     copies = [copy_of(buffer) for buffer in frame.buffers]
@@ -78,7 +78,7 @@ def readdressed(frame: Frame, dest: VpSet) -> Frame:
 
 
 def divided(frame: Frame, vps: VpSet) -> tuple[Frame | None, Frame | None]:
-    """The frame's part for `vps`, and its part for other vps. The two share no memory."""
+    """Split a frame into the part for `vps` and the part for other vps, which share no memory."""
     dest = frame.dest
     if isinstance(dest, int):
         return (frame, None) if dest in vps else (None, frame)

@@ -1,4 +1,4 @@
-"""A queue of frames that overflows to disk."""
+"""A queue of frames that spills to disk. Mailboxes and the lanes of links use it."""
 
 import tempfile
 from collections import deque
@@ -19,12 +19,12 @@ FRAME_OVERHEAD_BYTES = 200
 
 
 class FrameQueue(Generic[SomeFrame]):
-    """First in, first out. The oldest frames are in memory, and the rest in unlinked files."""
+    """A FIFO queue. The oldest frames are in memory, and the rest in unlinked temporary files."""
 
     __slots__ = ("_disk", "_memory", "_room_bytes", "count")
 
     def __init__(self, memory_bytes: int = _limits.QUEUE_MEMORY_BYTES) -> None:
-        self.count = 0  # as `len`, whose call would show in the latency
+        self.count = 0  # the same as `len`, without the cost of a call
         self._memory: deque[SomeFrame] = deque()
         self._room_bytes = memory_bytes
         self._disk: _DiskQueue[SomeFrame] | None = None
@@ -33,9 +33,9 @@ class FrameQueue(Generic[SomeFrame]):
         return self.count
 
     def append(self, frame: SomeFrame) -> None:
-        """Keep `frame` and its buffers. Raises ResourceError if the disk is needed and fails."""
+        """Add `frame`, without copying its buffers. Raises ResourceError if spilling it fails."""
         if self._disk is None:
-            # The frame that crosses the limit stays: it is in memory already.
+            # The frame that crosses the limit is not spilled, since it is in memory already.
             if self._room_bytes > 0:
                 self._memory.append(frame)
                 size = size_bytes(frame) if frame.buffers else len(frame.body)
@@ -47,7 +47,7 @@ class FrameQueue(Generic[SomeFrame]):
         self.count += 1
 
     def popleft(self) -> SomeFrame:
-        """Raises IndexError if there is none."""
+        """Remove and return the oldest frame. Raises IndexError if the queue is empty."""
         if self._memory or self._disk is None:
             frame = self._memory.popleft()
             size = size_bytes(frame) if frame.buffers else len(frame.body)
@@ -61,7 +61,7 @@ class FrameQueue(Generic[SomeFrame]):
         return frame
 
     def map(self, convert: Callable[[SomeFrame], T]) -> list[T]:
-        """Of every frame in order. The queue stays as it is, even if memory runs out."""
+        """Convert every frame, in order. The queue is left as it was, even if memory runs out."""
         in_memory = [convert(frame) for frame in self._memory]
         return in_memory if self._disk is None else in_memory + self._disk.map(convert)
 
@@ -76,7 +76,11 @@ class FrameQueue(Generic[SomeFrame]):
 
 
 class _DiskQueue(Generic[SomeFrame]):
-    """One file is read while the next is written, so a queue that never empties frees its past."""
+    """The part of a `FrameQueue` that is on disk.
+
+    It reads from one file while it writes to a second. The first is deleted once it has been read,
+    so the disk is freed even if the queue never becomes empty.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -84,7 +88,7 @@ class _DiskQueue(Generic[SomeFrame]):
         self._reading: BufferedRandom | None = None
         self._unread = 0  # frames in `_reading`
         self._writing: BufferedRandom | None = None
-        self._failure: OSError | None = None  # for good, since a file may end in half a frame
+        self._failure: OSError | None = None  # permanent, since a file may end in half a frame
 
     def append(self, frame: SomeFrame) -> None:
         self._check()
@@ -132,7 +136,7 @@ class _DiskQueue(Generic[SomeFrame]):
     def close(self) -> None:
         for file in (self._reading, self._writing):
             if file is not None:
-                with suppress(OSError):  # flushing what nobody will read
+                with suppress(OSError):  # closing flushes bytes that nobody will read
                     file.close()
 
     def _oldest_file(self) -> BufferedRandom:
@@ -162,6 +166,7 @@ def _read_frame(file: BufferedRandom) -> Any:
 
 
 def check_spill(total_bytes: int) -> None:
+    """Raise ResourceError if that many bytes of waiting messages may not be kept on disk."""
     if total_bytes > _limits.SPILL_BYTES:
         raise ResourceError(
             f"waiting messages would take over the limit of {_limits.SPILL_BYTES:,} bytes on disk; "
@@ -170,6 +175,7 @@ def check_spill(total_bytes: int) -> None:
 
 
 def disk_error(error: OSError) -> ResourceError:
+    """The error that tells a user that waiting messages could not be spilled, and what to do."""
     return ResourceError(
         f"waiting messages outgrew memory, and cannot be kept in {tempfile.tempdir or 'a file'}: "
         f"{error.strerror or error}; receive them sooner, or set TMPDIR to a disk with room"

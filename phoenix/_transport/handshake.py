@@ -1,4 +1,6 @@
-"""Both ends prove that they know the job's token, before anything else is decoded.
+"""The handshake, in which both ends prove that they know the job's token. It does no I/O.
+
+Nothing else is decoded until this challenge-response exchange is complete:
 
     dialler                                       acceptor
     hello: preamble, nonce, from, to, terms, mac  ->
@@ -7,9 +9,10 @@
     response: greeting, mac                       ->
                                               <-  welcome: greeting, mac
 
-Each mac covers all that was said before it, so nobody in between can change the terms. Only the
-preamble is the same in every version. Up to the challenge every message has a fixed size, so a
-stranger chooses no allocation and never reaches the TLS library.
+Each mac is an HMAC, keyed with the token, of all that was said before it. So nobody in between can
+change the terms, such as whether TLS is used. Only the preamble is the same in every version of the
+protocol. Up to the challenge every message has a fixed size, so a caller without the token can
+neither choose the size of an allocation nor reach the TLS library.
 """
 
 import hmac
@@ -25,16 +28,18 @@ if TYPE_CHECKING:
     from phoenix._transport.tls import Cipher
 
 VERSION: Final = 4
-CLIENT: Final = -1  # in a hello, from: not a peer; to: whoever listens there
-CONTROL_LINK: Final = -2  # in a hello, from: a peer that calls about relaying
-HOP: Final = b"\x8a"  # in place of a hello: a relay's ticket follows
+# As a hello's source: the dialler is not a peer. As its target: whoever listens at that address.
+CLIENT: Final = -1
+CONTROL_LINK: Final = -2  # as a hello's source: the connection is a control link for relaying
+HOP: Final = b"\x8a"  # in place of a hello: the connection is a hop of a circuit; a ticket follows
 HOP_BYTES: Final = 33
-NAMELESS: Final = bytes(16)
-NO_MARK: Final = bytes(16)  # of a connection that leaves its machine
+NAMELESS: Final = bytes(16)  # in place of the name of a link's end that is not known
+NO_MARK: Final = bytes(16)  # the mark of a connection that leaves its machine
 
-# Purposes: a connection that stands alone, one that carries a link, and a link's sentinel.
+# The purposes of a connection: it stands alone and is never made again; it carries a link; or it is
+# a link's keepalive connection.
 ONE_SHOT, LINK, KEEPALIVE = range(3)
-# Stances on TLS. An end is willing where it sees the connection stay on its machine.
+# Stances on TLS. An end is merely WILLING if it sees the connection stay on its machine.
 NO_TLS, WILLING, WANTS_TLS = range(3)
 # Answers in a welcome: go on; this process has ended that link; this process never had it.
 OPEN, GIVEN_UP, UNKNOWN_LINK = range(3)
@@ -47,18 +52,18 @@ _MAC_BYTES: Final = 32
 _HELLO: Final = struct.Struct(f"<{_NONCE_BYTES}sqqBBH{len(NO_MARK)}s")
 _CHALLENGE: Final = struct.Struct(f"<??{_NONCE_BYTES}s")  # uses TLS, is direct, nonce
 _GREETING: Final = struct.Struct("<16s16sQHB")
-_RECORD_HEAD: Final = struct.Struct(">3xH")  # of TLS: the length
+_RECORD_HEAD: Final = struct.Struct(">3xH")  # of a TLS record, which gives its length
 _GO_ON, _WRONG_TOKEN, _WRONG_PEER, _NEEDS_TLS, _LACKS_TLS = b"\0", b"\1", b"\2", b"\3", b"\4"
 _SAME_TLS: Final = "give --no-tls to every launcher of a job, or to none"
 
 
 class LinkGreeting(NamedTuple):
-    """What an end says of the link that the connection is for."""
+    """What each end says about the link that the connection is for, so that the link can resume."""
 
-    name: bytes = NAMELESS  # of its own end
-    partner: bytes = NAMELESS  # the other end's name, if it has heard it
-    received: int = 0  # bytes, over all earlier connections
-    port: int = 0  # at which it listens
+    name: bytes = NAMELESS  # of the sender's end of the link
+    partner: bytes = NAMELESS  # the name of the other end, if the sender knows it
+    received: int = 0  # how many of the link's bytes the sender has, from all connections
+    port: int = 0  # the port at which the sender listens
     answer: int = OPEN
 
 
@@ -66,7 +71,7 @@ NO_LINK: Final = LinkGreeting()
 
 
 class HandshakeRefusal(ProtocolError):
-    """The acceptor turns a dialler away, and should send `reply` before it hangs up."""
+    """The acceptor refuses a dialler. The caller should send `reply`, and then hang up."""
 
     def __init__(self, reason: str, reply: bytes = b"") -> None:
         super().__init__(reason)
@@ -74,6 +79,11 @@ class HandshakeRefusal(ProtocolError):
 
 
 class _HandshakeEnd:
+    """What the dialler and the acceptor share: a state machine that is fed bytes.
+
+    Each step names the size of the next message and the method that handles it (see `_expect`).
+    """
+
     def __init__(self, token: str, version: int) -> None:
         self.proved = False  # the other end knows the token
         self.greeting = NO_LINK  # the other end's
@@ -90,13 +100,19 @@ class _HandshakeEnd:
 
     @property
     def needed(self) -> int:
-        """Read no more than this: what follows the handshake is not ours."""
+        """The most bytes that the caller may read next. Bytes after the handshake belong to the
+        link.
+        """
         if self.cipher is not None:
             return self._record_bytes - len(self._record)
         return self._size - len(self._heard)
 
     def receive(self, data: bytes) -> bytes:
-        """Take at most `needed` bytes, and give what to send. Raises ProtocolError."""
+        """Take at most `needed` bytes, and return the bytes to send. Raises ProtocolError.
+
+        Once TLS has begun, the bytes are gathered into whole TLS records, first the header and then
+        the rest, so that nothing beyond the handshake is ever read.
+        """
         if self.cipher is None:
             return self._hear(data)
         self._record += data
@@ -119,6 +135,7 @@ class _HandshakeEnd:
             raise HandshakeRefusal(f"its TLS handshake failed: {error}") from None
 
     def _hear(self, data: bytes) -> bytes:
+        """Gather plain bytes until the expected message is complete, and then run its step."""
         self._heard += data
         if self._step == self._on_preamble and not _MAGIC.startswith(self._heard[: len(_MAGIC)]):
             raise HandshakeRefusal("it does not speak Phoenix's protocol")
@@ -146,6 +163,7 @@ class _HandshakeEnd:
         return self.cipher.seal(b"")
 
     def _signed(self, label: bytes, said: bytes) -> bytes:
+        """Add `said` to the transcript, and return it with the mac of the whole transcript."""
         self._transcript += said
         return said + hmac.digest(self._key, label + b"\0" + self._transcript, "sha256")
 
@@ -154,10 +172,12 @@ class _HandshakeEnd:
 
 
 class Dialler(_HandshakeEnd):
-    """Send `hello` first. Once `proved`, the connection carries chunks, through any `cipher`.
+    """The handshake of the end that made the connection.
 
-    `port` is this end's own, or 0 if the connection is known not to be direct. `mark` tells
-    it from every other connection within a machine.
+    Send `hello` first. Once `proved` is true, the connection carries chunks, through `cipher` if
+    there is one. `port` is this end's own port, or 0 if the connection is known not to be direct.
+    `mark` comes from `sockets.mark`. The acceptor compares both with what it sees, to detect a
+    proxy or a tunnel.
     """
 
     def __init__(
@@ -225,9 +245,10 @@ class Dialler(_HandshakeEnd):
 
 
 class Acceptor(_HandshakeEnd):
-    """Once `proved`, send `welcome()` to open the connection. Raises only Refusal.
+    """The handshake of the end that accepted the connection. It raises only HandshakeRefusal.
 
-    `port` and `mark` are the caller's, as this end sees them.
+    Once `proved` is true, send `welcome()` to open the connection. `port` and `mark` are the
+    dialler's, as this end sees them.
     """
 
     def __init__(
@@ -242,7 +263,7 @@ class Acceptor(_HandshakeEnd):
     ) -> None:
         super().__init__(token, version)
         self._number, self._stance, self._port, self._mark = number, stance, port, mark
-        # The hello was made with the token. It could be a replay, so it earns only patience.
+        # The hello was made with the token. It could be a replay, so it only lifts the deadline.
         self.has_signed_hello = False
         self.source = CLIENT
         self.purpose = ONE_SHOT
@@ -276,7 +297,7 @@ class Acceptor(_HandshakeEnd):
         self.has_signed_hello = True
         marks_agree = mark == self._mark or NO_MARK in (mark, self._mark)
         self.is_direct = port != 0 and port == self._port and marks_agree
-        # A tunnel looks local from both ends, wherever it leads.
+        # A tunnel looks local from both ends, even if it crosses a network, so it gets TLS.
         is_tunnelled = port != 0 and not self.is_direct and self._stance != NO_TLS
         uses_tls = is_tunnelled or WANTS_TLS in (stance, self._stance)
         self._expect(_GREETING.size + _MAC_BYTES, self._on_response)

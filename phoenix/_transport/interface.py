@@ -1,14 +1,18 @@
 """What every transport provides: ordered lanes of frames to other peers.
 
-A transport knows nothing of the protocol, and never calls into it. What arrives is appended to
-`events`, and the transport's *owner* (the runtime) takes it from there after each `poll`. So the
-bytes can be moved by Python, by a simulation, or by compiled code on a thread of its own.
+A transport knows nothing of the protocol. It appends what arrives to `events`, and the transport's
+*owner* (the runtime) takes the events from there after each `poll`. So the bytes can be moved by
+Python, by a simulation, or by compiled code on a thread of its own.
 
-A transport guards its own state with a lock of its own. The owner may hold the peer's lock while
-it calls the transport, so the transport must not hold its lock while it calls the owner's `pump`.
+A transport guards its state with a lock of its own, which it never exposes. The owner may hold the
+peer's lock while it calls the transport, so the transport must not hold its own lock while it calls
+the owner's `pump`. The owner, for its part, must not take events on one thread while it calls
+`poll`, `disconnect` or `drop` on another.
 
-Peers go by their ids. A negative number names a *client*: a link whose dialling end is not a peer
-of the job, such as a joiner that has no id yet, or the `phoenix` command.
+Peers are known by their ids. A negative number names a *client*: a link whose dialling end is not a
+peer of the job, such as a joiner that has no id yet, or the `phoenix` command.
+
+tests/transport/test_contract.py checks these promises against each implementation.
 """
 
 from abc import ABC, abstractmethod
@@ -23,33 +27,33 @@ from phoenix._transport.frame import AnyFrame, Frame, Lane
 
 
 class Exited(str):
-    """The reason for a loss, when the peer's process is known to have ended.
+    """The reason for a lost link, when the peer's process is known to have ended.
 
-    Any other reason leaves it open that the peer still runs, out of reach.
+    With any other reason, the peer may still be running, out of reach.
     """
 
 
 class Dropped(str):
-    """The reason for a loss, when the peer itself says that it has given this one up."""
+    """The reason for a lost link, when the other peer says that it has dropped this peer."""
 
 
 @dataclass(frozen=True)
 class LinkLost:
-    """The link could not be made, or made again. `reason` may be `Exited` or `Dropped`."""
+    """An event: the link could not be made or restored. `reason` may be `Exited` or `Dropped`."""
 
     reason: str
 
 
 class LinkClosed:
-    """The other end has closed the link in good order, after all its frames."""
+    """An event: the other end has said goodbye, and all its frames have arrived."""
 
 
 class RelayLeaving:
-    """The only way to the peer is through a relay that is leaving. This is said repeatedly."""
+    """An event: the only route to the peer is through a relay that is leaving. It is repeated."""
 
 
 class SendsWritten:
-    """A `PendingSend` that somebody awaits is now written."""
+    """An event: at least one `PendingSend` with `awaited` set has been written."""
 
 
 # An exception means that a stream or the disk raised it while the transport was moving bytes.
@@ -58,13 +62,13 @@ Events: TypeAlias = deque[tuple[int, Event]]  # each with the peer that it comes
 
 
 class PendingSend(Protocol):
-    """A frame that the transport has not finished with. It still reads the sender's buffers."""
+    """A frame that the transport has not finished with, and whose buffers it may still read."""
 
     written: bool  # the buffers are free again; also set when the link is gone
     awaited: bool  # set by the sender, to get a `SendsWritten`
 
     def detach(self) -> None:
-        """Copy what is unsent, so that the sender may change its buffers. Needs the peer's lock."""
+        """Copy whatever is still needed, so that the sender may change its buffers at once."""
 
 
 @dataclass
@@ -76,7 +80,12 @@ class LinkStats:
 
 
 class PostedBuffers:
-    """The receive buffers that wait for a frame, by key. Each method is one atomic step."""
+    """The posted receive buffers that are waiting for their frames, by key.
+
+    A receiver posts a buffer and tells the sender its key. The sender puts that key in a
+    `DirectFrame`, and the transport then receives into the posted buffer instead of allocating one.
+    No lock is needed, since each method changes the table in one atomic step.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[int, memoryview] = {}
@@ -88,11 +97,11 @@ class PostedBuffers:
         return key
 
     def withdraw(self, key: int) -> bool:
-        """Say whether the buffer was still unused: no frame has begun to fill it."""
+        """Remove a buffer. Return False if a frame has already claimed it."""
         return self._buffers.pop(key, None) is not None
 
     def claim(self, key: int, size_bytes: int) -> memoryview | None:
-        """The start of the posted buffer, unless it is gone or too small."""
+        """Remove a buffer and return its first `size_bytes`. None if it is gone or too small."""
         buffer = self._buffers.pop(key, None)
         return None if buffer is None or len(buffer) < size_bytes else buffer[:size_bytes]
 
@@ -113,29 +122,38 @@ class Transport(ABC):
 
     @abstractmethod
     def send(self, peer: int, lane: Lane, frame: AnyFrame) -> PendingSend | None:
-        """Send without blocking. None: the buffers are free again. Dropped if `peer` is gone."""
+        """Send a frame without blocking. If `peer` is unknown or gone, the frame is discarded.
+
+        Returns None if the caller may change the frame's buffers at once.
+        """
 
     @abstractmethod
     def stream(self, peer: int, frames: Iterator[Frame]) -> None:
-        """Send on the bulk lane, after earlier streams, drawing each frame when there is room."""
+        """Send frames on the bulk lane, after those of earlier streams.
+
+        The transport takes each frame from the iterator only when there is room for it, so a large
+        transfer needs little memory. An exception from the iterator becomes an event.
+        """
 
     def post_buffer(self, buffer: memoryview) -> int:
-        """Offer writable, contiguous bytes for one `DirectFrame`, and give the key for its sender.
+        """Offer writable, contiguous memory for one `DirectFrame`, and return the key for its
+        sender.
 
-        The frame arrives as any other does. Its last buffer is the posted one if the transport
-        could receive straight into it. Otherwise the receiver must copy.
+        The frame arrives as an event, like any other. Its last buffer is the posted one if the
+        transport could receive straight into it. Otherwise the receiver must copy.
         """
         return self._posted.post(buffer)
 
     def withdraw_buffer(self, key: int) -> bool:
-        """Take a posted buffer back. Say whether it was still unused."""
+        """Take a posted buffer back. Return False if a frame has already claimed it."""
         return self._posted.withdraw(key)
 
     def poll(self, attentive: bool, patient: bool = False) -> bool:
-        """Move what bytes can move now, and say whether any did. Look at `events` afterwards.
+        """Move whatever bytes can move now, and say whether any did. Look at `events` afterwards.
 
-        `attentive` promises another poll very soon, so that the progress thread keeps away.
-        `patient` says that nothing else could use the next few microseconds.
+        `attentive` promises another poll very soon, so the progress thread can keep out of the way.
+        `patient` says that the caller has no other use for the next few microseconds, so the
+        transport may spin.
         """
         return False
 
@@ -151,18 +169,26 @@ class Transport(ABC):
 
     @abstractmethod
     def disconnect(self, peer: int) -> None:
-        """Send what is queued, say goodbye, and forget `peer`. The link's end is not reported."""
+        """Send what is queued, say goodbye, and forget `peer`.
+
+        Frames from `peer` may still arrive. The end of the link is not reported, even if it is in
+        `events` already.
+        """
 
     @abstractmethod
     def drop(self, peer: int) -> None:
-        """Cut the link without a goodbye. Nothing more is heard from `peer`, ever."""
+        """Cut the link without a goodbye. Nothing more is heard from `peer`, ever.
+
+        Its frames that are in `events` already are removed.
+        """
 
     @abstractmethod
     async def address_toward(self, contact: Address, peer: int | None = None) -> Address:
-        """Listen, if not yet listening, and give the address by which `contact` can reach us.
+        """Begin to listen if need be, and return the address at which `contact` can reach this
+        peer.
 
-        `peer` is the id of the peer at `contact`, if that is known. A client link to it can then
-        be relayed. Raises OSError if `contact` cannot be reached.
+        `peer` is the id of the peer at `contact`, if that is known. A client link to it can then go
+        through relays. Raises OSError if `contact` cannot be reached.
         """
 
     def stats(self) -> LinkStats:
@@ -181,4 +207,4 @@ class Transport(ABC):
         """Call the pump whenever trio is free and bytes can move, until cancelled or closed."""
 
     async def close(self, patience_s: float) -> None:  # noqa: B027
-        """Disconnect from all, waiting at most `patience_s` for queued frames. Free everything."""
+        """Disconnect from all, wait up to `patience_s` for queued frames, and free everything."""

@@ -1,4 +1,4 @@
-"""The transport of a job that has one peer, and can have no more."""
+"""The null transport, for a job that has one peer and can have no more."""
 
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ def _no_others(*_: Any, **__: Any) -> NoReturn:
 
 
 class NullTransport(Transport):
-    """Has no links, so it needs no sockets and no threads."""
+    """A transport with no links, which therefore needs no sockets and no threads."""
 
     send = stream = introduce = disconnect = drop = address_toward = _no_others
 

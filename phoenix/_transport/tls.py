@@ -1,6 +1,8 @@
-"""TLS 1.3 between holders of one token, over bytes in memory.
+"""TLS 1.3 between processes that hold the same token.
 
-Every holder derives the same key and self-signed certificate, presents it, and trusts no other.
+Each process derives the same key and self-signed certificate from the token. It presents that
+certificate and trusts no other. TLS runs over buffers in memory, so it works on any connection,
+relayed ones included.
 """
 
 import datetime
@@ -22,7 +24,11 @@ _RECORD_BYTES: Final = 16 * _limits.KIB
 
 
 class Cipher:
-    """Records go into `incoming` and come out of `outgoing`; `session` has the plain side."""
+    """One end of a TLS session, without a socket.
+
+    Encrypted records go into `incoming` and come out of `outgoing`. Plain bytes are read from and
+    written to `session`.
+    """
 
     def __init__(self, key: bytes, *, accepting: bool) -> None:
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -32,7 +38,7 @@ class Cipher:
         self.is_ready = False
 
     def shake(self, record: bytes) -> bytes:
-        """Take a record of the handshake, or a later one and give its content. Raises OSError."""
+        """Take one record, and return its plain content if TLS is set up. Raises OSError."""
         self.incoming.write(record)
         try:
             if self.is_ready:
@@ -44,19 +50,26 @@ class Cipher:
         return b""
 
     def seal(self, data: bytes) -> bytes:
-        """All records that wait to be sent, ending with those of `data`."""
+        """Encrypt `data`, and return all the records that are waiting to be sent."""
         if data:
             self.session.write(data)
         return self.outgoing.read()
 
 
 class TlsSocket:
+    """A `ByteChannel` that encrypts what passes through a socket.
+
+    It differs from a plain socket in two ways. After a send that took less than it was given, the
+    next send must begin with the rest. And a reader must keep reading while `has_buffered()` is
+    true, since the kernel does not know of those bytes and will not report them.
+    """
+
     def __init__(self, raw: socket.socket, cipher: Cipher) -> None:
         self.raw = raw
         self._incoming, self._outgoing = cipher.incoming, cipher.outgoing
         self._session = cipher.session
         self._unsent: Piece = b""  # records that the kernel has not taken
-        self._sealed_bytes = 0  # what those stand for
+        self._sealed_bytes = 0  # how many plain bytes those records hold
 
     def has_buffered(self) -> bool:
         return bool(self._incoming.pending or self._session.pending())
@@ -65,7 +78,7 @@ class TlsSocket:
         return self.sendmsg([data], (), flags)
 
     def sendmsg(self, pieces: Sequence[Piece], _: tuple[()], flags: int) -> int:
-        """Bytes count as sent only when their records are wholly with the kernel."""
+        """Encrypt and send. Bytes count as sent only when the kernel has their whole records."""
         done, total = 0, sum(map(len, pieces))
         try:
             while done < total:
@@ -102,12 +115,13 @@ class TlsSocket:
         return done
 
     def _pull(self) -> bool:
-        """False at the end of the connection."""
+        """Read more records from the socket. Return False at the end of the connection."""
         return bool(self._incoming.write(self.raw.recv(_BLOCK_BYTES)))
 
     def _seal(self, pieces: Sequence[Piece], skipped: int) -> None:
+        """Encrypt the next block of `pieces`, after the first `skipped` bytes, into `_unsent`."""
         room = _BLOCK_BYTES
-        small: list[Piece] = []  # to share records
+        small: list[Piece] = []  # small pieces are joined, so that they share a record
         for piece in pieces:
             if skipped >= len(piece):
                 skipped -= len(piece)
@@ -132,6 +146,7 @@ class TlsSocket:
 
 @lru_cache(maxsize=8)
 def make_context(key: bytes, accepting: bool) -> ssl.SSLContext:
+    """A TLS context that presents the token's certificate, and requires the same in return."""
     certificate, private_key = _identity(key)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if accepting else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
@@ -147,8 +162,8 @@ def make_context(key: bytes, accepting: bool) -> ssl.SSLContext:
 
 
 def _identity(key: bytes) -> tuple[bytes, bytes]:
-    """The certificate and its private key, in PEM."""
-    # These take a tenth of a second, which a job on one machine need not pay.
+    """Derive the certificate and its private key from the token, and return both as PEM."""
+    # These imports take a tenth of a second, which a job on one machine need not pay.
     from cryptography import x509
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
     from cryptography.hazmat.primitives.hashes import SHA256
@@ -176,7 +191,7 @@ def _identity(key: bytes) -> tuple[bytes, bytes]:
 
 @contextmanager
 def _as_path(content: bytes) -> Iterator[str]:
-    """`ssl` loads keys only from paths. A pipe has one, and touches no disk."""
+    """Offer `content` under a path, as `ssl` requires. A pipe keeps the key off the disk."""
     reading, writing = os.pipe()
     try:
         with open(writing, "wb") as pipe:

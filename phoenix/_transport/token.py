@@ -1,4 +1,8 @@
-"""Which tokens are good enough. Whoever overhears a handshake can test guesses at leisure."""
+"""Rejects weak job tokens.
+
+Someone who overhears a handshake can test guesses of the token offline, so it must be hard to
+guess.
+"""
 
 from typing import Final
 
@@ -10,7 +14,7 @@ _LONGEST_WEAK_PERIOD: Final = 8
 
 
 def check_token(token: str, origin: str = "PHOENIX_TOKEN") -> None:
-    """Raise UsageError, which does not show the token, if it is plainly weak."""
+    """Raise UsageError if the token is plainly weak. The message does not show the token."""
     if len(token) < _LEAST_CHARACTERS:
         fault = f"has fewer than {_LEAST_CHARACTERS} characters"
     elif len(set(token)) < _LEAST_VARIETY:

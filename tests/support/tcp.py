@@ -49,28 +49,19 @@ def proved_connection(address, token=TOKEN):
     return connection
 
 
-class End:
-    """A transport and its owner. `lock` stands for the peer's lock: holding it stops the pump."""
+class Owner:
+    """Records a transport's events. `lock` stands for the peer's: holding it stops the pump."""
 
-    def __init__(self, number, host="127.0.0.1", token=TOKEN, port=0, **options):
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-        self.number, self.address = number, listener.getsockname()[:2]
-        self.transport = TcpTransport(token, listener_fd=listener.detach(), **options)
-        self.transport.identify(number)
+    def __init__(self, transport, number, address):
+        self.transport, self.number, self.address = transport, number, address
         self.events, self.lock = deque(), threading.RLock()
         self._arrivals = threading.Semaphore(0)
-        self.transport.start(self._pump)
+        transport.identify(number)
+        transport.start(self._pump)
 
     def call(self, method, *arguments):
         with self.lock:
             return getattr(self.transport, method)(*arguments)
-
-    @contextmanager
-    def inside(self):
-        """Hold the transport's lock too, as a test must in order to call the transport's parts."""
-        with self.lock, self.transport._lock:
-            yield
 
     def send(self, peer, frame, lane=DATA):
         return self.call("send", peer, lane, frame)
@@ -116,6 +107,23 @@ class End:
         self._keep("relay leaving", peer)
 
 
+class End(Owner):
+    """The owner of a TCP transport that listens on loopback."""
+
+    def __init__(self, number, host="127.0.0.1", token=TOKEN, port=0, **options):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+        address = listener.getsockname()[:2]
+        transport = TcpTransport(token, listener_fd=listener.detach(), **options)
+        super().__init__(transport, number, address)
+
+    @contextmanager
+    def inside(self):
+        """Hold the transport's lock too, as a test must in order to call the transport's parts."""
+        with self.lock, self.transport._lock:
+            yield
+
+
 @asynccontextmanager
 async def ends(count, host="127.0.0.1", **options):
     made = [End(number, host, **options) for number in range(count)]
@@ -131,6 +139,27 @@ async def ends(count, host="127.0.0.1", **options):
             for end in made:
                 await end.transport.close(0)
             nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def web(count, dials, *, stranger_listens=False):
+    """Ends of which only the pairs in `dials` can be dialled, first to second, as joiners."""
+    with socket.socket() as stranger:
+        stranger.bind(("127.0.0.1", 0))
+        if stranger_listens:
+            stranger.listen()
+        async with ends(count) as made:
+            for end in made:
+                end.relay_leaving = set()
+                end.on_relay_leaving = end.relay_leaving.add
+                for other in made:
+                    if (end.number, other.number) not in dials and other is not end:
+                        end.call("introduce", other.number, stranger.getsockname())
+            for caller, contact in dict(reversed(dials)).items():
+                made[caller].call("introduce", -1, made[contact].address)
+                made[caller].send(-1, note("may I join?"))
+                made[contact].hear()
+            yield made
 
 
 def pretend_hosts_differ(monkeypatch):

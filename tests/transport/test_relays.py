@@ -3,39 +3,17 @@
 import os
 import socket
 import time
-from contextlib import asynccontextmanager
 from threading import RLock
 
 import psutil
 import trio
 
 from phoenix._transport.frame import USER, Frame
-from phoenix._transport.handshake import HOP, HOP_BYTES
+from phoenix._transport.handshake import CLIENT, HOP, HOP_BYTES
 from phoenix._transport.interface import Exited
 from phoenix._transport.poller import Poller
 from phoenix._transport.relay.circuits import Splice
-from tests.support.tcp import PATIENCE_S, block_until, ends, hung_up, in_trio, note, until
-
-
-@asynccontextmanager
-async def web(count, dials, *, stranger_listens=False):
-    """Ends of which only the pairs in `dials` can be dialled, first to second, as joiners."""
-    with socket.socket() as stranger:
-        stranger.bind(("127.0.0.1", 0))
-        if stranger_listens:
-            stranger.listen()
-        async with ends(count) as made:
-            for end in made:
-                end.relay_leaving = set()
-                end.on_relay_leaving = end.relay_leaving.add
-                for other in made:
-                    if (end.number, other.number) not in dials and other is not end:
-                        end.call("introduce", other.number, stranger.getsockname())
-            for caller, contact in dict(reversed(dials)).items():
-                made[caller].call("introduce", -1, made[contact].address)
-                made[caller].send(-1, note("may I join?"))
-                made[contact].hear()
-            yield made
+from tests.support.tcp import PATIENCE_S, End, block_until, ends, hung_up, in_trio, note, until, web
 
 
 def next_from(end, sender):
@@ -228,3 +206,21 @@ async def test_silence_that_a_relay_saw_counts_even_if_its_hang_up_comes_first()
                 block_until(lambda: reconnector._attempt)
                 broken_at_s = time.monotonic()
             block_until(lambda: reconnector._heard_at_s < broken_at_s - mesh.silent_s / 2)
+
+
+@in_trio
+async def test_a_joiner_remembers_each_contact_and_keeps_dialling_while_it_tries_again():
+    async with ends(1) as (a,):
+        with socket.create_server(("127.0.0.1", 0)) as busy:
+            joiner, contact = End(CLIENT), busy.getsockname()
+            mesh = joiner.transport.relays.mesh
+            await joiner.transport.address_toward(a.address, 0)
+            await joiner.transport.address_toward(contact, 5)
+            assert mesh.addresses == {0: a.address, 5: contact}
+            with joiner.inside():
+                mesh._dial(5, contact)
+            await joiner.transport.address_toward(contact, 5)
+            assert 5 in mesh._dials
+            await joiner.transport.address_toward(contact)  # its id is no longer known
+            assert mesh.addresses == {0: a.address} and not mesh._dials
+            await joiner.transport.close(0)

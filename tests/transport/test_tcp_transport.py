@@ -9,9 +9,10 @@ import trio
 
 from phoenix import _limits
 from phoenix._transport.frame import CONTROL, USER, Frame
+from phoenix._transport.interface import RelayLeaving, SendsWritten
 from phoenix._transport.tcp.transport import TcpTransport
 from phoenix.errors import JoinError
-from tests.support.tcp import TOKEN, End, ends, has_ipv6, in_trio, note
+from tests.support.tcp import TOKEN, End, block_until, ends, has_ipv6, in_trio, note
 
 LARGE = os.urandom(_limits.MIB + 1) * 48  # more than the kernel's buffers take at once
 
@@ -274,3 +275,56 @@ async def test_a_spinning_receiver_hears_every_link_and_every_end(monkeypatch):
         for sender in (b, c):
             sender.call("disconnect", 0)
             assert spin() == ("goodbye", sender.number)
+
+
+def queue_last_words(receiver, senders):
+    """Have each sender send a frame and say goodbye, and leave all that in `receiver`'s queue."""
+    for sender in senders:
+        sender.send(receiver.number, note("last"))
+        sender.call("disconnect", receiver.number)
+
+    def has_all():
+        receiver.transport.poll(False)
+        return len(receiver.transport.events) == 2 * len(senders)
+
+    block_until(has_all)
+
+
+@pytest.mark.parametrize(
+    ("method", "left"), [("drop", []), ("disconnect", [("frame", 1, note("last"))])]
+)
+@in_trio
+async def test_ending_a_link_withdraws_its_queued_events_and_no_others(method, left):
+    async with ends(3) as (a, b, c):
+        with a.lock:
+            queue_last_words(a, [b, c])
+            a.transport.events.extend([(1, RelayLeaving()), (1, SendsWritten())])
+            a.call(method, 1)
+            a.poll(False)
+        assert [event for event in a.events if event[1:2] == (1,)] == left
+        others = [event for event in a.events if event[1:2] != (1,)]
+        assert others == [("frame", 2, note("last")), ("goodbye", 2), ("written",)]
+
+
+@in_trio
+async def test_closing_leaves_queued_events_for_the_owner():
+    async with ends(2) as (a, b):
+        a.transport._progress.stop()
+        queue_last_words(a, [b])
+        a.call("introduce", 1, b.address)
+        await a.transport.close(0)
+        assert list(a.events) == [("frame", 1, note("last")), ("goodbye", 1)]
+
+
+@pytest.mark.parametrize("ending", ["drop", "close"])
+@in_trio
+async def test_a_send_that_is_given_up_outside_a_poll_is_still_reported(ending):
+    async with ends(2) as (a, b):
+        with b.lock:
+            with a.lock:
+                a.send(1, Frame(USER, 0, 0, b"", [memoryview(LARGE)])).awaited = True
+            if ending == "drop":
+                a.call("drop", 1)
+            else:
+                await a.transport.close(0)
+            assert a.hear() == ("written",)

@@ -1,1 +1,1 @@
-"""Reaches peers that cannot be dialled, by way of other peers."""
+"""Reaches peers that cannot be dialled, through other peers. Start with `relays.py`."""

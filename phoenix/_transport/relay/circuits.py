@@ -1,15 +1,19 @@
-"""Makes a connection along a route: a new *leg* beside each line, and a splice at each relay.
+"""Circuits: connections that follow a route through relays.
 
-A leg is dialled by the end that dialled the line, and begins with a ticket that was sent on that
-line and is good once. So only peers can make a peer relay, and only to another peer.
+A circuit has one new TCP connection, called a *hop*, beside each control link of the route. Each
+relay *splices* its two hops together, by copying bytes between them.
+
+A hop is dialled by the end that dialled the control link. It begins with a single-use ticket that
+was sent on that control link. So only a peer can make a peer relay, and only to another peer.
 
     upstream                                downstream
     "open", ticket, route        ->
                                  <-         "come", ticket     (if upstream is the one to dial)
-    LEG, ticket                  <->                           (on the new connection)
+    HOP, ticket                  <->                           (on the new connection)
     "never", ticket              <->                           (either gives up)
 
-The last node sends one byte back along the chain, and then treats it as any call at its door.
+The last node sends one byte back along the circuit. It then gives the connection to its listener,
+which runs the usual handshake with the first node.
 """
 
 from __future__ import annotations
@@ -40,12 +44,16 @@ _READS_A_TURN: Final = 4
 
 @dataclass
 class _PendingHop:
+    """A hop for which a ticket exists, but no connection yet."""
+
     link: ControlLink
     on_done: Callable[[socket.socket | None], None]
-    hop: socket.socket | None = None  # while it connects
+    hop: socket.socket | None = None  # while this end is dialling it
 
 
 class CircuitSwitch:
+    """This node's part in all circuits: it makes hops, and splices those that pass through."""
+
     def __init__(
         self,
         poller: Poller,
@@ -64,7 +72,11 @@ class CircuitSwitch:
         return bool(self._splices)
 
     def extend(self, route: Route, on_done: Callable[[socket.socket | None], None]) -> str | None:
-        """Make the leg to the next node, and give its ticket. None: there is no line to it."""
+        """Begin the hop to the route's next node, and return its ticket.
+
+        `on_done` gets the hop's socket, or None if it fails. If there is no control link to that
+        node, this returns None and never calls `on_done`.
+        """
         link = self._link_to(route[route.index(self._node) + 1])
         if link is None:
             return None
@@ -77,14 +89,17 @@ class CircuitSwitch:
         if pending := self._take(ticket):
             pending.link.send("never", ticket)
 
-    def hear(self, link: ControlLink, word: str, ticket: str, route: Route = ()) -> None:
+    def on_row(self, link: ControlLink, word: str, ticket: str, route: Route = ()) -> None:
+        """Act on an "open", "come" or "never" row from a control link."""
         if word == "open":
             if (
                 len(self._pending) + len(self._splices) >= _limits.RELAYED_CONNECTIONS
                 or self._node not in route
             ):
                 return link.send("never", ticket)
-            self._pending[ticket] = _PendingHop(link, partial(self._go_on, link, tuple(route)))
+            self._pending[ticket] = _PendingHop(
+                link, partial(self._on_upstream_hop, link, tuple(route))
+            )
             if link.endpoint is None:
                 return link.send("come", ticket)
         if word == "never":
@@ -93,13 +108,18 @@ class CircuitSwitch:
             self._dial(ticket)
 
     def on_hop(self, hop: socket.socket, opening: bytes) -> None:
+        """Take a connection that the listener accepted, and close it unless its ticket is valid."""
         if pending := self._take(opening[len(HOP) :].hex()):
             pending.on_done(hop)
         else:
             hop.close()
 
-    def lose(self, link: ControlLink, closed: bool) -> None:
-        """A process that ends closes its legs too, after its last words. A silent host cannot."""
+    def on_link_lost(self, link: ControlLink, closed: bool) -> None:
+        """Give up the hops and splices beside a control link that has ended.
+
+        If the link was `closed` in order, its splices are left to finish: the ending process closes
+        its hops too, after its last bytes. A host that has gone silent cannot do that.
+        """
         for ticket in [ticket for ticket, pending in self._pending.items() if pending.link is link]:
             self._fail(ticket)
         for splice, links in list(self._splices.items()):
@@ -145,16 +165,17 @@ class CircuitSwitch:
         except BlockingIOError:
             return
         except OSError:
-            return pending.link.abort()  # it promises a way that is no longer there
+            return pending.link.abort()  # the control link advertises a way that is gone
         del self._pending[ticket]
         self.poller.unwatch(hop)
         pending.on_done(hop)
 
-    def _go_on(self, link: ControlLink, route: Route, hop: socket.socket | None) -> None:
+    def _on_upstream_hop(self, link: ControlLink, route: Route, hop: socket.socket | None) -> None:
+        """The hop from upstream is ready. End the circuit here, or extend it and splice the two."""
         if hop is None:
             return
         if route[-1] == self._node:
-            with suppress(OSError):  # reading will tell
+            with suppress(OSError):  # the next read will show what is wrong
                 hop.send(_ARRIVED, SEND_FLAGS)
             return self._on_arrival(hop, route)
 
@@ -166,7 +187,8 @@ class CircuitSwitch:
                 self._splices[Splice(self.poller, hop, onward, self._drop)] = link, onward_link
 
         def give_up(_: int) -> None:
-            if _peek(hop) is not None:  # nothing is sent before the chain is whole: a hang-up
+            # Nothing is sent until the circuit is complete, so this can only be a hang-up.
+            if _peek(hop) is not None:
                 self.cancel(ticket or "")
                 self.poller.discard(hop)
 
@@ -181,7 +203,10 @@ class CircuitSwitch:
 
 
 class Circuit:
-    """The first node's view. `on_done` gets a connection to the last node's door, or None."""
+    """A circuit that this node is building, as its first node.
+
+    `on_done` gets a connection that leads to the last node's listener, or None if that fails.
+    """
 
     def __init__(
         self, circuits: CircuitSwitch, route: Route, on_done: Callable[[socket.socket | None], None]
@@ -219,6 +244,7 @@ class Circuit:
 
 
 def _peek(hop: socket.socket) -> bytes | None:
+    """The next byte, without consuming it. None if there is none yet, and empty after a hang-up."""
     try:
         return hop.recv(1, socket.MSG_PEEK)
     except BlockingIOError:
@@ -228,7 +254,7 @@ def _peek(hop: socket.socket) -> bytes | None:
 
 
 class _SpliceDirection:
-    """One direction. A broken source still has its last words passed on."""
+    """Copies bytes one way. What a broken source had already sent is still passed on."""
 
     def __init__(self, source: socket.socket, sink: socket.socket) -> None:
         self._source, self._sink = source, sink
@@ -244,7 +270,7 @@ class _SpliceDirection:
                     return
 
     def _read(self) -> bool:
-        """Say whether there may be more."""
+        """Read once and write what was read. Say whether there may be more to read."""
         try:
             data = self._source.recv(_HELD_BYTES)
         except BlockingIOError:
@@ -265,12 +291,14 @@ class _SpliceDirection:
             count = self._sink.send(self.held, SEND_FLAGS)
         except BlockingIOError:
             raise
-        except OSError:  # the other flow finds the sink broken, and says so to the source
+        except OSError:  # the other direction will find the sink broken, and tell the source
             count = len(self.held)
         self.held = self.held[count:] or memoryview(b"")
 
 
 class Splice:
+    """Joins two hops by copying bytes both ways. A relay never looks at those bytes."""
+
     def __init__(
         self,
         poller: Poller,

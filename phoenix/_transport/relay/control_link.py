@@ -1,4 +1,4 @@
-"""A proved connection that carries no data, only what relaying needs said: one JSON list a row."""
+"""Control links: the connections on which peers exchange routes and set up circuits."""
 
 import json
 from collections.abc import Callable
@@ -14,6 +14,12 @@ _PIECE_BYTES: Final = 16 * _limits.KIB
 
 
 class ControlLink:
+    """A proved connection that carries no frames, only rows that are each one JSON list.
+
+    `on_row` gets each row that arrives, and raises ValueError or TypeError for a bad one. `on_end`
+    is told whether the other end closed the connection in order, which only an ending process does.
+    """
+
     def __init__(
         self,
         poller: Poller,
@@ -21,11 +27,10 @@ class ControlLink:
         on_row: Callable[["ControlLink", list[Any]], None],
         on_end: Callable[["ControlLink", bool], None],
     ) -> None:
-        """`on_end` is told whether the other end closed it, which only an ending process does."""
         self.raw, self.channel = opened.raw, opened.channel
-        self.is_direct = opened.is_direct  # a proxy may close it for reasons of its own
-        self.node: int | None = None  # at the other end, once it has said
-        # Legs go the way that is known to work.
+        self.is_direct = opened.is_direct  # if not, an orderly close may be a proxy's doing
+        self.node: int | None = None  # the node at the other end, once it has said hello
+        # Where this end dialled, if it did. Hops are dialled the same way, since that way works.
         self.endpoint: Endpoint | None = None
         if opened.is_dialled:
             self.endpoint = self.raw.family, self.raw.getpeername()
@@ -40,6 +45,7 @@ class ControlLink:
             self._write()
 
     def abort(self) -> None:
+        """Reset the connection, and call `on_end`."""
         if self.is_open:
             self.is_open = False
             self._poller.unwatch(self.raw)
@@ -47,6 +53,7 @@ class ControlLink:
             self._on_end(self, False)
 
     def close(self) -> None:
+        """Close the connection in order, without calling `on_end`."""
         self.is_open = False
         self._poller.discard(self.raw)
 
@@ -80,9 +87,9 @@ class ControlLink:
                 del self._unsent[: self.channel.send(piece, sockets.SEND_FLAGS)]
         except BlockingIOError:
             pass
-        except BrokenPipeError:  # it was closed first, as reading will tell
+        except BrokenPipeError:  # the other end closed first, as the next read will show
             self._unsent.clear()
-        except OSError:  # it has taken the error, so a read would now show an orderly close
+        except OSError:  # the send consumed the error, so a read would show an orderly close
             self._is_broken = True
             self._poller.unwatch(self.raw)
             return self._poller.call_soon(self.abort)

@@ -1,38 +1,45 @@
-"""Who can reach whom, and by which way.
+"""Link-state routing: which peers can reach which, and by what route. It does no I/O.
 
-Each process is a *node* with a random name, since a joiner has no id yet. It describes itself and
-its lines in an advert, which spreads from neighbour to neighbour. So a route is found here, at
-once, and a busy peer holds up no search.
+Each process is a *node* with a random name, since a joiner has no peer id yet. A node describes
+itself and its control links in an *announcement*, which is flooded from neighbour to neighbour.
+Every node thus knows the whole graph and finds routes locally, so a busy peer cannot hold up a
+search.
 
-- Only a node changes its own advert, and each change raises its serial.
-- A line counts only while both its ends list it, so either end can strike it out.
-- Once nothing is in flight, a node has the newest advert of every node that lines lead to.
-- An advert is passed on only while its node can be reached, so those of the dead do not spread.
+- Only a node changes its own announcement, and each change raises the serial number.
+- A control link counts only while both its ends list it, so either end can remove it.
+- Once nothing is in flight, a node has the newest announcement of every node that it can reach.
+- An announcement is passed on only while its node can be reached, so those of dead nodes do not
+  spread.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, Final, NamedTuple, TypeAlias
 
-Route: TypeAlias = tuple[int, ...]  # nodes, with both ends
+Route: TypeAlias = tuple[int, ...]  # a sequence of nodes, including both ends
 
-# An advert may come before the one that connects it, so this many unreachable ones are kept.
+# A node's announcement may arrive before the one that makes the node reachable. So the
+# announcements of this many unreachable nodes are kept.
 _MOST_UNREACHABLE: Final = 1024
 
 
 class Announcement(NamedTuple):
+    """What one node says about itself. Of two from the same node, the higher serial is newer."""
+
     node: int
     serial: int = 0
     peer: int = -1
-    neighbours: Sequence[int] = ()  # nodes
-    wants: Sequence[int] = ()  # peers that it cannot dial, and seeks
-    exited: Sequence[int] = ()  # peers whose lines were closed by their kernels
-    silent: Sequence[int] = ()  # nodes whose lines it gave up for lack of an answer
-    dependent: bool = False  # some link of its could not be dialled
-    withdrawing: bool = False  # it is ending, and relays only until there is another way
+    neighbours: Sequence[int] = ()  # the nodes to which it has control links
+    wants: Sequence[int] = ()  # the peers that it needs a route to, and cannot dial
+    exited: Sequence[int] = ()  # peers whose control links were closed in order, by an exit
+    silent: Sequence[int] = ()  # nodes whose control links it gave up for lack of an answer
+    dependent: bool = False  # at least one of its links could not be dialled
+    withdrawing: bool = False  # its process is ending, and relays only until others can
 
 
 class LinkStateTable:
+    """The newest announcement of each known node, and the routes from this node that follow."""
+
     def __init__(self, node: int) -> None:
         self.node = node
         self.announcements = {node: Announcement(node, wants=[])}
@@ -44,12 +51,17 @@ class LinkStateTable:
         return self.announcements[self.node]
 
     def declare(self, **fields: Any) -> None:
+        """Change fields of this node's own announcement."""
         changed = self.own._replace(**fields)
         if changed != self.own:
             self._store(changed._replace(serial=changed.serial + 1))
 
     def attach(self, neighbour: int) -> None:
-        """Call this again when a line is replaced: what was sent on the old one may be lost."""
+        """Record a control link to `neighbour`, who is then sent every announcement.
+
+        Call this again when a control link is replaced, since what was sent on the old one may be
+        lost.
+        """
         self._known[neighbour] = {}
         silent = [node for node in self.own.silent if node != neighbour]
         self.declare(neighbours=sorted(self._known), silent=silent)
@@ -59,6 +71,7 @@ class LinkStateTable:
         self.declare(neighbours=sorted(self._known))
 
     def learn(self, neighbour: int, announcements: Iterable[Announcement]) -> None:
+        """Take in the announcements that `neighbour` has sent."""
         known = self._known[neighbour]
         for announcement in announcements:
             node = announcement.node
@@ -70,7 +83,7 @@ class LinkStateTable:
                 self._store(announcement)
 
     def news(self) -> dict[int, list[Announcement]]:
-        """What to send to each neighbour now."""
+        """The announcements that each neighbour lacks. The caller must send them."""
         reached = self._search(lasting=False)
         for stray in [node for node in self.announcements if node not in reached][
             :-_MOST_UNREACHABLE
@@ -85,11 +98,11 @@ class LinkStateTable:
         return news
 
     def reachable(self, *, lasting: bool = False) -> list[Announcement]:
-        """Nearest first. `lasting`: through no node that is withdrawing."""
+        """The nodes that have a route, nearest first. If `lasting`, only lasting routes count."""
         return [self.announcements[node] for node in self._search(lasting)]
 
     def route(self, peer: int) -> Route | None:
-        """The shortest lasting route, or else the shortest."""
+        """The shortest lasting route to `peer`, or else the shortest route of any kind."""
         for lasting in (True, False):
             for node, route in self._search(lasting).items():
                 if self.announcements[node].peer == peer and node != self.node:
@@ -97,9 +110,11 @@ class LinkStateTable:
         return None
 
     def is_intact(self, route: Route) -> bool:
+        """Whether every control link along the route still exists."""
         return all(map(self._are_joined, route, route[1:]))
 
     def has_fallen_silent(self, route: Route) -> bool:
+        """Whether a node on the route has given up the next, because its host did not answer."""
         hops = pairwise(route)
         return any(
             here in self.announcements and there in self.announcements[here].silent
@@ -107,16 +122,19 @@ class LinkStateTable:
         )
 
     def is_lasting(self, route: Route) -> bool:
+        """Whether none of the route's relays is withdrawing."""
         return all(map(self._stays, route[1:-1]))
 
     def relays(self, route: Route) -> list[int]:
+        """The ids of the peers between the route's two ends."""
         return [self.announcements[node].peer for node in route[1:-1] if node in self.announcements]
 
     def has_exited(self, peer: int) -> bool:
+        """Whether some node saw `peer` exit, and no route to `peer` contradicts that."""
         return self.route(peer) is None and any(peer in each.exited for each in self.reachable())
 
     def would_partition(self) -> bool:
-        """Whether peers that need relays are joined to the rest only by withdrawing nodes."""
+        """Whether peers that need relays can reach the rest only through withdrawing nodes."""
         staying = [each for each in self.reachable() if not each.withdrawing]
         if not any(each.dependent for each in staying):
             return False
@@ -141,6 +159,7 @@ class LinkStateTable:
         return self._searches[lasting]
 
     def _spread(self, start: int, may_relay: Callable[[int], bool]) -> dict[int, Route]:
+        """Breadth-first search: the shortest route to each node, through nodes that `may_relay`."""
         routes: dict[int, Route] = {start: (start,)}
         queue = [start]
         for node in queue:

@@ -1,8 +1,8 @@
-"""Keeps this process joined to the others by lines, and its chart of them current.
+"""Keeps this process connected to the others by control links, and its link-state table current.
 
-Lines are few. A joiner dials one to its first contact, and a peer that has ever had one keeps a
-route to the lowest id, so the lines mostly form a star. Others are dialled only while some peer is
-sought that no route leads to. A job on loopback that nobody joins has none.
+There are few control links. A joiner dials one to its first contact, and a peer that has ever had
+one keeps a route to the lowest id, so they mostly form a star. More are dialled only while a peer
+is wanted to which there is no route. A job on loopback that nobody joins has none.
 """
 
 import math
@@ -25,14 +25,21 @@ from phoenix._transport.tcp.dial import Dial, DialFailure, DialRequest
 
 # While a peer is sought, twice as many others are dialled after each such pause.
 _WIDEN_S: Final = 0.2
-_WIDEN_WHILE_BUSY_S: Final = 2.0  # if its kernel has answered
+_WIDEN_WHILE_BUSY_S: Final = 2.0  # the pause, if the sought peer's kernel has answered
 _REDIAL_S: Final = 1.0
-# The kernel sends its tries ever further apart, and would be slow to find a partition healed.
+# A dial is restarted after this long. The kernel's own retries grow ever further apart, so it would
+# be slow to notice that a partition has healed.
 _CONNECT_S: Final = 3.0
-_REMEMBERED: Final = 32  # exits, and silences
+_REMEMBERED: Final = 32  # how many exits, and how many silent nodes, an announcement lists
 
 
 class ControlMesh:
+    """This node's control links, with the link-state table and the circuits that depend on them.
+
+    `on_change` is called when the links or the table may have changed, and should lead to a call of
+    `maintain`. `on_arrival` gets each circuit that ends at this node.
+    """
+
     def __init__(
         self,
         poller: Poller,
@@ -44,15 +51,16 @@ class ControlMesh:
         self.circuits = CircuitSwitch(
             poller, self.table.node, settings.dead_after_s, self._link_to, on_arrival
         )
-        self.silent_s = max(settings.dead_after_s / 3, 1.5)  # then a line is given up
+        # A control link is given up when its host has been silent for this long.
+        self.silent_s = max(settings.dead_after_s / 3, 1.5)
         self.addresses: dict[int, Address] = {}
         self.links: list[ControlLink] = []
-        self.dropped: set[int] = set()  # given up by the job, and so no use as relays
-        self.is_joining = True  # it knows no members yet
+        self.dropped: set[int] = set()  # peers that the job has given up, which must not relay
+        self.is_joining = True  # this process knows no members yet
         self._contact: Address | None = None
         self._contact_link: ControlLink | None = None
         self._poller, self._settings, self._on_change = poller, settings, on_change
-        self.is_active = False  # it keeps a route to the lowest id
+        self.is_active = False  # this node keeps a route to the lowest id
         self._timer: ScheduledCall | None = None
         self._dials: dict[int, Dial] = {}
         self._dialled_s: dict[int, float] = {}
@@ -60,7 +68,7 @@ class ControlMesh:
 
     @property
     def awaits_answer(self) -> bool:
-        """Whether a line would be made, were its other end not busy."""
+        """Whether a control link is being dialled to a peer whose process is too busy to answer."""
         return any(dial.connected for dial in self._dials.values())
 
     def forget(self, peer: int) -> None:
@@ -70,15 +78,16 @@ class ControlMesh:
             dial.cancel()
 
     def attach_at(self, address: Address) -> None:
-        """Make this joiner findable by way of whoever listens at `address`."""
+        """Give a joiner with no route a control link to `address`, so that peers can find it."""
         is_alone = all(each.withdrawing for each in self.table.reachable()[1:])
         if is_alone:
             self._contact = address
             self._dial(CLIENT, address)
 
     def add(self, opened: OpenConnection, *, is_contact: bool = False) -> None:
+        """Start a control link on a connection that either end has dialled."""
         try:
-            link = ControlLink(self._poller, opened, self._hear, self._on_end)
+            link = ControlLink(self._poller, opened, self._on_row, self._on_end)
         except OSError:
             return sockets.abort(opened.raw)
         self.is_active = True
@@ -91,7 +100,10 @@ class ControlMesh:
         self._on_change()
 
     def maintain(self, wants: Iterable[int]) -> bool:
-        """Dial what lines are missing, and spread the news. Say whether to call again soon."""
+        """Dial the control links that are missing, and send neighbours the announcements they lack.
+
+        `wants` are the peers to which this node needs a route. Returns whether to call again soon.
+        """
         table, now_s = self.table, monotonic()
         table.declare(wants=sorted(wants))
         for stuck in [each for each in self.links if self._peer_at(each) in self.dropped]:
@@ -111,18 +123,25 @@ class ControlMesh:
         self.links.clear()
 
     def _check_hosts(self) -> None:
+        """Give up the control links whose hosts have gone silent, and schedule the next check."""
         remote = [link for link in self.links if not sockets.is_local(link.raw)]
         for link in remote:
             if sockets.silence_s(link.raw) > self.silent_s and not sockets.is_readable(link.raw):
                 self.table.declare(silent=[*self.table.own.silent, link.node][-_REMEMBERED:])
                 link.abort()
-        tick_s = min(
-            self._settings.dead_after_s / 20, 1.0
-        )  # that of links, so one waking serves all
+        # These are the ticks on which links are checked, so that one wake-up serves both.
+        tick_s = min(self._settings.dead_after_s / 20, 1.0)
         delay_s = tick_s - monotonic() % tick_s
         self._timer = self._poller.call_later(delay_s, self._check_hosts) if remote else None
 
     def _seek(self, now_s: float) -> bool:
+        """Dial the control links that could give a missing route. Say whether one is still missing.
+
+        Three kinds of peer are dialled directly: those that this node seeks, those that seek this
+        node, and those without a route that any other node seeks. If a sought peer stays out of
+        reach, the search widens to the other peers without a route, since any of them may be able
+        to relay.
+        """
         table, me = self.table, self.table.own.peer
         everyone = table.reachable()
         near = {each.peer for each in table.reachable(lasting=True)}
@@ -132,7 +151,7 @@ class ControlMesh:
         if self.is_active and not table.own.withdrawing:
             sought.update(sorted(self.addresses.keys() - gone - {me})[:1])
         sought -= near
-        # One who cannot dial this peer may yet be dialled by it.
+        # This peer may be able to dial a peer that cannot dial it.
         callers = [
             each.peer
             for each in everyone
@@ -187,7 +206,7 @@ class ControlMesh:
     def _link_to(self, node: int) -> ControlLink | None:
         return next((link for link in self.links if link.node == node), None)
 
-    def _hear(self, link: ControlLink, row: list[Any]) -> None:
+    def _on_row(self, link: ControlLink, row: list[Any]) -> None:
         match row:
             case ["hello", int(node)] if link.node is None and node != self.table.node:
                 link.node = node
@@ -195,7 +214,7 @@ class ControlMesh:
             case ["news", announcements] if link.node is not None:
                 self.table.learn(link.node, [Announcement(*fields) for fields in announcements])
             case ["open" | "come" | "never" as word, str(ticket), *route] if link.node is not None:
-                self.circuits.hear(link, word, ticket, *route)
+                self.circuits.on_row(link, word, ticket, *route)
             case _:
                 raise ValueError(row)
         self._on_change()
@@ -211,5 +230,5 @@ class ControlMesh:
             peer, exited = self._peer_at(link), table.own.exited
             if closed and link.is_direct and peer >= 0 and peer not in exited:
                 table.declare(exited=[*exited, peer][-_REMEMBERED:])
-        self.circuits.lose(link, closed)
+        self.circuits.on_link_lost(link, closed)
         self._on_change()

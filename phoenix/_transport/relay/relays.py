@@ -1,7 +1,8 @@
-"""Connections to peers that cannot be dialled. See docs/design/relays.md.
+"""Chooses how each link connects: by a direct dial, or by a circuit through other peers.
 
-A relay is only another way to get a connection: the handshake and TLS run from end to end, and a
-relay that goes is a reset, which the link mends. Every method needs the network's lock.
+A circuit is only another way to get a connection. The handshake and TLS run from end to end, and
+losing a relay is like any other reset, from which the link recovers. docs/design/relays.md
+describes the protocol.
 """
 
 from __future__ import annotations
@@ -26,25 +27,27 @@ from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection
 from phoenix._transport.tcp.dial import Dial, DialFailure, OnDone
 from phoenix._transport.tcp.reconnector import ConnectAttempt, MakeDial
 
-_UNANSWERED_S: Final = 0.3  # a dial has this long to itself
-_UNPROVED_S: Final = 2.0  # or this long, if something answers: it may be a stranger
+# A direct dial has this long before a route is sought. It has longer if a kernel has answered,
+# though not for ever, since another program may listen at the same private address.
+_UNANSWERED_S: Final = 0.3
+_UNPROVED_S: Final = 2.0
 _DIAL_BACK_S: Final = 0.3  # then the peer has this long to dial back, before relays are used
-_WAKING_S: Final = 1.0  # a peer that answers a chain has this long to answer the dial too
+_WAKING_S: Final = 1.0  # a peer that answers a circuit has this long to answer the dial too
 _SEARCH_S: Final = 2.0  # once the dial has failed, a route has this long to appear
-_STALE_S: Final = 1.5  # a host's lines may be struck out this much later than its links
-_CIRCUIT_S: Final = 10.0  # a chain that takes longer is begun again
+_STALE_S: Final = 1.5  # a dead host's routes may last this much longer than its links
+_CIRCUIT_S: Final = 10.0  # a circuit that takes longer to build is begun again
 
 _TICK_S: Final = 0.1
-# A link stays this long on a route that could be bettered, since the whole job may be ending.
+# A link stays this long on a route that is not the best, since the whole job may be ending.
 _SETTLE_S: Final = 0.5
-# With no other route after this long, there is taken to be none.
+# If no other route has appeared after this long, there is taken to be none.
 _NO_OTHER_ROUTE_S: Final = 3.0
-_NO_OTHER_ROUTE_WHILE_BUSY_S: Final = 8.0  # if a peer that might offer one is yet to answer
+_NO_OTHER_ROUTE_WHILE_BUSY_S: Final = 8.0  # if a peer that might offer one has yet to answer
 
 
 @dataclass
 class _LinkRoute:
-    """The route of a link's present connection, from this end."""
+    """The route that a link's present connection follows, starting at this node."""
 
     route: Route
     was_intact: bool = False
@@ -52,6 +55,13 @@ class _LinkRoute:
 
 
 class Relays:
+    """Starts every attempt to connect, and moves relayed links to better routes.
+
+    It calls `reset(peer, cause, silent_s)` to make a link reconnect, `admit` with each circuit that
+    ends here, and `on_relay_leaving(peer)` while the only route to a peer is through a relay that
+    is leaving.
+    """
+
     def __init__(
         self,
         poller: Poller,
@@ -63,26 +73,32 @@ class Relays:
     ) -> None:
         self.mesh = ControlMesh(poller, settings, self._on_arrival, self.review_soon)
         self.attempts: set[RoutedAttempt] = set()
-        self.diallable: set[int] = set()  # its address is known to be its own, from here
-        self.undiallable: set[int] = set()
-        self.hop_routes: WeakKeyDictionary[socket.socket, Route] = WeakKeyDictionary()
+        self.diallable: set[int] = set()  # peers whose address is known to work from here
+        self.undiallable: set[int] = set()  # peers that were reached only by a circuit
+        # The route of each circuit whose handshake is not yet over.
+        self.circuit_routes: WeakKeyDictionary[socket.socket, Route] = WeakKeyDictionary()
         self._expected: dict[Address, int] = {}
         self._poller, self._lock = poller, poller.lock
         self._reset_link, self._admit, self._on_relay_leaving = reset, admit, on_relay_leaving
         self._routes: dict[int, _LinkRoute] = {}
-        # A relay hangs up on a silent host's links before the news of why has spread.
+        # The routes of links that have just broken. A relay hangs up on a silent host's links
+        # before its announcement of the silence has spread, and that silence must still count.
         self._broken: dict[int, Route] = {}
         self._timer: ScheduledCall | None = None
         self._is_closed = False
 
     @property
     def is_needed(self) -> bool:
-        """Whether others would lose their way if this process ended now."""
+        """Whether other peers would lose their route if this process ended now."""
         return self.mesh.circuits.is_carrying or self.mesh.table.would_partition()
 
     @needs_lock
     def start(self) -> None:
-        """The peers known so far are founders. One on another host may be able only to dial out."""
+        """Turn routing on if any of the job's starting peers is on another host.
+
+        Such a peer may be able to dial out but not be dialled. The peers known so far are the
+        starting ones.
+        """
         self.diallable.update(filter(self.is_on_loopback, self.mesh.addresses))
         self.mesh.is_active = len(self.diallable) < len(self.mesh.addresses)
         self._review_if_active()
@@ -94,6 +110,11 @@ class Relays:
 
     @needs_lock
     def expect(self, contact: Address, peer: int | None) -> None:
+        """Note the id of the peer at `contact`, so that a joiner's client link to it can be
+        relayed.
+
+        These ids are forgotten when the first real member is introduced.
+        """
         known = self._expected.pop(contact, None)
         if known is not None and known != peer:
             self.mesh.forget(known)
@@ -125,6 +146,7 @@ class Relays:
 
     @needs_lock
     def relayed(self) -> dict[int, list[int]]:
+        """The ids of the relays on each link that has any, by peer."""
         table, routes = self.mesh.table, self._routes.items()
         return {
             peer: via
@@ -136,6 +158,8 @@ class Relays:
     def connect(
         self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
     ) -> ConnectAttempt:
+        """Begin an attempt to connect. A contact whose id is unknown can only be dialled."""
+
         def on_client_done(outcome: OpenConnection | DialFailure) -> None:
             if isinstance(outcome, OpenConnection) and outcome.is_dialled and address is not None:
                 self.mesh.attach_at(address)
@@ -158,7 +182,7 @@ class Relays:
         self._routes.pop(peer, None)
         self._broken.pop(peer, None)
         _, port = self.mesh.addresses.get(peer, ("", None))
-        if route := self.hop_routes.pop(opened.raw, None):
+        if route := self.circuit_routes.pop(opened.raw, None):
             self._routes[peer] = _LinkRoute(route)
             self.mesh.table.declare(dependent=True)
             self.review_soon()
@@ -175,6 +199,7 @@ class Relays:
 
     @needs_lock
     def withdraw(self) -> None:
+        """Announce that this process is ending, so that links move off it."""
         self.mesh.table.declare(withdrawing=True)
         self._review_if_active()
 
@@ -192,7 +217,7 @@ class Relays:
         self._expected = {}
 
     def _on_arrival(self, hop: socket.socket, route: Route) -> None:
-        self.hop_routes[hop] = route[::-1]
+        self.circuit_routes[hop] = route[::-1]
         self._admit(hop)
 
     def _review_if_active(self) -> None:
@@ -208,6 +233,7 @@ class Relays:
 
     @needs_lock
     def _review(self) -> None:
+        """Advance the attempts, reroute links and maintain the mesh, for as long as needed."""
         self._timer = None
         if self._is_closed:
             return
@@ -229,7 +255,13 @@ class Relays:
             self._review_in(_TICK_S)
 
     def _needs_new_route(self, peer: int, current: _LinkRoute) -> bool:
-        """Move a link off a route that is broken or bettered. Say whether it waits to be moved."""
+        """Reset a link whose route is broken, or worse than another. Say whether it is still
+        waiting.
+
+        A route is worse if one of its relays is withdrawing, or if the two ends have become
+        neighbours. If every route is through a withdrawing relay for too long, the owner is told
+        instead.
+        """
         table, now_s = self.mesh.table, monotonic()
         if not table.is_intact(current.route):
             if current.was_intact:
@@ -260,7 +292,10 @@ class Relays:
 
 
 class RoutedAttempt:
-    """Calls `on_done` once, from a later poll. `advance` must be called while it lasts."""
+    """One attempt to connect to a peer: first a direct dial, then a circuit if the dial fails.
+
+    It calls `on_done` once, from a later poll. `Relays` calls `advance` regularly until then.
+    """
 
     def __init__(
         self, relays: Relays, peer: int, make: MakeDial, has_address: bool, on_done: OnDone
@@ -274,12 +309,12 @@ class RoutedAttempt:
         self._failure = DialFailure("it cannot be dialled")
         self._dial = None if self._is_undiallable else make(peer, None, self._on_dialled)
         self._circuit: Circuit | None = None
-        self._hop: socket.socket | None = None  # the whole chain, until the handshake begins
+        self._hop: socket.socket | None = None  # the finished circuit, until the handshake begins
         self._handshake: Dial | None = None
 
     @property
     def connected(self) -> bool:
-        """Kernels vouch for a way to the peer, so a wait means only that somebody is busy."""
+        """Whether kernels confirm a way to the peer, so that any delay is only a busy process."""
         doubt_s = 0 if self._is_undiallable else _STALE_S
         return self._is_answered or monotonic() - self._routed_s >= doubt_s
 
@@ -292,6 +327,13 @@ class RoutedAttempt:
         self._drop_circuit()
 
     def advance(self) -> None:
+        """Take the next step, given the time that has passed and the routes that are known.
+
+        A circuit that is being built is kept while its route is intact. Without a circuit, the
+        direct dial first gets a short time to itself. Then this node announces that it seeks the
+        peer, and builds a circuit once there is a route. A route through relays is used only after
+        a pause, in which the peer may dial a control link back and so give a route of one hop.
+        """
         now_s, table = monotonic(), self._relays.mesh.table
         if self._circuit is not None:
             is_intact = table.is_intact(self._circuit.route)
@@ -321,21 +363,23 @@ class RoutedAttempt:
         return self._dial is not None and self._dial.connected
 
     def _is_promising(self, now_s: float) -> bool:
+        """Whether the direct dial should still be given time, before a route is sought."""
         if self._is_answered:
             return self.peer in self._relays.diallable or now_s - self._began_s < _UNPROVED_S
         return self._dial is not None and now_s - self._began_s < _UNANSWERED_S
 
     def _consider_giving_up(self, now_s: float) -> None:
+        """With no route, fail if the peer has exited or time is up, or else dial again."""
         relays, failure = self._relays, self._failure
         if relays.mesh.table.has_exited(self.peer):
             self._finish(DialFailure("its process has ended", exited=True))
         elif self._dial is None and now_s - self._sought_s > _SEARCH_S:
-            # A private address may be this machine's own too, and then says nothing of the peer.
+            # A private address may be this machine's own too, so its vacancy proves no exit.
             exited = failure.exited and relays.is_on_loopback(self.peer)
             reason = f"{failure.reason}, and no other peer has a way to it"
             self._finish(failure._replace(reason=reason, exited=exited))
         elif self._dial is None and not (self._is_undiallable or failure.final):
-            self._dial = self._make(self.peer, None, self._on_dialled)  # a fault may be brief
+            self._dial = self._make(self.peer, None, self._on_dialled)  # the fault may have passed
 
     def _on_dialled(self, outcome: OpenConnection | DialFailure) -> None:
         self._dial = None
@@ -358,13 +402,14 @@ class RoutedAttempt:
             self._shake_hands(self._circuit_at_s)
 
     def _shake_hands(self, now_s: float) -> None:
+        """Run the handshake over the finished circuit, unless the dial may be about to succeed."""
         assert self._circuit is not None and self._hop is not None
         if self._is_answered and now_s - self._circuit_at_s < _WAKING_S:
             return
         if self._dial is not None:
             self._dial.cancel()
         hop, self._hop, self._dial = self._hop, None, None
-        self._relays.hop_routes[hop] = self._circuit.route
+        self._relays.circuit_routes[hop] = self._circuit.route
         self._handshake = self._make(self.peer, hop, self._on_proved)
 
     def _on_proved(self, outcome: OpenConnection | DialFailure) -> None:

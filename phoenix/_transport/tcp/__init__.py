@@ -1,4 +1,4 @@
-"""The network over TCP: the only part of a peer that touches sockets."""
+"""The TCP transport. `transport.py` holds the table of links, and `link.py` moves their bytes."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ __all__ = ["TcpTransport"]
 
 
 def __getattr__(name: str) -> Any:
-    """Commands use this package's sockets, and start sooner without trio."""
+    """Import the transport late. Commands need only the sockets, and start sooner without trio."""
     if name != "TcpTransport":
         raise AttributeError(name)
     from phoenix._transport.tcp.transport import TcpTransport

@@ -1,7 +1,8 @@
-"""Making a connection, and proving it.
+"""Dialling: makes an outgoing connection and runs the handshake on it, without blocking.
 
-The handshake waits for as long as the other end's kernel answers, since its process may hold the
-GIL for minutes. If this end is the busy one and gets hung up on, it dials again.
+The handshake has no deadline as long as the other end's kernel answers, since that end's process
+may hold the GIL for minutes. If this end is the busy one, and the other hangs up on it, it dials
+again.
 """
 
 import errno
@@ -25,14 +26,16 @@ from phoenix.errors import ProtocolError
 
 
 class DialFailure(NamedTuple):
+    """Why a dial gave no connection, and what that shows about the peer."""
+
     reason: str
     exited: bool = False  # the address is this machine's, and nothing listens there
-    final: bool = False  # whatever is there is not what was wanted
-    refused: bool = False  # by the host, or by a firewall
+    final: bool = False  # something else answers there, so dialling again is useless
+    refused: bool = False  # the host, or a firewall, refused the connection
 
 
 class DialRequest(NamedTuple):
-    """What a dial says of itself."""
+    """What a dial says in its handshake: who is calling, whom it wants, and for what."""
 
     source: int
     target: int
@@ -44,9 +47,11 @@ OnDone: TypeAlias = Callable[[OpenConnection | DialFailure], None]
 
 
 class Dial:
-    """Calls `on_done` once, from a later poll, with a proved connection or the reason for none.
+    """One outgoing connection, from resolving its address to the end of its handshake.
 
-    `where` is an address, or a connection that leads to the other end by some detour.
+    It calls `on_done` once, from a later poll, with the open connection or the reason for the
+    failure. `where` is an address, or an existing connection that leads to the other end through
+    relays.
     """
 
     def __init__(
@@ -157,6 +162,7 @@ class Dial:
         self._on_done(OpenConnection(connection, handshake, is_dialled=self._address is not None))
 
     def _dial_again(self) -> None:
+        """Dial again after a hang-up in the handshake, but not after several prompt ones."""
         self._hang_up()
         prompt = monotonic() - self.connected_at_s < _limits.HANDSHAKE_SECONDS
         self._hang_ups = self._hang_ups + 1 if prompt else 0
@@ -166,6 +172,7 @@ class Dial:
             self._fail(DialFailure("it hangs up during the handshake"))
 
     def _try_next(self, error: Exception) -> None:
+        """Go on to the host's next address, or fail if that was the last."""
         self._hang_up()
         if len(self._endpoints) > 1:
             return self._connect(self._endpoints[1:])
@@ -186,7 +193,7 @@ class Dial:
     def _hang_up(self) -> None:
         self.connected = False
         if self.socket is not None:
-            # The other end may have opened its link on this connection already.
+            # Reset it, since the other end may have opened its link on this connection already.
             self._poller.unwatch(self.socket)
             sockets.abort(self.socket)
             self.socket = None

@@ -1,4 +1,4 @@
-"""The listening port, and the connections on it that have not yet proved the token."""
+"""The listener: accepts connections, and runs the handshake on them."""
 
 import errno
 import socket
@@ -22,12 +22,21 @@ _EXHAUSTED_PAUSE_S: Final = 0.1
 
 
 class _UnprovedConnection(NamedTuple):
+    """An accepted connection whose dialler has not yet proved that it knows the token."""
+
     handshake: Acceptor
     deadline_s: float
-    opening: bytearray  # its first bytes
+    opening: bytearray  # the first bytes that it sent, which may be a relay ticket
 
 
 class Listener:
+    """Owns the listening socket, and each accepted connection until its handshake is over.
+
+    A connection whose dialler proves the token goes to `on_proved`. One that starts with a relay
+    ticket instead goes to `on_hop`. Callers without the token are limited in time and in number, so
+    they cannot keep peers out.
+    """
+
     def __init__(
         self,
         poller: Poller,
@@ -37,7 +46,7 @@ class Listener:
         on_hop: Callable[[socket.socket, bytes], None],
     ) -> None:
         self.listening = listening
-        self.number = CLIENT  # of the peer that answers
+        self.number = CLIENT  # this peer's id, which a hello may ask for
         self._poller, self._settings, self._on_proved = poller, settings, on_proved
         self._on_hop, self._lock = on_hop, poller.lock
         self._unproved: dict[socket.socket, _UnprovedConnection] = {}  # oldest first
@@ -57,7 +66,7 @@ class Listener:
 
     @needs_lock
     def admit(self, connection: socket.socket) -> None:
-        """Hear out a caller, on a connection that was accepted here or made in some other way."""
+        """Begin the handshake on a connection that was accepted here or came through relays."""
         if len(self._unproved) >= _limits.UNPROVED_CONNECTIONS:
             self._evict()
         settings, (_, port) = self._settings, sockets.far_end(connection) or ("", 0)
@@ -81,13 +90,16 @@ class Listener:
                 connection = self.listening.accept()[0]
             except OSError as error:
                 if error.errno in _EXHAUSTED and not self._evict():
-                    # The listener stays readable, so watching it would spin.
+                    # Out of descriptors. The socket stays readable, so watching it would spin.
                     self._poller.unwatch(self.listening)
                     self._set_timer(_EXHAUSTED_PAUSE_S)
                 return
             self.admit(connection)
 
     def _read_handshake(self, connection: socket.socket, _: int = READABLE) -> None:
+        """Read what has arrived of a handshake or a ticket, and pass the connection on if it is
+        done.
+        """
         handshake, opening = (
             self._unproved[connection].handshake,
             self._unproved[connection].opening,
@@ -118,12 +130,13 @@ class Listener:
         self._on_proved(connection, handshake)
 
     def _unsigned(self) -> list[socket.socket]:
-        """Callers with a deadline. One whose hello was signed may just be busy."""
+        """The connections that have a deadline. A dialler with a signed hello may just be busy."""
         return [
             sock for sock, caller in self._unproved.items() if not caller.handshake.has_signed_hello
         ]
 
     def _evict(self) -> bool:
+        """Close the oldest unproved connection, unsigned ones first. Say whether there was one."""
         oldest = next(iter(self._unsigned() or self._unproved), None)
         if oldest is not None:
             self._reject(oldest)
@@ -139,9 +152,10 @@ class Listener:
         self._timer = self._poller.call_later(delay_s, self._on_timer)
 
     def _on_timer(self) -> None:
+        """Resume accepting if that was paused, and close connections that are past their time."""
         self._timer = None
         self._poller.watch(self.listening, READABLE, self._accept)
-        # This end may have been the busy one, so hear each out first.
+        # This end may have been the busy one, so first read whatever has arrived.
         for connection in self._unsigned():
             self._read_handshake(connection)
         for connection in self._unsigned():

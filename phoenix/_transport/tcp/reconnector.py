@@ -1,13 +1,17 @@
-"""Keeps one link supplied with a connection, and says when its peer is dead.
+"""Keeps each link supplied with a connection, and detects that its peer is dead.
 
-- A connection is given up freely, as that loses nothing. Only this file gives up a peer.
-- A peer is dead when its kernel has not been heard from for `dead_after_s`, by any connection or
-  dial. Time in which this process could not try does not count.
-- It is dead at once on proof of an exit: on this machine, that its port is vacant or another's;
-  from another host, an orderly close that no new connection follows.
-- While a dial is under way the link has no connection, so what it says it has received stays true.
-- If both ends dial at once, the lower number's dial wins: the lower keeps the other's call waiting,
-  as a spare in case its own fails, and the higher drops its dial when the lower's arrives.
+- A connection is given up freely, since the link loses nothing by that. Only this file gives up on
+  a peer.
+- A peer is dead when its kernel has not been heard from for `dead_after_s`, on any connection or
+  dial. Time in which this process was too busy to try does not count.
+- A peer is dead at once if there is proof that it has exited. On this machine, the proof is that
+  its port is vacant or belongs to another process. On another host, it is an orderly close that no
+  new connection follows.
+- While a dial is under way the link has no connection. So the count of received bytes in the dial's
+  greeting stays true.
+- If both ends dial at once, the dial of the lower id wins. The lower peer holds the other's call
+  unanswered, in case its own dial fails. The higher peer cancels its dial when the lower's call
+  arrives.
 """
 
 import math
@@ -38,22 +42,26 @@ from phoenix._transport.tcp.dial import Dial, DialFailure, DialRequest, OnDone
 from phoenix._transport.tcp.link import LinkContext, TcpLink
 
 _FIRST_PAUSE_S: Final = 0.005
-# After an orderly close, a live peer has this long to answer or make a call.
-_LAST_WORD_S: Final = 0.5
-# A proxy accepts calls for a dead peer too, but hangs up within this.
+# After an orderly close, a live peer has this long to answer a dial or to dial itself.
+_EXIT_GRACE_S: Final = 0.5
+# A proxy accepts connections for a dead peer too, but it hangs up within this time.
 _CREDIBLE_S: Final = 0.5
-# A review that is later than this shows that this process was held up.
+# A check that runs later than this shows that this process was held up.
 _LATE_S: Final = 0.5
 
 
 class ConnectAttempt(Protocol):
+    """An attempt to connect that is under way: a `Dial`, or a `RoutedAttempt`."""
+
     @property
-    def connected(self) -> bool: ...
+    def connected(self) -> bool:
+        """Whether the peer's kernel can be reached, though its process has not yet answered."""
 
     def cancel(self) -> None: ...
 
 
-# Given a target, a connection that leads there or None for its address, and what to call.
+# Starts a dial. The arguments are the target's id, a relayed connection to the target (or None to
+# dial its address), and the callback.
 MakeDial: TypeAlias = Callable[[int, socket.socket | None, OnDone], Dial]
 
 
@@ -66,6 +74,8 @@ class Connector(Protocol):
 
 
 class ReconnectorOwner(Protocol):
+    """What a reconnector needs from `TcpTransport`."""
+
     context: LinkContext
     settings: ConnectionSettings
     number: int
@@ -80,6 +90,14 @@ class ReconnectorOwner(Protocol):
 
 
 class KeepaliveConnection:
+    """A second connection beside a link to another host, on which nothing is ever sent.
+
+    Its window is never full, so TCP keepalive probes the other kernel every second. No byte lies
+    unread on it, so when the other process ends, its kernel closes the connection in order and does
+    not reset it. That tells an exit from a firewall's reset. A peer that is still alive always
+    closes it with a reset.
+    """
+
     def __init__(self, poller: Poller, on_exit: Callable[[], None]) -> None:
         self._poller, self._on_exit = poller, on_exit
         self._connection: OpenConnection | None = None
@@ -90,7 +108,7 @@ class KeepaliveConnection:
         return self._connection is None and self._dial is None
 
     def quiet_s(self) -> float | None:
-        """For how long the other kernel has not answered. None without a connection."""
+        """For how long the other kernel has not answered. None if there is no connection."""
         raw: socket.socket | None = None
         if self._connection is not None:
             raw = self._connection.raw
@@ -136,6 +154,12 @@ class KeepaliveConnection:
 
 
 class Reconnector:
+    """Owns one link: dials for it, accepts connections for it, and ends it if the peer is dead.
+
+    `name` is the name of this end of the link. `address` is where to dial, or None if that is not
+    known.
+    """
+
     def __init__(
         self, owner: ReconnectorOwner, peer: int, name: bytes, address: Address | None
     ) -> None:
@@ -152,35 +176,35 @@ class Reconnector:
         self._attempt: ConnectAttempt | None = None
         self._dials: list[Dial] = []  # of the latest attempt
         self._failure: DialFailure | None = None
-        self._cause = ""  # of the latest break
+        self._cause = ""  # why the latest connection broke
         self._heard_at_s = self._opened_at_s = monotonic()
         self._exit_at_s: float | None = None  # when an orderly close will count as an exit
         self._pause_s = 0.0
-        self._progress = 0
+        self._progress = 0  # how many bytes had moved when the latest connection opened
         self._retry: ScheduledCall | None = None
-        self._review: ScheduledCall | None = None
+        self._next_check: ScheduledCall | None = None
 
     @property
     def is_disconnected_client(self) -> bool:
-        """A guest that has lost its connection, which only it can make again."""
+        """Whether the other end is a client that has no connection, and cannot be dialled."""
         return self.peer < 0 and self.address is None and not self.link.is_open
 
     @needs_lock
     def dial(self) -> None:
+        """Begin an attempt to connect, and start the checks of whether the peer is alive."""
         self._retry, self._dials = None, []
         if self.peer >= 0 or self.address is not None:
-            self._attempt = self._owner.relays.connect(
-                self.peer, self.address, self._make, self._on_done
-            )
-        if self._review is None:
-            self._review_in(self._tick_s)
+            relays = self._owner.relays
+            self._attempt = relays.connect(self.peer, self.address, self._make, self._on_done)
+        if self._next_check is None:
+            self._check_in(self._tick_s)
 
     @needs_lock
     def on_incoming(self, raw: socket.socket, handshake: Acceptor) -> None:
-        if not self._stream.buffer.can_resume(handshake.greeting.received) or sockets.is_readable(
-            raw
-        ):
-            sockets.abort(raw)  # it lost a race, and its dialler has dropped it
+        """Accept, hold or reject a proved connection that the other end dialled for this link."""
+        can_resume = self._stream.buffer.can_resume(handshake.greeting.received)
+        if not can_resume or sockets.is_readable(raw):
+            sockets.abort(raw)  # the connection lost a race, and its dialler has given it up
         elif self.peer > self._owner.number and any(dial.connected for dial in self._dials):
             self._drop_held_call()
             self.held_call = raw, handshake
@@ -189,7 +213,7 @@ class Reconnector:
 
     @needs_lock
     def reset(self, cause: str, silent_s: float = 0.0) -> None:
-        """Give up any connection for another. The peer was last heard `silent_s` ago, or more."""
+        """Replace the present connection. The peer has been silent for at least `silent_s`."""
         if self.link.is_open and not self.link.is_one_shot:
             self.link.hang_up()
             self._on_broken(cause, False)
@@ -197,10 +221,11 @@ class Reconnector:
         self._heard_at_s = min(self._heard_at_s, heard_at_s)
 
     def cancel(self, *, in_order: bool = False) -> None:
+        """Stop all dials and timers, and close the keepalive connection."""
         self._stop_dialling()
         self.keepalive.close(in_order=in_order)
-        if self._review is not None:
-            self._review.cancel()
+        if self._next_check is not None:
+            self._next_check.cancel()
 
     # Getting a connection.
 
@@ -212,6 +237,7 @@ class Reconnector:
         return DialRequest(source, max(target, CLIENT), purpose, self._greeting())
 
     def _make(self, target: int, over: socket.socket | None, on_done: OnDone) -> Dial:
+        """Start one dial for the present attempt. This is the `MakeDial` that the attempt calls."""
         where = over or self.address
         assert where is not None
         # The kernel's own retries grow too rare to catch a partition as it heals.
@@ -220,22 +246,23 @@ class Reconnector:
             connect_s = _limits.CONNECT_SECONDS
 
         def on_dialled(outcome: OpenConnection | DialFailure) -> None:
-            """An attempt goes on to look for relays, which is idle once the peer has exited."""
+            """Look for proof of an exit at once, so that no time is spent searching for relays."""
             if isinstance(outcome, DialFailure) and over is None:
                 self._failure = outcome
                 self._confirm_exit()
             if not self.link.is_over:
                 on_done(outcome)
 
-        owner = self._owner
-        dial = Dial(
-            self._poller, owner.settings, where, self._request(target, LINK), on_dialled, connect_s
-        )
+        request = self._request(target, LINK)
+        dial = Dial(self._poller, self._owner.settings, where, request, on_dialled, connect_s)
         self._dials.append(dial)
         return dial
 
     @needs_lock
     def _on_done(self, outcome: OpenConnection | DialFailure) -> None:
+        """Open the link on the attempt's connection. Failing that, use a held call, retry or give
+        up.
+        """
         self._attempt = None
         self._note_signs_of_life()
         if isinstance(outcome, OpenConnection):
@@ -257,7 +284,12 @@ class Reconnector:
         return self._dial_soon()
 
     def _reason_to_give_up(self, failure: DialFailure) -> str | None:
-        """The reason to stop trying, if there is one."""
+        """The reason to end the link after a failed attempt, or None to try again.
+
+        What a failure proves depends on the last connection. If that was direct and local, a vacant
+        port or another process at the address proves an exit. Otherwise a refusal could come from a
+        firewall, so it counts only after an orderly close.
+        """
         last, is_answer = self._last, failure.refused or failure.final
         if last is None:
             if failure.exited:
@@ -267,7 +299,7 @@ class Reconnector:
         if last.is_direct and last.is_local:
             has_exited = failure.exited or failure.final
         elif failure.exited and not failure.refused:
-            has_exited = True  # on the word of a peer that saw it
+            has_exited = True  # another peer saw the exit, and announced it
         else:
             has_exited = is_answer and self._exit_at_s is not None
         if has_exited:
@@ -278,30 +310,31 @@ class Reconnector:
         return Exited(f"{self._cause}, and its process has ended")
 
     def _dial_soon(self) -> None:
+        """Dial again after a pause, with exponential back-off."""
         self._retry = self._poller.call_later(self._pause_s, self.dial)
         self._pause_s = min(max(2 * self._pause_s, _FIRST_PAUSE_S), self._tick_s)
 
     @needs_lock
     def accept(self, raw: socket.socket, handshake: Acceptor) -> None:
+        """Answer the other end's call with a welcome, and move the link to that connection."""
         self._stop_dialling()
         self.link.hang_up()
-        connection = OpenConnection(
-            raw, handshake
-        )  # first: a reset in answer would hide where it is from
+        # This comes first, because a reset in answer to the welcome would hide the far address.
+        connection = OpenConnection(raw, handshake)
         send_welcome(raw, handshake.welcome(self._greeting()))
         self._open(connection)
 
     def _open(self, connection: OpenConnection) -> None:
         self.cancel()
         self._last, self.partner = connection, connection.greeting.name
-        self._failure = self._exit_at_s = self._review = None
+        self._failure = self._exit_at_s = self._next_check = None
         self._opened_at_s, self._progress = monotonic(), self._moved_bytes()
         self.link.open(connection)
         if self.address is None and self.peer >= 0 and connection.is_direct and connection.far_end:
             port = connection.greeting.port
             self.address = (connection.far_end[0], port) if port else None
         if not connection.is_local and not self.link.is_one_shot:
-            self._review_in(0)
+            self._check_in(0)
         self._owner.on_link_opened(self, connection)
 
     def _stop_dialling(self) -> None:
@@ -319,26 +352,29 @@ class Reconnector:
     def _moved_bytes(self) -> int:
         return self._stream.received + self._stream.buffer.acknowledged
 
-    # Losing one.
+    # Losing a connection.
 
     def _on_broken(self, cause: str, in_order: bool) -> None:
+        """Begin to reconnect after the connection is lost, and note any sign of an exit."""
         self._cause, self._heard_at_s = cause, monotonic()
         if self._moved_bytes() > self._progress or self._heard_at_s - self._opened_at_s > 1:
             self._pause_s = 0.0
         self._dial_soon()
-        self._review_in(self._tick_s)
+        self._check_in(self._tick_s)
         last = self._last
         assert last is not None
-        has_surer_test = last.is_local and self.address is not None
+        has_surer_test = last.is_local and self.address is not None  # the port can be probed
         if self._exit_at_s is not None or (in_order and last.is_direct and not has_surer_test):
             self._on_sign_of_exit()
 
     def _on_sign_of_exit(self) -> None:
-        self._exit_at_s = monotonic() + _LAST_WORD_S
-        self._review_in(min(self._tick_s, _LAST_WORD_S))
+        """An orderly close was seen. Unless a new connection follows soon, the peer has exited."""
+        self._exit_at_s = monotonic() + _EXIT_GRACE_S
+        self._check_in(min(self._tick_s, _EXIT_GRACE_S))
         self._confirm_exit()
 
     def _confirm_exit(self) -> None:
+        """End the link at once if a sign of an exit has been followed by a refused dial."""
         failure = self._failure
         if self._exit_at_s is not None and failure and (failure.refused or failure.final):
             self.link.end(self._exited())
@@ -347,26 +383,33 @@ class Reconnector:
         self.cancel(in_order=reason is None)
         self._owner.on_link_ended(self, reason)
 
-    # The clock.
+    # Liveness checks.
 
-    def _review_in(self, delay_s: float) -> None:
-        if self._review is not None:
-            self._review.cancel()
+    def _check_in(self, delay_s: float) -> None:
+        if self._next_check is not None:
+            self._next_check.cancel()
         due_s = monotonic() + delay_s
-        self._review = self._poller.call_later(delay_s, partial(self._check, due_s))
+        self._next_check = self._poller.call_later(delay_s, partial(self._check, due_s))
 
     @needs_lock
     def _check(self, due_s: float) -> None:
+        """The periodic liveness check, which was due at `due_s`.
+
+        While the link has no connection, this ends the link once a sign of an exit has stood long
+        enough, or once the peer's kernel has been silent for `dead_after_s`. If the check runs
+        late, this process was held up and could not dial, so that time is not counted against the
+        peer.
+        """
         now_s = monotonic()
-        # Links are reviewed on the same ticks, so that one waking serves all.
+        # All links are checked on the same ticks, so that one wake-up serves them all.
         delay_s = self._tick_s - now_s % self._tick_s
         if self.link.is_open:
-            self._review_in(delay_s)
+            self._check_in(delay_s)
             return self._check_connection(now_s)
         if now_s - due_s > _LATE_S:
             self._heard_at_s = min(now_s, self._heard_at_s + now_s - due_s)
             if self._exit_at_s is not None:
-                self._exit_at_s = now_s + _LAST_WORD_S
+                self._exit_at_s = now_s + _EXIT_GRACE_S
         self._note_signs_of_life()
         is_connected = self._attempt is not None and self._attempt.connected
         if self._exit_at_s is not None and not is_connected:
@@ -375,11 +418,11 @@ class Reconnector:
             delay_s = min(delay_s, self._exit_at_s - now_s)
         remaining_s = self._heard_at_s + self._dead_after_s - now_s
         if remaining_s > 0:
-            return self._review_in(min(delay_s, remaining_s))
+            return self._check_in(min(delay_s, remaining_s))
         if any(
             dial.connected and now_s - dial.connected_at_s < _CREDIBLE_S for dial in self._dials
         ):
-            return self._review_in(delay_s)
+            return self._check_in(delay_s)
         why = self._failure.reason if self._failure else self._cause or "no answer"
         return self.link.end(f"it could not be reached for {self._dead_after_s:g} s ({why})")
 
@@ -395,22 +438,26 @@ class Reconnector:
             elif self._last is not None and self._last.is_direct:
                 signs.append(dial.connected_at_s)
         if self._attempt and self._attempt.connected and not any(d.connected for d in self._dials):
-            signs.append(now_s)  # a relay vouches for it
+            signs.append(now_s)  # there is a route to the peer through relays
         self._heard_at_s = max(signs)
 
     def _check_connection(self, now_s: float) -> None:
+        """Check an open connection to another host, and replace it if that host has gone silent.
+
+        The dialling end also makes the keepalive connection here, if it is missing.
+        """
         last, owner = self._last, self._owner
         assert last is not None
         if last.is_dialled and last.far_end and self.keepalive.is_absent and not self._exit_at_s:
             request = self._request(self.peer, KEEPALIVE)
             self.keepalive.dial(partial(Dial, self._poller, owner.settings, last.far_end, request))
-        quiet_s, beside_s = sockets.quiet_s(last.raw), self.keepalive.quiet_s()
-        silent_s = max(sockets.silence_s(last.raw), beside_s or 0)
+        quiet_s, keepalive_s = sockets.quiet_s(last.raw), self.keepalive.quiet_s()
+        silent_s = max(sockets.silence_s(last.raw), keepalive_s or 0)
         patience_s = max(self._dead_after_s / 3, min(self._dead_after_s * 3 / 4, 2.5))
         is_silent = silent_s > patience_s
         # The kernel of a process that has ended may still be sending its last frames.
         overdue_s = now_s - (self._exit_at_s or math.inf)
-        is_left = overdue_s > (0 if quiet_s > _LAST_WORD_S else patience_s)
+        has_left = overdue_s > (0 if quiet_s > _EXIT_GRACE_S else patience_s)
         # Another path may work, and TCP alone would be slow to notice that this one has healed.
-        if (is_left or is_silent) and not sockets.is_readable(last.raw):
+        if (has_left or is_silent) and not sockets.is_readable(last.raw):
             self.reset("its host stopped answering", silent_s)

@@ -1,4 +1,4 @@
-"""Addresses, socket options, and what the kernel knows of a connection."""
+"""Helpers for plain sockets: addresses, options, and what the kernel knows of a connection."""
 
 import functools
 import hashlib
@@ -19,7 +19,7 @@ from phoenix._transport.handshake import NO_MARK
 Endpoint: TypeAlias = tuple[socket.AddressFamily, Any]  # a family, and an address in its form
 ReadProbe: TypeAlias = Callable[[int], object]  # given 0, it says whether a socket can be read
 
-# A program may have restored SIGPIPE's default action.
+# Sends must not raise SIGPIPE, since a program may have restored that signal's default action.
 SEND_FLAGS: Final[int] = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 _KEEPALIVE_PROBES: Final = 30
@@ -27,18 +27,19 @@ _LONGEST_KEEPALIVE_S: Final = 32767
 _BACKLOG: Final = 4096
 _IS_LINUX: Final = sys.platform == "linux"
 _TCP_RTO_MAX_MS: Final = 44
-# Of `struct tcp_info`: probes, unacked, last_data_recv, last_ack_recv.
+# These fields of `struct tcp_info`: probes, unacked, last_data_recv, last_ack_recv.
 _TCP_INFO: Final = struct.Struct("=3xB20xI24xII")
 
 _private: Final[WeakSet[socket.socket]] = WeakSet()
 
 
 def explain(error: BaseException) -> str:
+    """A short description of an error, for use in a message."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def numeric_endpoint(address: Address) -> Endpoint | None:
-    """None if the host is a name."""
+    """The endpoint for an address whose host is an IP address. None if the host is a name."""
     for family in (socket.AF_INET, socket.AF_INET6):
         with suppress(OSError, ValueError):
             socket.inet_pton(family, address[0])
@@ -47,7 +48,7 @@ def numeric_endpoint(address: Address) -> Endpoint | None:
 
 
 def resolve(address: Address) -> list[Endpoint]:
-    """Blocks, if the host is a name."""
+    """All the endpoints for an address. This blocks on DNS if the host is a name."""
     if endpoint := numeric_endpoint(address):
         return [endpoint]
     try:
@@ -64,7 +65,10 @@ def listen(address: Address) -> socket.socket:
 
 
 def tune(connection: socket.socket, dead_after_s: float = _limits.SILENT_HOST_SECONDS) -> None:
-    """Keep asking the other end's kernel, which answers however busy its process is."""
+    """Set the options that every connection needs: non-blocking, no delay, and TCP keepalive.
+
+    Keepalive probes are answered by the other end's kernel, however busy its process is.
+    """
     keep_from_children(connection)
     connection.setblocking(False)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -82,7 +86,7 @@ def tune(connection: socket.socket, dead_after_s: float = _limits.SILENT_HOST_SE
 
 
 def keep_from_children(sock: socket.socket) -> None:
-    """A forked child that held the socket open would hide this process's death."""
+    """Close `sock` in forked children, which would otherwise hide this process's exit."""
     _private.add(sock)
 
 
@@ -96,14 +100,14 @@ os.register_at_fork(after_in_child=_close_private)
 
 
 def abort(connection: socket.socket) -> None:
-    """Close with a reset, since the other end takes an orderly close for a sign of an exit."""
+    """Close with a reset, because the other end takes an orderly close as a sign of an exit."""
     with suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
 
 
 def far_end(connection: socket.socket) -> Address | None:
-    """None after a reset or a timeout, but not after an orderly close by the other end."""
+    """The other end's address. None after a reset or a timeout, but not after an orderly close."""
     try:
         host, port = connection.getpeername()[:2]
     except OSError:
@@ -112,9 +116,11 @@ def far_end(connection: socket.socket) -> Address | None:
 
 
 def mark(connection: socket.socket) -> bytes:
-    """Of a connection within this machine: equal at its two ends, and on no other connection.
+    """A fingerprint that is equal at the two ends of a local connection, and on no other
+    connection.
 
-    Ports alone would not do, as the two halves of a tunnel may be given the same ones.
+    The handshake compares marks to detect a tunnel. Ports alone would not do, since the two halves
+    of a tunnel may be given the same ports. A connection that leaves the machine has NO_MARK.
     """
     far = far_end(connection)
     if far is None or not is_local(connection):
@@ -126,7 +132,7 @@ def mark(connection: socket.socket) -> bytes:
 
 @functools.cache
 def _network_stack() -> str:
-    """Names the kernel and the namespace, within which two addresses mean one connection."""
+    """A name for this kernel and network namespace, in which two addresses fix a connection."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return file.read() + os.readlink("/proc/self/ns/net")
@@ -152,9 +158,10 @@ def is_loopback(host: str) -> bool:
 
 
 def is_vacant(endpoint: Endpoint) -> bool:
-    """Whether that is an address of this machine at which nothing listens.
+    """Whether `endpoint` is an address of this machine at which nothing listens.
 
-    A refused dial does not show as much: a firewall can refuse too.
+    The test is whether the address can be bound. A refused dial would not prove as much, since a
+    firewall can refuse too.
     """
     family, where = endpoint
     try:
@@ -168,6 +175,7 @@ def is_vacant(endpoint: Endpoint) -> bool:
 
 
 def read_probe(connection: socket.socket) -> ReadProbe:
+    """A cheap function that, given a timeout of 0, says whether this one socket is readable."""
     alone = select.poll()
     alone.register(connection, select.POLLIN)
     return alone.poll
@@ -178,12 +186,15 @@ def is_readable(connection: socket.socket) -> bool:
 
 
 def quiet_s(connection: socket.socket) -> float:
-    """For how long the other end's kernel has sent nothing; 0 where the system does not tell."""
+    """For how long the other end's kernel has sent nothing. 0 if the system does not tell."""
     return _health(connection)[0]
 
 
 def silence_s(connection: socket.socket) -> float:
-    """The same, but 0 unless an answer is overdue: a full window is probed only now and then."""
+    """As `quiet_s`, but 0 unless an answer is overdue.
+
+    A connection whose window is full is probed only now and then, so being quiet proves nothing.
+    """
     seconds, is_owed = _health(connection)
     return seconds if is_owed else 0.0
 
@@ -198,7 +209,11 @@ def _health(connection: socket.socket) -> tuple[float, bool]:
 
 
 def limit_connecting(connection: socket.socket, seconds: float) -> None:
-    """Lift this with 0 once connected: it also fires when a busy receiver's window stays full."""
+    """Make the socket fail if what it sends goes unacknowledged for that long.
+
+    Lift the limit with 0 once connected, since it also fires when a busy receiver's window stays
+    full.
+    """
     _set_if_known(connection, "TCP_USER_TIMEOUT", int(seconds * 1000))
 
 

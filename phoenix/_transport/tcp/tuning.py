@@ -87,6 +87,9 @@ class WriteCoalescer:
     - Any other write, and any wait in which the sender polls, ends the burst, which makes the
       kernel send what it holds.
 
+    Coalescing inside the process would also save a system call for each frame, but the sender's
+    later computing could then hold frames back.
+
     The link sends each short frame as `chunk_type` and counts down `frames_left`. At 0 it calls
     `review`. That keeps calls off the path of most frames.
     """
