@@ -1,26 +1,34 @@
-"""Ordering and matching of the point-to-point messages of one rank on one communicator.
+"""Matches the point-to-point messages of one rank on one communicator with its receives.
 
-A rank that moves can overtake its own messages, so senders number them for each receiver, and a
-message can be matched only once all earlier ones from its sender have come.
+This is MPI's usual pair of queues. A message that arrives goes to the earliest *posted receive*
+that matches its source and tag. If there is none, the message joins the *unexpected queue*, which
+every later receive searches first. Messages from one sender are matched in the order sent.
+
+A rank that moves can overtake its own messages. So such ranks give each message a sequence number,
+and `Matcher.deliver` holds a message back until all earlier ones from its sender have come. Ranks
+that never move get their messages in order, and call `Matcher.arrive` directly.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from typing import Any, Final, TypeAlias
+from functools import partial
+from typing import Any, Final, NamedTuple, TypeAlias
 
-from phoenix._comm.collectives.channel import Signal
-from phoenix._comm.spill_store import SMALL_BYTES, TICKETS, Spilled, SpillStore, is_small
+from phoenix._comm.request import BaseRequest, Wakeup
+from phoenix._comm.spill_store import HANDLES, SMALL_BYTES, OnDisk, SpillStore, is_small
 from phoenix._tags import stored_as
 
 
 @stored_as("phoenix.ranks.mailbox:Wildcard")
 class Wildcard(Enum):
-    """Not -1, as in MPI: `recv(rank - 1)` on rank 0 should fail, not match everything."""
+    """The type of `ANY`, which matches every source or tag.
+
+    MPI uses -1 for this. Here `recv(rank - 1)` on rank 0 fails instead of matching everything.
+    """
 
     ANY = "ANY"
 
@@ -31,216 +39,291 @@ class Wildcard(Enum):
 ANY: Final = Wildcard.ANY
 
 Pattern: TypeAlias = int | Wildcard
-# (place in the order of arrival, source, tag, value)
-Letter: TypeAlias = tuple[int, int, int, Any]
 
-# A receive from any rank looks at each of this many senders, and keeps more in a heap.
+# A receive from any rank looks at each of up to this many senders. With more, it uses a heap.
 _FEW_SENDERS = 4
+_UNEXPECTED_IN_REPORT = 3
 
 
-@dataclass(slots=True, eq=False)
-class Watcher:
-    """A receive or probe that waits. One that `claims` is handed the first matching letter, which
-    goes no further if it also `takes`. The others are only woken to look again, so that cancelling
-    them loses nothing."""
+class Arrival(NamedTuple):
+    """A message in the unexpected queue."""
 
-    source: Pattern
-    tag: Pattern
-    signal: Signal
-    claims: bool
-    takes: bool = True
-    claimed: Letter | None = None
+    order: int  # its place in the order of arrival, counted from 1
+    source: int
+    tag: int
+    value: Any  # while the message is queued, this may be a handle from the spill store
 
 
-class Mailbox:
+# Makes an `Arrival` from a tuple, without the Python call that the class's constructor costs.
+_new_arrival: Callable[[tuple[int, int, int, Any]], Arrival] = partial(tuple.__new__, Arrival)
+
+
+class Receive(BaseRequest):
+    """A posted receive. It takes the first message that matches `source` and `tag`.
+
+    Once it has matched, `source`, `tag` and `value` are the message's.
+    """
+
+    consumes = True
+
+    def __init__(self, source: Pattern, tag: Pattern, wakeup: Wakeup) -> None:
+        self.source = source
+        self.tag = tag
+        self.wakeup = wakeup
+
+    def match(self, source: int, tag: int, value: Any) -> None:
+        """Take a message. The matcher calls this after it has removed the receive."""
+        self.source, self.tag, self.value, self.done = source, tag, value, True
+        self.wakeup.set()
+
+
+class PostedProbe(Receive):
+    """Is told of every matching message, but leaves them all for receives.
+
+    A probe stays posted until it is withdrawn. Withdrawing it can never lose a message, so a wait
+    that may be cancelled posts a probe, and takes the message only after it has woken.
+    """
+
+    consumes = False
+    first: tuple[int, int] | None = None  # the source and tag of the first matching message
+
+    def match(self, source: int, tag: int, value: Any) -> None:
+        self.first = self.first or (source, tag)
+        self.wakeup.set()
+
+
+class Matcher:
+    """The posted receives and the unexpected messages of one rank on one communicator."""
+
     def __init__(self, spill_store: SpillStore) -> None:
-        self.sent: dict[int, int] = {}
-        self.watchers: list[Watcher] = []
+        self.posted: list[Receive] = []  # in the order posted
+        self.sent: dict[int, int] = {}  # the next sequence number to give, by receiver
+        self._expected: dict[int, int] = {}  # the next sequence number to accept, by sender
         self._spill_store = spill_store
-        self._expected: dict[int, int] = {}
-        # These two hold the depot's tickets for values, and a chain's letter stands for all of it.
-        # An unmatched value without a ticket is charged SMALL_BYTES.
-        self._ahead: dict[tuple[int, int], tuple[int, Any]] = {}
-        self._unmatched: dict[int, deque[Letter]] = {}
+        # The tag and the value's handle of each message that overtook another, by sender and
+        # sequence number.
+        self._out_of_order: dict[tuple[int, int], tuple[int, Any]] = {}
+        # The unexpected queue, by sender. An entry whose handle is a chain on disk stands for all
+        # the messages of that chain. A value that has no handle is charged SMALL_BYTES.
+        self._unexpected: dict[int, deque[Arrival]] = {}
         self._arrivals = 0
-        # A heap of (arrival, sender), for letters with this tag that had come when it was made.
-        self._turns: list[tuple[int, int]] = []
-        self._turns_tag: Pattern = ANY
-        self._turns_until = 0
+        # For receives from any rank: a heap of (order, sender), with each sender's first message
+        # that has `_heap_tag`. It covers the messages whose order is at most `_heap_until`.
+        self._heap: list[tuple[int, int]] = []
+        self._heap_tag: Pattern = ANY
+        self._heap_until = 0
 
-    def deliver(self, source: int, number: int, tag: int, value: Any) -> None:
-        """Take the message that `source` gave this number."""
-        if number != self._expected.get(source, 0):
-            self._ahead[source, number] = tag, self._spill_store.keep(value)
+    # Messages that come in.
+
+    def deliver(self, source: int, sequence: int, tag: int, value: Any) -> None:
+        """Take a message that may have overtaken earlier ones from the same sender."""
+        if sequence != self._expected.get(source, 0):
+            self._out_of_order[source, sequence] = tag, self._spill_store.keep(value)
             return
-        self._offer(source, tag, value)
-        number += 1
-        while (source, number) in self._ahead:
-            tag, ticket = self._ahead.pop((source, number))
-            self._offer(source, tag, self._spill_store.take(ticket))
-            number += 1
-        self._expected[source] = number
+        self.arrive(source, tag, value)
+        sequence += 1
+        while (source, sequence) in self._out_of_order:
+            tag, handle = self._out_of_order.pop((source, sequence))
+            self.arrive(source, tag, self._spill_store.take(handle))
+            sequence += 1
+        self._expected[source] = sequence
 
-    def _offer(self, source: int, tag: int, value: Any) -> None:
-        self._arrivals += 1
-        letter = self._arrivals, source, tag, value
-        awaited = False
-        for watcher in self.watchers:
-            if watcher.source in (source, ANY) and watcher.tag in (tag, ANY):
-                watcher.signal.set()
-                awaited = True
-                if watcher.claims and watcher.claimed is None:
-                    watcher.claimed = letter
-                    if watcher.takes:
-                        self.watchers.remove(watcher)
-                        return
-        letters = self._unmatched.get(source)
+    def arrive(self, source: int, tag: int, value: Any) -> None:
+        """Give the sender's next message to the first receive that matches, or else queue it."""
+        is_probed = False
+        for receive in self.posted:
+            if receive.source in (source, ANY) and receive.tag in (tag, ANY):
+                if receive.consumes:
+                    self.posted.remove(receive)
+                    receive.match(source, tag, value)
+                    return
+                receive.match(source, tag, value)
+                is_probed = True
+        self._arrivals = order = self._arrivals + 1
+        queue = self._unexpected.get(source)
         spill_store = self._spill_store
-        # What is small, or about to be received, is not worth a ticket.
-        if (awaited and not letters) or (spill_store.room_bytes > 0 and is_small(value)):
+        # A value that is small, or is about to be received, is not worth measuring.
+        if (is_probed and not queue) or (spill_store.room_bytes > 0 and is_small(value)):
             spill_store.room_bytes -= SMALL_BYTES
-        elif (
-            letters
-            and letters[-1][2] == tag
-            and spill_store.extend(letters[-1][3], value, letter[0])
-        ):
+        elif queue and queue[-1].tag == tag and spill_store.extend(queue[-1].value, value, order):
             return
         else:
-            letter = letter[0], source, tag, spill_store.keep(value)
-        if letters:
-            letters.append(letter)
+            value = spill_store.keep(value)
+        arrival = _new_arrival((order, source, tag, value))
+        if queue:
+            queue.append(arrival)
         else:
-            self._unmatched[source] = deque((letter,))
+            self._unexpected[source] = deque((arrival,))
 
-    def find(self, source: Pattern, tag: Pattern, take: bool) -> Letter | None:
-        """The matching letter that came first, if there is one. Only `take` gives its value."""
-        found: Letter | None = None
+    # Receives.
+
+    def post(self, receive: Receive) -> None:
+        """Match `receive` with an unexpected message now, or else with the next that arrives."""
+        found = self.find(receive.source, receive.tag, True) if self._unexpected else None
+        if found is None:
+            self.posted.append(receive)
+        else:
+            receive.match(found.source, found.tag, found.value)
+
+    def withdraw(self, receive: Receive) -> bool:
+        """Remove a posted receive, and say whether it was still waiting for a message."""
+        if was_posted := receive in self.posted:
+            self.posted.remove(receive)
+        return was_posted
+
+    def find(self, source: Pattern, tag: Pattern, take: bool) -> Arrival | None:
+        """The earliest unexpected message that matches, if there is one.
+
+        With `take`, the message leaves the queue. Without it, use `peek` to read the value.
+        """
+        found: Arrival | None = None
         found_at = 0
         for sender in self._likely_senders(tag) if source is ANY else (source,):
-            for index, letter in enumerate(self._unmatched.get(sender, ())):
-                if tag is ANY or letter[2] == tag:
-                    if found is None or letter[0] < found[0]:
-                        found, found_at = letter, index
+            for index, arrival in enumerate(self._unexpected.get(sender, ())):
+                if tag is ANY or arrival.tag == tag:
+                    if found is None or arrival.order < found.order:
+                        found, found_at = arrival, index
                     break
         if found is None or not take:
             return found
-        letters = self._unmatched[found[1]]
-        if type(found[3]) not in TICKETS:
+        order, sender, its_tag, handle = found
+        queue = self._unexpected[sender]
+        if type(handle) not in HANDLES:
             self._spill_store.room_bytes += SMALL_BYTES
         else:
-            arrival, sender, its_tag, ticket = found
-            found = arrival, sender, its_tag, self._spill_store.take(ticket)
-            if type(ticket) is Spilled and ticket.count:
-                letters[found_at] = ticket.label, sender, its_tag, ticket
+            found = _new_arrival((order, sender, its_tag, self._spill_store.take(handle)))
+            if type(handle) is OnDisk and handle.count:  # the rest of the chain stays queued
+                queue[found_at] = _new_arrival((handle.label, sender, its_tag, handle))
                 return found
-        del letters[found_at]
-        if not letters:
-            del self._unmatched[found[1]]
+        del queue[found_at]
+        if not queue:
+            del self._unexpected[sender]
         return found
 
-    def unmatched(self) -> list[Letter]:
-        """The letters not yet received, in the order of arrival, with tickets for values."""
-        return sorted(letter for letters in self._unmatched.values() for letter in letters)
-
-    def count_unmatched(self) -> int:
-        return sum(map(_count, self._unmatched.values()))
-
-    def balance(self) -> int:
-        """Messages sent, less messages received."""
-        return sum(self.sent.values()) - sum(self._expected.values()) + self.count_unmatched()
-
-    def discard(self) -> None:
-        """Free what waits for a rank that has finished."""
-        for ticket in list(self._tickets()):
-            if type(ticket) is Spilled:
-                self._spill_store.drop(ticket)
-            else:
-                self._release(ticket)
-
-    def turn_back(self) -> Iterator[tuple[int, int, int, Any]]:
-        """If any message is on disk, give up all, one at a time, as arguments for `deliver`.
-
-        They are numbered as the last to have come, so what has yet to come stays behind them.
-        """
-        if not any(type(ticket) is Spilled for ticket in self._tickets()):
-            return
-        for source, letters in self._unmatched.items():
-            self._expected[source] -= _count(letters)
-        numbers = dict(self._expected)
-        while (letter := self.find(ANY, ANY, True)) is not None:
-            _, source, tag, value = letter
-            yield source, numbers[source], tag, value
-            numbers[source] += 1
-        for key in list(self._ahead):
-            tag, ticket = self._ahead.pop(key)
-            yield *key, tag, self._spill_store.take(ticket)
-
-    def export(self) -> tuple[Any, ...]:
-        """A sendable form, for a rank that moves. It has no watchers, and nothing on disk."""
-        take = self._release
-        ahead = [(*key, tag, take(ticket)) for key, (tag, ticket) in self._ahead.items()]
-        letters = [(source, tag, take(ticket)) for _, source, tag, ticket in self.unmatched()]
-        return self.sent, self._expected, ahead, letters
-
-    def snapshot(self) -> tuple[Any, ...]:
-        """As `export`, but with what is on disk too, and giving up nothing."""
-        spill_store = self._spill_store
-        ahead = [
-            (*key, tag, spill_store.peek(ticket)) for key, (tag, ticket) in self._ahead.items()
-        ]
-        letters = sorted(
-            (arrival, source, tag, value)
-            for first, source, tag, ticket in self.unmatched()
-            for arrival, value in spill_store.peek_all(ticket, first)
-        )
-        return self.sent, self._expected, ahead, [letter[1:] for letter in letters]
-
-    @classmethod
-    def restore(cls, exported: tuple[Any, ...], spill_store: SpillStore) -> Mailbox:
-        mailbox = cls(spill_store)
-        mailbox.sent, mailbox._expected, ahead, letters = exported
-        for letter in letters:
-            mailbox._offer(*letter)
-        for message in ahead:
-            mailbox.deliver(*message)
-        return mailbox
+    def peek(self, arrival: Arrival) -> Any:
+        """The value of a message that was found but not taken."""
+        return self._spill_store.peek(arrival.value)
 
     def _likely_senders(self, tag: Pattern) -> Iterable[int]:
-        """A few senders, among whom is that of the first letter with `tag`."""
-        if len(self._unmatched) <= _FEW_SENDERS:
-            return self._unmatched
-        turns = self._turns if tag == self._turns_tag else []
-        while turns:
-            noted, sender = turns[0]
-            arrival = self._first_arrival(sender, tag)
-            if arrival == noted:
-                return (sender,)
-            if 0 < arrival <= self._turns_until:
-                heapq.heapreplace(turns, (arrival, sender))
-            else:
-                heapq.heappop(turns)
-        firsts = ((self._first_arrival(sender, tag), sender) for sender in self._unmatched)
-        self._turns = sorted(turn for turn in firsts if turn[0])
-        self._turns_tag, self._turns_until = tag, self._arrivals
-        return [sender for _, sender in self._turns[:1]]
+        """A few senders, one of whom sent the earliest unexpected message with `tag`.
 
-    def _first_arrival(self, sender: int, tag: Pattern) -> int:
-        """0 if no letter of `sender` has `tag`."""
-        for letter in self._unmatched.get(sender, ()):
-            if tag is ANY or letter[2] == tag:
-                return letter[0]
+        With many senders, looking at each for every receive would take quadratic time. So their
+        first messages are kept in a heap, whose stale entries are corrected as they reach the top.
+        The heap is rebuilt when it runs out, or when another tag is asked for.
+        """
+        if len(self._unexpected) <= _FEW_SENDERS:
+            return self._unexpected
+        heap = self._heap if tag == self._heap_tag else []
+        while heap:
+            noted, sender = heap[0]
+            order = self._first_order(sender, tag)
+            if order == noted:
+                return (sender,)
+            if 0 < order <= self._heap_until:
+                heapq.heapreplace(heap, (order, sender))
+            else:
+                heapq.heappop(heap)
+        firsts = ((self._first_order(sender, tag), sender) for sender in self._unexpected)
+        self._heap = sorted(first for first in firsts if first[0])
+        self._heap_tag, self._heap_until = tag, self._arrivals
+        return [sender for _, sender in self._heap[:1]]
+
+    def _first_order(self, sender: int, tag: Pattern) -> int:
+        """The order of the sender's first unexpected message with `tag`, or 0 if it has none."""
+        for arrival in self._unexpected.get(sender, ()):
+            if tag is ANY or arrival.tag == tag:
+                return arrival.order
         return 0
 
-    def _release(self, ticket: Any) -> Any:
-        if type(ticket) not in TICKETS:
+    # Reports.
+
+    def unexpected(self) -> list[Arrival]:
+        """The entries of the unexpected queue, in the order of arrival. Values may be handles."""
+        return sorted(arrival for queue in self._unexpected.values() for arrival in queue)
+
+    def count_unexpected(self) -> int:
+        return sum(map(_count_messages, self._unexpected.values()))
+
+    def balance(self) -> int:
+        """The numbered messages that this rank has sent, less those that it has received."""
+        return sum(self.sent.values()) - sum(self._expected.values()) + self.count_unexpected()
+
+    def describe_wait(self, source: Pattern, tag: Pattern, where: str = "") -> str:
+        """For a deadlock report: what a receive waits for, and which messages came instead."""
+        whom = "any rank" if source is ANY else f"rank {source}"
+        text = f"for a message from {whom}, {'any tag' if tag is ANY else f'tag {tag}'}{where}"
+        others = self.unexpected()[:_UNEXPECTED_IN_REPORT]
+        if not others:
+            return text
+        shown = "; ".join(f"rank {other.source}, tag {other.tag}" for other in others)
+        return f"{text} ({self.count_unexpected()} unmatched, from {shown})"
+
+    # Moving, saving and ending. docs/design/checkpoint-format.md gives the saved form.
+
+    def evict_spilled(self) -> Iterator[tuple[int, int, int, Any]]:
+        """If any message is on disk, remove every message, and yield it as arguments of `deliver`.
+
+        A rank that moves sends these after itself, so they are never all in memory at once. They
+        get the sequence numbers of the last messages to have come, so later ones stay behind them.
+        """
+        if not any(type(handle) is OnDisk for handle in self._handles()):
+            return
+        for source, queue in self._unexpected.items():
+            self._expected[source] -= _count_messages(queue)
+        sequences = dict(self._expected)
+        while (arrival := self.find(ANY, ANY, True)) is not None:
+            yield arrival.source, sequences[arrival.source], arrival.tag, arrival.value
+            sequences[arrival.source] += 1
+        for key in list(self._out_of_order):
+            tag, handle = self._out_of_order.pop(key)
+            yield *key, tag, self._spill_store.take(handle)
+
+    def export(self) -> tuple[Any, ...]:
+        """Give up everything in a sendable form. No receive may be posted, and nothing on disk."""
+        release = self._release
+        ahead = [(*key, tag, release(handle)) for key, (tag, handle) in self._out_of_order.items()]
+        unexpected = [(each.source, each.tag, release(each.value)) for each in self.unexpected()]
+        return self.sent, self._expected, ahead, unexpected
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """The same form as `export`, but including what is on disk, and giving nothing up."""
+        store = self._spill_store
+        ahead = [(*key, tag, store.peek(kept)) for key, (tag, kept) in self._out_of_order.items()]
+        arrivals = sorted(
+            (order, entry.source, entry.tag, value)
+            for entry in self.unexpected()
+            for order, value in store.peek_all(entry.value, entry.order)
+        )
+        return self.sent, self._expected, ahead, [arrival[1:] for arrival in arrivals]
+
+    @classmethod
+    def restore(cls, saved: tuple[Any, ...], spill_store: SpillStore) -> Matcher:
+        matcher = cls(spill_store)
+        matcher.sent, matcher._expected, ahead, unexpected = saved
+        for message in unexpected:
+            matcher.arrive(*message)
+        for message in ahead:
+            matcher.deliver(*message)
+        return matcher
+
+    def discard(self) -> None:
+        """Free the memory and disk of the messages that wait for a rank that has finished."""
+        for handle in list(self._handles()):
+            if type(handle) is OnDisk:
+                self._spill_store.drop(handle)
+            else:
+                self._release(handle)
+
+    def _release(self, handle: Any) -> Any:
+        if type(handle) not in HANDLES:
             self._spill_store.room_bytes += SMALL_BYTES
-        return self._spill_store.take(ticket)
+        return self._spill_store.take(handle)
 
-    def _tickets(self) -> Iterator[Any]:
-        yield from (ticket for _, ticket in self._ahead.values())
-        for letters in self._unmatched.values():
-            yield from (letter[3] for letter in letters)
+    def _handles(self) -> Iterator[Any]:
+        yield from (handle for _, handle in self._out_of_order.values())
+        for queue in self._unexpected.values():
+            yield from (arrival.value for arrival in queue)
 
 
-def _count(letters: deque[Letter]) -> int:
-    return sum(ticket.count if type(ticket) is Spilled else 1 for _, _, _, ticket in letters)
+def _count_messages(queue: deque[Arrival]) -> int:
+    return sum(each.value.count if type(each.value) is OnDisk else 1 for each in queue)

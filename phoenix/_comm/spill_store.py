@@ -1,7 +1,7 @@
-"""Keeps the values of messages that wait for the ranks on this peer: in memory, then on disk.
+"""Keeps the values of messages that wait for a receive: in memory up to a limit, then on disk.
 
-Ranks take messages in any order, so this is no queue. Each value is exchanged for a ticket. Values
-on disk can be chained under one ticket, so that a flood of small ones needs no memory for each.
+Ranks receive messages in any order, so this is not a queue. Each value is exchanged for a handle.
+Values on disk can be chained under one handle, so a flood of small ones needs no memory for each.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from phoenix._codec.packed import pack, unpack
 from phoenix._transport.frame_queue import check_spill, disk_error
 from phoenix.errors import NotSendableError
 
-# What a waiting message with a small value takes, roughly.
+# Roughly how much memory a waiting message takes if its value is small.
 SMALL_BYTES = 300
 
 _FIXED_SIZE = frozenset({type(None), bool, float, complex})
@@ -30,61 +30,71 @@ _SHORT_TUPLE = 8
 # Each value needs a seek, so the larger default of newer Pythons would be read in vain.
 _BUFFER_BYTES = 8 * _limits.KIB
 
-# Before each value on disk: the next one's file, offset and label, and then this one's length.
+# Each value on disk has a header: the file, offset and label of the next value in its chain, and
+# then its own length.
 _NEXT = struct.Struct("<3Q")
 _HEAD = struct.Struct("<4Q")
 
 
 @dataclass(slots=True)
-class Kept:
-    """The ticket of a value in memory."""
+class InMemory:
+    """The handle of a value in memory."""
 
     value: Any
     size_bytes: int
 
 
 @dataclass(slots=True)
-class Spilled:
-    """The ticket of a chain of values on disk. Places are (file, offset)."""
+class OnDisk:
+    """The handle of a chain of values on disk. Places are (file, offset)."""
 
     first: tuple[int, int]
     last: tuple[int, int]
     count: int = 1
-    label: int = 0  # of the first value, if `extend` added it
+    label: int = 0  # what `extend` was given with the value that is first in the chain
 
 
-TICKETS = frozenset({Kept, Spilled})
+HANDLES = frozenset({InMemory, OnDisk})
 
 
 @dataclass(slots=True)
-class _File:
-    handle: IO[bytes]
+class _SpillFile:
+    stream: IO[bytes]
     end: int = 0
     values: int = 0
 
 
 class SpillStore:
+    """Bounds the memory of all the waiting messages in one process.
+
+    `room_bytes` is the memory that is left. Callers that keep small values for themselves, without
+    a handle, subtract from it and add to it directly.
+    """
+
     def __init__(self) -> None:
         self.room_bytes = _limits.RANK_MESSAGES_MEMORY_BYTES
-        self._files: dict[int, _File] = {}
+        self._files: dict[int, _SpillFile] = {}
         self._newest = 0
 
-    def keep(self, value: Any) -> Kept | Spilled:
-        """Raises ResourceError if the disk is needed and fails, and has then kept nothing."""
+    def keep(self, value: Any) -> InMemory | OnDisk:
+        """Store `value` and return its handle.
+
+        Raises ResourceError if the disk is needed and fails. Nothing has then been stored.
+        """
         try:
             if self.room_bytes <= 0:
                 place = self._append(value)
-                return Spilled(place, place)
+                return OnDisk(place, place)
             size_bytes = _size_bytes(value) + SMALL_BYTES
         except NotSendableError:  # a registered type may decode to anything
             size_bytes = SMALL_BYTES
         # The value that crosses the limit stays: it is in memory already.
         self.room_bytes -= size_bytes
-        return Kept(value, size_bytes)
+        return InMemory(value, size_bytes)
 
     def extend(self, chain: Any, value: Any, label: int) -> bool:
-        """Add `value` to `chain`, if that is one and memory is full. Says whether it did."""
-        if self.room_bytes > 0 or type(chain) is not Spilled:
+        """Append `value` to `chain` if that is on disk and memory is full. Say whether it was."""
+        if self.room_bytes > 0 or type(chain) is not OnDisk:
             return False
         try:
             place = self._append(value)
@@ -95,29 +105,29 @@ class SpillStore:
         chain.count += 1
         return True
 
-    def take(self, ticket: Any) -> Any:
-        """The ticket's value, or a chain's first. What is not a ticket stands for itself."""
-        if type(ticket) is Kept:
-            self.room_bytes += ticket.size_bytes
-            return ticket.value
-        return unpack(self._advance(ticket, True)) if type(ticket) is Spilled else ticket
+    def take(self, handle: Any) -> Any:
+        """Remove and return a handle's value, or a chain's first. A non-handle is its own value."""
+        if type(handle) is InMemory:
+            self.room_bytes += handle.size_bytes
+            return handle.value
+        return unpack(self._advance(handle, True)) if type(handle) is OnDisk else handle
 
-    def peek(self, ticket: Any) -> Any:
-        """What `take` would give."""
-        return next(self.peek_all(ticket, 0))[1]
+    def peek(self, handle: Any) -> Any:
+        """Return what `take` would, without removing it."""
+        return next(self.peek_all(handle, 0))[1]
 
-    def peek_all(self, ticket: Any, label: int) -> Iterator[tuple[int, Any]]:
-        """The ticket's values and their labels, of which `label` is the first."""
-        if type(ticket) is not Spilled:
-            yield label, ticket.value if type(ticket) is Kept else ticket
+    def peek_all(self, handle: Any, label: int) -> Iterator[tuple[int, Any]]:
+        """Yield (label, value) for all of a handle's values. `label` is that of the first."""
+        if type(handle) is not OnDisk:
+            yield label, handle.value if type(handle) is InMemory else handle
             return
-        place = ticket.first
-        for _ in range(ticket.count):
+        place = handle.first
+        for _ in range(handle.count):
             place, next_label, packed = self._read(place, True)
             yield label, unpack(packed)
             label = next_label
 
-    def drop(self, chain: Spilled) -> None:
+    def drop(self, chain: OnDisk) -> None:
         while chain.count:
             self._advance(chain, False)
 
@@ -131,13 +141,13 @@ class SpillStore:
         file = self._files.get(self._newest)
         if file is None or file.end >= _limits.RANK_MESSAGES_FILE_BYTES:
             try:
-                handle = tempfile.TemporaryFile(  # noqa: SIM115
+                stream = tempfile.TemporaryFile(  # noqa: SIM115
                     prefix="phoenix-", buffering=_BUFFER_BYTES
                 )
             except OSError as error:
                 raise disk_error(error) from error
             self._newest += 1
-            file = self._files[self._newest] = _File(handle)
+            file = self._files[self._newest] = _SpillFile(stream)
         place = self._newest, file.end
         self._write(place, _HEAD.pack(0, 0, 0, len(packed)), packed)
         file.end += _HEAD.size + len(packed)
@@ -145,25 +155,25 @@ class SpillStore:
         return place
 
     def _write(self, place: tuple[int, int], *parts: bytes) -> None:
-        handle = self._files[place[0]].handle
+        stream = self._files[place[0]].stream
         try:
-            handle.seek(place[1])
-            handle.writelines(parts)
-            handle.flush()
+            stream.seek(place[1])
+            stream.writelines(parts)
+            stream.flush()
         except OSError as error:
             raise disk_error(error) from error
 
     def _read(self, place: tuple[int, int], whole: bool) -> tuple[tuple[int, int], int, bytes]:
-        """The next value's place and label, and this value if `whole`."""
-        handle = self._files[place[0]].handle
+        """Read the place and label of the chain's next value, and also this value if `whole`."""
+        stream = self._files[place[0]].stream
         try:
-            handle.seek(place[1])
-            next_number, next_offset, label, length = _HEAD.unpack(handle.read(_HEAD.size))
-            return (next_number, next_offset), label, handle.read(length) if whole else b""
+            stream.seek(place[1])
+            next_number, next_offset, label, length = _HEAD.unpack(stream.read(_HEAD.size))
+            return (next_number, next_offset), label, stream.read(length) if whole else b""
         except OSError as error:
             raise disk_error(error) from error
 
-    def _advance(self, chain: Spilled, read: bool) -> bytes:
+    def _advance(self, chain: OnDisk, read: bool) -> bytes:
         number = chain.first[0]
         file = self._files[number]
         chain.first, chain.label, packed = self._read(chain.first, read)
@@ -175,11 +185,11 @@ class SpillStore:
 
     def _remove(self, number: int) -> None:
         with suppress(OSError):  # flushing what nobody will read
-            self._files.pop(number).handle.close()
+            self._files.pop(number).stream.close()
 
 
 def is_small(value: Any) -> bool:
-    """A quick look, which knows only short scalars and short tuples of them."""
+    """Whether `value` is a short scalar, or a short tuple of them, and so needs no measuring."""
     if type(value) in _FIXED_SIZE:
         return True
     parts = value if type(value) is tuple and len(value) <= _SHORT_TUPLE else (value,)

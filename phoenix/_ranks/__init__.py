@@ -1,4 +1,7 @@
-"""MPI-style programs whose ranks can move between peers."""
+"""MPI-style programs whose ranks can move between peers: `Rank`, its scheduler and its state.
+
+Their messages go through the communicator core and its async driver, in `phoenix._comm`.
+"""
 
 from phoenix._comm.matching import ANY
 from phoenix._ranks.comm import Comm

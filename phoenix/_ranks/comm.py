@@ -1,4 +1,4 @@
-"""The communicator: a rank's way to talk to the others."""
+"""`Comm`: a rank's communicator. It checks arguments, and leaves the rest to the async driver."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from typing import Any, TypeVar, final
 from phoenix import _codec as codec
 from phoenix._api import hooks
 from phoenix._comm import collectives
+from phoenix._comm.async_driver import AsyncCommunicator, StartedRequest
 from phoenix._comm.collectives import Op
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.matching import ANY, Pattern
-from phoenix._ranks.link import Link
 from phoenix._ranks.request import Request
 from phoenix._tags import stored_as
 from phoenix.errors import MismatchError, UsageError
@@ -36,32 +36,32 @@ class Comm:
     associative function of two values, which is applied in rank order.
     """
 
-    __slots__ = ("_link",)
+    __slots__ = ("_core",)
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, core: AsyncCommunicator) -> None:
+        self._core = core
 
     @property
     def rank(self) -> int:
         """This rank's number, from 0 to `size` - 1."""
-        return self._link.rank
+        return self._core.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._link.size
+        return self._core.size
 
     def __repr__(self) -> str:
         return f"<Comm: rank {self.rank} of {self.size}>"
 
     async def send(self, obj: Any, dest: int, tag: int = 0) -> None:
         """Send `obj`, without waiting for the receive. On return the caller may change it."""
-        await self._link.send(obj, self._rank(dest, "dest"), _tag(tag))
+        await self._core.send(obj, self._rank(dest, "dest"), _tag(tag))
 
     async def recv(self, source: Pattern = ANY, tag: Pattern = ANY, status: bool = False) -> Any:
         """The first matching message; with `status`, `(obj, source, tag)`."""
-        _, sender, its_tag, obj = await self._link.match(*self._pattern(source, tag), True)
-        return (obj, sender, its_tag) if status else obj
+        received = await self._core.receive(*self._pattern(source, tag))
+        return received if status else received[0]
 
     async def sendrecv(
         self, obj: Any, dest: int | None, source: Pattern | None, tag: int = 0
@@ -71,19 +71,15 @@ class Comm:
         if source is not None and source is not ANY:
             source = self._rank(source, "source")
         if dest is not None:
-            await self._link.send(obj, self._rank(dest, "dest"), tag)
-        return None if source is None else (await self._link.match(source, tag, True))[3]
+            await self._core.send(obj, self._rank(dest, "dest"), tag)
+        return None if source is None else (await self._core.receive(source, tag))[0]
 
     async def probe(
         self, source: Pattern = ANY, tag: Pattern = ANY, wait: bool = True
     ) -> tuple[int, int] | None:
         """`(source, tag)` of the message that `recv` would take. Without `wait`, None if none."""
         source, tag = self._pattern(source, tag)
-        if wait:
-            return (await self._link.match(source, tag, False))[1:3]
-        await self._link.port.let_others_run()
-        letter = self._link.find(source, tag)
-        return None if letter is None else letter[1:3]
+        return await (self._core.probe(source, tag) if wait else self._core.poll(source, tag))
 
     async def barrier(self, *, algorithm: str = "auto") -> None:
         """Wait until every rank has called this."""
@@ -150,20 +146,20 @@ class Comm:
 
         A rank whose color is None gets None.
         """
-        link, channel = self._link, self._channel()
+        core, channel = self._core, self._channel()
         choices = await collectives.allgather(channel, SplitChoice(color, key), "auto", None)
         strangers = [rank for rank, choice in enumerate(choices) if type(choice) is not SplitChoice]
         if strangers:
             raise MismatchError(
-                f"rank {link.rank} called split, but rank {strangers[0]} called allgather; "
+                f"rank {core.rank} called split, but rank {strangers[0]} called allgather; "
                 "every rank must call the same collectives, in the same order"
             )
         if color is None:
             return None
         ranks = [rank for rank, choice in enumerate(choices) if choice.color == color]
         ranks.sort(key=lambda rank: choices[rank].key)
-        name = f"{link.name}/{channel.number}.{ranks[0]}"
-        return Comm(Link(link.seat, name, [link.members[rank] for rank in ranks]))
+        id = f"{core.context.id}/{channel.number}.{ranks[0]}"
+        return Comm(core.driver.open(id, [core.context.members[rank] for rank in ranks]))
 
     def start(
         self, operation: Callable[..., Awaitable[T]], *args: Any, **kwargs: Any
@@ -184,24 +180,31 @@ class Comm:
             )
         method = getattr(Comm, operation.__name__)
         if method not in (Comm.send, Comm.sendrecv, Comm.recv, Comm.probe):
-            # A collective may read its value only after a wait.
+            # A collective may not read its value until after a wait, so the value is copied now.
             args = (*map(codec.copy, args[:1]), *args[1:])
             kwargs |= {name: codec.copy(kwargs[name]) for name in kwargs.keys() & _VALUE_NAMES}
-        link = comm._link
-        begin = functools.partial(
-            link.seat.requests.start, lambda port: method(Comm(link.through(port)), *args, **kwargs)
-        )
+        begin = functools.partial(comm._start, method, args, kwargs)
         request: Request[T] = hooks.started_here(begin) if hooks.HOOKS else begin()
-        if request._operation.running:
-            request._operation.asked = link, operation.__name__, args, kwargs
+        return request
+
+    def _start(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Request[Any]:
+        """Run a method as a request, on a twin of this communicator that waits without a task."""
+        context = self._core.context
+        wants_status = method is Comm.recv and kwargs.get("status", len(args) > 2 and args[2])
+        operation = StartedRequest(context, wants_status)
+        operation.start(method(Comm(AsyncCommunicator(context, operation)), *args, **kwargs))
+        request: Request[Any] = Request(operation, context.driver)
+        context.driver.uncollected.add(request)
         return request
 
     def _channel(self) -> Channel:
-        return Channel(self._link, self._link.ledger)
+        return Channel(self._core, self._core.context.collectives)
 
     def _rank(self, value: Any, what: str) -> int:
         rank = value if type(value) is int else _integer(value, what)
-        if 0 <= rank < self._link.size:
+        if 0 <= rank < self._core.size:
             return rank
         raise ValueError(
             f"{what} {rank} is not a rank of this communicator, which has 0 to {self.size - 1}"
@@ -215,8 +218,10 @@ class Comm:
 
 
 def _cover(weigh: Callable[[hooks.Operation], int] | None, names: str) -> None:
+    """Let `phoenix.add_hook` wrap these methods. `weigh` gives the size of a call in bytes."""
+
     def world_rank(comm: Comm) -> int:
-        return comm._link.seat.endpoint.rank
+        return comm._core.driver.rank
 
     hooks.cover(Comm, [(n, hooks.Kind(f"Comm.{n}", weigh, world_rank)) for n in names.split()])
 

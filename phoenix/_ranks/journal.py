@@ -1,8 +1,9 @@
-"""Lets a checkpoint save a rank that is in mid-step: as it last was between steps, and its mail.
+"""Lets a checkpoint save a rank that is in mid-step, by the technique called message logging.
 
-After a recovery the rank runs that step again. Its messages come in their first order, so wildcards
-match as they did. What it had already sent is not sent again, but must be the same: the receivers
-have acted on it.
+A journal holds the rank as it was at its last step boundary, the messages that it has received
+since, and a digest of each message that it has sent. After a recovery the rank runs that step
+again. Its messages come in their first order, so wildcards match as they did. What it had already
+sent is not sent again, but must be the same, because the receivers have acted on it.
 """
 
 from __future__ import annotations
@@ -13,79 +14,96 @@ from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._codec.fingerprint import fingerprint
 from phoenix._codec.packed import pack, unpack
+from phoenix._comm.async_driver import ALL_RANKS, COLLECTIVE, POINT_TO_POINT, RankMessage
 from phoenix.errors import NotSendableError, UsageError
 
-# (receiver's world rank, or -1 for all; communicator; the numbers that tell its messages apart)
-Key: TypeAlias = tuple[Any, ...]
+# Identifies a sent message: the receiver's world rank or ALL_RANKS, and then the message's fields
+# from its context id to its sequence number.
+MessageKey: TypeAlias = tuple[Any, ...]
 
-_ENTRY_BYTES = 300
+_BYTES_PER_ENTRY = 300
+
+# Checkpoint format 1 stores and digests a message without its first field, the kind. These give
+# how many of the remaining fields go into its key, and the kind that a stored message must have.
+_KEY_FIELDS = {POINT_TO_POINT: 3, COLLECTIVE: 4}
+_KIND_BY_STORED_FIELDS = {5: POINT_TO_POINT, 7: COLLECTIVE}
 
 
 class Journal:
-    def __init__(self, rank: int, anchor: tuple[Any, ...]) -> None:
-        """`anchor` is the rank, as a sendable value. It is copied."""
+    """The log of one rank since a step boundary. It is the `MessageLog` of the rank's driver."""
+
+    def __init__(self, rank: int, start: tuple[Any, ...]) -> None:
+        """`start` has the fields of the `SavedRank` at that boundary. It is copied."""
         self.is_usable = True
-        self.sent: dict[Key, bytes] = {}
-        self.due: set[Key] = set()  # sent before the crash, and not yet repeated
-        self.due_in_step = 0
+        self.sent: dict[MessageKey, bytes] = {}
+        self.due: set[MessageKey] = set()  # sent before the crash, and not yet repeated
+        self.due_in_step = 0  # by the end of this step, all of those must have been repeated
         self._rank = rank
-        self._anchor = pack(anchor)
+        self._start = pack(start)
         self._received: list[bytes] = []
         self._room_bytes = _limits.RANK_JOURNAL_BYTES
         self._has_missed = False
 
-    def received(self, message: tuple[Any, ...]) -> None:
+    def received(self, message: RankMessage) -> None:
         if self.is_usable:
             try:
-                self._received.append(pack(message))
+                self._received.append(pack(message[1:]))
             except NotSendableError:  # a registered type may decode to anything
-                self.spoil()
+                self.invalidate()
             else:
                 self._charge(len(self._received[-1]))
 
-    def is_repeat(self, dest: int, message: tuple[Any, ...]) -> bool:
-        """Note a message that is about to be sent. True: it has been sent already."""
+    def is_repeat(self, dest: int, message: RankMessage) -> bool:
+        """Note a message that is about to be sent, and say whether it was sent before the crash."""
         if not (self.is_usable or self.due):
             return False
-        codec.encode(message)  # one that is refused takes no number
-        key = dest, *message[: 3 if len(message) == 5 else 4]
+        kind, stored = message[0], message[1:]
+        codec.encode(stored)  # raises for an unsendable value, which must not be logged
+        key = dest, *stored[: _KEY_FIELDS[kind]]
         if key in self.due:
-            if fingerprint(message) != self.sent[key]:
+            if fingerprint(stored) != self.sent[key]:
                 raise self._diverged(f"it sent something else to {_whom(dest)}")
             self.due.remove(key)
             return True
         if self._has_missed:
-            self.spoil()
+            self.invalidate()
         if self.is_usable:
-            self.sent[key] = fingerprint(message)
+            self.sent[key] = fingerprint(stored)
             self._charge(0)
         return False
 
     def missed(self) -> None:
-        """The rank has seen that a message had not come. Run again, it would find it there."""
+        """Note that the rank went on without a message that had not come.
+
+        In a replay the message might be there, so nothing that the rank sends later is repeatable.
+        """
         self._has_missed = True
 
-    def spoil(self) -> None:
-        """The step cannot be run again."""
+    def invalidate(self) -> None:
+        """Note that the step cannot be run again, and free the journal's memory."""
         self.is_usable = False
-        self._anchor, self._received = b"", []
+        self._start, self._received = b"", []
 
     def check_repeated(self) -> None:
+        """Raise unless the replay has repeated every message that was sent before the crash."""
         if self.due:
             raise self._diverged(f"it left out a message to {_whom(min(self.due)[0])}")
 
     def export(self, step: int) -> tuple[Any, ...]:
-        """The anchor's fields, and then what `resume` takes. The rank is now in `step`."""
+        """The fields of a `SavedRank` for a rank that is now in step number `step`."""
         received = [unpack(message) for message in self._received]
-        return *unpack(self._anchor), (received, self.sent, max(step, self.due_in_step))
+        return *unpack(self._start), (received, self.sent, max(step, self.due_in_step))
 
-    def resume(self, sent: dict[Key, bytes], step: int) -> None:
-        self.sent, self.due, self.due_in_step = sent, set(sent), step
+    def replay(self, saved: tuple[Any, ...]) -> list[RankMessage]:
+        """Expect a saved journal's sends again, and return the messages to deliver again."""
+        received, self.sent, self.due_in_step = saved
+        self.due = set(self.sent)
+        return [(_KIND_BY_STORED_FIELDS[len(stored)], *stored) for stored in received]
 
     def _charge(self, size_bytes: int) -> None:
-        self._room_bytes -= size_bytes + _ENTRY_BYTES
+        self._room_bytes -= size_bytes + _BYTES_PER_ENTRY
         if self._room_bytes < 0:
-            self.spoil()
+            self.invalidate()
 
     def _diverged(self, how: str) -> UsageError:
         return UsageError(
@@ -96,4 +114,4 @@ class Journal:
 
 
 def _whom(dest: int) -> str:
-    return "the other ranks" if dest < 0 else f"rank {dest}"
+    return "the other ranks" if dest == ALL_RANKS else f"rank {dest}"

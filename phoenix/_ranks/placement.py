@@ -1,6 +1,6 @@
-"""Where ranks live: each in the middle of one of `size` equal parts of the space.
+"""Gives each rank a vp, its *home*, in the middle of one of `size` equal parts of the space.
 
-Neighbouring ranks so share a peer, and a small change in the peers' shares moves no rank.
+Neighbouring ranks therefore share a peer, and a small change in the peers' shares moves no rank.
 """
 
 from phoenix._space.vpset import SPACE, VpSet

@@ -1,9 +1,8 @@
-"""The job-wide call that runs ranks."""
+"""`run_ranks`: the job-wide call that runs ranks, and checks at the end that they agreed."""
 
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -12,10 +11,9 @@ from phoenix._api import hooks
 from phoenix._api.calls import once
 from phoenix._api.messaging import log
 from phoenix._comm.collectives import model
-from phoenix._comm.collectives.channel import Summary, audit
-from phoenix._ranks.host import Host
+from phoenix._comm.endpoint import audit_collectives
 from phoenix._ranks.rank import Rank
-from phoenix._ranks.switchboard import Switchboard
+from phoenix._ranks.scheduler import RankScheduler
 from phoenix._runtime.work import Call, Work, perform
 from phoenix._space.vpset import VpSet
 from phoenix._tags import stored_as
@@ -34,15 +32,10 @@ async def run_ranks(
     """
     _check_program(program, args)
     size = _checked_size(size)
-    [(peers, parameters)] = await perform("run_ranks", (program, args, size), _Survey(), 1)
-    host = Host(program, args, Switchboard(size, peers, parameters))
-    reports = await perform("run_ranks", (program,), host, size)
-    communicators: defaultdict[str, dict[int, Summary]] = defaultdict(dict)
-    for _, summaries, _ in reports:
-        for name, (rank, summary) in summaries.items():
-            communicators[name][rank] = summary
-    for members in communicators.values():
-        audit(members)
+    [(peers, parameters)] = await perform("run_ranks", (program, args, size), _CostModelInputs(), 1)
+    scheduler = RankScheduler(program, args, size, peers, parameters)
+    reports = await perform("run_ranks", (program,), scheduler, size)
+    audit_collectives(summaries for _, summaries, _ in reports)
     if lost := sum(balance for _, _, balance in reports):
         counted = (
             "1 message between ranks was" if lost == 1 else f"{lost} messages between ranks were"
@@ -51,8 +44,11 @@ async def run_ranks(
     return [result for result, _, _ in reports]
 
 
-class _Survey(Work):
-    """Fixes what "auto" plans for, since ranks must choose alike wherever they move."""
+class _CostModelInputs(Work):
+    """Gives every peer the same inputs for the cost model, as the holder of vp 0 sees them.
+
+    Ranks must choose the same algorithm for "auto", even after peers have joined or left.
+    """
 
     def begin(self, call: Call, vps: VpSet) -> None:
         if 0 in vps:

@@ -23,7 +23,7 @@ _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 def find_sharing(state: Mapping[str, Any], ignored: tuple[type, ...]) -> str | None:
-    """Words for the first two places that share. Objects of the `ignored` types may be shared."""
+    """Describe the first two places that share, if any do. The `ignored` types may be shared."""
     mutables: dict[int, str] = {}
     arrays: list[tuple[str, np.ndarray[Any, Any]]] = []
     unvisited = [(f"self.{name}", value) for name, value in reversed(list(state.items()))]
@@ -68,7 +68,7 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _find_overlap(arrays: list[tuple[str, np.ndarray[Any, Any]]]) -> str | None:
-    """Sweeps along memory, so that only arrays whose bounds meet are compared."""
+    """Find two arrays that overlap. A sweep over their addresses compares only nearby arrays."""
     spans = sorted(
         (*byte_bounds(array), index) for index, (_, array) in enumerate(arrays) if array.size
     )

@@ -1,7 +1,7 @@
-"""A rank's attributes to and from a sendable form.
+"""Converts a rank's attributes and open receives to a sendable form, and back.
 
-Communicators and requests mean something only to their own rank. So attributes are encoded here,
-where that rank is known, and travel as bytes; anywhere else, the two types are refused.
+A `Comm` or a `Request` means something only to its own rank. So attributes are encoded here, where
+that rank is known, and travel as bytes. Anywhere else, the codec refuses those two types.
 """
 
 from __future__ import annotations
@@ -10,62 +10,70 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from phoenix import _codec as codec
 from phoenix._codec.classes import attributes
 from phoenix._codec.exceptions import pack_exception, unpack_exception
+from phoenix._comm.async_driver import AsyncDriver, StartedRequest
+from phoenix._comm.endpoint import Context
 from phoenix._comm.matching import ANY, Wildcard
+from phoenix._comm.request import BaseRequest, FinishedRequest
 from phoenix._ranks.comm import Comm
-from phoenix._ranks.link import WORLD, Link, Seat
 from phoenix._ranks.rank import Rank
-from phoenix._ranks.request import Operation, Request
+from phoenix._ranks.request import Request
 from phoenix._ranks.sharing import find_sharing
 from phoenix.errors import NotSendableError, UsageError
 
 # Each attribute's encoded body, and arrays of bytes that borrow its large buffers.
-Packed: TypeAlias = dict[str, tuple[bytes, list[Any]]]
+PackedAttributes: TypeAlias = dict[str, tuple[bytes, list[Any]]]
+
+# A started receive that is still open: its context id, its communicator's world ranks or [] for the
+# world, "recv", "status" or "probe", its source, and its tag. None stands for ANY.
+SavedReceive: TypeAlias = tuple[str, list[int], str, int | None, int | None]
 
 _ADVICE = "or name it in `transient` and rebuild it in `arrived`"
 
 
 @dataclass
-class _Move:
-    """The rank that is being packed or unpacked."""
+class _Packing:
+    """What the codec's hooks for `Comm` and `Request` need to know about the rank in hand."""
 
-    seat: Seat
-    receives: Sequence[Operation]  # still open, in the order started
+    driver: AsyncDriver
+    receives: Sequence[BaseRequest]  # still open, in the order started
     requests: list[Request[Any]]  # those met in packing; in unpacking, one for each receive
     comms: dict[str, Comm] = field(default_factory=dict)
 
 
-_moving: ContextVar[_Move] = ContextVar("moving")
+_packing: ContextVar[_Packing] = ContextVar("packing")
 
 
-def pack(rank: Rank, seat: Seat, receives: Sequence[Operation] = ()) -> Packed:
-    """Raises if a move would change the state. It borrows large arrays, so is a cheap check."""
-    return _pack(rank, _Move(seat, receives, []))
+def pack(rank: Rank, driver: AsyncDriver, receives: Sequence[BaseRequest] = ()) -> PackedAttributes:
+    """Encode the attributes, or raise if a move would change what they mean.
+
+    Large arrays are borrowed and not copied, so this also serves as a cheap check.
+    """
+    return _pack(rank, _Packing(driver, receives, []))
 
 
-def holds_open_requests(rank: Rank, seat: Seat) -> bool:
+def holds_open_requests(rank: Rank, driver: AsyncDriver) -> bool:
     """Whether every open request is in an attribute that is saved."""
-    move = _Move(seat, (), [])
+    packing = _Packing(driver, (), [])
     with suppress(UsageError):
-        _pack(rank, move)
-    operations = {request._operation for request in move.requests}
-    requests = seat.requests
-    return set(requests.uncollected) <= set(move.requests) and set(requests.unsettled) <= operations
+        _pack(rank, packing)
+    operations = {request._operation for request in packing.requests}
+    return set(driver.uncollected) <= set(packing.requests) and set(driver.unsettled) <= operations
 
 
-def _pack(rank: Rank, move: _Move) -> Packed:
-    seat = move.seat
-    who = f"rank {seat.endpoint.rank} ({type(rank).__qualname__}) could not move"
+def _pack(rank: Rank, packing: _Packing) -> PackedAttributes:
+    driver = packing.driver
+    who = f"rank {driver.rank} ({type(rank).__qualname__}) could not move"
     kept = {name: value for name, value in attributes(rank).items() if name not in rank.transient}
-    packed: Packed = {}
+    packed: PackedAttributes = {}
     refusals = []
-    with _during(move):
+    with _during(packing):
         for name, value in kept.items():
             try:
                 body, buffers = codec.encode(value)
@@ -83,63 +91,96 @@ def _pack(rank: Rank, move: _Move) -> Packed:
     return packed
 
 
-def unpack(kind: type[Rank], packed: Packed, seat: Seat, requests: list[Request[Any]]) -> Rank:
+def unpack(
+    kind: type[Rank], packed: PackedAttributes, driver: AsyncDriver, requests: list[Request[Any]]
+) -> Rank:
     rank = kind.__new__(kind)
-    with _during(_Move(seat, (), requests)):
+    with _during(_Packing(driver, (), requests)):
         for name, (body, buffers) in packed.items():
             value = codec.decode(body, [memoryview(buffer) for buffer in buffers])
             object.__setattr__(rank, name, value)
     return rank
 
 
+def open_receives(driver: AsyncDriver) -> dict[BaseRequest, SavedReceive] | None:
+    """The rank's open requests, in the order started, if all are receives or probes that wait.
+
+    Returns None if any other kind of request is running, or if one has failed unseen.
+    """
+    receives: dict[BaseRequest, SavedReceive] = {}
+    for request in driver.unsettled:
+        all_posted = request.context.matcher.posted
+        posted = next((each for each in all_posted if each.wakeup is request), None)
+        if posted is None or not isinstance(request, StartedRequest):
+            return None
+        receives[request] = (
+            *_identify(request.context),
+            "status" if request.wants_status else "recv" if posted.consumes else "probe",
+            None if posted.source is ANY else posted.source,
+            None if posted.tag is ANY else posted.tag,
+        )
+    return receives
+
+
+def start_again(driver: AsyncDriver, receive: SavedReceive) -> Request[Any]:
+    """Start a saved receive on the rank's new driver."""
+    id, members, kind, *pattern = receive
+    comm = Comm(driver.open(id, members))
+    source, tag = (ANY if part is None else part for part in pattern)
+    if kind == "probe":
+        return comm.start(comm.probe, source, tag)
+    return comm.start(comm.recv, source, tag, kind == "status")
+
+
+def _identify(context: Context[AsyncDriver, str]) -> tuple[str, list[int]]:
+    """The arguments with which `AsyncDriver.open` makes this communicator again."""
+    return context.id, [] if context.is_world else list(context.members)
+
+
 @contextmanager
-def _during(move: _Move) -> Iterator[None]:
-    token = _moving.set(move)
+def _during(packing: _Packing) -> Iterator[None]:
+    token = _packing.set(packing)
     try:
         yield
     finally:
-        _moving.reset(token)
+        _packing.reset(token)
 
 
-def _check_moving(what: str) -> None:
-    if _moving.get(None) is None:
+def _check_packing(what: str) -> None:
+    if _packing.get(None) is None:
         raise NotSendableError(f"a {what} belongs to its rank, and travels only in its attributes")
 
 
 def _encode_comm(comm: Comm) -> tuple[str, list[int]]:
-    _check_moving("Comm")
-    link = comm._link
-    return link.name, [] if link.name == WORLD else list(link.members)
+    _check_packing("Comm")
+    return _identify(comm._core.context)
 
 
 def _decode_comm(encoded: tuple[str, list[int]]) -> Comm:
     name, members = encoded
-    seat, comms = _moving.get().seat, _moving.get().comms
+    driver, comms = _packing.get().driver, _packing.get().comms
     if name not in comms:
-        comms[name] = Comm(seat.world() if name == WORLD else Link(seat, name, members))
+        comms[name] = Comm(driver.open(name, members))
     return comms[name]
 
 
 def _encode_request(request: Request[Any]) -> Any:
-    """Its outcome; or, in a checkpoint, its place among the rank's open receives."""
-    _check_moving("Request")
-    move = _moving.get()
-    move.requests.append(request)
-    if request._operation in move.receives:
-        return move.receives.index(request._operation)
-    result, error = request._operation.result, request._operation.error
+    """A finished request is saved as its outcome, and an open receive as its index among those."""
+    _check_packing("Request")
+    packing = _packing.get()
+    packing.requests.append(request)
+    if request._operation in packing.receives:
+        return packing.receives.index(request._operation)
+    result, error = request._operation.value, request._operation.error
     return result, None if error is None else pack_exception(error, "the rank's earlier peer")
 
 
 def _decode_request(outcome: tuple[Any, Any] | int) -> Request[Any]:
     if isinstance(outcome, int):
-        return _moving.get().requests[outcome]
+        return _packing.get().requests[outcome]
     result, error = outcome
-    requests = _moving.get().seat.requests
-    operation = Operation(requests, result)
-    if error is not None:
-        operation.error = cast(Exception, unpack_exception(error))
-    return Request(operation, requests)
+    finished = FinishedRequest(result, None if error is None else unpack_exception(error))
+    return Request(finished, _packing.get().driver)
 
 
 codec.register_type(Comm, _encode_comm, _decode_comm)

@@ -4,17 +4,17 @@ import threading
 
 import pytest
 
-from phoenix.mpi._engine import threads
+from phoenix._comm.blocking import threads
 
 pytestmark = pytest.mark.slow
 
 ARRIVES_AS_THE_RANK_IS_FOUND_STUCK = """
 import pathlib, sys, time
 from mpi4py import MPI
-from phoenix.mpi._startup import lifecycle as life
+from phoenix.mpi._startup import lifecycle
 comm, cue = MPI.COMM_WORLD, pathlib.Path(sys.argv[1])
 if comm.rank == 0:
-    engine, waiting = life.engine(), life._life.attendant._peer.waiting
+    engine, waiting = lifecycle.engine(), lifecycle._process.runtime_thread._peer.waiting
     def spin(seen, **_):
         del waiting.spin
         cue.touch()
@@ -35,8 +35,8 @@ else:
 HANDLER_WAITS_INSIDE_A_WAIT = """
 import signal, threading, time
 from mpi4py import MPI
-from phoenix.mpi._startup import lifecycle as life
-comm, main, sleepers = MPI.COMM_WORLD, threading.get_ident(), life.engine().sleepers
+from phoenix.mpi._startup import lifecycle
+comm, main, sleepers = MPI.COMM_WORLD, threading.get_ident(), lifecycle.engine().sleepers
 handled = threading.Event()
 def handler(*_):
     print(comm.recv(tag=1))
@@ -78,7 +78,7 @@ def handler(*_):
             assert "in the middle of another MPI call" in str(error), error
     print("refused")
 def interrupt(frame, event, _):
-    if event == "call" and frame.f_code.co_qualname == "Inbox.arrive":
+    if event == "call" and frame.f_code.co_qualname == "Matcher.arrive":
         sys.setprofile(None)
         signal.raise_signal(signal.SIGUSR1)
 signal.signal(signal.SIGUSR1, handler)

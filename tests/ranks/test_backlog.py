@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import phoenix
 from phoenix import ANY, _limits
 from phoenix import _codec as codec
-from phoenix._comm.matching import Mailbox
+from phoenix._comm.matching import Matcher
 from phoenix._comm.spill_store import SpillStore
 from phoenix.errors import DeadlockError, PhoenixError
 from phoenix.testing._simulation import Simulation
@@ -40,37 +40,37 @@ def files(monkeypatch):
 
 
 @given(st.randoms(use_true_random=True), st.sampled_from([0, 500, 2000, 10**9]))
-def test_a_mailbox_matches_alike_wherever_its_messages_are_and_however_it_moves(rng, room_bytes):
+def test_a_matcher_matches_alike_wherever_its_messages_are_and_however_it_moves(rng, room_bytes):
     tags = [[rng.randrange(2) for _ in range(12)] for _ in range(2)]
     values = [[rng.choice([tuple, list])((s, n)) for n in range(12)] for s in range(2)]
     coming = [(s, n, tags[s][n], values[s][n]) for n in range(12) for s in range(2)]
     left = [list(range(12)), list(range(12))]
     with closing(SpillStore()) as spill_store:
         spill_store.room_bytes = room_bytes
-        mailbox = Mailbox(spill_store)
+        matcher = Matcher(spill_store)
         while any(left):
             choice = rng.random()
             if choice < 0.65 and coming:
-                mailbox.deliver(*coming.pop(rng.randrange(min(3, len(coming)))))
+                matcher.deliver(*coming.pop(rng.randrange(min(3, len(coming)))))
             elif choice < 0.95:
                 tag = rng.choice([0, 1, ANY])
-                if letter := mailbox.find(rng.choice([0, 1, ANY]), tag, True):
-                    source = letter[1]
+                if arrival := matcher.find(rng.choice([0, 1, ANY]), tag, True):
+                    source = arrival[1]
                     first = next(n for n in left[source] if tag in (ANY, tags[source][n]))
-                    assert letter[2:] == (tags[source][first], values[source][first])
+                    assert arrival[2:] == (tags[source][first], values[source][first])
                     left[source].remove(first)
             else:
-                coming[:0] = mailbox.turn_back()
-                mailbox = Mailbox.restore(codec.copy(mailbox.export()), spill_store)
-        assert (coming, mailbox.balance(), spill_store.room_bytes) == ([], -24, room_bytes)
+                coming[:0] = matcher.evict_spilled()
+                matcher = Matcher.restore(codec.copy(matcher.export()), spill_store)
+        assert (coming, matcher.balance(), spill_store.room_bytes) == ([], -24, room_bytes)
 
 
 def test_any_source_takes_the_earliest_arrival_from_disk_too(files):
-    mailbox = Mailbox(SpillStore())
+    matcher = Matcher(SpillStore())
     order = [(source, number) for number in range(20) for source in (2, 0, 1)]
     for source, number in order:
-        mailbox.deliver(source, number, 0, (source, number))
-    assert [mailbox.find(ANY, ANY, True)[3] for _ in order] == order
+        matcher.deliver(source, number, 0, (source, number))
+    assert [matcher.find(ANY, ANY, True)[3] for _ in order] == order
     assert files and all(file.closed for file in files)
 
 
@@ -101,10 +101,10 @@ def test_a_backlog_stays_out_of_memory_and_frees_the_disk(files, peers, collecti
 
 def test_a_flood_of_small_messages_needs_no_memory_for_each(files):
     with closing(SpillStore()) as spill_store:
-        mailbox = Mailbox(spill_store)
+        matcher = Matcher(spill_store)
         for number in range(3000):
-            mailbox.deliver(0, number, 0, number)
-        assert len(mailbox.unmatched()) < 10 and mailbox.count_unmatched() == 3000
+            matcher.deliver(0, number, 0, number)
+        assert len(matcher.unexpected()) < 10 and matcher.count_unexpected() == 3000
 
 
 def test_a_deadlock_report_counts_the_messages_on_disk(files):

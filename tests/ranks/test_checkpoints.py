@@ -26,13 +26,14 @@ def longer(monkeypatch):
 @pytest.fixture
 def replays(monkeypatch):
     """The ranks that were restored in mid-step, having sent something."""
-    seen, resume = [], Journal.resume
+    seen, replay = [], Journal.replay
 
-    def spy(journal, sent, step):
-        seen.extend([journal] if sent else [])
-        resume(journal, sent, step)
+    def spy(journal, saved):
+        received = replay(journal, saved)
+        seen.extend([journal] if journal.sent else [])
+        return received
 
-    monkeypatch.setattr(Journal, "resume", spy)
+    monkeypatch.setattr(Journal, "replay", spy)
     return seen
 
 

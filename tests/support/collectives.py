@@ -8,7 +8,7 @@ import numpy as np
 
 from phoenix import _codec as codec
 from phoenix._comm import collectives
-from phoenix._comm.collectives.channel import Channel, Ledger, audit
+from phoenix._comm.collectives.channel import Channel, CollectiveLog, audit, new_envelope
 from phoenix._comm.collectives.model import network
 from phoenix.errors import DeadlockError
 
@@ -49,12 +49,12 @@ class TimedChannel(Channel):
     async def recv(self, source, aside=False):
         index = -1 if aside else self._received.get(source, 0)
         value = await super().recv(source, aside)
-        self._link.note_arrival(self.number, source, index)
+        self.carrier.note_arrival(self.number, source, index)
         return value
 
 
 class Member:
-    """A `Link`, with the collectives as methods.
+    """A `Carrier`, with the collectives as methods.
 
     Its clocks are pairs, (steps, bytes), for a network where a rank can send one message and
     receive one at a time.
@@ -62,12 +62,13 @@ class Member:
 
     def __init__(self, group, rank):
         self.group, self.rank, self.size, self.network = group, rank, group.size, group.network
-        self.ledger = Ledger()
+        self.log = CollectiveLog()
+        self.log.bind(rank)
         self.now = self.can_send = self.can_receive = np.zeros(2)
 
     def __getattr__(self, name):
         collective = getattr(collectives, name)
-        return lambda *args, **kwargs: collective(TimedChannel(self, self.ledger), *args, **kwargs)
+        return lambda *args, **kwargs: collective(TimedChannel(self, self.log), *args, **kwargs)
 
     async def transmit(self, dest, envelope, give):
         number, _, index, *_ = envelope
@@ -77,7 +78,9 @@ class Member:
         self.group.departures[number, self.rank, dest, index] = start, length
         self.group.sent[self.rank, dest] += length[1]
         self.group.messages += 1
-        self.group.in_flight.append((dest, envelope if give else codec.copy(envelope)))
+        self.group.in_flight.append(
+            (dest, envelope if give else new_envelope(codec.copy(envelope[:])))
+        )
 
     async def transmit_to_all(self, envelope):
         self.group.broadcasts += 1
@@ -89,7 +92,7 @@ class Member:
         self.can_receive = np.maximum(start, self.can_receive) + length
         self.now = np.maximum(self.now, self.can_receive)
 
-    def new_signal(self):
+    def new_wakeup(self):
         return Flag()
 
     @types.coroutine
@@ -126,7 +129,7 @@ class Group:
         finally:
             for task in tasks:
                 task.close()
-        audit({member.rank: member.ledger.summary() for member in self.members})
+        audit({member.rank: member.log.summary() for member in self.members})
         return [results[rank] for rank in range(self.size)]
 
     def _drive(self, tasks):
@@ -143,7 +146,7 @@ class Group:
                     results[rank] = stop.value
             else:
                 rank, envelope = self.in_flight.pop(pick - len(ready))
-                self.members[rank].ledger.deliver(envelope)
+                self.members[rank].log.deliver(envelope)
             if rank in waiting and waiting[rank][0].is_set:
                 del waiting[rank]
                 ready.append(rank)

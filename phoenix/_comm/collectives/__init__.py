@@ -1,6 +1,6 @@
-"""Collective operations, over any transport that implements `channel.Link`.
+"""The collective operations, written once as coroutines that both drivers can run.
 
-Each takes a fresh `Channel` first. `Comm` is their public face.
+Each takes a new `Channel` as its first argument. Programs call them through a communicator.
 """
 
 from phoenix._comm.collectives.allgather import ALLGATHER, allgather

@@ -1,65 +1,64 @@
-"""What a collective runs over: numbered, signed messages between the ranks of one communicator.
+"""The channel that a collective runs over, and the log that keeps ranks' collectives in step.
 
-Ranks number their collectives in the order called, and sign every message with what they called:
-the collective, root, operation, shape, dtype and algorithm. A disagreement so shows without an
-extra round, in one of three ways:
+Each rank numbers its collectives on a communicator in the order called. It also *signs* every
+message with a description of the call: the collective, root, operation, shape, dtype and algorithm.
+So a disagreement between ranks shows up without an extra round of messages, in one of three ways:
 
 - A message meets a different signature, or a collective that is over. Every message is checked,
   whether or not it is awaited, so ranks that follow different schedules are caught too.
-- Nobody sends (each takes another for the root). The deadlock report shows their signatures.
-- Nobody receives (each takes itself for the root). The stray message is caught when it arrives,
-  or else `audit` catches it before the ranks' results are returned.
+- No rank sends, because each takes another for the root. The deadlock report shows the signatures.
+- No rank receives, because each takes itself for the root. The stray message is caught when it
+  arrives, or else `audit` catches it before the ranks' results are returned.
 """
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeAlias
 from zlib import crc32
 
 from phoenix import _limits
+from phoenix._comm.collectives.model import Network
+from phoenix._comm.request import Wakeup
+from phoenix._comm.spill_store import SpillStore
 from phoenix._tags import stored_as
 from phoenix.errors import MismatchError
 
-if TYPE_CHECKING:
-    from phoenix._comm.collectives.model import Network
+# How many collectives a rank called, a digest of all their signatures, and the latest by number.
+LogSummary: TypeAlias = tuple[int, int, dict[int, str]]
 
-# (collective's number, source, index among the source's messages, signature, plan, value)
-Envelope: TypeAlias = tuple[int, int, int, str, Any, Any]
-# (collectives called, digest of all their signatures, the latest signatures by number)
-Summary: TypeAlias = tuple[int, int, dict[int, str]]
-
-# The index of a message that stands outside the numbered ones between two ranks.
+# The sequence number of a message that is outside the numbered ones between two ranks.
 _ASIDE = -1
+
+
+class Envelope(NamedTuple):
+    """One message of a collective. It is sent and saved as a plain tuple of these fields."""
+
+    collective: int  # the collective's number on its communicator
+    source: int
+    sequence: int  # counts the source's messages to this receiver within the collective
+    signature: str
+    plan: Any  # see `Channel.plan`
+    value: Any
+
+
+# Makes an `Envelope` from a tuple, without the Python call that the class's constructor costs.
+new_envelope: Callable[[tuple[Any, ...]], Envelope] = partial(tuple.__new__, Envelope)
 
 
 @stored_as("phoenix.collectives.channel:SentAside")
 @dataclass(frozen=True)
 class SentAside:
-    """Stands for an item that its rank has sent with `send_aside`."""
+    """A placeholder for an item that its rank has sent separately, with `Channel.send_aside`."""
 
 
-class Signal(Protocol):
-    def set(self) -> None: ...
+class Carrier(Protocol):
+    """What a driver provides for a collective: a way to send, and a way to wait.
 
-
-class SpillStore(Protocol):
-    """Bounds the memory of waiting values."""
-
-    def keep(self, value: Any) -> Any:
-        """A ticket for `value`."""
-
-    def take(self, ticket: Any) -> Any:
-        """The ticket's value. What is not a ticket stands for itself."""
-
-    def peek(self, ticket: Any) -> Any:
-        """What `take` would give."""
-
-
-class Link(Protocol):
-    """One rank's way to the others. It must deliver each envelope once, in any order, to the
-    receiving rank's `Ledger`."""
+    It must deliver each envelope once, in any order, to the receiving rank's `CollectiveLog`.
+    """
 
     @property
     def rank(self) -> int: ...
@@ -69,52 +68,66 @@ class Link(Protocol):
 
     @property
     def network(self) -> Network:
-        """What `auto` plans for. It must be equal on every rank, wherever they move."""
+        """What `auto` plans for. It must be equal on every rank, wherever the ranks move."""
 
     def transmit(self, dest: int, envelope: Envelope, give: bool) -> Awaitable[None]:
-        """Send to another rank, without waiting for it to receive. Afterwards the sender may
-        change the value; but with `give` it never touches the value again, so no copy is needed."""
+        """Send to another rank, without waiting for it to receive.
+
+        Afterwards the sender may change the value. With `give` the sender promises never to touch
+        the value again, so no copy is needed.
+        """
 
     def transmit_to_all(self, envelope: Envelope) -> Awaitable[None]:
-        """Give every other rank a copy of its own, by the runtime's range broadcast."""
+        """Give every other rank its own copy, sending it only once to each peer."""
 
-    def new_signal(self) -> Signal: ...
+    @property
+    def new_wakeup(self) -> Callable[[], Wakeup]: ...
 
-    def wait(self, signal: Any, why: Callable[[], str]) -> Awaitable[None]:
-        """Wait until `signal` is set, and clear it. `why` is for the deadlock report."""
+    def wait(self, wakeup: Any, why: Callable[[], str], /) -> Awaitable[None]:
+        """Wait until `wakeup` is set, and clear it. `why` is for the deadlock report."""
 
 
-class Ledger:
-    """One rank's collectives on one communicator. It can take messages before the rank has made
-    that communicator."""
+class CollectiveLog:
+    """Numbers one rank's collectives on one communicator, and passes each its messages.
+
+    It keeps messages for collectives that the rank has not called yet, even if the rank has not yet
+    made the communicator.
+    """
 
     def __init__(self, spill_store: SpillStore | None = None) -> None:
-        self.spill_store = spill_store
-        self.rank = -1
-        self.count = 0
-        self.digest = 0
-        self.recent: dict[int, str] = {}
-        self.early: dict[int, list[Envelope]] = {}
+        self.rank = -1  # until the rank has made the communicator
+        self.count = 0  # of the collectives called so far
+        self.digest = 0  # of all their signatures
+        self.recent: dict[int, str] = {}  # the latest signatures, by number
+        self.early: dict[int, list[Envelope]] = {}  # for collectives that are not yet signed
         self.open: dict[int, Channel] = {}
-        self._ticketed: set[int] = set()  # collectives with early values in the depot
+        self._spill_store = spill_store
+        self._stored: set[int] = set()  # the collectives with early values in the spill store
+
+    def bind(self, rank: int) -> None:
+        self.rank = rank
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.rank >= 0 or bool(self.early)
 
     def deliver(self, envelope: Envelope) -> None:
         """Take a message. Raises MismatchError if it shows a disagreement."""
-        number = envelope[0]
+        number = envelope.collective
         channel = self.open.get(number)
         if channel is not None and channel.signature:
             channel.accept(envelope)
         elif channel is not None or number >= self.count:
-            # The next collective's messages are needed soon, and are not worth weighing.
-            if number > self.count and self.spill_store is not None:
-                envelope = (*envelope[:5], self.spill_store.keep(envelope[5]))
-                self._ticketed.add(number)
+            # The next collective's messages are needed soon, so they are not worth measuring.
+            if number > self.count and self._spill_store is not None:
+                envelope = new_envelope((*envelope[:-1], self._spill_store.keep(envelope.value)))
+                self._stored.add(number)
             self.early.setdefault(number, []).append(envelope)
         else:
-            raise self.stray(envelope)
+            raise self.stray_error(number, envelope.source, envelope.signature)
 
-    def stray(self, envelope: Envelope) -> MismatchError:
-        number, source, _, theirs, _, _ = envelope
+    def stray_error(self, number: int, source: int, theirs: str) -> MismatchError:
+        """The error for a message, signed `theirs`, that this rank's collective did not take."""
         mine = self.recent.get(number, "something else")
         if mine != theirs:
             return _mismatch(number, {self.rank: mine, source: theirs})
@@ -124,41 +137,50 @@ class Ledger:
         )
 
     def take_early(self, number: int) -> list[Envelope]:
+        """Remove and return the messages that came before this collective was signed."""
         envelopes = self.early.pop(number, [])
-        if number not in self._ticketed or self.spill_store is None:
+        if number not in self._stored or self._spill_store is None:
             return envelopes
-        self._ticketed.remove(number)
-        return [(*envelope[:5], self.spill_store.take(envelope[5])) for envelope in envelopes]
+        self._stored.remove(number)
+        take = self._spill_store.take
+        return [new_envelope((*each[:-1], take(each.value))) for each in envelopes]
 
-    def turn_back(self) -> Iterator[Envelope]:
-        """Give up the early messages, a collective at a time, to be delivered again."""
+    def abandon(self, number: int) -> None:
+        """Drop what is left of a collective that has failed."""
+        self.open.pop(number, None)
+        self.take_early(number)
+
+    def summary(self) -> LogSummary:
+        """What `audit` needs from a rank that has finished."""
+        return self.count, self.digest, self.recent
+
+    # Moving and saving. docs/design/checkpoint-format.md gives the saved form.
+
+    def evict_early(self) -> Iterator[Envelope]:
+        """Remove and yield the early messages, a collective at a time, to be delivered again."""
         for number in list(self.early):
             yield from self.take_early(number)
 
     def export(self) -> tuple[Any, ...]:
-        """A sendable form, for a rank that moves. It has no collective open, and no tickets."""
-        return self.rank, self.count, self.digest, self.recent, self.early
-
-    def snapshot(self) -> tuple[Any, ...]:
-        """As `export`, but with the values of tickets, and giving up nothing."""
-        early = dict(self.early)
-        if (spill_store := self.spill_store) is not None:
-            for number in self._ticketed:
-                early[number] = [(*each[:5], spill_store.peek(each[5])) for each in early[number]]
+        """A sendable form, which includes what is on disk. The log itself is unchanged."""
+        store = self._spill_store
+        early = {
+            number: [(*e[:-1], e.value if store is None else store.peek(e.value)) for e in kept]
+            for number, kept in self.early.items()
+        }
         return self.rank, self.count, self.digest, self.recent, early
 
     @classmethod
-    def restore(cls, exported: tuple[Any, ...], spill_store: SpillStore | None = None) -> Ledger:
-        ledger = cls(spill_store)
-        ledger.rank, ledger.count, ledger.digest, ledger.recent, ledger.early = exported
-        return ledger
+    def restore(
+        cls, saved: tuple[Any, ...], spill_store: SpillStore | None = None
+    ) -> CollectiveLog:
+        log = cls(spill_store)
+        log.rank, log.count, log.digest, log.recent, early = saved
+        log.early = {number: list(map(new_envelope, kept)) for number, kept in early.items()}
+        return log
 
-    def summary(self) -> Summary:
-        """What a rank that has finished hands to `audit`."""
-        return self.count, self.digest, self.recent
 
-
-def audit(summaries: Mapping[int, Summary]) -> None:
+def audit(summaries: Mapping[int, LogSummary]) -> None:
     """Raise MismatchError unless these ranks of one communicator called the same collectives."""
     first = min(summaries)
     count, digest, recent = summaries[first]
@@ -175,78 +197,82 @@ def audit(summaries: Mapping[int, Summary]) -> None:
 
 
 class Channel:
-    """One rank's end of one collective. Making it takes the collective's number, so make it when
-    the collective is called, even if that runs later."""
+    """One rank's end of one collective, through which an algorithm sends and receives.
+
+    Making a channel takes the next number from the log. So make it when the collective is called,
+    even if the collective runs later. Use it in a `with` block, which closes it.
+    """
 
     __slots__ = (
-        "_arrived", "_awaited", "_ledger", "_link", "_received", "_sent", "_signal",
-        "network", "number", "plan", "rank", "signature", "size",
+        "_arrived", "_awaited", "_log", "_received", "_sent", "_wakeup",
+        "carrier", "network", "number", "plan", "rank", "signature", "size",
     )  # fmt: skip
 
-    def __init__(self, link: Link, ledger: Ledger) -> None:
-        self.rank = ledger.rank = link.rank
-        self.size = link.size
-        self.network = link.network
-        self.number = ledger.count
+    def __init__(self, carrier: Carrier, log: CollectiveLog) -> None:
+        self.rank = carrier.rank
+        self.size = carrier.size
+        self.network = carrier.network
+        self.number = log.count
         self.signature = ""
         # What only the root knows, such as the length of its value. Every message carries it.
         self.plan: Any = None
-        self._link = link
-        self._ledger = ledger
+        self.carrier = carrier
+        self._log = log
         self._arrived: dict[tuple[int, int], Envelope] = {}
         self._sent: dict[int, int] = {}
         self._received: dict[int, int] = {}
         self._awaited: tuple[int, int] | None = None  # None: any message
-        self._signal: Signal | None = None
-        ledger.count += 1
-        ledger.open[self.number] = self
-        ledger.recent.pop(self.number - _limits.REMEMBERED_COLLECTIVES, None)
+        self._wakeup: Wakeup | None = None
+        log.count += 1
+        log.open[self.number] = self
+        log.recent.pop(self.number - _limits.REMEMBERED_COLLECTIVES, None)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        ledger = self._ledger
-        del ledger.open[self.number]
+        log = self._log
+        del log.open[self.number]
         if self._arrived and kind is None:
-            raise ledger.stray(next(iter(self._arrived.values())))
+            stray = next(iter(self._arrived.values()))
+            raise log.stray_error(self.number, stray.source, stray.signature)
 
     def sign(self, signature: str) -> None:
-        """Say what this rank called. It comes before any message."""
+        """Say what this rank called. This must come before any send or receive."""
         self.signature = signature
-        ledger = self._ledger
-        # A sum, because collectives that run at once may sign in any order.
-        ledger.digest += crc32(signature.encode(), self.number)
-        ledger.recent[self.number] = signature
-        if ledger.early:
-            for envelope in ledger.take_early(self.number):
+        log = self._log
+        # The digest is a sum, because collectives that run at once may sign in any order.
+        log.digest += crc32(signature.encode(), self.number)
+        log.recent[self.number] = signature
+        if log.early:
+            for envelope in log.take_early(self.number):
                 self.accept(envelope)
 
     def accept(self, envelope: Envelope) -> None:
-        _, source, index, signature, _, _ = envelope
+        _, source, sequence, signature, _, _ = envelope
         if signature != self.signature:
             raise _mismatch(self.number, {self.rank: self.signature, source: signature})
-        key = source, index
+        key = source, sequence
         self._arrived[key] = envelope
-        if self._signal is not None and self._awaited in (key, None):
-            self._signal.set()
+        if self._wakeup is not None and self._awaited in (key, None):
+            self._wakeup.set()
 
     def send(self, dest: int, value: Any, give: bool = False) -> Awaitable[None]:
-        """With `give`, nothing may refer to `value` or its parts afterwards."""
-        index = self._sent.get(dest, 0)
-        self._sent[dest] = index + 1
-        envelope = self.number, self.rank, index, self.signature, self.plan, value
-        return self._link.transmit(dest, envelope, give)
+        """Send `value`. With `give` it is not copied, so nothing may refer to it afterwards."""
+        sequence = self._sent.get(dest, 0)
+        self._sent[dest] = sequence + 1
+        fields = self.number, self.rank, sequence, self.signature, self.plan, value
+        return self.carrier.transmit(dest, new_envelope(fields), give)
 
     def send_aside(self, dest: int, value: Any) -> Awaitable[None]:
-        """Send out of turn, at most once to each rank. It is taken with `aside=True`."""
-        envelope = self.number, self.rank, _ASIDE, self.signature, self.plan, value
-        return self._link.transmit(dest, envelope, False)
+        """Send outside the numbered order, at most once to each rank. See `recv`'s `aside`."""
+        envelope = new_envelope((self.number, self.rank, _ASIDE, self.signature, self.plan, value))
+        return self.carrier.transmit(dest, envelope, False)
 
     def send_to_all(self, value: Any) -> Awaitable[None]:
         """As `send_aside` to every other rank, with one copy over the wire for each peer."""
-        envelope = self.number, self.rank, _ASIDE, self.signature, self.plan, value
-        return self._link.transmit_to_all(envelope)
+        envelope = new_envelope((self.number, self.rank, _ASIDE, self.signature, self.plan, value))
+        return self.carrier.transmit_to_all(envelope)
 
     async def recv(self, source: int, aside: bool = False) -> Any:
         """The next value from `source`, which the caller is free to change."""
@@ -257,10 +283,10 @@ class Channel:
             self._received[source] = key[1] + 1
         while key not in self._arrived:
             await self._wait(key)
-        return self._arrived.pop(key)[5]
+        return self._arrived.pop(key).value
 
     async def fetch_asides(self, items: list[Any]) -> list[Any]:
-        """An item from each rank, with each `SentAside` replaced by what it stands for."""
+        """Given an item from each rank, replace each `SentAside` by the value that was sent."""
         return [
             await self.recv(source, aside=True) if type(item) is SentAside else item
             for source, item in enumerate(items)
@@ -270,19 +296,19 @@ class Channel:
         """Wait for any message, without taking it, and adopt its plan."""
         while not self._arrived:
             await self._wait(None)
-        self.plan = next(iter(self._arrived.values()))[4]
+        self.plan = next(iter(self._arrived.values())).plan
         return self.plan
 
     @property
     def awaited_rank(self) -> int | None:
-        """Whom it last waited for, if that was one rank."""
+        """The rank that this collective last waited for, or None if any rank would do."""
         return None if self._awaited is None else self._awaited[0]
 
     def _wait(self, key: tuple[int, int] | None) -> Awaitable[None]:
         self._awaited = key
-        if self._signal is None:
-            self._signal = self._link.new_signal()
-        return self._link.wait(self._signal, self._why)
+        if self._wakeup is None:
+            self._wakeup = self.carrier.new_wakeup()
+        return self.carrier.wait(self._wakeup, self._why)
 
     def _why(self) -> str:
         whom = "the root" if self._awaited is None else f"rank {self._awaited[0]}"

@@ -1,4 +1,4 @@
-"""What every part of a communicator builds on."""
+"""`CommBase`: the state of a communicator, and what its classes need to run collectives on it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 from phoenix._comm import collectives
+from phoenix._comm.blocking.collective import CollectiveBody, CollectiveRequest
+from phoenix._comm.blocking.driver import BlockingContext
 from phoenix._comm.collectives.channel import Channel
 from phoenix.mpi._communicators.request import Request
-from phoenix.mpi._engine.context import Context, open_context
-from phoenix.mpi._engine.runner import Collective, Operate
-from phoenix.mpi._objects import error_handlers as interpose
+from phoenix.mpi._objects import error_handlers
 from phoenix.mpi._objects.constants import UNDEFINED
 from phoenix.mpi._objects.errors import (
     ERR_ARG,
@@ -30,18 +30,22 @@ _INT_MAX = 2**31 - 1
 
 
 class CommState(State):
-    link: Context | None = None  # None before Init
+    """The communicator behind one or more handles."""
+
+    context: BlockingContext | None = None  # None before Init
     errhandler: Errhandler = ERRORS_RETURN
     topology: Any = None
 
     def __init__(self) -> None:
         self.hints: dict[str, str] = {}
-        self.groups_made: dict[tuple[Any, ...], int] = {}
+        self.groups_made: dict[tuple[Any, ...], int] = {}  # counts the calls of Create_group
 
 
 class CommBase(Attributes):
+    """The base of the classes that together make up `Comm`. It has no public method."""
+
     _ERROR, _NULL = ERR_COMM, "COMM_NULL"
-    # Of every new communicator, as `rc.errors` says. None: its parent's.
+    # The error handler of every new communicator, as `rc.errors` says. None means its parent's.
     _first_errhandler: ClassVar[Errhandler | None] = ERRORS_RETURN
     _errhandler: Errhandler = ERRORS_RETURN
     _folds_from_left: ClassVar[bool] = False  # `rc.fast_reduce` is off
@@ -53,31 +57,33 @@ class CommBase(Attributes):
         return self
 
     @cached_property
-    def _link(self) -> Context:
-        link: Context | None = self._live().link
-        if link is None:
+    def _context(self) -> BlockingContext:
+        context: BlockingContext | None = self._live().context
+        if context is None:
             raise MPIError(ERR_OTHER, "MPI is not initialized; call MPI.Init() first")
-        return link
+        return context
 
     @property
-    def _members(self) -> tuple[int, ...]:
-        return self._link.members
+    def _members(self) -> Sequence[int]:
+        return self._context.members
 
     def _rank(self, value: Any, error_class: int = ERR_RANK) -> int:
-        rank, size = value if type(value) is int else integer(value), self._link.size
+        rank, size = value if type(value) is int else integer(value), self._context.size
         if not 0 <= rank < size:
             raise not_a_rank(rank, size, error_class)
         return rank
 
-    def _run(self, operate: Operate) -> Any:
-        return Collective(self._link).run(operate)
+    def _run(self, body: CollectiveBody) -> Any:
+        return CollectiveRequest(self._context).run(body)
 
-    def _start(self, operate: Operate, finish: Callable[[Any], Any] | None = None) -> Request:
-        collective = Collective(self._link, finish)
-        collective.start(operate)
-        return Request._around(collective)
+    def _start(self, body: CollectiveBody, convert: Callable[[Any], Any] | None = None) -> Request:
+        collective = CollectiveRequest(self._context, convert)
+        collective.start(body)
+        return Request._of(collective)
 
     def _dup(self, cls: type[C]) -> C:
+        """Make a duplicate. This sends nothing, but takes a collective's number as its label."""
+
         async def number(channel: Channel) -> int:
             with channel:
                 channel.sign("Dup")
@@ -97,7 +103,7 @@ class CommBase(Attributes):
         number, choices = self._run(choose)
         for rank, choice in enumerate(choices):
             if type(choice) is not dict:
-                mine = f"rank {self._link.rank} splits the communicator"
+                mine = f"rank {self._context.rank} splits the communicator"
                 raise MPIError(ERR_NOT_SAME, f"{mine}, but rank {rank} called an allgather")
         if color == UNDEFINED:
             return cls._around(None)
@@ -106,27 +112,30 @@ class CommBase(Attributes):
         return self._child(cls, f"{number}.{color}", [self._members[rank] for rank in ranks])
 
     def _child(self, cls: type[C], label: str, members: Sequence[int]) -> C:
-        """`label` is the same on all `members`, and unique among this communicator's children."""
+        """Make a communicator of these world ranks.
+
+        `label` must be the same on all `members`, and unique among this communicator's children.
+        """
         state = CommState()
-        state.link = open_context(self._link.engine, f"{self._link.number:x}/{label}", members)
+        state.context = self._context.driver.open(f"{self._context.id:x}/{label}", members)
         child = cls.__new__(cls)
         child._state = state
         child._set_errhandler(CommBase._first_errhandler or self._state.errhandler)
         return child
 
     def _inherit(self, original: Any) -> None:
-        """Called on the result of Dup."""
+        """Called on the result of `Dup`, so that a subclass can copy more from the original."""
 
     def _set_errhandler(self, errhandler: Errhandler) -> None:
         state = self._live()
-        interpose.set_errhandler(self, errhandler)
+        error_handlers.set_errhandler(self, errhandler)
         state.errhandler = self._errhandler
-        if state.link is not None:
-            state.link.on_error = interpose.reporter(self)
+        if state.context is not None:
+            state.context.set_error_handler(error_handlers.reporter(self))
 
 
 def integer(value: Any) -> int:
-    """As mpi4py makes a C int."""
+    """Convert `value` as mpi4py converts it to a C int, with the same errors."""
     if not (hasattr(value, "__index__") or hasattr(value, "__int__")):
         raise TypeError(f"an integer is required, not {type(value).__name__}")
     number = int(value)

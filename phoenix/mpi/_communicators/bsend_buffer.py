@@ -8,9 +8,9 @@ no buffer.
 from typing import Any
 
 from phoenix import _limits
+from phoenix._comm.request import DONE
 from phoenix.mpi._communicators.request import Request
 from phoenix.mpi._data.memory import bytes_of
-from phoenix.mpi._engine.activity import DONE
 from phoenix.mpi._objects.errors import ERR_BUFFER, MPIError
 
 __all__ = [
@@ -53,7 +53,7 @@ def Flush_buffer() -> None:
 
 
 def Iflush_buffer() -> Request:
-    return Request._around(DONE)
+    return Request._of(DONE)
 
 
 def check_room(size: int) -> None:

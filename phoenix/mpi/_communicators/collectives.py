@@ -1,4 +1,4 @@
-"""A communicator's collective methods: three forms of each plan, and those on objects."""
+"""The collective methods of `Comm`. Those with capitals take buffers, and the rest objects."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ Method = Callable[..., Any]
 
 
 def forms(name: str, plan: Callable[..., Plan]) -> tuple[Method, Method, Method]:
-    """The blocking, the non-blocking and the persistent method."""
+    """Make the blocking, non-blocking and persistent methods of one collective on buffers.
+
+    `plan` checks the arguments, and returns the coroutine function that does the work.
+    """
     signature = inspect.signature(plan).replace(return_annotation=inspect.Signature.empty)
     count = len(signature.parameters) - 1
 
@@ -67,7 +70,7 @@ def _raise(error: MPIError | None) -> None:
 
 
 def own(packed: Packed) -> Any:
-    """This rank's own object, which it gets a copy of, as the others do."""
+    """This rank's own object, copied so that it shares no memory with what was passed in."""
     return unpack(packed if type(packed) is bytes else codec.copy(packed))
 
 
@@ -82,29 +85,32 @@ def _unpacked(items: list[Packed], rank: int) -> list[Any]:
     return [own(item) if source == rank else unpack(item) for source, item in enumerate(items)]
 
 
-def _bare(obj: Any) -> Any:
-    """Numbers are what is most often reduced, and need no pickle."""
+def _as_term(obj: Any) -> Any:
+    """An object as it travels in a reduction: pickled, unless it is a plain number."""
     return obj if type(obj) is float or type(obj) is int else pack(obj, True)
 
 
-def _clothed(value: Any) -> Any:
+def _from_term(value: Any) -> Any:
     return value if type(value) is float or type(value) is int else unpack(value)
 
 
 def _on_objects(op: Any) -> tuple[Combiner, str]:
+    """An operation that combines pickled objects, and its name for the call's signature."""
     if not callable(op):
         raise TypeError(f"op must be an MPI.Op or a function, not {type(op).__name__}")
     name = op._state.name if isinstance(op, Op) and op._live().constant else "a function"
-    return Combiner(lambda left, right: _bare(op(_clothed(left), _clothed(right)))), name
+    return Combiner(lambda left, right: _as_term(op(_from_term(left), _from_term(right)))), name
 
 
 def _fold(comm: CommBase, signature: str, sendobj: Any, op: Any, count: int) -> Any:
-    """((0 1) 2) 3, over the first `count` ranks."""
-    terms = _unpacked(agree(comm, signature, pack(sendobj))[:count], comm._link.rank)
+    """Reduce the objects of the first `count` ranks strictly from the left: ((0 1) 2) 3."""
+    terms = _unpacked(agree(comm, signature, pack(sendobj))[:count], comm._context.rank)
     return functools.reduce(op, terms) if terms else None
 
 
 class Collectives(CommBase):
+    """The collectives that every kind of communicator has."""
+
     Barrier, Ibarrier, Barrier_init = forms("Barrier", movement.barrier)
     Bcast, Ibcast, Bcast_init = forms("Bcast", movement.bcast)
     Gather, Igather, Gather_init = forms("Gather", movement.gather)
@@ -130,27 +136,27 @@ class Collectives(CommBase):
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
         root = self._rank(root, ERR_ROOT)
-        is_root = root == self._link.rank
+        is_root = root == self._context.rank
         packed = signed(self, f"bcast(root={root})", spread, pack(obj) if is_root else None, root)
         return own(packed) if is_root else unpack(packed)
 
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
         root = self._rank(root, ERR_ROOT)
         items = signed(self, f"gather(root={root})", collect, pack(sendobj), root)
-        return _unpacked(items, root) if root == self._link.rank else None
+        return _unpacked(items, root) if root == self._context.rank else None
 
     def scatter(self, sendobj: Any, root: int = 0) -> Any:
-        root, link = self._rank(root, ERR_ROOT), self._link
-        items = packed_items(sendobj, link.size) if root == link.rank else None
+        root, context = self._rank(root, ERR_ROOT), self._context
+        items = packed_items(sendobj, context.size) if root == context.rank else None
         packed = signed(self, f"scatter(root={root})", deal, items, root)
-        return own(packed) if root == link.rank else unpack(packed)
+        return own(packed) if root == context.rank else unpack(packed)
 
     def allgather(self, sendobj: Any) -> list[Any]:
-        return _unpacked(agree(self, "allgather()", pack(sendobj)), self._link.rank)
+        return _unpacked(agree(self, "allgather()", pack(sendobj)), self._context.rank)
 
     def alltoall(self, sendobj: Any) -> list[Any]:
-        items = packed_items(sendobj, self._link.size)
-        return _unpacked(signed(self, "alltoall()", exchange, items), self._link.rank)
+        items = packed_items(sendobj, self._context.size)
+        return _unpacked(signed(self, "alltoall()", exchange, items), self._context.rank)
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
         root = self._rank(root, ERR_ROOT)
@@ -158,24 +164,28 @@ class Collectives(CommBase):
         signature = f"reduce(op={name}, root={root})"
         if self._folds_from_left:
             items = signed(self, signature, collect, pack(sendobj), root)
-            return functools.reduce(op, _unpacked(items, root)) if root == self._link.rank else None
-        total = signed(self, signature, lowest_first, [_bare(sendobj)], operation, root)
-        return _clothed(total[0]) if root == self._link.rank else None
+            return (
+                functools.reduce(op, _unpacked(items, root)) if root == self._context.rank else None
+            )
+        total = signed(self, signature, lowest_first, [_as_term(sendobj)], operation, root)
+        return _from_term(total[0]) if root == self._context.rank else None
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
         operation, name = _on_objects(op)
         if self._folds_from_left:
-            return _fold(self, f"allreduce(op={name})", sendobj, op, self._link.size)
-        value = _bare(sendobj)
+            return _fold(self, f"allreduce(op={name})", sendobj, op, self._context.size)
+        value = _as_term(sendobj)
         # A program's function runs once for all ranks, as in mpi4py, in case it is not pure.
-        is_even = self._link.size.bit_count() == 1 and name != "a function"
+        is_even = self._context.size.bit_count() == 1 and name != "a function"
         algorithm = butterfly if is_even else lowest_first
-        return _clothed(
+        return _from_term(
             signed(self, f"allreduce(op={name})", algorithm, [value], operation, None)[0]
         )
 
 
 class Scans(CommBase):
+    """The prefix reductions, which only an `Intracomm` has."""
+
     Scan, Iscan, Scan_init = forms("Scan", reductions.scan)
     Exscan, Iexscan, Exscan_init = forms("Exscan", reductions.exscan)
 
@@ -189,7 +199,7 @@ class Scans(CommBase):
 def _prefix(comm: CommBase, run: Method, called: str, sendobj: Any, op: Any) -> Any:
     operation, name = _on_objects(op)
     if comm._folds_from_left:
-        count = comm._link.rank + (called == "scan")
+        count = comm._context.rank + (called == "scan")
         return _fold(comm, f"{called}(op={name})", sendobj, op, count)
-    total = signed(comm, f"{called}(op={name})", run, [_bare(sendobj)], operation)
-    return None if total is None else _clothed(total[0])
+    total = signed(comm, f"{called}(op={name})", run, [_as_term(sendobj)], operation)
+    return None if total is None else _from_term(total[0])

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
+from phoenix._comm.request import DONE
 from phoenix.mpi._communicators.base import CommState, integer
 from phoenix.mpi._communicators.collectives import Collectives, Scans
 from phoenix.mpi._communicators.matching import LARGEST_TAG
 from phoenix.mpi._communicators.point_to_point import PointToPoint
 from phoenix.mpi._communicators.request import Request
-from phoenix.mpi._engine.activity import DONE
-from phoenix.mpi._objects import error_handlers as interpose
-from phoenix.mpi._objects import handles
+from phoenix.mpi._objects import error_handlers, handles
 from phoenix.mpi._objects import info as hints
 from phoenix.mpi._objects.constants import (
     ANY_SOURCE,
@@ -41,20 +40,22 @@ from phoenix.mpi._objects.errors import (
 from phoenix.mpi._objects.groups import Group
 from phoenix.mpi._objects.handles import Errhandler, predefine, through
 from phoenix.mpi._objects.info import INFO_NULL, Info
-from phoenix.mpi._startup import lifecycle as life
+from phoenix.mpi._startup import lifecycle
 
 __all__ = ["COMM_NULL", "COMM_SELF", "COMM_WORLD", "Comm", "Intracomm"]
 
 
 class Comm(PointToPoint, Collectives):
+    """A communicator: a group of ranks, with messages that no other communicator can receive."""
+
     def Get_size(self) -> int:
-        return self._link.size
+        return self._context.size
 
     def Get_rank(self) -> int:
-        return self._link.rank
+        return self._context.rank
 
     def Get_group(self) -> Group:
-        return Group._of(self._members)
+        return Group._of(tuple(self._members))
 
     def Is_inter(self) -> bool:
         return not self.Is_intra()
@@ -102,8 +103,8 @@ class Comm(PointToPoint, Collectives):
         return Comm.Dup(self, info)
 
     def Idup(self, info: Info | None = None) -> tuple[Self, Request]:
-        """Ranks need not confer on a duplicate, so it is ready at once."""
-        return Comm.Dup(self, info), Request._around(DONE)
+        """Making a duplicate needs no message, so it is ready at once."""
+        return Comm.Dup(self, info), Request._of(DONE)
 
     def Idup_with_info(self, info: Info) -> tuple[Self, Request]:
         return Comm.Idup(self, info)
@@ -119,8 +120,8 @@ class Comm(PointToPoint, Collectives):
             raise unsupported("Split_type by hardware other than shared memory")
         if split_type not in (COMM_TYPE_SHARED, UNDEFINED):
             raise MPIError(ERR_ARG, f"{split_type} is neither COMM_TYPE_SHARED nor UNDEFINED")
-        engine = self._link.engine
-        host = engine.hosts.index(engine.hosts[engine.rank])
+        driver = self._context.driver
+        host = driver.hosts.index(driver.hosts[driver.rank])
         return self._split(UNDEFINED if split_type == UNDEFINED else host, key, Intracomm)
 
     def Create(self, group: Group) -> Intracomm:
@@ -129,16 +130,16 @@ class Comm(PointToPoint, Collectives):
         return self._split(UNDEFINED if rank == UNDEFINED else members[0], rank, Intracomm)
 
     def Free(self) -> None:
-        link = self._link
+        context = self._context
         if not self._state.constant:
             self._delete_attributes()
         super().Free()
-        del self._link
-        link.free()
+        del self._context
+        context.driver.free(context)
 
     @classmethod
     def fromint(cls, arg: int, /) -> Any:
-        """Of the class that has all of its methods, whichever class is asked."""
+        """The communicator with this number, as its most specific class, whichever is asked."""
         from phoenix.mpi._communicators.topology import Cartcomm
 
         comm = super().fromint(arg)
@@ -152,13 +153,11 @@ class Comm(PointToPoint, Collectives):
 
     @classmethod
     def Get_parent(cls) -> Comm:
-        """No process here was spawned."""
-        from phoenix.mpi._objects.unsupported import Intercomm
-
+        """The null intercommunicator, since no process is ever spawned."""
         return Intercomm()
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
-        life.abort(integer(errorcode), f"called Abort with code {errorcode}")
+        lifecycle.abort(integer(errorcode), f"called Abort with code {errorcode}")
 
     @classmethod
     def Create_errhandler(cls, errhandler_fn: Callable[[Any, int], None]) -> Errhandler:
@@ -171,7 +170,7 @@ class Comm(PointToPoint, Collectives):
         self._set_errhandler(errhandler)
 
     def Call_errhandler(self, errorcode: int) -> None:
-        interpose.report(self, MPIError(errorcode))
+        error_handlers.report(self, MPIError(errorcode))
 
     def _predefined_attributes(self) -> dict[int, Any]:
         return {
@@ -179,7 +178,7 @@ class Comm(PointToPoint, Collectives):
             IO: ANY_SOURCE,
             WTIME_IS_GLOBAL: 0,
             APPNUM: 0,
-            UNIVERSE_SIZE: self._link.engine.size,
+            UNIVERSE_SIZE: self._context.driver.size,
             LASTUSEDCODE: last_used_code(),
         }
 
@@ -191,8 +190,10 @@ class Comm(PointToPoint, Collectives):
 
 
 class Intracomm(Comm, Scans):
+    """A communicator within one group of ranks, as all of them are here."""
+
     def Create_group(self, group: Group, tag: int = 0) -> Intracomm:
-        """Only the members of `group` call it."""
+        """Make a communicator of `group`. Only the members of the group call this."""
         members, tag = self._subgroup(group), integer(tag)
         if tag < 0:
             raise MPIError(ERR_TAG, f"a tag is 0 or more, not {tag}")
@@ -213,6 +214,14 @@ class Intracomm(Comm, Scans):
         from phoenix.mpi._communicators import topology
 
         return topology.cart_map(self, dims, periods)
+
+
+class Intercomm(Comm):
+    """Intercommunicators are not supported, so only the null one can be made."""
+
+    def __init__(self, comm: Any = None) -> None:
+        if self:
+            raise unsupported("MPI.Intercomm (intercommunicators)")
 
 
 COMM_NULL = predefine(Comm(), "COMM_NULL")

@@ -1,26 +1,23 @@
-"""`Grequest`: a request for an operation of the program's own."""
+"""`Grequest`: a request for an operation that the program itself carries out."""
 
 from typing import Any, Self
 
-from phoenix.mpi._communicators.request import Request
-from phoenix.mpi._engine.activity import Activity
+from phoenix.mpi._communicators.request import ProgramRequest, Request
 from phoenix.mpi._objects.status import Status
-from phoenix.mpi._startup import lifecycle as life
+from phoenix.mpi._startup import lifecycle
 
 __all__ = ["Grequest"]
 
 
-class _General(Activity):
-    calls_the_program = True
-    done = False
-    value: Any = None
+class _GeneralizedRequest(ProgramRequest):
+    """Calls the query, free and cancel functions that the program gave to `Grequest.Start`."""
 
     def __init__(self, functions: tuple[Any, Any, Any], args: Any, kwargs: Any) -> None:
         self._query, self._free, self._cancel = functions
         self._args, self._kwargs = tuple(args or ()), dict(kwargs or {})
 
-    def is_done(self) -> bool:
-        return self.done
+    def complete(self, value: Any) -> None:
+        self.value, self.done = value, True
 
     def why(self) -> str:
         return "for Grequest.Complete"
@@ -29,7 +26,7 @@ class _General(Activity):
         if self._cancel is not None:
             self._cancel(self.done, *self._args, **self._kwargs)
 
-    def describe(self, status: Status) -> None:
+    def fill_status(self, status: Status) -> None:
         status._fill()
         if self._query is not None:
             self._query(status, *self._args, **self._kwargs)
@@ -41,7 +38,7 @@ class _General(Activity):
 
 
 class Grequest(Request):
-    """The program says when it is complete."""
+    """A generalized request, which is done when the program calls `Complete`."""
 
     @classmethod
     def Start(
@@ -52,13 +49,13 @@ class Grequest(Request):
         args: Any = None,
         kwargs: Any = None,
     ) -> Self:
-        return cls._around(_General((query_fn, free_fn, cancel_fn), args, kwargs))
+        return cls._of(_GeneralizedRequest((query_fn, free_fn, cancel_fn), args, kwargs))
 
     def complete(self, obj: Any = None) -> None:
-        state, engine = self._live(), life.engine()
+        state, engine = self._live(), lifecycle.engine()
         with engine.lock:
-            state.value, state.done = obj, True
-            engine.stir()
+            state.operation.complete(obj)
+            engine.notify()
 
     def Complete(self) -> None:
         self.complete()

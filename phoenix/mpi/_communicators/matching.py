@@ -1,126 +1,188 @@
-"""The ends of a message: checks ranks and tags, and begins sends, receives and probes."""
+"""Begins MPI's sends, receives and probes on the communicator core.
+
+This file checks ranks and tags, turns buffer arguments into bytes, and gives receives their
+statuses and errors. The matching itself is done by `phoenix._comm.matching`.
+"""
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Final
 
+from phoenix._comm.blocking.driver import BlockingContext
 from phoenix._comm.matching import ANY, Pattern
-from phoenix.mpi._communicators import bsend_buffer as attachment
+from phoenix._comm.rendezvous import BufferReceive
+from phoenix._comm.request import DONE, BaseRequest
+from phoenix.mpi._communicators import bsend_buffer
 from phoenix.mpi._communicators.base import integer
+from phoenix.mpi._communicators.request import HasStatus, fill_status
 from phoenix.mpi._data import pickling
-from phoenix.mpi._data.buffers import span
+from phoenix.mpi._data.buffers import Span, span
 from phoenix.mpi._data.memory import bytes_of
 from phoenix.mpi._data.plain import plain_bytes
-from phoenix.mpi._engine.activity import DONE, Activity
-from phoenix.mpi._engine.context import Context
-from phoenix.mpi._engine.inbox import UNLIMITED, Receive, Sink, awaited, size_of
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
-from phoenix.mpi._objects.errors import ERR_TAG, MPIError, not_a_rank
+from phoenix.mpi._objects.errors import ERR_TAG, ERR_TRUNCATE, MPIError, not_a_rank
 from phoenix.mpi._objects.status import Status, checked
 
 LARGEST_TAG: Final = 2**31 - 1
+UNLIMITED: Final = sys.maxsize  # the room of a receive that takes an object of any size
 
-# Modes. A ready send is a standard one.
+# The send modes. A ready send is treated as a standard one.
 STANDARD, BUFFERED, SYNCHRONOUS = range(3)
 
 
-def destination(link: Context, dest: Any, tag: Any) -> tuple[int, int] | None:
-    """The world rank and the tag, or None for PROC_NULL."""
+class MpiReceive(BufferReceive, HasStatus):
+    """A receive into a buffer, or of a pickled object if it has no buffer."""
+
+    def fill_from_parts(self, parts: tuple[Any, ...]) -> None:
+        """The parts are a pickle and its large arrays. A buffer gets them as one pickle."""
+        self.size = pickling.size_in_one_piece(parts)
+        self.fill(parts if self.buffer is None else pickling.in_one_piece(parts))
+
+    def fill_status(self, status: Status) -> None:
+        if self.is_cancelled:
+            status._fill(is_cancelled=True)
+        else:
+            assert isinstance(self.tag, int)
+            status._fill(self.context.ranks[self.source], self.tag, self.size)
+
+    def result(self) -> Any:
+        if self.size > self.room:
+            raise MPIError(
+                ERR_TRUNCATE,
+                f"rank {self.context.ranks[self.source]} sent {self.size:,} bytes with tag "
+                f"{self.tag}, and the receive has room for {self.room:,}; give it a larger buffer",
+            )
+        return pickling.unpack(self.value) if self.size and self.buffer is None else None
+
+
+class MatchedProbe(MpiReceive):
+    """Takes a message out of matching just as it is, so that a later receive can have it."""
+
+    def __init__(self, context: BlockingContext, source: Pattern, tag: Pattern) -> None:
+        super().__init__(context, source, tag, None, 0)
+
+    def match(self, source: int, tag: int, value: Any) -> None:
+        self.source, self.tag, self.size = source, tag, _size_of(self.context, source, value)
+        self.fill(value)
+
+    def result(self) -> None:
+        pass
+
+
+def destination(context: BlockingContext, dest: Any, tag: Any) -> tuple[int, int] | None:
+    """Check a send's arguments. Return the world rank and the tag, or None for PROC_NULL."""
     if type(tag) is not int or not 0 <= tag <= LARGEST_TAG:
         tag = integer(tag)
         if tag < 0:
             raise MPIError(ERR_TAG, f"a tag is 0 or more, not {tag}")
     if type(dest) is not int:
         dest = integer(dest)
-    if 0 <= dest < link.size:
-        return link.members[dest], tag
+    if 0 <= dest < context.size:
+        return context.members[dest], tag
     if dest == PROC_NULL:
         return None
-    raise not_a_rank(dest, link.size)
+    raise not_a_rank(dest, context.size)
 
 
-def pattern(link: Context, source: Any, tag: Any) -> tuple[Pattern, Pattern] | None:
-    """As `destination`, with wildcards."""
+def pattern(context: BlockingContext, source: Any, tag: Any) -> tuple[Pattern, Pattern] | None:
+    """Check a receive's arguments as `destination` does, and turn MPI's wildcards into `ANY`."""
     if type(source) is int and type(tag) is int and ANY_TAG <= tag <= LARGEST_TAG:
-        if 0 <= source < link.size:
-            return link.members[source], ANY if tag < 0 else tag
+        if 0 <= source < context.size:
+            return context.members[source], ANY if tag < 0 else tag
         if source == ANY_SOURCE:
             return ANY, ANY if tag < 0 else tag
     any_source, any_tag = source == ANY_SOURCE, tag == ANY_TAG
-    known = destination(link, 0 if any_source else source, 0 if any_tag else tag)
+    known = destination(context, 0 if any_source else source, 0 if any_tag else tag)
     return known and (ANY if any_source else known[0], ANY if any_tag else known[1])
 
 
-def data_of(buf: Any) -> memoryview:
+def bytes_to_send(buf: Any) -> memoryview:
     view = plain_bytes(buf)
     return span(buf).read() if view is None else view
 
 
-def sink_of(buf: Any) -> Sink:
+def receive_buffer(buf: Any) -> memoryview | Span:
     view = plain_bytes(buf)
     return span(buf, True) if view is None or view.readonly else view
 
 
-def send_bytes(link: Context, data: bytes | memoryview, to: tuple[int, int], mode: int) -> Activity:
+def send_bytes(
+    context: BlockingContext, data: bytes | memoryview, to: tuple[int, int], mode: int
+) -> BaseRequest:
+    """Begin a send. `to` is what `destination` returned."""
     if mode == SYNCHRONOUS:
-        return link.send_synchronously(data, *to)
+        return context.driver.send_synchronously(context, data, *to)
     if mode == BUFFERED:
-        attachment.check_room(len(data))
-    return link.send(data, to[0], to[1], mode == BUFFERED)
+        bsend_buffer.check_room(len(data))
+    return context.driver.send(context, data, to[0], to[1], mode == BUFFERED)
 
 
 def send_object(
-    link: Context, obj: Any, dest: Any, tag: Any, mode: int, returns_first: bool
-) -> Activity:
-    """`returns_first`: the caller goes on, and may change the object, before the send is done."""
-    if (to := destination(link, dest, tag)) is None:
+    context: BlockingContext, obj: Any, dest: Any, tag: Any, mode: int, is_nonblocking: bool
+) -> BaseRequest:
+    """Begin to send a pickled object. After a non-blocking send, the program may change it."""
+    if (to := destination(context, dest, tag)) is None:
         return DONE
     if mode == SYNCHRONOUS:
-        return link.send_synchronously(pickling.pickle.dumps(obj), *to)
+        return context.driver.send_synchronously(context, pickling.pickle.dumps(obj), *to)
     packed = pickling.pack(obj)
     if mode == BUFFERED:
-        attachment.check_room(size_of(packed))
-    return link.send_object(packed, to[0], to[1], returns_first or mode == BUFFERED)
+        bsend_buffer.check_room(_size_of(context, context.driver.rank, packed))
+    must_copy = is_nonblocking or mode == BUFFERED
+    return context.driver.send_eagerly(context, packed, to[0], to[1], must_copy)
 
 
-def receive(link: Context, wanted: tuple[Pattern, Pattern], sink: Sink) -> Receive:
-    return post(Receive(link, wanted[0], wanted[1], sink, sink.nbytes))
+def receive(
+    context: BlockingContext, wanted: tuple[Pattern, Pattern], buffer: memoryview | Span
+) -> MpiReceive:
+    """Post a receive into a buffer. `wanted` is what `pattern` returned."""
+    request = MpiReceive(context, wanted[0], wanted[1], buffer, buffer.nbytes)
+    with context.driver.engine.entered():
+        context.matcher.post(request)
+    return request
 
 
-def receive_object(link: Context, buf: Any, source: Any, tag: Any) -> Activity:
-    """`buf`, or the size given for it, only limits the pickle."""
-    if (wanted := pattern(link, source, tag)) is None:
+def receive_object(context: BlockingContext, buf: Any, source: Any, tag: Any) -> BaseRequest:
+    """Post a receive of an object. `buf`, a buffer or a size, only limits the pickle's size."""
+    if (wanted := pattern(context, source, tag)) is None:
         return DONE
     room = UNLIMITED if buf is None else buf if isinstance(buf, int) else len(bytes_of(buf, True))
-    return post(Receive(link, wanted[0], wanted[1], None, room))
+    request = MpiReceive(context, wanted[0], wanted[1], None, room)
+    with context.driver.engine.entered():
+        context.matcher.post(request)
+    return request
 
 
-def post(receive: Receive) -> Receive:
-    context = receive.context
-    with context.engine.entered():
-        context.inbox.expect(receive)
-    return receive
-
-
-def probe(link: Context, source: Any, tag: Any, status: Status | None, block: bool) -> bool:
-    if (wanted := pattern(link, source, tag)) is None:
+def probe(
+    context: BlockingContext, source: Any, tag: Any, status: Status | None, block: bool
+) -> bool:
+    """Say whether a matching message has come, and describe it in `status`."""
+    if (wanted := pattern(context, source, tag)) is None:
         if status is not None:
-            DONE.describe(checked(status))
+            fill_status(DONE, checked(status))
         return True
-    engine, inbox = link.engine, link.inbox
+    engine, matcher = context.driver.engine, context.matcher
 
     def look() -> bool:
-        letter = inbox.find(*wanted, False)
-        if letter is not None and status is not None:
-            size = size_of(inbox.value_of(letter))
-            checked(status)._fill(link.ranks[letter[1]], letter[2], size)
-        return letter is not None
+        found = matcher.find(*wanted, False)
+        if found is not None and status is not None:
+            size = _size_of(context, found.source, matcher.peek(found))
+            status._fill(context.ranks[found.source], found.tag, size)
+        return found is not None
 
     if status is not None:
         checked(status)
     if block:
-        engine.wait(look, lambda: awaited(link, *wanted))
+        engine.wait(look, lambda: matcher.describe_wait(*wanted, context.where))
         return True
     engine.progress()
     with engine.lock:
         return look()
+
+
+def _size_of(context: BlockingContext, source: int, value: Any) -> int:
+    """The size in bytes of a message, in any of the forms that `BufferReceive` lists."""
+    if type(value) is int:
+        return context.driver.rendezvous.size_of(source, value)
+    return pickling.size_in_one_piece(value) if type(value) is tuple else len(value)

@@ -1,43 +1,53 @@
-"""`Message`: one that a matched probe has taken, and that no other receive can now get."""
+"""`Message`: a message that a matched probe has taken, so that no other receive can get it."""
 
 from __future__ import annotations
 
 from typing import Any, Self
 
+from phoenix._comm.request import DONE, BaseRequest
 from phoenix.mpi._communicators import matching
 from phoenix.mpi._communicators.base import CommBase
-from phoenix.mpi._communicators.request import Request, await_
-from phoenix.mpi._engine.activity import DONE, Activity
-from phoenix.mpi._engine.inbox import UNLIMITED, Match, Receive
+from phoenix.mpi._communicators.matching import UNLIMITED, MatchedProbe, MpiReceive
+from phoenix.mpi._communicators.request import Request, wait_for
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG
 from phoenix.mpi._objects.errors import ERR_REQUEST
-from phoenix.mpi._objects.handles import Handle, predefine
+from phoenix.mpi._objects.handles import Handle, State, predefine
 from phoenix.mpi._objects.status import Status
 
 __all__ = ["MESSAGE_NO_PROC", "MESSAGE_NULL", "Message"]
 
-_NO_PROC = Activity()
+
+class _MessageState(State):
+    def __init__(self, probe: MatchedProbe | None) -> None:
+        self.probe = probe  # None for the message from PROC_NULL
+
+
+_NO_PROC = _MessageState(None)
 
 
 class Message(Handle):
+    """What `Mprobe` returns. Receiving the message makes the handle null."""
+
     _ERROR, _NULL = ERR_REQUEST, "MESSAGE_NULL"
 
     @classmethod
     def _match(
         cls, comm: CommBase, source: int, tag: int, status: Status | None, block: bool
     ) -> Self | None:
-        link = comm._link
-        match = _NO_PROC
-        if (wanted := matching.pattern(link, source, tag)) is not None:
-            if not block:
-                link.engine.progress()
-            with link.engine.entered():
-                if not block and link.inbox.find(*wanted, False) is None:
-                    return None
-                match = Match(link, *wanted)
-                link.inbox.expect(match)
-        await_(match, status)
-        return cls._around(match)
+        context = comm._context
+        if (wanted := matching.pattern(context, source, tag)) is None:
+            wait_for(DONE, status)
+            return cls._around(_NO_PROC)
+        engine = context.driver.engine
+        if not block:
+            engine.progress()
+        with engine.entered():
+            if not block and context.matcher.find(*wanted, False) is None:
+                return None
+            probe = MatchedProbe(context, *wanted)
+            context.matcher.post(probe)
+        wait_for(probe, status)
+        return cls._around(_MessageState(probe))
 
     @classmethod
     def Probe(
@@ -64,28 +74,28 @@ class Message(Handle):
     probe, iprobe = Probe, Iprobe
 
     def Recv(self, buf: Any, status: Status | None = None) -> None:
-        await_(self._receive(buf, False), status)
+        wait_for(self._receive(buf, False), status)
 
     def Irecv(self, buf: Any) -> Request:
-        return Request._around(self._receive(buf, False))
+        return Request._of(self._receive(buf, False))
 
     def recv(self, status: Status | None = None) -> Any:
-        return await_(self._receive(None, True), status)
+        return wait_for(self._receive(None, True), status)
 
     def irecv(self) -> Request:
-        return Request._around(self._receive(None, True))
+        return Request._of(self._receive(None, True))
 
-    def _receive(self, buf: Any, is_object: bool) -> Activity:
-        match = self._live()
-        if match is _NO_PROC:
+    def _receive(self, buf: Any, is_object: bool) -> BaseRequest:
+        probe = self._live().probe
+        if probe is None:
             self._state = _NO_PROC if self is MESSAGE_NO_PROC else None
             return DONE
-        sink = None if is_object else matching.sink_of(buf)
-        room = UNLIMITED if sink is None else sink.nbytes
-        receive = Receive(match.context, match.source, match.tag, sink, room)
-        with match.context.engine.entered():
+        buffer = None if is_object else matching.receive_buffer(buf)
+        room = UNLIMITED if buffer is None else buffer.nbytes
+        receive = MpiReceive(probe.context, probe.source, probe.tag, buffer, room)
+        with probe.context.driver.engine.entered():
             self._state = None
-            receive.take(match.source, match.tag, match.value)
+            receive.match(probe.source, probe.tag, probe.value)
         return receive
 
 

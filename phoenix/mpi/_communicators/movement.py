@@ -22,7 +22,7 @@ from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.gather import collect
 from phoenix._comm.collectives.scatter import deal
 from phoenix.mpi._communicators.algorithms import (
-    LANDED_BYTES,
+    POSTED_BYTES,
     best,
     broadcast_large,
     receive_broadcast,
@@ -121,7 +121,7 @@ def barrier(self: CommBase) -> Plan:
 
 def bcast(self: CommBase, buf: Any, root: int = 0) -> Plan:
     root = self._rank(root, ERR_ROOT)
-    is_root = root == self._link.rank
+    is_root = root == self._context.rank
     part = span(buf, not is_root)
 
     async def run(channel: Channel) -> MPIError | None:
@@ -130,7 +130,7 @@ def bcast(self: CommBase, buf: Any, root: int = 0) -> Plan:
             item = None
             if not is_root:
                 item = await receive_broadcast(channel, root, part.view)
-            elif part.nbytes < LANDED_BYTES:
+            elif part.nbytes < POSTED_BYTES:
                 await spread(channel, item_of(part), root)
             else:
                 await broadcast_large(channel, part.read())
@@ -143,13 +143,13 @@ def _gather(name: str, parse: BlockParser) -> Callable[..., Plan]:
     """Build Gather or Gatherv. They differ only in how `parse` cuts the buffer into blocks."""
 
     def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
-        root, link = self._rank(root, ERR_ROOT), self._link
+        root, context = self._rank(root, ERR_ROOT), self._context
         parts: list[Span | None] = []
         mine = None
-        if link.rank != root:
+        if context.rank != root:
             mine = non_root_buffer(sendbuf, False)
         else:
-            parts += parse(recvbuf, link.size, True)
+            parts += parse(recvbuf, context.size, True)
             if is_in_place(sendbuf):
                 parts[root] = None
             else:
@@ -168,9 +168,9 @@ def _gather(name: str, parse: BlockParser) -> Callable[..., Plan]:
 
 def _scatter(name: str, parse: BlockParser) -> Callable[..., Plan]:
     def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
-        root, link = self._rank(root, ERR_ROOT), self._link
-        if link.rank == root:
-            parts = parse(sendbuf, link.size, False)
+        root, context = self._rank(root, ERR_ROOT), self._context
+        if context.rank == root:
+            parts = parse(sendbuf, context.size, False)
             mine = None if is_in_place(recvbuf) else span(recvbuf, True)
         else:
             parts, mine = [], non_root_buffer(recvbuf, True)
@@ -188,11 +188,11 @@ def _scatter(name: str, parse: BlockParser) -> Callable[..., Plan]:
 
 def _allgather(name: str, parse: BlockParser) -> Callable[..., Plan]:
     def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
-        link = self._link
-        given = parse(recvbuf, link.size, True)
+        context = self._context
+        given = parse(recvbuf, context.size, True)
         parts: list[Span | None] = [*given]
         if is_in_place(sendbuf):
-            mine, parts[link.rank] = given[link.rank], None
+            mine, parts[context.rank] = given[context.rank], None
         else:
             mine = span(sendbuf)
 
@@ -209,7 +209,7 @@ def _allgather(name: str, parse: BlockParser) -> Callable[..., Plan]:
 
 def _alltoall(name: str, parse: BlockParser) -> Callable[..., Plan]:
     def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
-        size = self._link.size
+        size = self._context.size
         parts = parse(recvbuf, size, True)
         outgoing = parts if is_in_place(sendbuf) else parse(sendbuf, size, False)
 

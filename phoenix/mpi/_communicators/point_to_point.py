@@ -1,4 +1,4 @@
-"""A communicator's point-to-point methods. Upper case takes buffers, and lower case objects."""
+"""The point-to-point methods of `Comm`. Those with capitals take buffers, and the rest objects."""
 
 from __future__ import annotations
 
@@ -6,81 +6,83 @@ from functools import partial
 from typing import Any, Literal
 
 from phoenix._codec.memory import copy_of
+from phoenix._comm.request import DONE, BaseRequest, SendReceive
 from phoenix.mpi._communicators.base import CommBase
 from phoenix.mpi._communicators.matching import (
     BUFFERED,
     STANDARD,
     SYNCHRONOUS,
-    data_of,
+    bytes_to_send,
     destination,
     pattern,
     probe,
     receive,
+    receive_buffer,
     receive_object,
     send_bytes,
     send_object,
-    sink_of,
 )
 from phoenix.mpi._communicators.message import Message
-from phoenix.mpi._communicators.request import Prequest, Request, await_
+from phoenix.mpi._communicators.request import Prequest, Request, wait_for
 from phoenix.mpi._data.buffers import span
-from phoenix.mpi._engine.activity import DONE, Activity, Exchange
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG
 from phoenix.mpi._objects.status import Status
 
 
 class PointToPoint(CommBase):
+    """The sends, receives and probes of `Comm`. A ready send is treated as a standard one."""
+
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        link = self._link
-        if to := destination(link, dest, tag):
-            send = link.send(data_of(buf), to[0], to[1], False)
+        context = self._context
+        if to := destination(context, dest, tag):
+            send = context.driver.send(context, bytes_to_send(buf), to[0], to[1], False)
             if send is not DONE:
-                await_(send)
+                wait_for(send)
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
-        link = self._link
-        wanted = pattern(link, source, tag)
-        await_(DONE if wanted is None else receive(link, wanted, sink_of(buf)), status)
+        context = self._context
+        wanted = pattern(context, source, tag)
+        wait_for(DONE if wanted is None else receive(context, wanted, receive_buffer(buf)), status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return Request._around(self._receive(buf, source, tag))
+        return Request._of(self._receive(buf, source, tag))
 
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
-        if (wanted := pattern(self._link, source, tag)) is None:
+        if (wanted := pattern(self._context, source, tag)) is None:
             return Prequest._beginning(lambda: DONE)
-        return Prequest._beginning(partial(receive, self._link, wanted, sink_of(buf)))
+        return Prequest._beginning(partial(receive, self._context, wanted, receive_buffer(buf)))
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return Request._around(self._send(buf, dest, tag, STANDARD))
+        return Request._of(self._send(buf, dest, tag, STANDARD))
 
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         return self._send_init(buf, dest, tag, STANDARD)
 
     def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        await_(self._send(buf, dest, tag, BUFFERED))
+        wait_for(self._send(buf, dest, tag, BUFFERED))
 
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return Request._around(self._send(buf, dest, tag, BUFFERED))
+        return Request._of(self._send(buf, dest, tag, BUFFERED))
 
     def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         return self._send_init(buf, dest, tag, BUFFERED)
 
     def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        await_(self._send(buf, dest, tag, SYNCHRONOUS))
+        wait_for(self._send(buf, dest, tag, SYNCHRONOUS))
 
     def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return Request._around(self._send(buf, dest, tag, SYNCHRONOUS))
+        return Request._of(self._send(buf, dest, tag, SYNCHRONOUS))
 
     def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         return self._send_init(buf, dest, tag, SYNCHRONOUS)
 
     def Rsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        await_(self._send(buf, dest, tag, STANDARD))
+        wait_for(self._send(buf, dest, tag, STANDARD))
 
     def Irsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return Request._around(self._send(buf, dest, tag, STANDARD))
+        return Request._of(self._send(buf, dest, tag, STANDARD))
 
     def Rsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         return self._send_init(buf, dest, tag, STANDARD)
@@ -95,7 +97,7 @@ class PointToPoint(CommBase):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        await_(self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag, False), status)
+        wait_for(self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag, False), status)
 
     def Isendrecv(
         self,
@@ -106,9 +108,7 @@ class PointToPoint(CommBase):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
-        return Request._around(
-            self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag, False)
-        )
+        return Request._of(self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag, False))
 
     def Sendrecv_replace(
         self,
@@ -119,7 +119,7 @@ class PointToPoint(CommBase):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        await_(self._exchange(buf, dest, sendtag, buf, source, recvtag, True), status)
+        wait_for(self._exchange(buf, dest, sendtag, buf, source, recvtag, True), status)
 
     def Isendrecv_replace(
         self,
@@ -129,18 +129,18 @@ class PointToPoint(CommBase):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
-        return Request._around(self._exchange(buf, dest, sendtag, buf, source, recvtag, True))
+        return Request._of(self._exchange(buf, dest, sendtag, buf, source, recvtag, True))
 
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> Literal[True]:
-        probe(self._link, source, tag, status, True)
+        probe(self._context, source, tag, status, True)
         return True
 
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        return probe(self._link, source, tag, status, False)
+        return probe(self._context, source, tag, status, False)
 
     def Mprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -155,22 +155,22 @@ class PointToPoint(CommBase):
     probe, iprobe, mprobe, improbe = Probe, Iprobe, Mprobe, Improbe
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        await_(send_object(self._link, obj, dest, tag, STANDARD, False))
+        wait_for(send_object(self._context, obj, dest, tag, STANDARD, False))
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return Request._around(send_object(self._link, obj, dest, tag, STANDARD, True))
+        return Request._of(send_object(self._context, obj, dest, tag, STANDARD, True))
 
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        await_(send_object(self._link, obj, dest, tag, BUFFERED, False))
+        wait_for(send_object(self._context, obj, dest, tag, BUFFERED, False))
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return Request._around(send_object(self._link, obj, dest, tag, BUFFERED, True))
+        return Request._of(send_object(self._context, obj, dest, tag, BUFFERED, True))
 
     def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        await_(send_object(self._link, obj, dest, tag, SYNCHRONOUS, False))
+        wait_for(send_object(self._context, obj, dest, tag, SYNCHRONOUS, False))
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return Request._around(send_object(self._link, obj, dest, tag, SYNCHRONOUS, True))
+        return Request._of(send_object(self._context, obj, dest, tag, SYNCHRONOUS, True))
 
     def recv(
         self,
@@ -179,10 +179,10 @@ class PointToPoint(CommBase):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        return await_(receive_object(self._link, buf, source, tag), status)
+        return wait_for(receive_object(self._context, buf, source, tag), status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return Request._around(receive_object(self._link, buf, source, tag))
+        return Request._of(receive_object(self._context, buf, source, tag))
 
     def sendrecv(
         self,
@@ -194,26 +194,28 @@ class PointToPoint(CommBase):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        link = self._link
-        pattern(link, source, recvtag)  # so that nothing is sent if it is wrong
-        send = send_object(link, sendobj, dest, sendtag, STANDARD, False)
-        return await_(Exchange(send, receive_object(link, recvbuf, source, recvtag)), status)
+        context = self._context
+        pattern(context, source, recvtag)  # checked first, so that an error sends nothing
+        send = send_object(context, sendobj, dest, sendtag, STANDARD, False)
+        return wait_for(
+            SendReceive(send, receive_object(context, recvbuf, source, recvtag)), status
+        )
 
-    def _send(self, buf: Any, dest: int, tag: int, mode: int) -> Activity:
-        to = destination(self._link, dest, tag)
-        return DONE if to is None else send_bytes(self._link, data_of(buf), to, mode)
+    def _send(self, buf: Any, dest: int, tag: int, mode: int) -> BaseRequest:
+        to = destination(self._context, dest, tag)
+        return DONE if to is None else send_bytes(self._context, bytes_to_send(buf), to, mode)
 
     def _send_init(self, buf: Any, dest: int, tag: int, mode: int) -> Prequest:
-        link = self._link
-        if (to := destination(link, dest, tag)) is None:
+        context = self._context
+        if (to := destination(context, dest, tag)) is None:
             return Prequest._beginning(lambda: DONE)
         source = span(buf)
-        return Prequest._beginning(lambda: send_bytes(link, source.read(), to, mode))
+        return Prequest._beginning(lambda: send_bytes(context, source.read(), to, mode))
 
-    def _receive(self, buf: Any, source: int, tag: int) -> Activity:
-        link = self._link
-        wanted = pattern(link, source, tag)
-        return DONE if wanted is None else receive(link, wanted, sink_of(buf))
+    def _receive(self, buf: Any, source: int, tag: int) -> BaseRequest:
+        context = self._context
+        wanted = pattern(context, source, tag)
+        return DONE if wanted is None else receive(context, wanted, receive_buffer(buf))
 
     def _exchange(
         self,
@@ -224,14 +226,15 @@ class PointToPoint(CommBase):
         source: int,
         recvtag: int,
         copy: bool,
-    ) -> Activity:
-        link = self._link
-        to, wanted = destination(link, dest, sendtag), pattern(link, source, recvtag)
-        sink = None if wanted is None else sink_of(recvbuf)
+    ) -> BaseRequest:
+        """Begin a send and a receive. `copy` is for a receive that overwrites the send buffer."""
+        context = self._context
+        to, wanted = destination(context, dest, sendtag), pattern(context, source, recvtag)
+        buffer = None if wanted is None else receive_buffer(recvbuf)
         send = DONE
         if to is not None:
-            data = data_of(sendbuf)
-            send = send_bytes(link, copy_of(data) if copy else data, to, STANDARD)
-        return Exchange(
-            send, DONE if wanted is None or sink is None else receive(link, wanted, sink)
+            data = bytes_to_send(sendbuf)
+            send = send_bytes(context, copy_of(data) if copy else data, to, STANDARD)
+        return SendReceive(
+            send, DONE if wanted is None or buffer is None else receive(context, wanted, buffer)
         )

@@ -183,7 +183,7 @@ def _parse_buffers(sendbuf: Any, recvbuf: Any) -> tuple[Span, Span]:
 
 def reduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Plan:
     root = self._rank(root, ERR_ROOT)
-    is_root = root == self._link.rank
+    is_root = root == self._context.rank
     send, recv = (
         _parse_buffers(sendbuf, recvbuf) if is_root else (non_root_buffer(sendbuf, False), None)
     )
@@ -245,7 +245,7 @@ scan, exscan = _prefix("Scan", SCAN), _prefix("Exscan", EXSCAN)
 
 
 def reduce_scatter_block(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
-    size = self._link.size
+    size = self._context.size
     if is_in_place(sendbuf):
         send = recv = span(recvbuf, True, size)
     else:
@@ -259,17 +259,18 @@ def reduce_scatter_block(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SU
 def reduce_scatter(
     self: CommBase, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM
 ) -> Plan:
-    link, recv = self._link, span(recvbuf, True)
+    context, recv = self._context, span(recvbuf, True)
     send = recv if is_in_place(sendbuf) else span(sendbuf)
     if recvcounts is None and send is not recv:
         recvcounts = agree(self, "Reduce_scatter()", recv.count)
-    counts = integers(recvcounts, link.size)
+    counts = integers(recvcounts, context.size)
     if min(counts) < 0:
         raise MPIError(ERR_COUNT, f"a count cannot be {min(counts)}")
     check_matching(send, recv, sum(counts))
-    if send is not recv and recv.count != counts[link.rank]:
+    if send is not recv and recv.count != counts[context.rank]:
         raise ValueError(
-            f"mismatch in receive count {recv.count} and counts[{link.rank}] {counts[link.rank]}"
+            f"mismatch in receive count {recv.count} "
+            f"and counts[{context.rank}] {counts[context.rank]}"
         )
     return _prepare_reduce_scatter("Reduce_scatter", send, recv, counts, op)
 

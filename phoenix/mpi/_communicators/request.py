@@ -1,17 +1,16 @@
-"""`Request` and its kinds: handles on operations that go on while the program does."""
+"""`Request` and `Prequest`: MPI's handles on the requests of the communicator core."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
-from phoenix.mpi._engine.activity import DONE, Activity, Condition
-from phoenix.mpi._engine.engine import Why
-from phoenix.mpi._objects.constants import UNDEFINED
+from phoenix._comm.request import BaseRequest, CoroutineRequest, SendReceive
+from phoenix.mpi._objects.constants import PROC_NULL, UNDEFINED
 from phoenix.mpi._objects.errors import ERR_IN_STATUS, ERR_REQUEST, SUCCESS, MPIError
 from phoenix.mpi._objects.handles import Handle, State, predefine
 from phoenix.mpi._objects.status import Status, checked
-from phoenix.mpi._startup import lifecycle as life
+from phoenix.mpi._startup import lifecycle
 
 __all__ = ["REQUEST_NULL", "Prequest", "Request"]
 
@@ -21,78 +20,104 @@ Statuses = list[Status] | None
 _WAITS_SHOWN = 3
 
 
-class _Persistent(State):
-    current: Activity | None = None
+class HasStatus:
+    """A mixin for a core request that has more to put in a `Status` than `fill_status` knows."""
 
-    def __init__(self, begin: Callable[[], Activity]) -> None:
-        self.begin = begin
+    def fill_status(self, status: Status) -> None:
+        raise NotImplementedError
 
 
-def await_(activity: Activity, status: Status | None = None) -> Any:
-    """Block until it is done, and give its result."""
-    if not activity.is_done():
-        engine = activity.context.engine
+class ProgramRequest(BaseRequest, HasStatus):
+    """A request whose methods call the program's own functions, so they must not hold the lock."""
+
+
+class _RequestState(State):
+    """What a `Request` handle refers to."""
+
+    operation: BaseRequest | None = None  # None while a persistent request is not started
+    begin: Callable[[], BaseRequest] | None = None  # starts a persistent request
+
+
+def fill_status(operation: BaseRequest, status: Status) -> None:
+    """Describe a finished operation in `status`, as Open MPI does."""
+    if isinstance(operation, HasStatus):
+        operation.fill_status(status)
+    elif isinstance(operation, SendReceive):
+        fill_status(operation.receive, status)
+    elif isinstance(operation, CoroutineRequest):
+        status._fill()
+    else:
+        status._fill(PROC_NULL)
+
+
+def wait_for(operation: BaseRequest, status: Status | None = None) -> Any:
+    """Block until the operation of a blocking call is done, and return its result."""
+    if not operation.is_done():
+        engine = operation.context.driver.engine
         try:
-            engine.wait(activity.is_done, activity.why)
-        except BaseException:
-            with engine.lock:  # a signal handler has raised
-                activity.cancel()
+            engine.wait(operation.is_done, operation.why)
+        except BaseException:  # a signal handler has raised
+            with engine.lock:
+                operation.cancel()
             raise
     if status is not None:
-        activity.describe(checked(status))
-    return activity.result()
+        fill_status(operation, checked(status))
+    return operation.result()
 
 
 class Request(Handle):
-    """The upper-case methods give no values, and the lower-case ones the objects received."""
+    """An operation that goes on while the program does.
+
+    The lower-case methods return the objects that were received. The others return no values.
+    """
 
     _ERROR, _NULL = ERR_REQUEST, "REQUEST_NULL"
 
     @classmethod
-    def _around(cls, state: State | None) -> Self:
+    def _of(cls, operation: BaseRequest) -> Self:
         request = object.__new__(cls)
-        request._state = Activity() if state is DONE else state  # so that no two are equal
+        request._state = state = _RequestState()
+        state.operation = operation
         return request
 
-    @classmethod
-    def _when(
-        cls, done: Callable[[], object], why: Why, finish: Callable[[], Any] | None = None
-    ) -> Self:
-        return cls._around(Condition(done, why, finish))
-
-    def _activity(self) -> Activity | None:
+    def _operation(self) -> BaseRequest | None:
         """None if the request is null, or is persistent and not started."""
-        state = self._state
-        return state.current if type(state) is _Persistent else state
+        state: _RequestState | None = self._state
+        return None if state is None else state.operation
 
     def _collect(self, status: Status | None, keep: bool = False) -> Any:
-        activity = self._activity()
+        """Fill `status` for a finished request. Unless `keep`, also end it and give its result."""
+        state = self._state
+        operation = None if state is None else state.operation
         if status is not None:
-            checked(status)._fill() if activity is None else activity.describe(checked(status))
-        if activity is None or keep:
+            if operation is None:
+                checked(status)._fill()
+            else:
+                fill_status(operation, checked(status))
+        if operation is None or keep:
             return None
-        if activity is self._state:
+        if state.begin is None:
             self._state = None
         else:
-            self._state.current = None
+            state.operation = None
         try:
-            return activity.result()
+            return operation.result()
         except MPIError as error:
-            if hasattr(activity, "context") and activity.context.on_error is not None:
-                activity.context.on_error(error)
+            if operation.context is not None and operation.context.error_handler is not None:
+                operation.context.error_handler(error)
             raise
 
     def _is_done(self) -> bool:
-        activity = self._activity()
-        if activity is None or activity.is_done():
+        operation = self._operation()
+        if operation is None or operation.is_done():
             return True
-        life.engine().progress()
-        return activity.is_done()
+        lifecycle.engine().progress()
+        return operation.is_done()
 
     def _wait(self, status: Status | None) -> Any:
-        activity = self._activity()
-        if activity is not None and not activity.is_done():
-            life.engine().wait(activity.is_done, activity.why)
+        operation = self._operation()
+        if operation is not None and not operation.is_done():
+            lifecycle.engine().wait(operation.is_done, operation.why)
         return self._collect(status)
 
     def wait(self, status: Status | None = None) -> Any:
@@ -116,15 +141,15 @@ class Request(Handle):
         return done
 
     def Cancel(self) -> None:
-        """Only a receive that is not yet matched is cancelled. Complete the request either way."""
+        """Cancel a receive that is not yet matched. The request must be waited for either way."""
         self._live()
-        activity, engine = self._activity(), life.engine()
-        if activity is not None and activity.calls_the_program:
-            activity.cancel()  # the program's function may wait for a thread that needs the lock
-        elif activity is not None:
+        operation, engine = self._operation(), lifecycle.engine()
+        if isinstance(operation, ProgramRequest):
+            operation.cancel()  # the program's function may wait for a thread that needs the lock
+        elif operation is not None:
             with engine.entered():
-                activity.cancel()
-                engine.stir()
+                operation.cancel()
+                engine.notify()
 
     get_status, cancel = Get_status, Cancel
 
@@ -196,21 +221,23 @@ class Request(Handle):
 
 
 class Prequest(Request):
-    """An operation that can be started again and again."""
+    """A persistent request: an operation that can be started again after each completion."""
 
     @classmethod
-    def _beginning(cls, begin: Callable[[], Activity]) -> Self:
-        return cls._around(_Persistent(begin))
+    def _beginning(cls, begin: Callable[[], BaseRequest]) -> Self:
+        state = _RequestState()
+        state.begin = begin
+        return cls._around(state)
 
     @classmethod
     def _restarting(cls, start: Callable[[], Request]) -> Self:
-        return cls._beginning(lambda: start()._state)
+        return cls._beginning(lambda: start()._state.operation)
 
     def Start(self) -> None:
         state = self._live()
-        if type(state) is not _Persistent or state.current is not None:
+        if state.begin is None or state.operation is not None:
             raise MPIError(ERR_REQUEST, "the request is under way; wait for it before Start")
-        state.current = state.begin()
+        state.operation = state.begin()
 
     @classmethod
     def Startall(cls, requests: Sequence[Prequest]) -> None:
@@ -229,26 +256,26 @@ def _checked(requests: Requests) -> list[Request]:
     return listed
 
 
-def _active(requests: list[Request]) -> dict[int, Activity]:
-    pairs = enumerate(map(Request._activity, requests))
-    return {index: activity for index, activity in pairs if activity is not None}
+def _active(requests: list[Request]) -> dict[int, BaseRequest]:
+    pairs = enumerate(map(Request._operation, requests))
+    return {index: operation for index, operation in pairs if operation is not None}
 
 
-def _finished(active: dict[int, Activity], block: bool) -> list[int]:
-    """Those that are done; with `block`, at least one."""
+def _finished(active: dict[int, BaseRequest], block: bool) -> list[int]:
+    """The indices of the operations that are done. With `block`, wait until there is one."""
 
     def any_is_done() -> bool:
-        return any(activity.is_done() for activity in active.values())
+        return any(operation.is_done() for operation in active.values())
 
     def why() -> str:
-        reasons = [activity.why() for activity in list(active.values())[:_WAITS_SHOWN]]
+        reasons = [operation.why() for operation in list(active.values())[:_WAITS_SHOWN]]
         return ", or ".join([*reasons, *["others"] * (len(active) > _WAITS_SHOWN)])
 
-    # Even if one is done already, or a busy source could starve the others.
-    life.engine().progress()
+    # This polls even if a request is done already, or a busy source could starve the others.
+    lifecycle.engine().progress()
     if block and not any_is_done():
-        life.engine().wait(any_is_done, why)
-    return [index for index, activity in active.items() if activity.is_done()]
+        lifecycle.engine().wait(any_is_done, why)
+    return [index for index, operation in active.items() if operation.is_done()]
 
 
 def _any(
@@ -285,9 +312,9 @@ def _all(
 
     if not all_are_done():
         if block:
-            life.engine().wait(all_are_done, lambda: pending[-1].why() if pending else "")
+            lifecycle.engine().wait(all_are_done, lambda: pending[-1].why() if pending else "")
         else:
-            life.engine().progress()
+            lifecycle.engine().progress()
     if all_are_done():
         return _collect(listed, statuses, keep)
     _lengthen(statuses, len(listed))
@@ -295,7 +322,7 @@ def _all(
 
 
 def _collect(requests: list[Request], statuses: Statuses, keep: bool) -> list[Any]:
-    """One that failed does not keep the others from completing."""
+    """Collect every request. A request that has failed does not keep the others from ending."""
     _lengthen(statuses, len(requests))
     values, failure = [], None
     for index, request in enumerate(requests):

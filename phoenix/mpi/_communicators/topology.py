@@ -125,7 +125,7 @@ class Topocomm(Intracomm):
     def _inherit(self, old: Any) -> None:
         self._state.topology = old._grid
 
-    inedges = outedges = property(lambda self: self._grid.neighbours(self._link.rank))
+    inedges = outedges = property(lambda self: self._grid.neighbours(self._context.rank))
     inoutedges = property(lambda self: (self.inedges, self.outedges))
     indegree = outdegree = property(lambda self: 2 * len(self._grid.dims))
     degrees = property(lambda self: (self.indegree, self.outdegree))
@@ -153,7 +153,7 @@ class Topocomm(Intracomm):
         return self._exchange_objects("neighbor_alltoall()", packed_items(sendobj, self.outdegree))
 
     def _exchange_objects(self, signature: str, items: list[Any]) -> list[Any]:
-        neighbours, rank = self.inedges, self._link.rank
+        neighbours, rank = self.inedges, self._context.rank
         arrived = signed(self, signature, _exchange_with_neighbours, neighbours, items)
         return [
             None if item is None else own(item) if source == rank else unpack(item)
@@ -169,7 +169,7 @@ class Cartcomm(Topocomm):
 
     def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
         grid = self._grid
-        return list(grid.dims), list(grid.periods), grid.coords(self._link.rank)
+        return list(grid.dims), list(grid.periods), grid.coords(self._context.rank)
 
     dim = ndim = through("Get_dim")
     topo = through("Get_topo")
@@ -187,7 +187,7 @@ class Cartcomm(Topocomm):
         return self._grid.coords(self._rank(rank))
 
     def Shift(self, direction: int, disp: int) -> tuple[int, int]:
-        grid, rank = self._grid, self._link.rank
+        grid, rank = self._grid, self._context.rank
         direction, disp = integers([direction, disp])
         if not 0 <= direction < len(grid.dims):
             raise MPIError(ERR_DIMS, f"a grid of {self.dims} has no direction {direction}")
@@ -204,21 +204,21 @@ class Cartcomm(Topocomm):
 def create_cart(comm: Intracomm, dims: Any, periods: Any = None, reorder: bool = False) -> Cartcomm:
     """Implement Create_cart. `reorder` only permits renumbering the ranks, so it is ignored."""
     grid = _checked_grid(comm, dims, periods)
-    color = 0 if comm._link.rank < math.prod(grid.dims) else UNDEFINED
+    color = 0 if comm._context.rank < math.prod(grid.dims) else UNDEFINED
     return _split_into_grid(
         comm, f"Create_cart({list(grid.dims)}, {list(grid.periods)})", color, grid
     )
 
 
 def cart_map(comm: Intracomm, dims: Any, periods: Any = None) -> int:
-    rank = comm._link.rank
+    rank = comm._context.rank
     return rank if rank < math.prod(_checked_grid(comm, dims, periods).dims) else UNDEFINED
 
 
 def _split_into_grid(comm: Intracomm, signature: str, color: int, grid: CartGrid) -> Cartcomm:
     """Check that all ranks made the same call, split by `color`, and give the result `grid`."""
     agree(comm, signature, None)
-    new: Cartcomm = comm._split(color, comm._link.rank, Cartcomm)
+    new: Cartcomm = comm._split(color, comm._context.rank, Cartcomm)
     if new:
         new._state.topology = grid
     return new
@@ -228,8 +228,8 @@ def _checked_grid(comm: Intracomm, dims: Any, periods: Any) -> CartGrid:
     dims = integers(dims)
     if min(dims, default=1) < 1:
         raise MPIError(ERR_DIMS, f"a grid cannot be {dims}; Compute_dims fills in zeros")
-    if math.prod(dims) > comm._link.size:
-        raise MPIError(ERR_ARG, f"a grid of {dims} needs more than {comm._link.size} ranks")
+    if math.prod(dims) > comm._context.size:
+        raise MPIError(ERR_ARG, f"a grid of {dims} needs more than {comm._context.size} ranks")
     if periods is None or isinstance(periods, bool):
         periods = [bool(periods)] * len(dims)
     return CartGrid(tuple(dims), _flags(periods, len(dims)))

@@ -7,7 +7,7 @@ runs.
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from phoenix.mpi._communicators.comm import Comm, Intracomm
+from phoenix.mpi._communicators.comm import Comm, Intercomm, Intracomm
 from phoenix.mpi._communicators.request import Prequest
 from phoenix.mpi._communicators.topology import Topocomm
 from phoenix.mpi._data.datatypes import Datatype
@@ -27,14 +27,6 @@ class Session(Handle):
     """MPI 4's session handle. Only the null handle exists."""
 
     _NULL = "SESSION_NULL"
-
-
-class Intercomm(Comm):
-    """A communicator between two groups. Only the null handle exists."""
-
-    def __init__(self, comm: Any = None) -> None:
-        if self:
-            raise unsupported("MPI.Intercomm (intercommunicators)")
 
 
 class Graphcomm(Topocomm):

@@ -6,9 +6,9 @@ import time
 import warnings
 from importlib import metadata
 
+from phoenix._comm.blocking.driver import WORLD
 from phoenix.mpi._communicators.base import CommBase, integer
 from phoenix.mpi._communicators.comm import COMM_SELF, COMM_WORLD
-from phoenix.mpi._engine.context import WORLD, open_context
 from phoenix.mpi._objects.constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
 from phoenix.mpi._objects.errors import ERR_ARG, MPIError
 from phoenix.mpi._objects.handles import ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN
@@ -60,11 +60,11 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
     """
     if (level := integer(required)) not in _LEVELS.values():
         raise MPIError(ERR_ARG, f"{required} is not a thread level")
-    engine = lifecycle.begin(Finalize)
+    driver = lifecycle.begin(Finalize)
     _ThreadSupport.level, _ThreadSupport.main = level, threading.current_thread()
-    COMM_WORLD._state.link = open_context(engine, WORLD, range(engine.size))
-    COMM_SELF._state.link = open_context(engine, "self", [engine.rank])
-    INFO_ENV["maxprocs"] = INFO_ENV["soft"] = str(engine.size)
+    COMM_WORLD._state.context = driver.open(WORLD, range(driver.size))
+    COMM_SELF._state.context = driver.open("self", [driver.rank])
+    INFO_ENV["maxprocs"] = INFO_ENV["soft"] = str(driver.size)
     INFO_ENV["thread_level"] = f"MPI_THREAD_{list(_LEVELS)[level].upper()}"
     CommBase._folds_from_left = option("fast_reduce") in (False, "no")
     errhandler = _HANDLERS[_checked_option("errors", list(_HANDLERS), "exception")]

@@ -1,49 +1,45 @@
-"""What Finalize does: waits for every rank, and checks that nothing was left undone."""
+"""The collective part of `Finalize`: waits for all ranks, and checks that nothing is left over."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 from phoenix._comm import collectives
-from phoenix._comm.collectives.channel import Summary, audit
+from phoenix._comm.blocking.collective import CollectiveRequest
+from phoenix._comm.blocking.driver import BlockingDriver
+from phoenix._comm.endpoint import audit_collectives
 from phoenix.errors import MismatchError
-from phoenix.mpi._engine.context import open_context
-from phoenix.mpi._engine.engine import Engine
-from phoenix.mpi._engine.runner import Collective
 from phoenix.mpi._objects.errors import ERR_NOT_SAME, MPIError
 
 
-class _Farewell(Collective):
+class _FinalAllgather(CollectiveRequest):
+    """A collective that a deadlock report does not name, since the program never called it."""
+
     def why(self) -> str:
         return super().why().partition(" in collective")[0]
 
 
-def exchange(engine: Engine, warn: Callable[[str], None]) -> None:
-    context = open_context(engine, "farewell", range(engine.size))
-    with engine.lock:
-        ledgers = {
-            each.number: (each.rank, each.roll.ledger.summary())
-            for each in engine.contexts.values()
-            if each.members and each is not context and not each.roll.failures
+def check_with_all_ranks(driver: BlockingDriver, warn: Callable[[str], None]) -> None:
+    """Warn of messages that were never received, and raise if ranks disagreed on a collective."""
+    endpoint, failures = driver.endpoint, driver.failures
+    context = driver.open("finalize", range(driver.size))
+    with driver.lock:
+        # Where a collective has failed, the program has had its error, and logs may well differ.
+        summaries = {
+            id: summary
+            for id, summary in endpoint.summaries().items()
+            if endpoint.contexts[id].members and id != context.id and id not in failures.failed
         }
-    everybody: list[dict[int, Any]] = _Farewell(context).run(
-        lambda channel: collectives.allgather(channel, ledgers, "auto", None)
+    everybody = _FinalAllgather(context).run(
+        lambda channel: collectives.allgather(channel, summaries, "auto", None)
     )
-    by_context: defaultdict[int, dict[int, Summary]] = defaultdict(dict)
-    for theirs in everybody:
-        for number, (rank, summary) in theirs.items():
-            by_context[number][rank] = summary
-    with engine.lock:
-        contexts = list(engine.contexts.values())
-        unread = engine.count_unmatched()
+    with driver.lock:
+        unraised = [failures.unraised[id] for id in endpoint.contexts if id in failures.unraised]
+        unread = endpoint.count_unexpected()
     if unread:
         counted = "1 message" if unread == 1 else f"{unread} messages"
-        warn(f"warning: rank {engine.rank} never received {counted}")
-    for each in contexts:
-        if each.roll.stray is not None:
-            raise MPIError(ERR_NOT_SAME, each.roll.stray[1])
+        warn(f"warning: rank {driver.rank} never received {counted}")
+    if unraised:
+        raise MPIError(ERR_NOT_SAME, unraised[0][1])
     try:
-        for summaries in by_context.values():
-            audit(summaries)
+        audit_collectives(everybody)
     except MismatchError as error:
         raise MPIError(ERR_NOT_SAME, str(error)) from None

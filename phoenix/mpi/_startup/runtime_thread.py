@@ -1,8 +1,9 @@
-"""The peer behind a rank, on a thread of its own.
+"""Runs the Phoenix peer behind an MPI rank, on a thread of its own.
 
-Trio would wake for every message and take the GIL from the thread that is polling for it. So
-`main` here mostly blocks, as a program that computes does, and leaves the sockets to the callers
-and the stand-in. It lets trio watch them only while a caller sleeps.
+If trio watched the sockets, it would wake for every message and take the GIL from the thread that
+is polling for that message. So the peer's `main` mostly blocks, as a program that computes does,
+and leaves the sockets to MPI's callers and to the transport's progress thread. It lets trio watch
+them only while a caller sleeps.
 """
 
 from __future__ import annotations
@@ -17,6 +18,9 @@ from typing import NoReturn
 import trio
 
 from phoenix._api import run as process
+from phoenix._comm.blocking.api import ApiBinding
+from phoenix._comm.blocking.driver import BlockingDriver, JobBinding
+from phoenix._comm.blocking.progress import TICK_S
 from phoenix._comm.collectives import model
 from phoenix._protocol import messages as m
 from phoenix._protocol.leader.coordinator import STOPPED_STATUS
@@ -28,18 +32,17 @@ from phoenix._runtime.work import Call, Work, perform
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import DirectFrame
 from phoenix.errors import JoinError, UsageError
-from phoenix.mpi._engine.engine import TICK_S, Engine
 
 # Trio watches the sockets for this long at a time.
-_SHIFT_S = 0.01
-# Trio's other tasks get this many steps between two blocks.
-_STEPS = 3
+_TRIO_TURN_S = 0.01
+# Trio's other tasks get this many steps each time that the runtime thread wakes.
+_TRIO_STEPS = 3
 # After its own failure, the script has this long to close its files.
-_LAST_RITES_S = 5.0
+_CLEAN_UP_S = 5.0
 
 
-class _Survey(Work):
-    """Numbers the ranks as their launcher did; or, if some joined, host by host."""
+class _RankAssignment(Work):
+    """Gives each peer a rank: in the launcher's order, or host by host if some peers joined."""
 
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
@@ -55,36 +58,40 @@ class _Survey(Work):
         call.report(0, (members, model.job_parameters()))
 
 
-class Attendant:
-    _peer: Peer
-    _engine: Engine
+class RuntimeThread:
+    """Starts the peer, makes the rank's driver, and ends the job when the program asks."""
 
-    def __init__(self, launch: Launch) -> None:
+    _peer: Peer
+    _driver: BlockingDriver
+
+    def __init__(self, launch: Launch, api: ApiBinding) -> None:
         if launch.recover or launch.checkpoint_dir or launch.resume:
             raise UsageError(
                 "MPI ranks keep their state in locals, which no checkpoint can hold; run without "
                 "--recover, --checkpoint-dir and --resume, or see docs/coming-from-mpi.md"
             )
         self._launch = launch
+        self._api = api
         self._thread = threading.Thread(target=self._run, name="phoenix mpi", daemon=True)
         self._started = threading.Event()
         self._ended = threading.Event()
-        self._bell = threading.Event()
+        self._wakeup = threading.Event()
         self._is_finishing = False
-        self._is_reporting = False  # that the rank is stuck
+        self._is_reporting = False  # it is telling the leader that the rank is stuck
         self._is_exiting = False  # the script has ended in failure
-        self._doom: tuple[BaseException, float] | None = None
+        self._delayed_failure: tuple[BaseException, float] | None = None
         self._error: BaseException | None = None
 
     # For the program's threads.
 
-    def start(self) -> Engine:
+    def start(self) -> BlockingDriver:
+        """Block until every rank has joined the job."""
         self._launch.observer.meter.follows_trio = False
         self._thread.start()
         self._started.wait()
         if self._error is not None:
             raise self._error
-        return self._engine
+        return self._driver
 
     def finish(self) -> None:
         self._is_finishing = True
@@ -96,13 +103,13 @@ class Attendant:
         self._await_end()
 
     def fail_soon(self, error: BaseException, patience_s: float) -> None:
-        """Unless every rank has finalized by then."""
+        """Fail the job after `patience_s`, unless every rank has finalized by then."""
         self._is_exiting = True
-        self._doom = error, monotonic() + patience_s
+        self._delayed_failure = error, monotonic() + patience_s
 
     def abort(self, status: int, cause: str) -> None:
         ending = Ending("failed", status & 0xFF, cause, own=True)
-        if self._engine.is_inside():
+        if self._driver.engine.holds_lock():
             # A frame may be half read or written, so the other ranks hear only of an exit.
             self._launch.report(ending.event())
             return
@@ -113,7 +120,7 @@ class Attendant:
         self._peer.show({"event": "log", "text": text})
 
     def _await_end(self) -> None:
-        self._bell.set()
+        self._wakeup.set()
         self._peer.waiting.notify()
         self._ended.wait()
 
@@ -121,7 +128,7 @@ class Attendant:
         with self._peer.lock:
             self._peer.control.abort(ending, m.Abort(reason, ending.status, ending.cause))
 
-    # On the peer's thread.
+    # On the runtime thread.
 
     def _run(self) -> None:
         try:
@@ -131,42 +138,48 @@ class Attendant:
         self._ended.set()
 
     def _on_failure(self, error: BaseException) -> None:
+        """Pass the error to `start` if the job never began. Otherwise end the process."""
         if not self._started.is_set():
             self._error = error
             self._started.set()
             return
         if self._is_exiting:
-            with self._engine.lock:
-                self._engine.close()
+            with self._driver.lock:
+                self._driver.close()
             self._ended.set()
-            threading.Event().wait(_LAST_RITES_S)
+            threading.Event().wait(_CLEAN_UP_S)
         assert self._peer.ending is not None
         _exit(self._peer.ending.status)
 
     async def _main(self) -> None:
         peer = self._peer = current("MPI.Init")
-        early: list[tuple[int, DirectFrame]] = []  # from ranks that hear the survey's result first
+        early: list[tuple[int, DirectFrame]] = []  # from ranks that were numbered sooner
         peer.inlet.on_direct = lambda sender, frame: early.append((sender, frame))
-        [(members, parameters)] = await perform("MPI.Init", (), _Survey(peer), 1)
+        [(members, parameters)] = await perform("MPI.Init", (), _RankAssignment(peer), 1)
         if peer.me not in dict(members) or not peer.is_member:
-            await self._turn_away(len(members))
+            await self._refuse_late_peer(len(members))
         with peer.lock:
-            engine = self._engine = Engine(
-                peer.transport, peer.lock, peer.poll, members, peer.me, parameters
+            job = JobBinding(
+                cost_parameters=parameters,
+                sent=peer.post.router.sent,
+                received=peer.post.router.received,
+                meter=peer.observer.meter,
+                tap=peer.observer.tap,
+                has_a_core=peer.waiting.spin_s > 0,
+                on_change=self._on_change,
             )
-            engine.sent, engine.received = peer.post.router.sent, peer.post.router.received
-            engine.meter, engine.tap = peer.observer.meter, peer.observer.tap
-            peer.observer.backlog = engine.count_unmatched
-            engine.has_a_core = peer.waiting.spin_s > 0
-            engine.on_change = self._on_change
-            peer.inlet.on_direct = engine.on_frame
-            peer.inlet.on_direct_written = engine.on_written
+            driver = self._driver = BlockingDriver(
+                peer.transport, peer.lock, peer.poll, members, peer.me, self._api, job
+            )
+            peer.observer.backlog = driver.endpoint.count_unexpected
+            peer.inlet.on_direct = driver.on_frame
+            peer.inlet.on_direct_written = driver.on_written
             for sender, frame in early:
-                engine.on_frame(sender, frame)
+                driver.on_frame(sender, frame)
         self._started.set()
-        await self._attend(peer, engine)
+        await self._serve(peer, driver)
 
-    async def _turn_away(self, size: int) -> NoReturn:
+    async def _refuse_late_peer(self, size: int) -> NoReturn:
         cause = f"the job runs MPI, and its {size} ranks were fixed when it started"
         if not self._peer.is_member:
             raise JoinError(f"this peer cannot join: {cause}; see --min-peers")
@@ -174,42 +187,45 @@ class Attendant:
         await self._peer.waiting.until(lambda: False, None)
         raise AssertionError("a leaver goes no further")
 
-    async def _attend(self, peer: Peer, engine: Engine) -> None:
+    async def _serve(self, peer: Peer, driver: BlockingDriver) -> None:
+        """The peer's `main`, until Finalize: tick the driver, and report a rank that is stuck."""
+        engine = driver.engine
+
         def is_needed() -> bool:
-            return self._is_finishing or peer.leaving or self._doom is not None
+            return self._is_finishing or peer.leaving or self._delayed_failure is not None
 
         while not self._is_finishing:
             if peer.leaving:
                 cause = f"rank {engine.rank} was told to leave, and MPI ranks cannot move"
                 self._stop(Ending("stopped", STOPPED_STATUS, f"{cause}; the job stops"), "stopped")
-            if self._doom is not None and monotonic() > self._doom[1]:
-                peer.fail(self._doom[0])
-            self._bell.clear()
+            if self._delayed_failure is not None and monotonic() > self._delayed_failure[1]:
+                peer.fail(self._delayed_failure[0])
+            self._wakeup.clear()
             with peer.lock:
-                engine.tick()
+                driver.tick()
             if engine.is_stuck and not is_needed():
-                # Waiting in this way tells the lead, which finds out whether all ranks do.
+                # Waiting in this way tells the leader, which finds out whether all ranks do.
                 self._is_reporting = True
                 await peer.waiting.until(
                     lambda: not engine.is_stuck or is_needed(), engine.describe_waits, safe=False
                 )
                 self._is_reporting = False
             elif engine.sleepers or peer.ending is not None:
-                await trio.sleep(_SHIFT_S)
+                await trio.sleep(_TRIO_TURN_S)
             elif not self._is_finishing:
-                self._bell.wait(TICK_S)
-                for _ in range(_STEPS):
+                self._wakeup.wait(TICK_S)
+                for _ in range(_TRIO_STEPS):
                     await trio.lowlevel.checkpoint()
         peer.inlet.on_direct_written = None
 
     def _on_change(self) -> None:
-        self._bell.set()
-        if self._is_reporting:  # it may have looked at the engine, and not yet be asleep
+        self._wakeup.set()
+        if self._is_reporting:  # `_serve` may have looked at the engine, and not yet be asleep
             self._peer.waiting.notify()
 
 
 def _exit(status: int) -> NoReturn:
-    """The job has ended under the script, which may be anywhere."""
+    """End the process, whatever the script is doing, because its job has ended."""
 
     def flush() -> None:
         for stream in (sys.stdout, sys.stderr):

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from phoenix._comm.request import ConditionRequest
 from phoenix.mpi._communicators.movement import item_of
 from phoenix.mpi._communicators.request import Request
 from phoenix.mpi._data.buffers import Span, committed, span
@@ -93,10 +94,12 @@ class Access(Attributes):
 
     def _request(self, issued: Issued) -> Request:
         window, (rank, number) = self._state, issued or (PROC_NULL, 0)
-        return Request._when(
-            lambda: window.is_answered(rank, number),
-            f"for rank {rank} to answer",
-            lambda: window.raise_refusal(rank),
+        return Request._of(
+            ConditionRequest(
+                lambda: window.is_answered(rank, number),
+                f"for rank {rank} to answer",
+                lambda: window.raise_refusal(rank),
+            )
         )
 
 

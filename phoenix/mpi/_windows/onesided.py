@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,15 @@ _MESSAGE_BYTES = 512  # what one costs beside its data
 class Window(State):
     def __init__(self, comm: CommBase, flavor: int, disp_units: list[int]) -> None:
         self.comm = comm
-        self.link = link = comm._link
-        self.engine = link.engine
+        self.context = context = comm._context
+        self.engine = context.driver.engine
+        self._send = partial(context.driver.send_active, context)
         self.flavor = flavor
         self.disp_units = disp_units
         self.memory = NO_BYTES
         self.shares: list[memoryview] = []  # every rank's memory, if it is shared
         self.hints: dict[str, str] = {}
-        self.exposure = Exposure(link.rank)
+        self.exposure = Exposure(context.rank)
         self.epochs = Epochs()
         self.regions: list[list[Region]] = [[] for _ in disp_units]  # as last heard
         self._lock = Lock()
@@ -75,13 +77,13 @@ class Window(State):
             if taker is not None:
                 self._takers[target, number], self._asked[target] = taker, number
             self._unanswered_bytes[target] += nbytes + _MESSAGE_BYTES
-            self.link.post(target, (number if taker else 0, *message))
+            self._send(target, (number if taker else 0, *message))
         if self._unanswered_bytes[target] > _limits.UNANSWERED_BYTES:
             self.flush([target])
         return number
 
     def tell(self, target: int, *message: Any) -> None:
-        self.link.post(target, (0, *message))
+        self._send(target, (0, *message))
 
     def is_answered(self, target: int, number: int) -> bool:
         return self._answered[target] >= number
@@ -102,7 +104,7 @@ class Window(State):
                 self._unanswered_bytes[target] = 0
                 if self._asked[target] < number:
                     self._asked[target] = number
-                    self.link.post(target, (number, FLUSH))
+                    self._send(target, (number, FLUSH))
         for target, number in last.items():
             if not self.is_answered(target, number):
                 done = lambda t=target, n=number: self.is_answered(t, n)  # noqa: E731
@@ -122,7 +124,7 @@ class Window(State):
             self.raise_refusal(target)
 
     def acquire(self, target: int, is_exclusive: bool) -> None:
-        if target == self.link.rank:
+        if target == self.context.rank:
             self.engine.progress()  # or a loop that locks its own window would never read
         self.tell(target, LOCK, is_exclusive)
         self.engine.wait(lambda: target in self._grants, f"for the lock on rank {target}'s window")
@@ -156,7 +158,7 @@ class Window(State):
                 answer = None
                 self.tell(source, REFUSAL, error.error_code, error.detail)
             if number:
-                self.link.post(source, (number, ANSWER, answer))
+                self._send(source, (number, ANSWER, answer))
         elif kind in (LOCK, UNLOCK):
             lock = self._lock
             for origin in lock.ask(source, *details) if kind == LOCK else lock.release(source):
@@ -182,7 +184,7 @@ class Window(State):
         if kind == REGIONS:
             return exposure.regions
         if kind == GET:
-            return np.frombuffer(exposure.read(place), np.uint8)  # which `post` copies
+            return np.frombuffer(exposure.read(place), np.uint8)  # which is copied when it is sent
         before = bytes(exposure.read(place))
         if kind == FETCH:
             exposure.accumulate(place, *details)

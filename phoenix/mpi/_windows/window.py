@@ -14,8 +14,7 @@ from phoenix.mpi._communicators.comm import COMM_SELF, Intracomm
 from phoenix.mpi._communicators.movement import agree, signed
 from phoenix.mpi._data.exporter import Exporter
 from phoenix.mpi._data.memory import NO_BYTES, address_of, buffer, bytes_of
-from phoenix.mpi._objects import constants, errors
-from phoenix.mpi._objects import error_handlers as interpose
+from phoenix.mpi._objects import constants, error_handlers, errors
 from phoenix.mpi._objects import info as hints
 from phoenix.mpi._objects.constants import (
     LOCK_EXCLUSIVE,
@@ -45,7 +44,7 @@ from phoenix.mpi._objects.info import INFO_NULL, Info
 from phoenix.mpi._windows.access import Access
 from phoenix.mpi._windows.exposure import Exposure
 from phoenix.mpi._windows.onesided import COMPLETE, POST, Window
-from phoenix.mpi._windows.shared import share
+from phoenix.mpi._windows.shared_memory import share
 
 
 class Win(Access, Exporter):
@@ -91,14 +90,14 @@ class Win(Access, Exporter):
         if flavor == WIN_FLAVOR_SHARED:
             whole, edges = share(comm, sum(sizes)), itertools.accumulate(sizes, initial=0)
             shares = [whole[start:end] for start, end in itertools.pairwise(edges)]
-            view = shares[comm._link.rank]
+            view = shares[comm._context.rank]
         window = Window(comm._dup(Intracomm), flavor, list(units))
         window.memory, window.shares, window.hints = view, shares, given
         window.regions = [[(0, each)] if each else [] for each in sizes]
         window.exposure.attach(0, view)
-        window.link.listen(window.on_message)
+        window.context.driver.listen(window.context, window.on_message)
         win = cls._around(window)
-        interpose.set_errhandler(win, Intracomm._first_errhandler or ERRORS_ARE_FATAL)
+        error_handlers.set_errhandler(win, Intracomm._first_errhandler or ERRORS_ARE_FATAL)
         return win
 
     def Free(self) -> None:
@@ -108,7 +107,7 @@ class Win(Access, Exporter):
         window.settle()
         signed(window.comm, "Win.Free()", dissemination)
         window.comm.Free()
-        window.memory, window.shares, window.exposure = NO_BYTES, [], Exposure(window.link.rank)
+        window.memory, window.shares, window.exposure = NO_BYTES, [], Exposure(window.context.rank)
         self._state = None
 
     def Shared_query(self, rank: int) -> tuple[buffer, int]:
@@ -145,7 +144,7 @@ class Win(Access, Exporter):
         return memoryview(self._state.memory if self else NO_BYTES)
 
     def Get_group(self) -> Group:
-        return Group._of(self._live().link.members)
+        return Group._of(tuple(self._live().context.members))
 
     def Get_info(self) -> Info:
         return Info.Create(self._live().hints)
@@ -158,15 +157,15 @@ class Win(Access, Exporter):
         return {
             constants.WIN_BASE: address_of(window.memory),
             constants.WIN_SIZE: len(window.memory),
-            constants.WIN_DISP_UNIT: window.disp_units[window.link.rank],
+            constants.WIN_DISP_UNIT: window.disp_units[window.context.rank],
             constants.WIN_CREATE_FLAVOR: window.flavor,
             constants.WIN_MODEL: constants.WIN_UNIFIED,
         }
 
     info = through("Get_info", "Set_info")
     group = through("Get_group")
-    group_size = property(lambda self: self._live().link.size)
-    group_rank = property(lambda self: self._live().link.rank)
+    group_size = property(lambda self: self._live().context.size)
+    group_rank = property(lambda self: self._live().context.rank)
     attrs = property(lambda self: tuple(self._predefined_attributes().values())[:3])
     flavor = property(lambda self: self.Get_attr(constants.WIN_CREATE_FLAVOR))
     model = property(lambda self: self.Get_attr(constants.WIN_MODEL))
@@ -179,10 +178,10 @@ class Win(Access, Exporter):
         return Errhandler(self._errhandler)
 
     def Set_errhandler(self, errhandler: Errhandler) -> None:
-        interpose.set_errhandler(self, errhandler)
+        error_handlers.set_errhandler(self, errhandler)
 
     def Call_errhandler(self, errorcode: int) -> None:
-        interpose.report(self, MPIError(errorcode))
+        error_handlers.report(self, MPIError(errorcode))
 
     # Active targets.
 
@@ -236,7 +235,7 @@ class Win(Access, Exporter):
             return bool(self._state.epochs.try_to_end_exposure())
 
     def _ranks_of(self, group: Group) -> list[int]:
-        members, ranks = checked(group, Group, "group").members, self._state.link.ranks
+        members, ranks = checked(group, Group, "group").members, self._state.context.ranks
         if strangers := [member for member in members if member not in ranks]:
             raise MPIError(errors.ERR_GROUP, f"world ranks {strangers} are not in this window")
         return [ranks[member] for member in members]
@@ -264,9 +263,9 @@ class Win(Access, Exporter):
         window = self._live()
         _check(assertion, MODE_NOCHECK, "Lock_all")
         with window.engine.entered():
-            window.epochs.lock_all(window.link.size, is_asked=not assertion)
+            window.epochs.lock_all(window.context.size, is_asked=not assertion)
         # In order, or two of these could each hold what a writer ahead of the other waits for.
-        for rank in range(0 if assertion else window.link.size):
+        for rank in range(0 if assertion else window.context.size):
             window.acquire(rank, False)
 
     def Unlock_all(self) -> None:
@@ -279,7 +278,7 @@ class Win(Access, Exporter):
         if rank != PROC_NULL:
             rank = window.comm._rank(rank)
             window.epochs.check_access(rank, "Flush")
-            if rank == window.link.rank:
+            if rank == window.context.rank:
                 window.engine.progress()
             window.flush([rank])
 
@@ -299,7 +298,7 @@ class Win(Access, Exporter):
     def Flush_local_all(self) -> None:
         window = self._live()
         window.epochs.check_any_access("Flush_local_all")
-        window.flush_locally(range(window.link.size))
+        window.flush_locally(range(window.context.size))
 
     def Sync(self) -> None:
         """Memory has one copy, so this only takes the lock, which is a barrier, and reads."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from phoenix import _limits
-from phoenix._comm.collectives.channel import Ledger, audit
+from phoenix._comm.collectives.channel import CollectiveLog, audit
 from phoenix.errors import DeadlockError, MismatchError
 from tests.support.collectives import Group, run
 
@@ -82,7 +82,7 @@ def test_a_message_for_a_collective_that_was_abandoned():
     with contextlib.suppress(StopIteration):
         second.bcast("late", 1).send(None)
     with pytest.raises(MismatchError, match=r"rank 0 left bcast\(root=1.* early"):
-        first.ledger.deliver(first.group.in_flight[0][1])
+        first.log.deliver(first.group.in_flight[0][1])
 
 
 def test_a_disagreement_is_still_caught_once_its_signature_is_forgotten():
@@ -93,7 +93,7 @@ def test_a_disagreement_is_still_caught_once_its_signature_is_forgotten():
         for _ in range(_limits.REMEMBERED_COLLECTIVES):
             with contextlib.closing(member.barrier()) as call:
                 call.send(None)
-        assert len(member.ledger.recent) == _limits.REMEMBERED_COLLECTIVES
-    moved = [Ledger.restore(member.ledger.export()) for member in members]
+        assert len(member.log.recent) == _limits.REMEMBERED_COLLECTIVES
+    moved = [CollectiveLog.restore(member.log.export()) for member in members]
     with pytest.raises(MismatchError, match="ranks disagree on their collectives"):
-        audit({rank: ledger.summary() for rank, ledger in enumerate(moved)})
+        audit({rank: log.summary() for rank, log in enumerate(moved)})

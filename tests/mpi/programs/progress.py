@@ -48,7 +48,7 @@ def case_a_large_send_passes_a_barrier():
 
 
 def case_sends_past_the_memory_limit_wait_on_disk():
-    spill_store = world._link.engine.spill_store
+    spill_store = world._context.driver.endpoint.spill_store
     room_bytes, spill_store.room_bytes = spill_store.room_bytes, 0
     world.Barrier()
     world.send(np.full(LARGE, 1.0), after, 1)

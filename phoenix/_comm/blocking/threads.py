@@ -1,4 +1,4 @@
-"""What the program's threads are doing, for a deadlock report."""
+"""Inspects the program's threads, to decide whether a rank is stuck and to say where."""
 
 import os
 import signal
@@ -9,16 +9,20 @@ from types import FrameType
 
 from phoenix._runtime.failure import LIBRARIES
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OUR_NAMES = ("phoenix", "Trio thread", "leave")
 
 
 def of_the_program() -> list[threading.Thread]:
+    """The live threads, except those that Phoenix or trio started."""
     return [each for each in threading.enumerate() if not each.name.startswith(_OUR_NAMES)]
 
 
-def are_all_among(waiters: Collection[int]) -> bool:
-    """Whether nothing but another rank can make the program go on, while `waiters` wait for one."""
+def are_all_blocked(waiters: Collection[int]) -> bool:
+    """Whether only another rank can make the program go on.
+
+    `waiters` are the threads that wait for a message. Every other thread must be joining a thread
+    without a timeout, and no alarm may be set.
+    """
     has_timeout = (
         callable(signal.getsignal(signal.SIGALRM)) and signal.getitimer(signal.ITIMER_REAL)[0]
     )
@@ -32,6 +36,7 @@ def are_all_among(waiters: Collection[int]) -> bool:
 
 
 def _waits_for_a_thread(frame: FrameType | None) -> bool:
+    """Whether a thread's innermost frame is in `Thread.join`, or in the joins made at exit."""
     if frame is not None and frame.f_code.co_name == "_wait_for_tstate_lock":
         frame = frame.f_back
     if frame is None or frame.f_code.co_filename != threading.__file__:
@@ -45,13 +50,13 @@ def _waits_for_a_thread(frame: FrameType | None) -> bool:
     return is_awaited and names["timeout"] is None
 
 
-def call_of(thread: int) -> tuple[str, str]:
-    """The operation that the program called on `thread`, and where."""
+def current_call(thread: int, api_folder: str) -> tuple[str, str]:
+    """The name of the API function that `thread` is in, and the program's line that called it."""
     frame = sys._current_frames().get(thread)
     operation = "MPI"
     while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
         code = frame.f_code
-        if code.co_filename.startswith(_PACKAGE) and not code.co_name.startswith("_"):
+        if code.co_filename.startswith(api_folder) and not code.co_name.startswith("_"):
             operation = code.co_name
         frame = frame.f_back
     if frame is None:

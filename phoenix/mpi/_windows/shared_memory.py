@@ -16,8 +16,8 @@ _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 def share(comm: CommBase, nbytes: int) -> memoryview:
     """One piece of memory for all the ranks. It is in no file system, so nothing is left behind
     however the job ends; the others open it through its maker's entry in /proc."""
-    link = comm._link
-    hosts = sorted({link.engine.hosts[member] for member in link.members})
+    context = comm._context
+    hosts = sorted({context.driver.hosts[member] for member in context.members})
     if len(hosts) > 1:
         raise MPIError(
             ERR_RMA_SHARED,
@@ -29,7 +29,7 @@ def share(comm: CommBase, nbytes: int) -> memoryview:
     made, offer, view, trouble = None, None, NO_BYTES, ""
     try:
         try:
-            if link.rank == 0:
+            if context.rank == 0:
                 name = f"phoenix-window-{secrets.token_hex(8)}"
                 made = _memory_file(name)
                 os.ftruncate(made, nbytes)
@@ -40,7 +40,7 @@ def share(comm: CommBase, nbytes: int) -> memoryview:
         try:
             view = _mapped(offer[0], offer[1], nbytes) if offer else view
         except OSError as error:
-            trouble = f"rank {link.rank} cannot map rank 0's memory: {error}"
+            trouble = f"rank {context.rank} cannot map rank 0's memory: {error}"
         troubles = agree(comm, "Win.Allocate_shared()", trouble)
     finally:
         if made is not None:

@@ -1,0 +1,170 @@
+"""A rank's endpoint, which holds one context for each communicator that the rank is in."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Generic, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
+
+from phoenix._comm.collectives.channel import CollectiveLog, LogSummary, audit
+from phoenix._comm.collectives.model import Network
+from phoenix._comm.matching import Matcher
+from phoenix._comm.spill_store import SpillStore
+
+Driver = TypeVar("Driver")
+# Names a communicator in its messages. Every member derives the same id without asking the others.
+ContextId = TypeVar("ContextId", str, int)
+
+# For each communicator of one rank: its rank there, and a summary of the collectives it called.
+Summaries: TypeAlias = dict[Any, tuple[int, LogSummary]]
+
+_MEMBERS_IN_REPORT = 16
+
+
+class Context(Generic[Driver, ContextId]):
+    """One rank's state for one communicator: its matching queues and its log of collectives.
+
+    A message can arrive before the rank has made the communicator. The context then exists but is
+    not yet bound to its members, and it only keeps what arrives.
+    """
+
+    members: Sequence[int] = ()  # the world rank of each rank of the communicator
+    rank: int
+    size: int
+    network: Network  # what the collectives' cost model plans for
+    is_world: bool
+    # The API calls this with the error of any failed request on the communicator.
+    error_handler: Callable[[Any], None] | None = None
+
+    def __init__(
+        self, driver: Driver, id: ContextId, matcher: Matcher, collectives: CollectiveLog
+    ) -> None:
+        self.driver = driver
+        self.id: ContextId = id
+        self.matcher = matcher
+        self.collectives = collectives
+        self._handler: Callable[[int, Any], None] | None = None
+        self._unhandled: list[tuple[int, Any]] = []
+
+    def bind(self, members: Sequence[int], rank: int, network: Network, is_world: bool) -> None:
+        """Say who is in the communicator, once this rank has made it."""
+        self.members, self.rank, self.size = members, rank, len(members)
+        self.network, self.is_world = network, is_world
+        self.collectives.bind(rank)
+
+    @cached_property
+    def ranks(self) -> dict[int, int]:
+        """The rank in this communicator of each member, by world rank."""
+        return {member: rank for rank, member in enumerate(self.members)}
+
+    @cached_property
+    def where(self) -> str:
+        """Words that name the communicator in a report, unless it is the world."""
+        if self.is_world:
+            return ""
+        shown = ", ".join(map(str, self.members[:_MEMBERS_IN_REPORT]))
+        more = ", ..." if self.size > _MEMBERS_IN_REPORT else ""
+        return f", on the communicator of world ranks [{shown}{more}]"
+
+    def set_error_handler(self, handler: Callable[[Any], None] | None) -> None:
+        self.error_handler = handler
+
+    # Active messages are not matched with receives. Each goes to a handler as soon as it arrives.
+
+    def set_active_handler(self, handler: Callable[[int, Any], None]) -> None:
+        """Call `handler(source, message)` for each active message, including those kept so far."""
+        self._handler = handler
+        kept, self._unhandled = self._unhandled, []
+        for world_rank, message in kept:
+            handler(self.ranks[world_rank], message)
+
+    def deliver_active(self, world_rank: int, message: Any) -> None:
+        if self._handler is None:
+            self._unhandled.append((world_rank, message))
+        else:
+            self._handler(self.ranks[world_rank], message)
+
+
+class Endpoint(Generic[Driver, ContextId]):
+    """Everything that one rank has been sent and has not yet received, by communicator."""
+
+    def __init__(self, driver: Driver, rank: int, spill_store: SpillStore) -> None:
+        self.rank = rank  # in the world
+        self.spill_store = spill_store
+        self.contexts: dict[ContextId, Context[Driver, ContextId]] = {}
+        self._driver = driver
+        # The contexts of freed communicators, for as long as a request still refers to them.
+        self._freed: Mapping[ContextId, Context[Driver, ContextId]] = {}
+
+    def context(self, id: ContextId) -> Context[Driver, ContextId]:
+        """The context with this id. It is made on first use, by the rank or by a message."""
+        context = self.contexts.get(id) or self._freed.get(id)
+        if context is None:
+            matcher, log = Matcher(self.spill_store), CollectiveLog(self.spill_store)
+            context = self.contexts[id] = Context(self._driver, id, matcher, log)
+        return context
+
+    def free(self, context: Context[Driver, ContextId]) -> None:
+        """Forget a context, unless a receive or a message waits in it.
+
+        Operations that are under way still complete, and persistent ones can still be started.
+        """
+        if context.matcher.posted or context.matcher.count_unexpected():
+            return
+        if not isinstance(self._freed, WeakValueDictionary):  # most endpoints never need one
+            self._freed = WeakValueDictionary()
+        self._freed[context.id] = context
+        self.contexts.pop(context.id, None)
+
+    def count_unexpected(self) -> int:
+        return sum(context.matcher.count_unexpected() for context in self.contexts.values())
+
+    def balance(self) -> int:
+        """The numbered messages that this rank has sent, less those that it has received."""
+        return sum(context.matcher.balance() for context in self.contexts.values())
+
+    def summaries(self) -> Summaries:
+        """What `audit_collectives` needs from this rank when it has finished."""
+        return {id: (log.rank, log.summary()) for id, log in self._logs().items()}
+
+    def discard(self) -> None:
+        """Free the messages that wait for a rank that has finished."""
+        for context in self.contexts.values():
+            context.matcher.discard()
+
+    # Moving and saving. docs/design/checkpoint-format.md gives the saved form.
+
+    def export(self) -> tuple[Any, ...]:
+        """Give up everything in a sendable form, for a rank that moves. Nothing may be on disk."""
+        matchers = {id: context.matcher.export() for id, context in self.contexts.items()}
+        return self.rank, matchers, {id: log.export() for id, log in self._logs().items()}
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """The same form as `export`, but including what is on disk, and giving nothing up."""
+        matchers = {id: context.matcher.snapshot() for id, context in self.contexts.items()}
+        return self.rank, matchers, {id: log.export() for id, log in self._logs().items()}
+
+    def restore(self, saved: tuple[Any, ...]) -> None:
+        """Fill a new endpoint from what `export` or `snapshot` gave."""
+        _, matchers, logs = saved
+        store = self.spill_store
+        for id in matchers | logs:
+            matcher = Matcher.restore(matchers[id], store) if id in matchers else Matcher(store)
+            log = CollectiveLog.restore(logs[id], store) if id in logs else CollectiveLog(store)
+            self.contexts[id] = Context(self._driver, id, matcher, log)
+
+    def _logs(self) -> dict[ContextId, CollectiveLog]:
+        logs = ((id, context.collectives) for id, context in self.contexts.items())
+        return {id: log for id, log in logs if log.is_in_use}
+
+
+def audit_collectives(ranks: Iterable[Summaries]) -> None:
+    """Raise MismatchError unless, on each communicator, all ranks called the same collectives."""
+    by_context: defaultdict[Any, dict[int, LogSummary]] = defaultdict(dict)
+    for summaries in ranks:
+        for id, (rank, summary) in summaries.items():
+            by_context[id][rank] = summary
+    for members in by_context.values():
+        audit(members)

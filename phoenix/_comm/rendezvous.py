@@ -1,0 +1,255 @@
+"""The rendezvous protocol, by which a large message goes straight into the receiver's buffer.
+
+The sender sends an *offer* (elsewhere called "request to send"), which is matched as any message
+is. The receiver posts its buffer with the transport and sends an *answer* ("clear to send"). The
+sender then writes the bytes. The rules are:
+
+- An offer is answered once, and its send is done when the bytes wanted have been written.
+- The offer of a synchronous send is answered only when a receive has matched it.
+- A rank that is blocked *pulls* the other offers: it answers them with memory of its own. So ranks
+  that all send before they receive do not deadlock, yet a rank that computes is never flooded.
+
+The bytes stay with the sender until the answer comes, so this suits only ranks that do not move.
+The async driver therefore sends every message eagerly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from phoenix._codec.memory import allocate
+from phoenix._comm.endpoint import Context
+from phoenix._comm.matching import Pattern, Receive
+from phoenix._comm.request import BaseRequest
+from phoenix._comm.spill_store import SpillStore
+from phoenix._transport.interface import PendingSend
+
+
+class RendezvousSender(Protocol):
+    """What a driver must send for the protocol. Destinations are world ranks."""
+
+    def send_offer(
+        self, context: Any, dest: int, tag: int, number: int, size: int, is_synchronous: bool
+    ) -> None: ...
+
+    def send_answer(
+        self, dest: int, number: int, buffer: memoryview, on_filled: Callable[[], None]
+    ) -> None:
+        """Post `buffer`, and ask `dest` to fill it with the bytes of its offer `number`."""
+
+    def write(self, dest: int, key: int, data: memoryview) -> PendingSend | None:
+        """Write `data` into the buffer that `dest` has posted under `key`."""
+
+
+class ScatteredBuffer(Protocol):
+    """A receive buffer that may have gaps, such as one that an MPI datatype describes."""
+
+    @property
+    def view(self) -> memoryview | None:
+        """The buffer's bytes, or None if it has gaps."""
+
+    def write(self, data: Any) -> None: ...
+
+
+ReceiveBuffer: TypeAlias = memoryview | ScatteredBuffer
+
+
+class BufferSend(BaseRequest):
+    """A send that still needs the caller's buffer. It cannot be cancelled."""
+
+    def __init__(
+        self, context: Context[Any, Any], dest: int, tag: int, data: memoryview | None
+    ) -> None:
+        self.context, self.dest, self.tag = context, dest, tag
+        self.data = data  # None once the transport has the bytes
+        self._pending: PendingSend | None = None
+
+    def hand_over(self, pending: PendingSend | None) -> None:
+        """Note that the transport has the bytes. The send is done when `pending` is written."""
+        self.data, self._pending = None, pending
+        if pending is not None:
+            pending.awaited = True
+
+    def is_done(self) -> bool:
+        return self.data is None and (self._pending is None or self._pending.written)
+
+    def why(self) -> str:
+        return f"for rank {self.dest} to receive tag {self.tag}{self.context.where}"
+
+
+class BufferReceive(Receive):
+    """A posted receive for a message of bytes, which may come eagerly or by rendezvous.
+
+    At most `room` bytes go into `buffer`. Without a buffer, the whole message becomes `value`.
+    `size` is what was sent, so the message was truncated if `size` exceeds `room`.
+
+    The matcher holds such a message as one of these values, all of which can be spilled to disk:
+
+    - `bytes`, or an array of bytes, is the whole message.
+    - An `int` is the number of an offer, whose bytes are still with the sender.
+    - A `tuple` holds the separate buffers of a message that was sent in parts.
+    """
+
+    size = 0
+    is_cancelled = False
+
+    def __init__(
+        self,
+        context: Context[Any, Any],
+        source: Pattern,
+        tag: Pattern,
+        buffer: ReceiveBuffer | None,
+        room: int,
+    ) -> None:
+        self.context = context
+        self.source = source
+        self.tag = tag
+        self.buffer = buffer
+        self.room = room
+
+    def match(self, source: int, tag: int, value: Any) -> None:
+        self.source = source
+        self.tag = tag
+        if type(value) is int:
+            self.context.driver.rendezvous.accept(source, value, self)
+        elif type(value) is tuple:
+            self.fill_from_parts(value)
+        else:
+            self.size = size = len(value)
+            buffer = self.buffer
+            if type(buffer) is memoryview and size <= self.room:  # the usual case, without a call
+                buffer[:size] = value
+                self.done = True
+            else:
+                self.fill(value)
+
+    def fill_from_parts(self, parts: tuple[Any, ...]) -> None:
+        """Complete the receive with a message in parts. Only an API knows how parts are joined."""
+        raise NotImplementedError
+
+    def fill(self, data: Any) -> None:
+        """Complete the receive with a message that is in this process's memory."""
+        buffer = self.buffer
+        if buffer is None:
+            self.value = data
+        elif isinstance(buffer, memoryview):
+            buffer[: len(data)] = data[: self.room]
+        else:
+            buffer.write(memoryview(data)[: self.room])
+        self.done = True
+
+    def expect(self, size: int) -> None:
+        """Note the size of the offer that this receive has matched."""
+        self.size = size
+
+    def complete(self) -> None:
+        """Note that the transport has put the bytes straight into the buffer."""
+        self.done = True
+
+    def why(self) -> str:
+        text: str = self.context.matcher.describe_wait(self.source, self.tag, self.context.where)
+        return text
+
+    def cancel(self) -> None:
+        if self.context.matcher.withdraw(self):
+            self.done = self.is_cancelled = True
+
+
+@dataclass(slots=True)
+class _IncomingOffer:
+    source: int
+    number: int
+    size: int
+    is_pulled: bool = False
+    receive: BufferReceive | None = None  # set if a receive matches while the pull is under way
+    handle: Any = None  # the spill store's handle on the bytes, once they have been pulled
+
+
+class Rendezvous:
+    """One rank's side of the protocol, both as a sender and as a receiver."""
+
+    def __init__(self, sender: RendezvousSender, spill_store: SpillStore) -> None:
+        self.unanswered: dict[int, BufferSend] = {}  # this rank's offers, by number
+        self._sender = sender
+        self._spill_store = spill_store
+        self._numbers = count()
+        # Other ranks' offers that no receive has matched, by source and number.
+        self._unmatched: dict[tuple[int, int], _IncomingOffer] = {}
+        self._pullable: dict[tuple[int, int], _IncomingOffer] = {}
+
+    # The sender's side.
+
+    def offer(
+        self, context: Context[Any, Any], dest: int, tag: int, data: memoryview, synchronous: bool
+    ) -> BufferSend:
+        number = next(self._numbers)
+        send = self.unanswered[number] = BufferSend(context, dest, tag, data)
+        self._sender.send_offer(context, dest, tag, number, len(data), synchronous)
+        return send
+
+    def on_answer(self, source: int, number: int, key: int, size: int) -> None:
+        send = self.unanswered.pop(number)
+        assert send.data is not None
+        send.hand_over(self._sender.write(source, key, send.data[:size]))
+
+    # The receiver's side.
+
+    def on_offer(self, source: int, number: int, size: int, is_synchronous: bool) -> None:
+        """Note an offer. The driver then gives its number to the matcher, as the message."""
+        offer = self._unmatched[source, number] = _IncomingOffer(source, number, size)
+        if not is_synchronous:
+            self._pullable[source, number] = offer
+
+    def size_of(self, source: int, number: int) -> int:
+        """The size in bytes of an offer that has not been accepted."""
+        return self._unmatched[source, number].size
+
+    def accept(self, source: int, number: int, receive: BufferReceive) -> None:
+        """Get the bytes of an offer into the receive that has matched it."""
+        offer = self._unmatched.pop((source, number))
+        self._pullable.pop((source, number), None)
+        receive.expect(offer.size)
+        if offer.handle is not None:
+            receive.fill(self._spill_store.take(offer.handle))
+        elif offer.is_pulled:
+            offer.receive = receive
+        else:
+            size, buffer = min(offer.size, receive.room), receive.buffer
+            view = buffer if buffer is None or isinstance(buffer, memoryview) else buffer.view
+            if view is None:
+                view = allocate(size)
+                self._sender.send_answer(source, number, view, partial(receive.fill, view))
+            else:
+                self._sender.send_answer(source, number, view[:size], receive.complete)
+
+    @property
+    def has_pullable(self) -> bool:
+        return bool(self._pullable)
+
+    def pull_offers(self, *, at_any_cost: bool = False) -> None:
+        """Answer unmatched offers with memory of our own, while the spill store has room.
+
+        With `at_any_cost`, one offer is pulled even if there is no room. Its bytes go to disk.
+        """
+        spill_store = self._spill_store
+        while self._pullable and (at_any_cost or spill_store.room_bytes > 0):
+            at_any_cost = False
+            offer = self._pullable.pop(next(iter(self._pullable)))
+            offer.is_pulled = True
+            spill_store.room_bytes -= offer.size
+            view = allocate(offer.size)
+            on_filled = partial(self._on_pulled, offer, view)
+            self._sender.send_answer(offer.source, offer.number, view, on_filled)
+
+    def _on_pulled(self, offer: _IncomingOffer, view: memoryview) -> None:
+        self._spill_store.room_bytes += offer.size
+        if offer.receive is not None:
+            offer.receive.fill(view)
+        else:
+            offer.handle = self._spill_store.keep(np.frombuffer(view, np.uint8))

@@ -1,0 +1,165 @@
+"""Searches for a consistent cut: a moment at which all ranks can be saved. There is no I/O here.
+
+While a checkpoint is wanted, each rank pauses at its next step boundary. A rank in mid-step may
+need a message from one that has paused, and then the job stalls. A *survey* collects the status of
+every rank, and `CutSearch` turns it into an order:
+
+- Only the ranks that are waited for take another step. Most programs so come to rest with every
+  rank at a boundary, and nothing need be assumed about their steps.
+- If every such step leaves another rank waiting, ranks keep journals and are saved in mid-step.
+- If that fails too, the checkpoint is given up.
+
+Every order is safe whenever it arrives, because each peer judges for itself whether it is at rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# Ranks that are only catching up never get this many steps past the first rank that waited.
+_CATCH_UP_STEPS = 3
+# In this many first surveys, all paused ranks at the same step as a waiting rank are released.
+_LEVELLING_SURVEYS = 3
+# A survey is fruitless if it finds the same ranks waiting in the same steps as the one before.
+# These are the numbers of such surveys in a row after which the search tries harder.
+_FRUITLESS_TO_TRY_ALL, _FRUITLESS_TO_JOURNAL, _FRUITLESS_TO_GIVE_UP = 3, 5, 8
+
+
+@dataclass
+class RankStatus:
+    """One rank's answer to a survey. The fields with defaults are set only if it is unsavable."""
+
+    rank: int
+    steps: int
+    is_paused: bool
+    is_savable: bool  # without a journal
+    has_journal: bool = False
+    has_sent: bool = False  # since its journal began
+    is_polling: bool = False  # it has looked for a message and gone on without it
+    is_slow: bool = False  # an earlier checkpoint was given up for it
+    needs: list[int] = field(default_factory=list)  # it waits for each of these world ranks
+    # It waits for any one rank of each of these groups. None is the group of all ranks.
+    needs_any: list[Sequence[int] | None] = field(default_factory=list)
+
+
+@dataclass
+class TakeSteps:
+    """An order for these paused ranks to take more steps."""
+
+    ranks: list[int]
+    steps: int
+    with_journals: bool
+
+
+@dataclass
+class SaveByJournal:
+    """An order to save the ranks that are in mid-step by their journals."""
+
+
+@dataclass
+class GiveUpCut:
+    """An order to give up this attempt at a checkpoint."""
+
+    slow: list[int]  # these should keep a journal of every step, for the next attempt
+    warning: str = ""
+
+
+class CutSearch:
+    """Decides what ranks do next, during one attempt at a checkpoint."""
+
+    def __init__(self, size: int) -> None:
+        self._patience = 4 * size + 16
+        self._surveys = 0
+        self._journals_since: int | None = None
+        self._first_front: int | None = None
+        self._waiting: set[tuple[int, int]] = set()
+        self._fruitless = 0
+        self._released_at: dict[int, int] = {}
+
+    def decide(
+        self, statuses: list[RankStatus], is_stalled: bool
+    ) -> TakeSteps | SaveByJournal | GiveUpCut | None:
+        """The order that follows from a survey of all unfinished ranks, or None to go on waiting.
+
+        `is_stalled` says that no rank can run. Otherwise a polling rank asked for the survey.
+        """
+        unsaved = [each for each in statuses if not each.is_savable]
+        waiting = [each for each in unsaved if is_stalled or each.is_polling or each.needs]
+        if not waiting:
+            return None
+        before, self._waiting = self._waiting, {(each.rank, each.steps) for each in waiting}
+        fruitless = self._fruitless + 1 if before == self._waiting else 0
+        self._fruitless = fruitless if is_stalled else min(fruitless, _FRUITLESS_TO_TRY_ALL)
+        if is_stalled:
+            self._consider_journals(waiting)
+            may_replay = self._journals_since is not None
+            if all(each.has_journal and (may_replay or not each.has_sent) for each in waiting):
+                return SaveByJournal()
+            if self._fruitless >= _FRUITLESS_TO_GIVE_UP or (
+                self._journals_since is not None
+                and self._surveys > self._journals_since + self._patience
+            ):
+                return self._give_up([each for each in waiting if not each.has_journal])
+        self._surveys += 1
+        ranks = self._ranks_to_release(
+            waiting, {each.rank: each for each in statuses if each.is_paused}
+        )
+        if not ranks:
+            return GiveUpCut([]) if is_stalled else None  # a deadlock, or a wait for another peer
+        self._released_at |= dict.fromkeys(ranks, self._surveys)
+        steps = 1 << max(self._fruitless - 1, 0) if is_stalled else 1
+        return TakeSteps(ranks, steps, self._journals_since is not None)
+
+    def _consider_journals(self, waiting: list[RankStatus]) -> None:
+        """Turn to journals once further steps seem unlikely to bring all ranks to a boundary."""
+        front = max(each.steps for each in waiting)
+        if self._first_front is None:
+            self._first_front = front
+        if self._journals_since is None and (
+            front >= self._first_front + _CATCH_UP_STEPS
+            or self._fruitless >= _FRUITLESS_TO_JOURNAL
+            or self._surveys > self._patience
+        ):
+            self._journals_since = self._surveys
+
+    def _ranks_to_release(
+        self, waiting: list[RankStatus], paused: dict[int, RankStatus]
+    ) -> list[int]:
+        """Choose the paused ranks that should take a step.
+
+        Ranks that are waited for by name come first. For a receive from any rank, the search tries
+        ranks at the waiter's step, or else ever more of the others, least recently released first.
+        """
+        needed = {rank for each in waiting for rank in each.needs if rank in paused}
+        if self._surveys <= _LEVELLING_SURVEYS:
+            # In lockstep all these would be asked for in turn, each in a survey of its own.
+            levels = {each.steps for each in waiting if each.needs and not each.is_paused}
+            needed |= {rank for rank, each in paused.items() if needed and each.steps in levels}
+        if needed:
+            return sorted(needed)
+        groups = [group for each in waiting for group in each.needs_any]
+        if any(group is None for group in groups):
+            candidates = set(paused)
+        else:
+            candidates = {rank for group in groups for rank in group or () if rank in paused}
+        # One rank may be enough, and each rank that starts a step may itself be left waiting.
+        turns = sorted(candidates, key=lambda rank: (self._released_at.get(rank, 0), rank))
+        levels = {each.steps for each in waiting if each.needs_any}
+        if level := [rank for rank in turns if paused[rank].steps in levels]:
+            return level
+        if self._fruitless < _FRUITLESS_TO_TRY_ALL:
+            front = max(levels, default=0)
+            turns = [rank for rank in turns if paused[rank].steps < front] or turns
+        return turns[: 4**self._fruitless] or [each.rank for each in waiting if each.is_paused]
+
+    def _give_up(self, culprits: list[RankStatus]) -> GiveUpCut:
+        """Give up quietly if journals of every step may help next time, and otherwise warn."""
+        ranks = [each.rank for each in culprits]
+        if self._fruitless and not any(each.is_slow for each in culprits):
+            return GiveUpCut(ranks)
+        return GiveUpCut(
+            ranks,
+            f"the ranks are never all between steps at once, and rank {min(ranks)} cannot be saved "
+            "in mid-step: its step polls, uses stores or P_send, receives too much, or is too long",
+        )

@@ -1,0 +1,157 @@
+"""Brings this peer's ranks to a state in which a checkpoint can save them.
+
+While a checkpoint is wanted, every rank pauses at its next step boundary. If that stalls the job,
+the peer that holds vp 0 acts as the *coordinator*. It surveys all ranks, asks `CutSearch` what to
+do, and sends the order to every peer. This file does the messaging; `cut_search` does the deciding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import trio
+
+from phoenix._comm.async_driver import CONTROL
+from phoenix._ranks import placement
+from phoenix._ranks.cut_search import CutSearch, GiveUpCut, RankStatus, SaveByJournal, TakeSteps
+from phoenix._runtime.work import Call
+from phoenix._space.vpset import SPACE, VpSet
+
+_COORDINATOR_VP = 0
+# A rank that polls for a message never lets the job stall, so it asks for surveys itself. It may
+# not really need the message, so it asks ever less often, until the pause outlasts its step.
+_FIRST_PAUSE_S, _PAUSE_GROWTH = 0.005, 1.3
+
+
+class PausableRank(Protocol):
+    """What quiescing needs of a rank's task. `RankTask` explains the methods."""
+
+    @property
+    def has_journal(self) -> bool: ...
+
+    def is_savable(self) -> bool: ...
+
+    def status(self) -> RankStatus: ...
+
+    def allow(self, steps: int) -> None: ...
+
+    def journal_every_step(self) -> None: ...
+
+
+class Quiescer:
+    """One peer's part in quiescing the ranks. Its messages are (CONTROL, subject, *details)."""
+
+    def __init__(self, call: Call, tasks: Mapping[int, PausableRank], size: int) -> None:
+        """`tasks` is a live view of the ranks on this peer, by rank."""
+        self.is_held = False  # a checkpoint is wanted
+        self.with_journals = False  # ranks that take a step must keep a journal of it
+        self.paused: set[PausableRank] = set()
+        self._call, self._tasks, self._size = call, tasks, size
+        self._may_use_journals = False
+        self._pause_s = self._ask_at = 0.0
+        # Only the coordinator uses the rest.
+        self._search = CutSearch(size)
+        self._survey = 0
+        self._is_stalled = False
+        self._statuses: list[RankStatus] = []
+        self._unanswered_vps = 0
+
+    # For the scheduler.
+
+    def hold(self, on: bool) -> None:
+        """Begin or end an attempt at a checkpoint."""
+        self.is_held = on
+        self.with_journals = self._may_use_journals = False
+        self._search, self._unanswered_vps = CutSearch(self._size), 0
+        self._pause_s = _FIRST_PAUSE_S
+        self._ask_at = trio.current_time() + self._pause_s
+        for task in self._tasks.values():
+            task.allow(0)
+
+    def is_at_rest(self) -> bool:
+        """Whether every rank here can be saved now."""
+        if not self._may_use_journals and len(self.paused) < len(self._tasks):
+            return False
+        return all(
+            task.is_savable() or (self._may_use_journals and task.has_journal)
+            for task in self._tasks.values()
+        )
+
+    def changed(self) -> None:
+        """Tell the runtime to ask `is_at_rest` again, if the answer could be yes."""
+        if self.is_held and (self._may_use_journals or len(self.paused) >= len(self._tasks)):
+            self._call.rested()
+
+    def stalled(self) -> None:
+        """No rank in the job can run, yet some cannot be saved."""
+        if _COORDINATOR_VP in self._call.held:
+            self._begin_survey(is_stalled=True)
+
+    def deliver(self, dest: int | VpSet, message: tuple[Any, ...]) -> None:
+        match message[1:]:
+            case ("survey", number) if isinstance(dest, VpSet):
+                statuses = [task.status() for task in self._tasks_in(dest)]
+                self._call.post(_COORDINATOR_VP, (CONTROL, "statuses", number, dest.size, statuses))
+            case ("ask",) if self.is_held and not self._unanswered_vps:
+                self._begin_survey(is_stalled=False)
+            case ("statuses", number, vps, statuses):
+                if number == self._survey and self._unanswered_vps:
+                    self._statuses += statuses
+                    self._unanswered_vps -= vps
+                    if not self._unanswered_vps:
+                        self._decide()
+            case ("go", ranks, steps, with_journals) if self.is_held:
+                self._may_use_journals, self.with_journals = False, with_journals
+                for task in self._tasks_in(dest, set(ranks)):
+                    task.allow(steps)
+            case ("cut",) if self.is_held:
+                self._may_use_journals = True
+                self.changed()
+            case ("slow", ranks):
+                for task in self._tasks_in(dest, set(ranks)):
+                    task.journal_every_step()
+
+    # For the ranks' tasks.
+
+    def pause(self, task: PausableRank) -> None:
+        self.paused.add(task)
+        self.changed()
+
+    def unpaused(self, task: PausableRank) -> None:
+        self.paused.discard(task)
+
+    def polled(self) -> None:
+        """A rank has looked for a message and gone on without it, so it may need a survey."""
+        if (now := trio.current_time()) >= self._ask_at:
+            self._pause_s *= _PAUSE_GROWTH
+            self._ask_at = now + self._pause_s
+            self._call.post(_COORDINATOR_VP, (CONTROL, "ask"))
+
+    def _tasks_in(self, vps: int | VpSet, among: set[int] | None = None) -> list[PausableRank]:
+        assert isinstance(vps, VpSet)
+        return [
+            self._tasks[rank]
+            for rank in placement.living_in(vps, self._size)
+            if rank in self._tasks and (among is None or rank in among)
+        ]
+
+    # The coordinator.
+
+    def _begin_survey(self, *, is_stalled: bool) -> None:
+        self._survey += 1
+        self._is_stalled, self._statuses, self._unanswered_vps = is_stalled, [], SPACE
+        self._tell_all("survey", self._survey)
+
+    def _decide(self) -> None:
+        match self._search.decide(self._statuses, self._is_stalled):
+            case TakeSteps(ranks, steps, with_journals):
+                self._tell_all("go", ranks, steps, with_journals)
+            case SaveByJournal():
+                self._tell_all("cut")
+            case GiveUpCut(slow, warning):
+                self._tell_all("slow", slow)
+                self._call.decline(warning)
+
+    def _tell_all(self, *message: object) -> None:
+        self._call.post(VpSet.all(), (CONTROL, *message))

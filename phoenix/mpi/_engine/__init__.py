@@ -1,1 +1,0 @@
-"""Carries one rank's messages."""
