@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from phoenix.mpi._objects.errors import ERR_RMA_SYNC, MPIError
-from phoenix.mpi._windows.epochs import Epochs, Lock
+from phoenix.mpi._windows.epochs import Epochs, TargetLock
 
 
 def refused(call, *args):
@@ -13,7 +13,7 @@ def refused(call, *args):
 
 
 def test_readers_that_come_later_do_not_pass_a_writer():
-    lock = Lock()
+    lock = TargetLock()
     assert lock.ask(0, False) == [0]
     assert lock.ask(1, True) == []
     assert lock.ask(2, False) == []
@@ -24,7 +24,7 @@ def test_readers_that_come_later_do_not_pass_a_writer():
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.booleans())))
 def test_a_writer_is_alone_and_everybody_is_served_in_order(turns):
-    lock, wants, asked, served = Lock(), {}, [], []
+    lock, wants, asked, served = TargetLock(), {}, [], []
     for origin, is_exclusive in turns:
         if origin in lock.holders:
             del wants[origin]

@@ -1,4 +1,4 @@
-"""A window's one-sided operations."""
+"""The one-sided operations of `Win`. Each checks its arguments and sends one message."""
 
 from __future__ import annotations
 
@@ -24,14 +24,16 @@ from phoenix.mpi._objects.errors import (
     MPIError,
 )
 from phoenix.mpi._objects.handles import Attributes, checked
-from phoenix.mpi._windows.exposure import Place
-from phoenix.mpi._windows.onesided import ACCUMULATE, FETCH, GET, PUT, SWAP, Window
+from phoenix.mpi._windows.exposure import TargetRange
+from phoenix.mpi._windows.onesided import ACCUMULATE, FETCH, GET, PUT, SWAP, WindowState
 
-# The target, and the number of the operation there; None if there was nothing to do.
+# An operation's target and its number for that target, or None if there was nothing to send.
 Issued = tuple[int, int] | None
 
 
 class Access(Attributes):
+    """The part of `Win` that reads and writes other ranks' memory."""
+
     _ERROR, _NULL = ERR_WIN, "WIN_NULL"
 
     def Put(self, origin: Any, target_rank: int, target: Any = None) -> None:
@@ -88,7 +90,7 @@ class Access(Attributes):
         old = _single(result, "result", True)
         if not new.nbytes == expected.nbytes == old.nbytes:
             raise ValueError("mismatch in origin, compare and result MPI datatypes")
-        rank, place, _, _ = _aim(window, "Compare_and_swap", target_rank, target_disp, old)
+        rank, place, _, _ = _check_access(window, "Compare_and_swap", target_rank, target_disp, old)
         message = SWAP, place, bytes(new.read()), bytes(expected.read())
         window.wait(rank, window.issue(rank, message, old.write))
 
@@ -98,64 +100,68 @@ class Access(Attributes):
             ConditionRequest(
                 lambda: window.is_answered(rank, number),
                 f"for rank {rank} to answer",
-                lambda: window.raise_refusal(rank),
+                lambda: window.raise_remote_error(rank),
             )
         )
 
 
-Taker = Callable[[Any], None] | None
+AnswerHandler = Callable[[Any], None] | None
 
 
 def _ignore(_: Any) -> None:
-    pass
+    """Passing this asks for an answer that carries no data, so that a request can wait for it."""
 
 
-def _put(window: Window, origin: Any, rank: int, target: Any, taker: Taker) -> Issued:
+def _put(
+    window: WindowState, origin: Any, rank: int, target: Any, on_answer: AnswerHandler
+) -> Issued:
     if rank == PROC_NULL:
         return None
     given = span(origin)
-    rank, place, _, nbytes = _aim(window, "Put", rank, target, given)
+    rank, place, _, nbytes = _check_access(window, "Put", rank, target, given)
     _check_room("Put", given.nbytes, nbytes)
     if not given.nbytes:
         return None
-    return rank, window.issue(rank, (PUT, place, item_of(given)), taker, given.nbytes)
+    return rank, window.issue(rank, (PUT, place, item_of(given)), on_answer, given.nbytes)
 
 
-def _get(window: Window, origin: Any, rank: int, target: Any) -> Issued:
+def _get(window: WindowState, origin: Any, rank: int, target: Any) -> Issued:
     if rank == PROC_NULL:
         return None
     kept = span(origin, True)
-    rank, place, _, nbytes = _aim(window, "Get", rank, target, kept)
+    rank, place, _, nbytes = _check_access(window, "Get", rank, target, kept)
     _check_room("Get", nbytes, kept.nbytes)
     return (rank, window.issue(rank, (GET, place), kept.write, nbytes)) if nbytes else None
 
 
 def _accumulate(
-    window: Window, origin: Any, rank: int, target: Any, op: Op, taker: Taker
+    window: WindowState, origin: Any, rank: int, target: Any, op: Op, on_answer: AnswerHandler
 ) -> Issued:
     if rank == PROC_NULL:
         return None
     given = span(origin)
-    rank, place, state, nbytes = _aim(window, "Accumulate", rank, target, given)
+    rank, place, state, nbytes = _check_access(window, "Accumulate", rank, target, given)
     update = _update(given, state, nbytes, op)
     if not given.nbytes:
         return None
-    return rank, window.issue(rank, (ACCUMULATE, place, *update), taker, given.nbytes)
+    return rank, window.issue(rank, (ACCUMULATE, place, *update), on_answer, given.nbytes)
 
 
-def _fetch(window: Window, origin: Any, result: Any, rank: int, target: Any, op: Op) -> Issued:
+def _fetch(window: WindowState, origin: Any, result: Any, rank: int, target: Any, op: Op) -> Issued:
     if rank == PROC_NULL:
         return None
     kept = span(result, True)
     given = None if op == NO_OP else span(origin)
-    rank, place, state, nbytes = _aim(window, "Get_accumulate", rank, target, given or kept)
+    rank, place, state, nbytes = _check_access(
+        window, "Get_accumulate", rank, target, given or kept
+    )
     _check_room("Get_accumulate", nbytes, kept.nbytes)
     message = (GET, place) if given is None else (FETCH, place, *_update(given, state, nbytes, op))
     return (rank, window.issue(rank, message, kept.write, nbytes)) if nbytes else None
 
 
 def _update(given: Span, target: Type, nbytes: int, op: Op) -> tuple[Any, str, str]:
-    """The data, and the names of the operation and the basic type."""
+    """Check an accumulation. Return its data, and the names of its operation and basic type."""
     operation, basic, theirs = checked(op, Op, "op"), given.datatype._state.basic, target.basic
     if not operation.constant or op == NO_OP:
         raise MPIError(ERR_OP, f"a window accumulates with a predefined operation, not {op!r}")
@@ -171,10 +177,13 @@ def _update(given: Span, target: Type, nbytes: int, op: Op) -> tuple[Any, str, s
     return item_of(given), operation.constant, theirs.constant
 
 
-def _aim(
-    window: Window, call: str, rank: int, target: Any, like: Span
-) -> tuple[int, Place, Type, int]:
-    """Check an access. Gives its rank, place, type and size there."""
+def _check_access(
+    window: WindowState, call: str, rank: int, target: Any, like: Span
+) -> tuple[int, TargetRange, Type, int]:
+    """Check an access against the epoch and the window, and wait for the target's Post if needed.
+
+    Returns the target's rank, and the range, datatype and size in bytes of the access there.
+    """
     rank = window.comm._rank(rank)
     displacement, count, datatype = _target_of(target, like)
     state = committed(datatype)
@@ -186,7 +195,7 @@ def _aim(
     if window.epochs.started is not None:
         window.await_post(rank)
     nbytes, origin = count * state.size, displacement * window.disp_units[rank]
-    place: Place = origin, origin + nbytes, None
+    place: TargetRange = origin, origin + nbytes, None
     if not state.is_dense:
         runs = state.layout.runs.repeated(count, state.extent)
         low, high = runs.bounds
@@ -198,6 +207,7 @@ def _aim(
 
 
 def _target_of(target: Any, like: Span) -> tuple[int, int, Datatype]:
+    """Parse a `target` argument into displacement, count and datatype. `like` gives defaults."""
     if target is None:
         return 0, like.count, like.datatype
     if not isinstance(target, list | tuple):

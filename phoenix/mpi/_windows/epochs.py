@@ -1,9 +1,11 @@
-"""Who may touch a window, and when. Events go in and decisions come out; there is no I/O.
+"""The rules for who may access a window, and when. There is no I/O here.
+
+An *epoch* is a period in which access is allowed. MPI's synchronization calls open and close it.
 
 - A target's lock has one exclusive holder, or any number of shared ones. It is granted in the
   order asked, so readers that poll cannot starve a writer.
-- An origin may access a target that it has locked or started on. While it has done neither for
-  any target, it may access all of them if its last fence did not say that none would follow.
+- An origin may access a target for which it has called Lock or Start. While it has done neither for
+  any target, it may access all of them, unless its last Fence said that no access would follow.
 - Posts and completions are counted for each rank, since either may come an epoch early.
 """
 
@@ -13,8 +15,8 @@ from collections.abc import Sequence
 from phoenix.mpi._objects.errors import ERR_RMA_SYNC, MPIError
 
 
-class Lock:
-    """One target's lock. Each method gives the origins that now have it."""
+class TargetLock:
+    """The readers-writer lock of one target. Methods return the origins that have just got it."""
 
     def __init__(self) -> None:
         self.holders: set[int] = set()
@@ -47,7 +49,7 @@ class Epochs:
         self.locked: dict[int, bool] = {}  # by target, whether its lock was really asked for
         self.started: frozenset[int] | None = None
         self.posted: tuple[int, ...] | None = None
-        # Each is what has arrived less what has been used, so a negative count is a wait.
+        # By rank: how many have arrived, less how many were expected. A negative count is a wait.
         self._posts: Counter[int] = Counter()
         self._completions: Counter[int] = Counter()
 
@@ -80,7 +82,7 @@ class Epochs:
             raise _out_of_order(f"Unlock of rank {target} does not follow a Lock of it")
 
     def unlock(self, target: int) -> bool:
-        """Say whether the target must be told."""
+        """End the epoch on `target`, and say whether its lock was taken and so must be released."""
         self.has_locked_all = False
         return self.locked.pop(target)
 
@@ -123,6 +125,7 @@ class Epochs:
         self._completions[origin] += 1
 
     def incomplete(self) -> list[int]:
+        """The origins of the present Post that have not yet called Complete."""
         return [origin for origin in self.posted or () if self._completions[origin] < 0]
 
     def try_to_end_exposure(self) -> bool:

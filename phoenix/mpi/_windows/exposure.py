@@ -1,4 +1,4 @@
-"""A window's memory at its target, and what other ranks' operations do to it."""
+"""The memory that a window exposes on its target, and what other ranks' operations do to it."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ from phoenix.mpi._data.datatypes import BY_NAME
 from phoenix.mpi._data.layout import Runs
 from phoenix.mpi._objects.errors import ERR_RMA_ATTACH, ERR_RMA_RANGE, MPIError
 
-# The first byte, the one after the last, and any gaps, as the fields of `Runs` and their origin.
-Place: TypeAlias = tuple[int, int, tuple[Any, ...] | None]
-Region: TypeAlias = tuple[int, int]
+# The bytes that an operation touches: the first, the one after the last, and the layout if there
+# are gaps. A layout is the three fields of `Runs`, followed by the offset that they count from.
+TargetRange: TypeAlias = tuple[int, int, tuple[Any, ...] | None]
+Region: TypeAlias = tuple[int, int]  # the start and the end of a piece of exposed memory
 
 
 def region_of(regions: list[Region], low: int, high: int) -> int | None:
-    """The start of the one among sorted `regions` that holds these bytes."""
+    """The start of the region that holds all of these bytes, if one does. `regions` are sorted."""
     index = bisect.bisect_right(regions, low, key=lambda region: region[0]) - 1
     return regions[index][0] if index >= 0 and high <= regions[index][1] else None
 
 
-def outside(rank: int, regions: list[Region], low: int, high: int) -> MPIError:
+def out_of_range(rank: int, regions: list[Region], low: int, high: int) -> MPIError:
     has = ", ".join(f"{start} to {end}" for start, end in regions[:4]) or "none"
     return MPIError(
         ERR_RMA_RANGE, f"bytes {low} to {high} are outside rank {rank}'s window, which has {has}"
@@ -31,7 +32,10 @@ def outside(rank: int, regions: list[Region], low: int, high: int) -> MPIError:
 
 
 class Exposure:
-    """A dynamic window's regions lie at their addresses. Any other has one, at 0."""
+    """The regions of memory that one rank exposes through one window.
+
+    In a dynamic window each region starts at its address. Any other window has one region, at 0.
+    """
 
     def __init__(self, rank: int) -> None:
         self.regions: list[Region] = []
@@ -51,18 +55,18 @@ class Exposure:
             raise MPIError(ERR_RMA_ATTACH, "this memory is not attached")
         self.regions.remove((start, start + len(self._views.pop(start))))
 
-    def read(self, place: Place) -> memoryview:
+    def read(self, place: TargetRange) -> memoryview:
         view, gaps = self._at(place), place[2]
         return view if gaps is None else Runs(*gaps[:3]).pack(view, gaps[3])
 
-    def write(self, place: Place, data: Any) -> None:
+    def write(self, place: TargetRange, data: Any) -> None:
         view, gaps = self._at(place), place[2]
         if gaps is None:
             view[: len(data)] = data
         else:
             Runs(*gaps[:3]).unpack(memoryview(data), view, gaps[3])
 
-    def accumulate(self, place: Place, data: Any, op: str, datatype: str) -> None:
+    def accumulate(self, place: TargetRange, data: Any, op: str, datatype: str) -> None:
         if op != "REPLACE":
             operation = getattr(ops, op)._state
             dtype = operation.dtype_for(BY_NAME[datatype]._state)
@@ -74,9 +78,9 @@ class Exposure:
                 return
         self.write(place, data)
 
-    def _at(self, place: Place) -> memoryview:
+    def _at(self, place: TargetRange) -> memoryview:
         low, high, _ = place
         start = region_of(self.regions, low, high)
         if start is None:
-            raise outside(self._rank, self.regions, low, high)
+            raise out_of_range(self._rank, self.regions, low, high)
         return self._views[start][low - start : high - start]

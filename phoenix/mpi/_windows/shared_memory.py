@@ -1,4 +1,4 @@
-"""The memory of `Win.Allocate_shared`."""
+"""Makes the shared memory of `Win.Allocate_shared`."""
 
 import ctypes
 import mmap
@@ -14,8 +14,11 @@ _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 def share(comm: CommBase, nbytes: int) -> memoryview:
-    """One piece of memory for all the ranks. It is in no file system, so nothing is left behind
-    however the job ends; the others open it through its maker's entry in /proc."""
+    """Collectively map one piece of memory into all the ranks, which must be on one host.
+
+    Rank 0 makes an anonymous file, so nothing is left behind however the job ends. The other ranks
+    open it through rank 0's entry in /proc. If any rank fails, all of them raise.
+    """
     context = comm._context
     hosts = sorted({context.driver.hosts[member] for member in context.members})
     if len(hosts) > 1:
@@ -26,7 +29,7 @@ def share(comm: CommBase, nbytes: int) -> memoryview:
         )
     if not nbytes:
         return NO_BYTES
-    made, offer, view, trouble = None, None, NO_BYTES, ""
+    made, offer, view, problem = None, None, NO_BYTES, ""
     try:
         try:
             if context.rank == 0:
@@ -35,18 +38,18 @@ def share(comm: CommBase, nbytes: int) -> memoryview:
                 os.ftruncate(made, nbytes)
                 offer = f"/proc/{os.getpid()}/fd/{made}", name
         except OSError as error:
-            trouble = f"rank 0 cannot make {nbytes} bytes of shared memory: {error}"
+            problem = f"rank 0 cannot make {nbytes} bytes of shared memory: {error}"
         offer = agree(comm, "Win.Allocate_shared()", offer)[0]
         try:
             view = _mapped(offer[0], offer[1], nbytes) if offer else view
         except OSError as error:
-            trouble = f"rank {context.rank} cannot map rank 0's memory: {error}"
-        troubles = agree(comm, "Win.Allocate_shared()", trouble)
+            problem = f"rank {context.rank} cannot map rank 0's memory: {error}"
+        problems = agree(comm, "Win.Allocate_shared()", problem)
     finally:
         if made is not None:
             os.close(made)
-    if any(troubles):
-        raise MPIError(ERR_RMA_SHARED, next(filter(None, troubles)))
+    if any(problems):
+        raise MPIError(ERR_RMA_SHARED, next(filter(None, problems)))
     return view
 
 

@@ -1,4 +1,4 @@
-"""`Win`: making windows, and their epochs."""
+"""`Win`: making and freeing windows, and the synchronization calls that open and close epochs."""
 
 from __future__ import annotations
 
@@ -43,11 +43,13 @@ from phoenix.mpi._objects.handles import (
 from phoenix.mpi._objects.info import INFO_NULL, Info
 from phoenix.mpi._windows.access import Access
 from phoenix.mpi._windows.exposure import Exposure
-from phoenix.mpi._windows.onesided import COMPLETE, POST, Window
+from phoenix.mpi._windows.onesided import COMPLETE, POST, WindowState
 from phoenix.mpi._windows.shared_memory import share
 
 
 class Win(Access, Exporter):
+    """A window: memory on each rank that the other ranks can read and write directly."""
+
     _errhandler = ERRORS_RETURN
 
     @classmethod
@@ -91,7 +93,7 @@ class Win(Access, Exporter):
             whole, edges = share(comm, sum(sizes)), itertools.accumulate(sizes, initial=0)
             shares = [whole[start:end] for start, end in itertools.pairwise(edges)]
             view = shares[comm._context.rank]
-        window = Window(comm._dup(Intracomm), flavor, list(units))
+        window = WindowState(comm._dup(Intracomm), flavor, list(units))
         window.memory, window.shares, window.hints = view, shares, given
         window.regions = [[(0, each)] if each else [] for each in sizes]
         window.exposure.attach(0, view)
@@ -104,7 +106,7 @@ class Win(Access, Exporter):
         window = self._live()
         self._delete_attributes()
         window.release(list(window.epochs.locked))
-        window.settle()
+        window.wait_until_executed()
         signed(window.comm, "Win.Free()", dissemination)
         window.comm.Free()
         window.memory, window.shares, window.exposure = NO_BYTES, [], Exposure(window.context.rank)
@@ -129,8 +131,8 @@ class Win(Access, Exporter):
             with window.engine.entered():
                 window.exposure.detach(address_of(view))
 
-    def _of_flavor(self, flavor: int, error_class: int, maker: str) -> Window:
-        window: Window = self._live()
+    def _of_flavor(self, flavor: int, error_class: int, maker: str) -> WindowState:
+        window: WindowState = self._live()
         if window.flavor != flavor:
             raise MPIError(error_class, f"this call needs a window from Win.{maker}")
         return window
@@ -183,15 +185,15 @@ class Win(Access, Exporter):
     def Call_errhandler(self, errorcode: int) -> None:
         error_handlers.report(self, MPIError(errorcode))
 
-    # Active targets.
+    # Active-target synchronization, in which the target takes part.
 
     def Fence(self, assertion: int = 0) -> None:
         window = self._live()
         _check(assertion, MODE_NOSTORE | MODE_NOPUT | MODE_NOPRECEDE | MODE_NOSUCCEED, "Fence")
         window.epochs.fence(is_last=bool(assertion & MODE_NOSUCCEED))
-        window.settle()
+        window.wait_until_executed()
         signed(window.comm, "Win.Fence()", dissemination)
-        window.raise_refusals()
+        window.raise_remote_errors()
 
     def Post(self, group: Group, assertion: int = 0) -> None:
         window, origins = self._live(), self._ranks_of(group)
@@ -199,10 +201,10 @@ class Win(Access, Exporter):
         with window.engine.entered():
             window.epochs.post(origins)
             for origin in origins:
-                window.tell(origin, POST)
+                window.send_control(origin, POST)
 
     def Start(self, group: Group, assertion: int = 0) -> None:
-        """It does not wait: each access waits for its own target's Post."""
+        """Open an access epoch, without waiting. Each access waits for its own target's Post."""
         window, targets = self._live(), self._ranks_of(group)
         _check(assertion, MODE_NOCHECK, "Start")
         with window.engine.entered():
@@ -213,10 +215,10 @@ class Win(Access, Exporter):
         with window.engine.entered():
             targets = window.epochs.to_complete()
             for target in targets:
-                window.tell(target, COMPLETE)
-        window.settle(targets)
+                window.send_control(target, COMPLETE)
+        window.wait_until_executed(targets)
         window.epochs.complete()
-        window.raise_refusals(targets)
+        window.raise_remote_errors(targets)
 
     def Wait(self) -> None:
         window = self._live()
@@ -240,7 +242,7 @@ class Win(Access, Exporter):
             raise MPIError(errors.ERR_GROUP, f"world ranks {strangers} are not in this window")
         return [ranks[member] for member in members]
 
-    # Passive targets.
+    # Passive-target synchronization, in which the target makes no call.
 
     def Lock(self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0) -> None:
         window = self._live()
@@ -264,7 +266,8 @@ class Win(Access, Exporter):
         _check(assertion, MODE_NOCHECK, "Lock_all")
         with window.engine.entered():
             window.epochs.lock_all(window.context.size, is_asked=not assertion)
-        # In order, or two of these could each hold what a writer ahead of the other waits for.
+        # Locks are taken in rank order. Otherwise two such calls could deadlock, each with a lock
+        # for which a writer ahead of the other is waiting.
         for rank in range(0 if assertion else window.context.size):
             window.acquire(rank, False)
 
@@ -301,7 +304,7 @@ class Win(Access, Exporter):
         window.flush_locally(range(window.context.size))
 
     def Sync(self) -> None:
-        """Memory has one copy, so this only takes the lock, which is a barrier, and reads."""
+        """Memory has only one copy, so this just polls. Taking the lock is a memory barrier."""
         self._live().engine.progress()
 
 
