@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from phoenix._comm.request import BaseRequest, Wakeup
-from phoenix._comm.spill_store import HANDLES, SMALL_BYTES, OnDisk, SpillStore, is_small
+from phoenix._comm.spill_store import HANDLES, SMALL_BYTES, SpilledChain, SpillStore, is_small
 from phoenix._tags import stored_as
 
 
@@ -45,7 +45,7 @@ _FEW_SENDERS = 4
 _UNEXPECTED_IN_REPORT = 3
 
 
-class Arrival(NamedTuple):
+class Unexpected(NamedTuple):
     """A message in the unexpected queue."""
 
     order: int  # its place in the order of arrival, counted from 1
@@ -54,8 +54,10 @@ class Arrival(NamedTuple):
     value: Any  # while the message is queued, this may be a handle from the spill store
 
 
-# Makes an `Arrival` from a tuple, without the Python call that the class's constructor costs.
-_new_arrival: Callable[[tuple[int, int, int, Any]], Arrival] = partial(tuple.__new__, Arrival)
+# Makes an `Unexpected` from a tuple, without the Python call that the class's constructor costs.
+_new_unexpected: Callable[[tuple[int, int, int, Any]], Unexpected] = partial(
+    tuple.__new__, Unexpected
+)
 
 
 class Receive(BaseRequest):
@@ -105,7 +107,7 @@ class Matcher:
         self._out_of_order: dict[tuple[int, int], tuple[int, Any]] = {}
         # The unexpected queue, by sender. An entry whose handle is a chain on disk stands for all
         # the messages of that chain. A value that has no handle is charged SMALL_BYTES.
-        self._unexpected: dict[int, deque[Arrival]] = {}
+        self._unexpected: dict[int, deque[Unexpected]] = {}
         self._arrivals = 0
         # For receives from any rank: a heap of (order, sender), with each sender's first message
         # that has `_heap_tag`. It covers the messages whose order is at most `_heap_until`.
@@ -149,7 +151,7 @@ class Matcher:
             return
         else:
             value = spill_store.keep(value)
-        arrival = _new_arrival((order, source, tag, value))
+        arrival = _new_unexpected((order, source, tag, value))
         if queue:
             queue.append(arrival)
         else:
@@ -171,12 +173,12 @@ class Matcher:
             self.posted.remove(receive)
         return was_posted
 
-    def find(self, source: Pattern, tag: Pattern, take: bool) -> Arrival | None:
+    def find(self, source: Pattern, tag: Pattern, take: bool) -> Unexpected | None:
         """The earliest unexpected message that matches, if there is one.
 
         With `take`, the message leaves the queue. Without it, use `peek` to read the value.
         """
-        found: Arrival | None = None
+        found: Unexpected | None = None
         found_at = 0
         for sender in self._likely_senders(tag) if source is ANY else (source,):
             for index, arrival in enumerate(self._unexpected.get(sender, ())):
@@ -191,16 +193,16 @@ class Matcher:
         if type(handle) not in HANDLES:
             self._spill_store.room_bytes += SMALL_BYTES
         else:
-            found = _new_arrival((order, sender, its_tag, self._spill_store.take(handle)))
-            if type(handle) is OnDisk and handle.count:  # the rest of the chain stays queued
-                queue[found_at] = _new_arrival((handle.label, sender, its_tag, handle))
+            found = _new_unexpected((order, sender, its_tag, self._spill_store.take(handle)))
+            if type(handle) is SpilledChain and handle.count:  # the rest of the chain stays queued
+                queue[found_at] = _new_unexpected((handle.label, sender, its_tag, handle))
                 return found
         del queue[found_at]
         if not queue:
             del self._unexpected[sender]
         return found
 
-    def peek(self, arrival: Arrival) -> Any:
+    def peek(self, arrival: Unexpected) -> Any:
         """The value of a message that was found but not taken."""
         return self._spill_store.peek(arrival.value)
 
@@ -237,7 +239,7 @@ class Matcher:
 
     # Reports.
 
-    def unexpected(self) -> list[Arrival]:
+    def unexpected(self) -> list[Unexpected]:
         """The entries of the unexpected queue, in the order of arrival. Values may be handles."""
         return sorted(arrival for queue in self._unexpected.values() for arrival in queue)
 
@@ -266,7 +268,7 @@ class Matcher:
         A rank that moves sends these after itself, so they are never all in memory at once. They
         get the sequence numbers of the last messages to have come, so later ones stay behind them.
         """
-        if not any(type(handle) is OnDisk for handle in self._handles()):
+        if not any(type(handle) is SpilledChain for handle in self._handles()):
             return
         for source, queue in self._unexpected.items():
             self._expected[source] -= _count_messages(queue)
@@ -309,7 +311,7 @@ class Matcher:
     def discard(self) -> None:
         """Free the memory and disk of the messages that wait for a rank that has finished."""
         for handle in list(self._handles()):
-            if type(handle) is OnDisk:
+            if type(handle) is SpilledChain:
                 self._spill_store.drop(handle)
             else:
                 self._release(handle)
@@ -325,5 +327,5 @@ class Matcher:
             yield from (arrival.value for arrival in queue)
 
 
-def _count_messages(queue: deque[Arrival]) -> int:
-    return sum(each.value.count if type(each.value) is OnDisk else 1 for each in queue)
+def _count_messages(queue: deque[Unexpected]) -> int:
+    return sum(each.value.count if type(each.value) is SpilledChain else 1 for each in queue)

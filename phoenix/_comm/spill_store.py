@@ -37,7 +37,7 @@ _HEAD = struct.Struct("<4Q")
 
 
 @dataclass(slots=True)
-class InMemory:
+class HeldValue:
     """The handle of a value in memory."""
 
     value: Any
@@ -45,7 +45,7 @@ class InMemory:
 
 
 @dataclass(slots=True)
-class OnDisk:
+class SpilledChain:
     """The handle of a chain of values on disk. Places are (file, offset)."""
 
     first: tuple[int, int]
@@ -54,7 +54,7 @@ class OnDisk:
     label: int = 0  # what `extend` was given with the value that is first in the chain
 
 
-HANDLES = frozenset({InMemory, OnDisk})
+HANDLES = frozenset({HeldValue, SpilledChain})
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ class SpillStore:
         self._files: dict[int, _SpillFile] = {}
         self._newest = 0
 
-    def keep(self, value: Any) -> InMemory | OnDisk:
+    def keep(self, value: Any) -> HeldValue | SpilledChain:
         """Store `value` and return its handle.
 
         Raises ResourceError if the disk is needed and fails. Nothing has then been stored.
@@ -84,17 +84,17 @@ class SpillStore:
         try:
             if self.room_bytes <= 0:
                 place = self._append(value)
-                return OnDisk(place, place)
+                return SpilledChain(place, place)
             size_bytes = _size_bytes(value) + SMALL_BYTES
         except NotSendableError:  # a registered type may decode to anything
             size_bytes = SMALL_BYTES
         # The value that crosses the limit stays: it is in memory already.
         self.room_bytes -= size_bytes
-        return InMemory(value, size_bytes)
+        return HeldValue(value, size_bytes)
 
     def extend(self, chain: Any, value: Any, label: int) -> bool:
         """Append `value` to `chain` if that is on disk and memory is full. Say whether it was."""
-        if self.room_bytes > 0 or type(chain) is not OnDisk:
+        if self.room_bytes > 0 or type(chain) is not SpilledChain:
             return False
         try:
             place = self._append(value)
@@ -107,10 +107,10 @@ class SpillStore:
 
     def take(self, handle: Any) -> Any:
         """Remove and return a handle's value, or a chain's first. A non-handle is its own value."""
-        if type(handle) is InMemory:
+        if type(handle) is HeldValue:
             self.room_bytes += handle.size_bytes
             return handle.value
-        return unpack(self._advance(handle, True)) if type(handle) is OnDisk else handle
+        return unpack(self._advance(handle, True)) if type(handle) is SpilledChain else handle
 
     def peek(self, handle: Any) -> Any:
         """Return what `take` would, without removing it."""
@@ -118,8 +118,8 @@ class SpillStore:
 
     def peek_all(self, handle: Any, label: int) -> Iterator[tuple[int, Any]]:
         """Yield (label, value) for all of a handle's values. `label` is that of the first."""
-        if type(handle) is not OnDisk:
-            yield label, handle.value if type(handle) is InMemory else handle
+        if type(handle) is not SpilledChain:
+            yield label, handle.value if type(handle) is HeldValue else handle
             return
         place = handle.first
         for _ in range(handle.count):
@@ -127,7 +127,7 @@ class SpillStore:
             yield label, unpack(packed)
             label = next_label
 
-    def drop(self, chain: OnDisk) -> None:
+    def drop(self, chain: SpilledChain) -> None:
         while chain.count:
             self._advance(chain, False)
 
@@ -173,7 +173,7 @@ class SpillStore:
         except OSError as error:
             raise disk_error(error) from error
 
-    def _advance(self, chain: OnDisk, read: bool) -> bytes:
+    def _advance(self, chain: SpilledChain, read: bool) -> bytes:
         number = chain.first[0]
         file = self._files[number]
         chain.first, chain.label, packed = self._read(chain.first, read)

@@ -21,7 +21,7 @@ import numpy as np
 from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._comm.blocking.api import ApiBinding
-from phoenix._comm.blocking.failures import CollectiveFailures, Notice
+from phoenix._comm.blocking.failures import CollectiveFailures, FailureNotice
 from phoenix._comm.blocking.progress import TICK_S, ProgressEngine
 from phoenix._comm.collectives import model
 from phoenix._comm.collectives.channel import new_envelope
@@ -47,7 +47,7 @@ OFFER: Final = 2  # A rendezvous offer. The body is `_OFFER_BODY`.
 ANSWER: Final = 3  # The answer to an offer. The body is `_ANSWER_BODY`.
 WRITE: Final = 4  # The one buffer belongs in the memory that was posted under the frame's key.
 COLLECTIVE: Final = 5  # An encoded `Envelope` of a collective.
-NOTICE: Final = 6  # An encoded `Notice` about a collective that has gone wrong.
+NOTICE: Final = 6  # An encoded `FailureNotice` about a collective that has gone wrong.
 ACTIVE: Final = 7  # An encoded value for the context's handler of active messages.
 
 _OFFER_BODY: Final = struct.Struct("<QQ?")  # the offer's number, its size, whether synchronous
@@ -248,7 +248,7 @@ class BlockingDriver:
         body = _ANSWER_BODY.pack(number, self.post_buffer(buffer, on_filled), len(buffer))
         self.send_frame(dest, DirectFrame(ANSWER, 0, 0, body))
 
-    def _send_notice(self, context: BlockingContext, rank: int, notice: Notice) -> None:
+    def _send_notice(self, context: BlockingContext, rank: int, notice: FailureNotice) -> None:
         frame = DirectFrame(NOTICE, context.id, 0, *codec.encode(tuple(notice)))
         self.send_frame(context.members[rank], frame)
 
@@ -341,7 +341,7 @@ class BlockingDriver:
             self.rendezvous.on_offer(source, number, size, is_synchronous)
             context.matcher.arrive(source, frame.tag, number)
         elif purpose == NOTICE:
-            self.failures.on_notice(context, Notice(*codec.decode(body, buffers)))
+            self.failures.on_notice(context, FailureNotice(*codec.decode(body, buffers)))
         else:
             context.deliver_active(source, codec.decode(body, buffers))
 

@@ -25,13 +25,13 @@ from phoenix.errors import MismatchError
 _Context: TypeAlias = Context[Any, int]
 _Failure: TypeAlias = tuple[int, str]  # an error's code and text
 
-# The kinds of `Notice`.
+# The kinds of `FailureNotice`.
 _STALLED: Final = 0  # The source has stalled in the collective, and shows what it called.
 _FAILED: Final = 1  # The collective has raised an error on the source.
 _MISMATCHED: Final = 2  # The source has found a mismatch in a collective that it is not running.
 
 
-class Notice(NamedTuple):
+class FailureNotice(NamedTuple):
     """News about one collective. It travels as a plain tuple."""
 
     kind: int
@@ -57,7 +57,9 @@ class RunningCollective(Protocol):
 class CollectiveFailures:
     """Knows which of one rank's collectives are running or have failed. Callers hold the lock."""
 
-    def __init__(self, api: ApiBinding, send: Callable[[_Context, int, Notice], None]) -> None:
+    def __init__(
+        self, api: ApiBinding, send: Callable[[_Context, int, FailureNotice], None]
+    ) -> None:
         """`send` sends a notice to a rank of the communicator."""
         # By context id and number. A collective adds itself when it begins, and `ended` removes it.
         self.running: dict[tuple[int, int], RunningCollective] = {}
@@ -80,7 +82,7 @@ class CollectiveFailures:
         except MismatchError as error:
             self._on_mismatch(context, number, str(error))
 
-    def on_notice(self, context: _Context, notice: Notice) -> None:
+    def on_notice(self, context: _Context, notice: FailureNotice) -> None:
         number, log = notice.collective, context.collectives
         if notice.kind == _STALLED:
             theirs = notice.signature
@@ -110,7 +112,7 @@ class CollectiveFailures:
     def stalled(self, context: _Context, number: int, signature: str) -> None:
         """Show this rank's signature to its neighbours, in case they called something else."""
         for rank in {(context.rank + 1) % context.size, (context.rank - 1) % context.size}:
-            self._send(context, rank, Notice(_STALLED, number, context.rank, signature))
+            self._send(context, rank, FailureNotice(_STALLED, number, context.rank, signature))
 
     def ended(
         self, context: _Context, number: int, error: BaseException | None, tell_others: bool
@@ -139,7 +141,7 @@ class CollectiveFailures:
         self.failed.setdefault(context.id, {})[number] = failure
         for rank in range(context.size):
             if rank != context.rank:
-                self._send(context, rank, Notice(kind, number, context.rank, "", *failure))
+                self._send(context, rank, FailureNotice(kind, number, context.rank, "", *failure))
 
     def _failure(self, context: _Context, number: int) -> _Failure | None:
         return self.failed.get(context.id, {}).get(number)
