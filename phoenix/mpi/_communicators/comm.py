@@ -1,16 +1,26 @@
-"""`Comm` and `Intracomm`: making, comparing and freeing communicators."""
+"""`Comm` and its subclasses: making, comparing and freeing communicators."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 from phoenix._comm.request import DONE
 from phoenix.mpi._communicators.base import CommState, integer
-from phoenix.mpi._communicators.collectives import Collectives, Scans
+from phoenix.mpi._communicators.collectives import Collectives, Scans, packed_items
 from phoenix.mpi._communicators.matching import LARGEST_TAG
+from phoenix.mpi._communicators.movement import agree
 from phoenix.mpi._communicators.point_to_point import PointToPoint
 from phoenix.mpi._communicators.request import Request
+from phoenix.mpi._communicators.topology import (
+    CartGrid,
+    NeighbourCollectives,
+    as_flags,
+    checked_grid,
+)
+from phoenix.mpi._data.datatypes import integers
+from phoenix.mpi._data.pickling import pack
 from phoenix.mpi._objects import error_handlers, handles
 from phoenix.mpi._objects import info as hints
 from phoenix.mpi._objects.constants import (
@@ -24,6 +34,7 @@ from phoenix.mpi._objects.constants import (
     IDENT,
     IO,
     LASTUSEDCODE,
+    PROC_NULL,
     TAG_UB,
     UNDEFINED,
     UNIVERSE_SIZE,
@@ -31,6 +42,7 @@ from phoenix.mpi._objects.constants import (
 )
 from phoenix.mpi._objects.errors import (
     ERR_ARG,
+    ERR_DIMS,
     ERR_GROUP,
     ERR_TAG,
     MPIError,
@@ -42,7 +54,7 @@ from phoenix.mpi._objects.handles import Errhandler, predefine, through
 from phoenix.mpi._objects.info import INFO_NULL, Info
 from phoenix.mpi._startup import lifecycle
 
-__all__ = ["COMM_NULL", "COMM_SELF", "COMM_WORLD", "Comm", "Intracomm"]
+__all__ = ["COMM_NULL", "COMM_SELF", "COMM_WORLD", "Cartcomm", "Comm", "Intracomm", "Topocomm"]
 
 
 class Comm(PointToPoint, Collectives):
@@ -140,8 +152,6 @@ class Comm(PointToPoint, Collectives):
     @classmethod
     def fromint(cls, arg: int, /) -> Any:
         """The communicator with this number, as its most specific class, whichever is asked."""
-        from phoenix.mpi._communicators.topology import Cartcomm
-
         comm = super().fromint(arg)
         if not comm:
             return Comm()
@@ -206,14 +216,15 @@ class Intracomm(Comm, Scans):
     def Create_cart(
         self, dims: Sequence[int], periods: Sequence[bool] | None = None, reorder: bool = False
     ) -> Any:
-        from phoenix.mpi._communicators import topology
-
-        return topology.create_cart(self, dims, periods, reorder)
+        """Make a Cartesian communicator. `reorder` is only a permission, and is ignored."""
+        grid = checked_grid(self._context.size, dims, periods)
+        color = 0 if self._context.rank < math.prod(grid.dims) else UNDEFINED
+        signature = f"Create_cart({list(grid.dims)}, {list(grid.periods)})"
+        return _split_into_grid(self, signature, color, grid)
 
     def Cart_map(self, dims: Sequence[int], periods: Sequence[bool] | None = None) -> int:
-        from phoenix.mpi._communicators import topology
-
-        return topology.cart_map(self, dims, periods)
+        rank, grid = self._context.rank, checked_grid(self._context.size, dims, periods)
+        return rank if rank < math.prod(grid.dims) else UNDEFINED
 
 
 class Intercomm(Comm):
@@ -222,6 +233,74 @@ class Intercomm(Comm):
     def __init__(self, comm: Any = None) -> None:
         if self:
             raise unsupported("MPI.Intercomm (intercommunicators)")
+
+
+class Topocomm(Intracomm, NeighbourCollectives):
+    """A communicator with a process topology. Only Cartesian topologies are supported."""
+
+    def __new__(cls, comm: Any = None, *args: Any, **kwargs: Any) -> Self:
+        made = super().__new__(cls, comm, *args, **kwargs)
+        if made and made._state.topology is None:
+            raise TypeError("expecting a topology communicator")
+        return made
+
+    def _inherit(self, old: Any) -> None:
+        self._state.topology = old._grid
+
+    def neighbor_allgather(self, sendobj: Any) -> list[Any]:
+        return self._exchange_objects("neighbor_allgather()", [pack(sendobj)] * self.outdegree)
+
+    def neighbor_alltoall(self, sendobj: Any) -> list[Any]:
+        return self._exchange_objects("neighbor_alltoall()", packed_items(sendobj, self.outdegree))
+
+
+class Cartcomm(Topocomm):
+    """A communicator whose ranks form a Cartesian grid."""
+
+    def Get_dim(self) -> int:
+        return len(self._grid.dims)
+
+    def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
+        grid = self._grid
+        return list(grid.dims), list(grid.periods), grid.coords(self._context.rank)
+
+    dim = ndim = through("Get_dim")
+    topo = through("Get_topo")
+    dims = property(lambda self: self.Get_topo()[0])
+    periods = property(lambda self: self.Get_topo()[1])
+    coords = property(lambda self: self.Get_topo()[2])
+
+    def Get_cart_rank(self, coords: Sequence[int]) -> int:
+        rank = self._grid.rank(integers(coords, self.dim))
+        if rank == PROC_NULL:
+            raise MPIError(ERR_ARG, f"{list(coords)} is outside a grid of {self.dims}")
+        return rank
+
+    def Get_coords(self, rank: int) -> list[int]:
+        return self._grid.coords(self._rank(rank))
+
+    def Shift(self, direction: int, disp: int) -> tuple[int, int]:
+        grid, rank = self._grid, self._context.rank
+        direction, disp = integers([direction, disp])
+        if not 0 <= direction < len(grid.dims):
+            raise MPIError(ERR_DIMS, f"a grid of {self.dims} has no direction {direction}")
+        return grid.shifted_rank(rank, direction, -disp), grid.shifted_rank(rank, direction, disp)
+
+    def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
+        grid, remains = self._grid, as_flags(remain_dims, self.dim)
+        corner = [0 if stays else at for stays, at in zip(remains, self.coords, strict=True)]
+        kept = [axis for axis, stays in enumerate(remains) if stays]
+        part = CartGrid(tuple(grid.dims[i] for i in kept), tuple(grid.periods[i] for i in kept))
+        return _split_into_grid(self, f"Sub({list(remains)})", grid.rank(corner), part)
+
+
+def _split_into_grid(comm: Intracomm, signature: str, color: int, grid: CartGrid) -> Cartcomm:
+    """Check that all ranks made the same call, split by `color`, and give the result `grid`."""
+    agree(comm, signature, None)
+    new: Cartcomm = comm._split(color, comm._context.rank, Cartcomm)
+    if new:
+        new._state.topology = grid
+    return new
 
 
 COMM_NULL = predefine(Comm(), "COMM_NULL")

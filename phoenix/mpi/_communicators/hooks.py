@@ -10,10 +10,9 @@ from types import FunctionType
 from typing import Any
 
 from phoenix._api import hooks
-from phoenix.mpi._communicators.comm import Comm, Intracomm
+from phoenix.mpi._communicators.comm import Cartcomm, Comm, Intracomm, Topocomm
 from phoenix.mpi._communicators.message import Message
 from phoenix.mpi._communicators.request import Prequest, Request
-from phoenix.mpi._communicators.topology import Cartcomm, Topocomm
 from phoenix.mpi._data.buffers import span
 from phoenix.mpi._data.memory import IN_PLACE, bytes_of
 from phoenix.mpi._data.pickling import pack

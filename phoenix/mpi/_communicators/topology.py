@@ -1,29 +1,30 @@
-"""Cartesian process topologies, and the neighbourhood collectives that run on them."""
+"""Cartesian process topologies, and the neighbourhood collectives that run on them.
+
+The public classes `Topocomm` and `Cartcomm` are in `comm`, because `Intracomm` creates them.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from phoenix._comm.collectives.channel import Channel
-from phoenix.mpi._communicators.collectives import forms, own, packed_items
-from phoenix.mpi._communicators.comm import Intracomm
+from phoenix.mpi._communicators.base import CommBase
+from phoenix.mpi._communicators.collectives import forms, own
 from phoenix.mpi._communicators.movement import (
     BlockParser,
     Plan,
-    agree,
     item_of,
     signed,
     store_payloads,
 )
 from phoenix.mpi._data.buffers import parse_blocks, parse_v_blocks, parse_w_blocks, span
 from phoenix.mpi._data.datatypes import integers
-from phoenix.mpi._data.pickling import pack, unpack
-from phoenix.mpi._objects.constants import PROC_NULL, UNDEFINED
+from phoenix.mpi._data.pickling import unpack
+from phoenix.mpi._objects.constants import PROC_NULL
 from phoenix.mpi._objects.errors import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY, MPIError
-from phoenix.mpi._objects.handles import through
 
 
 class CartGrid(NamedTuple):
@@ -84,7 +85,7 @@ def _neighbour_methods(
 ) -> tuple[Callable[..., Any], ...]:
     """Build the blocking, non-blocking and persistent methods of one neighbourhood collective."""
 
-    def prepare(self: Topocomm, sendbuf: Any, recvbuf: Any) -> Plan:
+    def prepare(self: NeighbourCollectives, sendbuf: Any, recvbuf: Any) -> Plan:
         neighbours = self.inedges
         count = len(neighbours)
         outgoing = [span(sendbuf)] * count if is_gather else parse(sendbuf, count, False)
@@ -106,14 +107,8 @@ def _neighbour_methods(
     return forms(name, prepare)
 
 
-class Topocomm(Intracomm):
-    """A communicator with a process topology. Only Cartesian topologies are supported."""
-
-    def __new__(cls, comm: Any = None, *args: Any, **kwargs: Any) -> Self:
-        made = super().__new__(cls, comm, *args, **kwargs)
-        if made and made._state.topology is None:
-            raise TypeError("expecting a topology communicator")
-        return made
+class NeighbourCollectives(CommBase):
+    """The part of `Topocomm` that lists a rank's neighbours and exchanges data with them."""
 
     @property
     def _grid(self) -> CartGrid:
@@ -121,9 +116,6 @@ class Topocomm(Intracomm):
         if grid is None:
             raise MPIError(ERR_TOPOLOGY, "this communicator has no topology; use Create_cart")
         return grid
-
-    def _inherit(self, old: Any) -> None:
-        self._state.topology = old._grid
 
     inedges = outedges = property(lambda self: self._grid.neighbours(self._context.rank))
     inoutedges = property(lambda self: (self.inedges, self.outedges))
@@ -146,12 +138,6 @@ class Topocomm(Intracomm):
         "Neighbor_alltoallw", parse_w_blocks
     )
 
-    def neighbor_allgather(self, sendobj: Any) -> list[Any]:
-        return self._exchange_objects("neighbor_allgather()", [pack(sendobj)] * self.outdegree)
-
-    def neighbor_alltoall(self, sendobj: Any) -> list[Any]:
-        return self._exchange_objects("neighbor_alltoall()", packed_items(sendobj, self.outdegree))
-
     def _exchange_objects(self, signature: str, items: list[Any]) -> list[Any]:
         neighbours, rank = self.inedges, self._context.rank
         arrived = signed(self, signature, _exchange_with_neighbours, neighbours, items)
@@ -161,81 +147,20 @@ class Topocomm(Intracomm):
         ]
 
 
-class Cartcomm(Topocomm):
-    """A communicator whose ranks form a Cartesian grid."""
-
-    def Get_dim(self) -> int:
-        return len(self._grid.dims)
-
-    def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
-        grid = self._grid
-        return list(grid.dims), list(grid.periods), grid.coords(self._context.rank)
-
-    dim = ndim = through("Get_dim")
-    topo = through("Get_topo")
-    dims = property(lambda self: self.Get_topo()[0])
-    periods = property(lambda self: self.Get_topo()[1])
-    coords = property(lambda self: self.Get_topo()[2])
-
-    def Get_cart_rank(self, coords: Sequence[int]) -> int:
-        rank = self._grid.rank(integers(coords, self.dim))
-        if rank == PROC_NULL:
-            raise MPIError(ERR_ARG, f"{list(coords)} is outside a grid of {self.dims}")
-        return rank
-
-    def Get_coords(self, rank: int) -> list[int]:
-        return self._grid.coords(self._rank(rank))
-
-    def Shift(self, direction: int, disp: int) -> tuple[int, int]:
-        grid, rank = self._grid, self._context.rank
-        direction, disp = integers([direction, disp])
-        if not 0 <= direction < len(grid.dims):
-            raise MPIError(ERR_DIMS, f"a grid of {self.dims} has no direction {direction}")
-        return grid.shifted_rank(rank, direction, -disp), grid.shifted_rank(rank, direction, disp)
-
-    def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
-        grid, remains = self._grid, _flags(remain_dims, self.dim)
-        corner = [0 if stays else at for stays, at in zip(remains, self.coords, strict=True)]
-        kept = [axis for axis, stays in enumerate(remains) if stays]
-        part = CartGrid(tuple(grid.dims[i] for i in kept), tuple(grid.periods[i] for i in kept))
-        return _split_into_grid(self, f"Sub({list(remains)})", grid.rank(corner), part)
-
-
-def create_cart(comm: Intracomm, dims: Any, periods: Any = None, reorder: bool = False) -> Cartcomm:
-    """Implement Create_cart. `reorder` only permits renumbering the ranks, so it is ignored."""
-    grid = _checked_grid(comm, dims, periods)
-    color = 0 if comm._context.rank < math.prod(grid.dims) else UNDEFINED
-    return _split_into_grid(
-        comm, f"Create_cart({list(grid.dims)}, {list(grid.periods)})", color, grid
-    )
-
-
-def cart_map(comm: Intracomm, dims: Any, periods: Any = None) -> int:
-    rank = comm._context.rank
-    return rank if rank < math.prod(_checked_grid(comm, dims, periods).dims) else UNDEFINED
-
-
-def _split_into_grid(comm: Intracomm, signature: str, color: int, grid: CartGrid) -> Cartcomm:
-    """Check that all ranks made the same call, split by `color`, and give the result `grid`."""
-    agree(comm, signature, None)
-    new: Cartcomm = comm._split(color, comm._context.rank, Cartcomm)
-    if new:
-        new._state.topology = grid
-    return new
-
-
-def _checked_grid(comm: Intracomm, dims: Any, periods: Any) -> CartGrid:
+def checked_grid(size: int, dims: Any, periods: Any) -> CartGrid:
+    """Return the grid that these arguments describe, which must fit in `size` ranks."""
     dims = integers(dims)
     if min(dims, default=1) < 1:
         raise MPIError(ERR_DIMS, f"a grid cannot be {dims}; Compute_dims fills in zeros")
-    if math.prod(dims) > comm._context.size:
-        raise MPIError(ERR_ARG, f"a grid of {dims} needs more than {comm._context.size} ranks")
+    if math.prod(dims) > size:
+        raise MPIError(ERR_ARG, f"a grid of {dims} needs more than {size} ranks")
     if periods is None or isinstance(periods, bool):
         periods = [bool(periods)] * len(dims)
-    return CartGrid(tuple(dims), _flags(periods, len(dims)))
+    return CartGrid(tuple(dims), as_flags(periods, len(dims)))
 
 
-def _flags(values: Sequence[Any], count: int) -> tuple[int, ...]:
+def as_flags(values: Sequence[Any], count: int) -> tuple[int, ...]:
+    """Convert exactly `count` truth values to zeros and ones."""
     return tuple(integers([bool(value) for value in values], count))
 
 
@@ -264,4 +189,4 @@ def _prime_factors(number: int) -> list[int]:
     return [*factors, number] if number > 1 else factors
 
 
-__all__ = ["Cartcomm", "Compute_dims", "Topocomm"]
+__all__ = ["Compute_dims"]

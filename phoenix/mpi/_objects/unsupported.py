@@ -7,9 +7,8 @@ runs.
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from phoenix.mpi._communicators.comm import Comm, Intercomm, Intracomm
+from phoenix.mpi._communicators.comm import Comm, Intercomm, Intracomm, Topocomm
 from phoenix.mpi._communicators.request import Prequest
-from phoenix.mpi._communicators.topology import Topocomm
 from phoenix.mpi._data.datatypes import Datatype
 from phoenix.mpi._objects.errors import unsupported
 from phoenix.mpi._objects.groups import Group
