@@ -37,7 +37,7 @@ def handles(peers: list[psutil.Process]) -> harness.Figures:
     sockets = [owners.count(peer.pid) for peer in peers]
     return {
         "TCP sockets of a peer, median": statistics.median(sockets),
-        "TCP sockets of the lead": max(sockets),
+        "TCP sockets of the leader": max(sockets),
         SOCKETS: sum(sockets),
         "Threads of a peer, median": statistics.median(peer.num_threads() for peer in peers),
     }

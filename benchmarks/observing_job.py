@@ -52,10 +52,10 @@ async def one_way_us(trips):
 
 
 async def switched_off(turns):
-    from phoenix._runtime.post import Post
+    from phoenix._runtime.delivery import Delivery
     from phoenix._runtime.waiting import Waiting
 
-    path = phoenix.P_send, phoenix.P_recv, Post.send, Post.arrive, Waiting.spin
+    path = phoenix.P_send, phoenix.P_recv, Delivery.send, Delivery.arrive, Waiting.spin
     kinds = {"real": False, "cut": True, "cut again": True}
     codes = {kind: [compiled(each, is_cut) for each in path] for kind, is_cut in kinds.items()}
     times, order = {kind: [] for kind in kinds}, random.Random(0)

@@ -32,8 +32,8 @@ def simulate(peers: int) -> dict[str, object]:
         links = sorted(len(peer.network.links) for peer in job.everyone)
         figures["Control messages for a join"] = job.traffic.control.total() - before
         figures["Joiner's share / fair"] = f"{joiner.holdings.owned.size * (peers + 1) / 2**64:.2f}"
-        figures["Links: median, most but the lead"] = f"{links[peers // 2]}, {links[-2]}"
-        figures["Intervals in the map"] = len(joiner.post.router.ownership)
+        figures["Links: median, most but the leader"] = f"{links[peers // 2]}, {links[-2]}"
+        figures["Intervals in the map"] = len(joiner.delivery.router.ownership)
 
     async def listen() -> None:
         if PEER.get().me < peers:

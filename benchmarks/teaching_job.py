@@ -22,7 +22,7 @@ METHODS = (*example.SENDS, *LAYOUTS)
 
 
 def frames_sent() -> int:
-    return sum(current("frames_sent").post.router.sent.values())
+    return sum(current("frames_sent").delivery.router.sent.values())
 
 
 async def timed_factor(method, size, mark=lambda: None):

@@ -91,7 +91,7 @@ class CostedSimulation(Simulation):
         return await super().compute(peer, amount)
 
     async def _pay(self, more_s=0.0):
-        router = current("simulation").post.router
+        router = current("simulation").delivery.router
         frames = sum(router.sent.values()) + sum(router.received.values())
         new_frames = frames - self._frames_charged[router.me]
         seconds = self._owed_s + more_s + new_frames * self._costs.wire_s

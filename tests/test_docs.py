@@ -39,7 +39,7 @@ def needs_only_loopback(command):
             return not getattr(parse(command), "listen", None)
         case ["phoenix-run", *_]:
             given = parse(command)
-            is_far = given.places or given.listen or given.discover or ":" in (given.join or "")
+            is_far = given.peer_hosts or given.listen or given.discover or ":" in (given.join or "")
             return not is_far
     return False
 

@@ -130,7 +130,7 @@ def test_checkpoints_name_no_class_that_is_not_listed(tmp_path, monkeypatch):
             for life in job.lives:
                 record = life.peer.calls.result_log
                 data = [value for n in range(record.length) for value in record[n].values]
-                for blocks in life.replicas.copies.values():
+                for blocks in life.membership.replicas.copies.values():
                     data += [piece for body, buffers in blocks for piece in (body, *buffers)]
                 names.update(re.findall(rb"phoenix\.[a-z_.]+:\w+", b"\0".join(data)))
             await trio.sleep(5e-4)

@@ -1,4 +1,4 @@
-"""The basic job-wide calls: once, gather and messages."""
+"""The job-wide calls `once`, `gather` and `messages`, and `perform`, which runs any `Work`."""
 
 import inspect
 import math
@@ -9,11 +9,15 @@ import trio
 
 from phoenix import _codec as codec
 from phoenix._api import hooks
+from phoenix._codec.exceptions import unpack_exception
+from phoenix._codec.fingerprint import describe, fingerprint
+from phoenix._codec.packed import unpack
 from phoenix._protocol import messages as m
 from phoenix._protocol.leader.checkpoints import ONCE
-from phoenix._runtime.current import current, watch_this_task
+from phoenix._runtime.current import current, current_using_state, watch_this_task
 from phoenix._runtime.peer import Peer
-from phoenix._runtime.work import Call, Signal, Work, perform
+from phoenix._runtime.stores import Stores
+from phoenix._runtime.work import Call, Signal, Work
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._tags import stored_as
 
@@ -21,6 +25,29 @@ Result = TypeVar("Result")
 
 # A stopping job waits this long for `once` to end, before it settles for running it again.
 _ONCE_PATIENCE_S = 1.0
+
+
+async def perform(name: str, arguments: object, work: Work, total: int) -> list[Any]:
+    """Make one job-wide call, which ends when reports of `total` weight have been made.
+
+    Every peer gets their values in the order of their keys, or the same exception. A peer that
+    replays the call gets those from the result log, and never touches `work`.
+    """
+    peer = current(name)
+    shown = ", ".join(map(describe, arguments if isinstance(arguments, tuple) else [arguments]))
+    signature = m.Signature(name, fingerprint(arguments), shown, total)
+    await peer.enter_call(signature)
+    if peer.membership.is_active:
+        await peer.do_work(work, signature)
+    outcome = peer.finish_call()
+    if outcome.error is not None:
+        raise unpack_exception(unpack(outcome.error))
+    return [unpack(value) for value in outcome.values]
+
+
+def next_call_number() -> int:
+    """The number of the next job-wide call, which is the same on every peer, joiners too."""
+    return current("a job-wide call").calls.finished
 
 
 async def _result_of(fn: Callable[..., Any], *args: object) -> Any:
@@ -36,6 +63,12 @@ def _check_callable(fn: object, call: str) -> None:
 
 
 class _Once(Work):
+    """Runs the function on the call's senior peer.
+
+    No checkpoint can be cut in the middle of the function. But a stopping job may settle for one
+    from which the function runs again, provided that it has not yet used stores or messages.
+    """
+
     def __init__(self, fn: Callable[..., Any], args: tuple[object, ...]) -> None:
         self._fn, self._args = fn, args
         self._repeatable_from = math.inf
@@ -79,8 +112,10 @@ async def once(fn: Callable[..., Any], *args: object) -> Any:
 
 
 class _Gather(Work):
-    def __init__(self, peer: Peer, fn: Callable[[VpSet], Any]) -> None:
-        self._peer, self._fn = peer, fn
+    """Calls the function on each interval of vps that this peer holds or is given meanwhile."""
+
+    def __init__(self, stores: Stores, fn: Callable[[VpSet], Any]) -> None:
+        self._stores, self._fn = stores, fn
         self._parts: list[tuple[int, int]] = []  # not yet started; the last goes first
         self._arrived = Signal()
         self._is_held = False
@@ -93,16 +128,13 @@ class _Gather(Work):
             while self._parts and not self._is_held:
                 # One interval at a time, or results could not come in vp order.
                 lo, hi = self._parts.pop()
-                self._peer.part_in_hand = VpSet.range(lo, hi)
-                try:
-                    self.call.report(lo, await _result_of(self._fn, VpSet.range(lo, hi)), hi - lo)
-                finally:
-                    self._peer.part_in_hand = VpSet.empty()
+                with self._stores.lending(part := VpSet.range(lo, hi)):
+                    self.call.report(lo, await _result_of(self._fn, part), hi - lo)
                 await self.call.safe_point()
             await self.call.wait(self._arrived, "waits for the other peers' parts of gather")
 
     def busy(self) -> VpSet:
-        return self._peer.part_in_hand
+        return self._stores.lent
 
     def export(self, vps: VpSet) -> list[Any]:
         unstarted = VpSet.from_intervals(self._parts)
@@ -131,13 +163,15 @@ async def gather(fn: Callable[[VpSet], Result]) -> list[Result]: ...
 async def gather(fn: Callable[[VpSet], Any]) -> list[Any]:
     """Call `fn(vps)` once on each of some parts that tile the space. Results come in vp order."""
     _check_callable(fn, "gather")
-    return await perform("gather", (fn,), _Gather(current("gather"), fn), total=SPACE)
+    return await perform("gather", (fn,), _Gather(current("gather").stores, fn), total=SPACE)
 
 
 class _Messages:
+    """What `messages()` returns. Each `async for` over it is one job-wide call."""
+
     def __aiter__(self) -> AsyncIterator[tuple[Any, Any]]:
         # Only the loop refers to this object, so it is freed when the loop is left.
-        loop = _MessageLoop(current("messages"))
+        loop = _MessageLoop(current_using_state("messages"))
         return hooks.Steps("messages", loop) if hooks.HOOKS else loop
 
     def __iter__(self) -> NoReturn:
@@ -147,6 +181,8 @@ class _Messages:
 
 
 class _MessageLoop:
+    """The iterator of one `messages()` loop. Python tells it of a `break` only by freeing it."""
+
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
         self._entered = False
@@ -161,7 +197,7 @@ class _MessageLoop:
         if self._ended:
             raise StopAsyncIteration
         if not self._entered:
-            await calls.enter(m.Signature(m.MESSAGES, b"", ""))
+            await peer.enter_call(m.Signature(m.MESSAGES, b"", ""))
             self._entered = True
         try:
             while True:
@@ -169,23 +205,29 @@ class _MessageLoop:
                 seen = waiting.events
                 if calls.is_closed:
                     break
-                if peer.attention:
+                if waiting.safe_point_is_due:
                     peer.settle(until_closed=True)
-                if mailbox.ready and not ((peer.leaving or peer.is_held) and peer.is_paused()):
+                may_pause = peer.membership.is_leaving or peer.checkpointer.attempt
+                if mailbox.ready and not (may_pause and self._is_paused()):
                     with peer.lock:
                         frame = mailbox.ready.popleft()
                     return frame.dest, codec.decode(frame.body, frame.buffers)
                 if not waiting.spin(seen):
-                    calls.resting_task = trio.lowlevel.current_task()
+                    waiting.set_resting_task(trio.lowlevel.current_task())
                     await waiting.sleep("waits in messages()")
-                    calls.resting_task = None
+                    waiting.set_resting_task(None)
         except trio.Cancelled:
             self._ended = True
             calls.abandon()
             raise
         self._ended = True
-        calls.finish()
+        peer.finish_call()
         raise StopAsyncIteration
+
+    def _is_paused(self) -> bool:
+        """Whether the next message must wait, for a checkpoint or for this leaver's successor."""
+        migration, is_held = self._peer.migration, bool(self._peer.checkpointer.attempt)
+        return (is_held and not migration.pins) or migration.must_stay_at_safe_point()
 
     def __del__(self) -> None:
         if not self._entered or self._ended or self._peer.is_stopping:

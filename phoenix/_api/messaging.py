@@ -1,4 +1,4 @@
-"""The functions that programs call to send, receive and own."""
+"""The functions with which programs send, receive, claim vps, leave and log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from phoenix._api import hooks
 from phoenix._api.hooks import HOOKS
 from phoenix._codec import decode, encode
-from phoenix._runtime.current import PEER, current, outside_a_job
+from phoenix._runtime.current import ON_STATE_USE, PEER, current, current_using_state, outside_a_job
 from phoenix._space.vpset import SPACE, VpSet, checked_vp
 from phoenix._tags import stored_as
 from phoenix._transport.frame import USER, Frame
@@ -20,7 +20,8 @@ from phoenix.errors import UsageError
 # Whether this task is inside pinned(). Another task's pin is something to wait for, not an error.
 _IS_PINNED = ContextVar("phoenix pinned", default=False)
 
-# These test for hooks themselves, as a wrapper's frame would show in the latency.
+# These three functions check for hooks themselves, and two of them write out `current_using_state`
+# and `Waiting.pace`, since each extra call would show in the latency.
 _SEND = hooks.Kind("P_send", hooks.given(1))
 _BROADCAST = hooks.Kind("P_broadcast", hooks.given(1))
 _RECV = hooks.Kind("P_recv", hooks.received_pair)
@@ -34,19 +35,21 @@ async def P_send(dest: SupportsIndex, msg: object) -> None:
     peer = PEER.get(None)
     if peer is None:
         raise outside_a_job("P_send")
+    if (on_use := ON_STATE_USE.get()) is not None:
+        on_use()
     vp = dest if type(dest) is int and 0 <= dest < SPACE else checked_vp(dest)
     waiting = peer.waiting
     await (checkpoint_if_cancelled() if perf_counter() < waiting.yield_at else waiting.pace())
-    if not peer.active:
-        await peer.joiner.catch_up()
+    if not peer.membership.is_active:
+        await peer.replay.catch_up()
     body, buffers = encode(msg)
     with peer.lock:
         frame = Frame(USER, peer.calls.finished, vp, body, buffers)
-        if not peer.active:
-            return peer.joiner.defer(frame)
-        pending = peer.post.send(vp, frame)
-    if peer.calls.resting_task is not None:
-        peer.watch.poke()
+        if not peer.membership.is_active:
+            return peer.replay.defer(frame)
+        pending = peer.delivery.send(vp, frame)
+    if waiting.resting_task is not None:
+        waiting.note_activity()
     if pending is not None:
         await waiting.written([pending])
     return None
@@ -57,18 +60,18 @@ async def P_broadcast(vps: VpSet, msg: object) -> None:
     """Send `msg` to every vp of `vps`. Each owner gets one delivery for its part."""
     if HOOKS and hooks.is_due():
         return await hooks.around(_BROADCAST, P_broadcast, vps, msg)
-    peer = current("P_broadcast")
+    peer = current_using_state("P_broadcast")
     _check_set(vps, "P_broadcast")
     await peer.waiting.pace()
-    if not peer.active:
-        await peer.joiner.catch_up()
+    if not peer.membership.is_active:
+        await peer.replay.catch_up()
     body, buffers = encode(msg)
     with peer.lock:
         frame = Frame(USER, peer.calls.finished, vps, body, buffers)
-        if not peer.active:
-            return peer.joiner.defer(frame)
-        pending_sends = peer.post.broadcast(vps, frame)
-    peer.watch.poke()
+        if not peer.membership.is_active:
+            return peer.replay.defer(frame)
+        pending_sends = peer.delivery.broadcast(vps, frame)
+    peer.waiting.note_activity()
     if pending_sends:
         await peer.waiting.written(pending_sends)
     return None
@@ -82,22 +85,25 @@ async def P_recv() -> tuple[Any, Any]:
     peer = PEER.get(None)
     if peer is None:
         raise outside_a_job("P_recv")
-    if not peer.active:
-        await peer.joiner.catch_up()
-    waiting, ready = peer.waiting, peer.mailbox.ready
+    if (on_use := ON_STATE_USE.get()) is not None:
+        on_use()
+    if not peer.membership.is_active:
+        await peer.replay.catch_up()
+    membership, waiting, ready = peer.membership, peer.waiting, peer.mailbox.ready
     await (checkpoint_if_cancelled() if perf_counter() < waiting.yield_at else waiting.pace())
     while True:
         seen = waiting.events
-        if peer.attention:
+        if waiting.safe_point_is_due:
             peer.settle()
-        if ready.count and not (peer.leaving and peer.is_frozen()):
+        if ready.count and not (membership.is_leaving and peer.migration.must_stay_at_safe_point()):
             with peer.lock:
                 frame = ready.popleft()
-            peer.has_received = True
+            if not peer.idle.has_received:
+                peer.idle.note_first_receive()
             return frame.dest, decode(frame.body, frame.buffers)
         if not waiting.spin(seen):
             await waiting.sleep(lambda: f"waits in P_recv, owning {peer.holdings.owned}")
-        elif ready.count and not peer.leaving:
+        elif ready.count and not membership.is_leaving:
             continue
         await waiting.pace()
 
@@ -116,19 +122,21 @@ async def P_set_assigned_vps(vps: VpSet) -> None:
     Missing vps are taken from their owners, with their state and waiting messages. Dropped ones
     have no owner until they are claimed. Of two overlapping claims, the later wins.
     """
-    peer = current("P_set_assigned_vps")
+    peer = current_using_state("P_set_assigned_vps")
     _check_set(vps, "P_set_assigned_vps")
     if _IS_PINNED.get():
         raise UsageError("P_set_assigned_vps moves vps, which pinned() forbids; call it outside")
-    if not peer.active:
-        await peer.joiner.catch_up()
-    await peer.waiting.until(lambda: not peer.pins, "waits to claim vps", safe=False)
+    if not peer.membership.is_active:
+        await peer.replay.catch_up()
+    await peer.waiting.until(lambda: not peer.migration.pins, "waits to claim vps", safe=False)
     with peer.lock:
-        if not peer.active:
-            return peer.joiner.defer(vps)
-        claim = peer.claim(vps)
+        if not peer.membership.is_active:
+            return peer.replay.defer(vps)
+        claim = peer.migration.claim(vps)
     return await peer.waiting.until(
-        lambda: peer.holdings.claims_granted >= claim and not peer.is_frozen(),
+        lambda: (
+            peer.holdings.claims_granted >= claim and not peer.migration.must_stay_at_safe_point()
+        ),
         f"waits in P_set_assigned_vps for {vps}",
     )
 
@@ -138,11 +146,12 @@ async def P_set_assigned_vps(vps: VpSet) -> None:
 async def safe_point() -> None:
     """Allow vps to move to and from this peer."""
     peer = current("safe_point")
-    if not peer.active:
-        await peer.joiner.catch_up()
-    with peer.lock:
-        peer.poll(False)
-    await peer.waiting.until(lambda: not peer.is_frozen(), "waits to hand over its vps")
+    if not peer.membership.is_active:
+        await peer.replay.catch_up()
+    peer.dispatcher.pump()
+    await peer.waiting.until(
+        lambda: not peer.migration.must_stay_at_safe_point(), "waits to hand over its vps"
+    )
 
 
 @stored_as("phoenix.runtime.api:pinned")
@@ -152,12 +161,12 @@ def pinned() -> Iterator[None]:
     peer = current("pinned")
     was_pinned = _IS_PINNED.get()
     _IS_PINNED.set(True)
-    peer.pin(1)
+    peer.migration.pin(1)
     try:
         yield
     finally:
         _IS_PINNED.set(was_pinned)
-        peer.pin(-1)
+        peer.migration.pin(-1)
 
 
 @stored_as("phoenix.runtime.api:leave")
@@ -172,7 +181,8 @@ async def leave() -> None:
         raise UsageError("leave() moves vps, which pinned() forbids; call it outside")
     peer.leave()
     if peer.calls.call is None:
-        peer.park()
+        with peer.lock:
+            peer.dispatcher.apply(peer.membership.park())
         await peer.waiting.until(lambda: False, "waits to hand over its vps")
 
 
@@ -188,7 +198,7 @@ def progress(done: float, total: float) -> None:
     peer = current("progress")
     if not all(hasattr(number, "__float__") for number in (done, total)):
         raise TypeError(f"progress takes two numbers, not {done!r:.40} and {total!r:.40}")
-    if peer.watch.progress_is_due(done >= total):
+    if peer.progress_is_due(done >= total):
         peer.show({"event": "progress", "done": float(done), "total": float(total)})
 
 

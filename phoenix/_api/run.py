@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import trio
 
 from phoenix import _codec as codec
+from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.roster import Member, Program
 from phoenix._runtime.current import PEER
-from phoenix._runtime.failure import Ending
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.peer import Peer
@@ -32,8 +32,12 @@ Result = TypeVar("Result")
 _FOREWARNING_S = 0.2
 
 
-class _Launched(Machine):
-    """Under a launcher. A signal may interrupt the lock's holder, so a thread acts on it."""
+class _LaunchedMachine(Machine):
+    """The machine of a peer under a launcher. It turns SIGTERM and SIGHUP into a leave.
+
+    A signal may interrupt the thread that holds the peer's lock, so the handler only wakes a thread
+    of this class, which starts the leave and enforces `--grace`.
+    """
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
@@ -44,12 +48,14 @@ class _Launched(Machine):
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._on_signal)
 
-    def serve(self, life: Supervisor) -> None:
-        thread = threading.Thread(target=self._see_off, args=[life], name="phoenix leave")
+    def serve(self, supervisor: Supervisor) -> None:
+        thread = threading.Thread(
+            target=self._leave_within_grace, args=[supervisor], name="phoenix leave"
+        )
         thread.daemon = True
         thread.start()
         if self.is_signalled:
-            life.leave()
+            supervisor.leave()
 
     def tidy(self) -> None:
         gc.collect()
@@ -66,40 +72,43 @@ class _Launched(Machine):
         self.is_signalled = True
         self._requests.put(None)
 
-    def _see_off(self, life: Supervisor) -> None:
+    def _leave_within_grace(self, supervisor: Supervisor) -> None:
         self._requests.get()
         grace_s = self.launch.grace_s
-        if life.forewarn():
+        if supervisor.forewarn():
             self._has_ended.wait(pause_s := min(_FOREWARNING_S, grace_s / 10))
             grace_s -= pause_s
-        life.leave()
+        supervisor.leave()
         if self._has_ended.wait(grace_s):
             return
-        life.overdue(_blocker(life.peer))
+        supervisor.overdue(_why_still_here(supervisor.peer))
         if threading.main_thread().is_alive():
             threading.main_thread().join(1.0)
             os._exit(1)
 
 
-def _blocker(peer: Peer) -> str:
+def _why_still_here(peer: Peer) -> str:
+    """What keeps a leaver from going, for the error when its grace has run out."""
     with peer.lock:
-        holdings = peer.holdings
-        if peer.ending is not None or peer.is_replaying:
+        holdings, membership, roster = peer.holdings, peer.membership, peer.membership.roster
+        if not membership.is_live or membership.is_replaying:
             return f"the job is recovering{_where()}"
-        if peer.pins:
+        if peer.migration.pins:
             return "it is inside pinned()"
-        if not (holdings.held or peer.handoffs.arrivals or peer.dismissed):
+        if not (holdings.held or peer.migration.arrivals or membership.is_dismissed):
             return "its state is still on its way, or other peers have not answered"
         if peer.calls.call is not None:
             return f"it is busy in {peer.calls.signature}{_where()}"
-        if peer.saver.is_last:
-            return "it is still being written" if peer.is_held else f"it is between calls{_where()}"
-        if not holdings.orders and not peer.dismissed:
-            return f"{peer.roster.name(peer.roster.leader)} has not answered"
+        if membership.job_is_stopping:
+            is_held = peer.checkpointer.attempt
+            return "it is still being written" if is_held else f"it is between calls{_where()}"
+        if not holdings.orders and not membership.is_dismissed:
+            return f"{roster.name(roster.leader)} has not answered"
         return f"it has not reached a safe point{_where()}"
 
 
 def _where() -> str:
+    """The line of the script that the main thread is in, as a suffix for an error."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     program = getattr(sys.modules["__main__"], "__file__", None)
     while frame is not None and frame.f_code.co_filename != program:
@@ -109,13 +118,13 @@ def _where() -> str:
     return f" ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
 
 
-_launched: _Launched | None = None
+_launched: _LaunchedMachine | None = None
 
 
 def attach(launch: Launch) -> None:
     """Make the next `run` a peer of the job that `launch` describes."""
     global _launched
-    _launched = _Launched(launch)
+    _launched = _LaunchedMachine(launch)
     codec.allow_pickle(launch.allow_pickle)
 
 
@@ -132,12 +141,12 @@ def run(main: Callable[..., Awaitable[Result]], *args: object) -> Result:
     if launched is not None and launched.is_used:
         raise UsageError("a peer can call phoenix.run only once; put all the work in one main")
 
-    async def live() -> tuple[Ending, Result]:
-        life = _alone() if launched is None else _under_launcher(launched)
-        return await life.run(lambda: main(*args)), life.peer.result
+    async def take_part() -> tuple[Ending, Result]:
+        supervisor = _alone() if launched is None else _under_launcher(launched)
+        return await supervisor.run(lambda: main(*args)), supervisor.peer.result
 
     try:
-        ending, result = trio.run(live)
+        ending, result = trio.run(take_part)
     finally:
         if launched is not None:
             launched.launch.observer.close()
@@ -163,8 +172,8 @@ def _is_plain(function: Any) -> bool:
     return not (is_indirect or inspect.iscoroutinefunction(function))
 
 
-def _under_launcher(launched: _Launched) -> Supervisor:
-    from phoenix._transport.tcp import TcpTransport  # a job of one peer needs no sockets
+def _under_launcher(launched: _LaunchedMachine) -> Supervisor:
+    from phoenix._transport.tcp.transport import TcpTransport  # a job of one peer needs no sockets
 
     launched.is_used = True
     launch = launched.launch
@@ -178,14 +187,16 @@ def _under_launcher(launched: _Launched) -> Supervisor:
         tls=launch.tls,
         dead_after_s=launch.dead_after_s,
     )
-    life = Supervisor(launch, connect, launched)
-    launched.serve(life)
-    return life
+    supervisor = Supervisor(launch, connect, launched)
+    launched.serve(supervisor)
+    return supervisor
 
 
 def _alone() -> Supervisor:
+    """The supervisor of a job that plain `python` has started, whose only peer is this process."""
+
     def report(event: dict[str, Any]) -> None:
-        if event["event"] == "log":
+        if event["event"] in ("log", "say"):
             print(plain(event["text"], lines=True), file=sys.stderr, flush=True)
 
     founder = Member(0, ("", 0), "", 0, "")

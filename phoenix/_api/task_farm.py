@@ -17,7 +17,8 @@ from typing import Any, TypeVar, overload
 import trio
 
 from phoenix._api import hooks
-from phoenix._runtime.work import Call, Signal, Work, perform
+from phoenix._api.calls import perform
+from phoenix._runtime.work import Call, Signal, Work
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._tags import stored_as
 

@@ -19,7 +19,6 @@ from phoenix._observe.survey import Survey
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.meter import Meter
 from phoenix._runtime.observer import Observer
-from phoenix._runtime.status import history
 
 if TYPE_CHECKING:
     from phoenix._observe.profile import Profiler
@@ -43,6 +42,8 @@ class _Sleeps(trio.abc.Instrument):
 
 
 class Lookout(Observer):
+    peer: Peer  # of the present generation
+
     def __init__(self, launch: Launch) -> None:
         super().__init__()
         self._launch = launch
@@ -57,6 +58,7 @@ class Lookout(Observer):
 
     def began(self, peer: Peer) -> None:
         super().began(peer)
+        self.peer = peer
         self._trio_thread = threading.get_ident()
         if self._survey is not None:
             self._survey.close()
@@ -177,7 +179,11 @@ class Lookout(Observer):
             from phoenix._observe.stacks import stacks
 
             own["stacks"] = stacks(peer, self.meter, self._trio_thread)
-        return {"job": history(peer), "own": own, "relayed": peer.transport.stats().relayed}
+        return {
+            "job": peer.commands.history(),
+            "own": own,
+            "relayed": peer.transport.stats().relayed,
+        }
 
     def _load(self) -> dict[str, Any]:
         self._start_meter()

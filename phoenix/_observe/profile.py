@@ -60,43 +60,50 @@ class Profiler:
             self._rows[key] = calls + 1, total + size, time + seconds
 
     def began(self, peer: Peer) -> None:
-        peer.control.handlers[Tables] = self._on_tables
+        self._peer = peer
+        peer.dispatcher.on(Tables, self._on_tables)
         self._leader = None
 
     def members_changed(self) -> None:
-        peer = self._observer.peer
-        if self._leader != peer.roster.leader:
-            self._leader = peer.roster.leader
+        peer = self._peer
+        if self._leader != peer.membership.roster.leader:
+            self._leader = peer.membership.roster.leader
             self.parting()
 
     def note(self, kind: str, number: int) -> None:
-        peer = self._observer.peer
-        if kind in ("left", "lost") and peer.roster.leader == peer.me and number in self._tables:
-            others = tuple(peer.roster.members.keys() - {peer.me})
-            peer.control.emit([(others, Tables({number: self._tables[number]}))])
+        peer = self._peer
+        if (
+            kind in ("left", "lost")
+            and peer.membership.roster.leader == peer.me
+            and number in self._tables
+        ):
+            others = tuple(peer.membership.roster.members.keys() - {peer.me})
+            peer.dispatcher.emit([(others, Tables({number: self._tables[number]}))])
 
     def parting(self) -> None:
-        peer = self._observer.peer
+        peer = self._peer
         self._take_stock()
-        if peer.is_member and peer.roster.leader != peer.me:
-            peer.control.tell(peer.roster.leader, Tables(self._tables))
+        if peer.membership.is_member and peer.membership.roster.leader != peer.me:
+            peer.dispatcher.tell(peer.membership.roster.leader, Tables(self._tables))
 
     def tick(self) -> None:
-        peer = self._observer.peer
+        peer = self._peer
         if monotonic() - self._reported_at < _REPORT_S:
             return
         self._reported_at = monotonic()
         with peer.lock:
             keepers = [
-                each for each in (peer.roster.leader, *peer.roster.staying()) if each != peer.me
+                each
+                for each in (peer.membership.roster.leader, *peer.membership.roster.staying())
+                if each != peer.me
             ]
-            if peer.active and peer.ending is None and keepers:
+            if peer.membership.is_active and peer.membership.is_live and keepers:
                 self._take_stock()
-                peer.control.tell(keepers[0], Tables({peer.me: self._tables[peer.me]}))
+                peer.dispatcher.tell(keepers[0], Tables({peer.me: self._tables[peer.me]}))
 
     def close(self) -> None:
-        peer = self._observer.peer
-        if peer.is_member and peer.roster.leader == peer.me:
+        peer = self._peer
+        if peer.membership.is_member and peer.membership.roster.leader == peer.me:
             with peer.lock:
                 self._take_stock()
             peer.launch.report({"event": "log", "text": render(self._tables)})
@@ -112,7 +119,7 @@ class Profiler:
             for (name, site, rank), sums in self._rows.copy().items()
         ]
         busy_s, age_s = self._observer.meter.busy_s()
-        self._tables[self._observer.peer.me] = Table(age_s, busy_s, rows, self._sent_bytes())
+        self._tables[self._peer.me] = Table(age_s, busy_s, rows, self._sent_bytes())
 
 
 def render(tables: dict[int, Table]) -> str:

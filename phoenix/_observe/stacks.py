@@ -14,8 +14,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from trio.lowlevel import Task
-
+from phoenix._runtime import trio_compat
 from phoenix._runtime.failure import LIBRARIES
 from phoenix._runtime.meter import Meter
 from phoenix._runtime.waiting import Why
@@ -40,7 +39,7 @@ def stacks(peer: Peer, meter: Meter, trio_thread: int) -> list[dict[str, Any]]:
 
 def _tasks(peer: Peer, trio_thread: int) -> list[dict[str, Any]]:
     if peer.main_task is None:
-        doing = "waits for the job to start" if peer.is_member else "waits to join"
+        doing = "waits for the job to start" if peer.membership.is_member else "waits to join"
         return [{"name": "main", "doing": doing, "frames": []}]
     running = _walk(sys._current_frames().get(trio_thread))
     entries, tasks = [], [peer.main_task]
@@ -56,9 +55,9 @@ def _tasks(peer: Peer, trio_thread: int) -> list[dict[str, Any]]:
             frames, doing = running[places[0] :], "runs"
         elif (sleeper := peer.waiting.sleepers.get(task)) is not None:
             doing = _words(sleeper.why) or _waits_in(frames)
-        elif _is_runnable(task):
+        elif trio_compat.is_runnable(task):
             doing = "is ready to run"
-        elif children and _is_in(frames, "NurseryManager.__aexit__"):
+        elif children and trio_compat.waits_for_children(frames):
             doing = "waits for its tasks"
         else:
             doing = _waits_in(frames)
@@ -106,14 +105,6 @@ def _waits_in(frames: list[tuple[FrameType, int]]) -> str:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             name = f" in {package}.{frame.f_code.co_qualname}"
     return f"waits{name}"
-
-
-def _is_in(frames: list[tuple[FrameType, int]], function: str) -> bool:
-    return any(frame.f_code.co_qualname == function for frame, _ in frames)
-
-
-def _is_runnable(task: Task) -> bool:
-    return task._next_send_fn is not None  # trio has no public word for it
 
 
 def _words(why: Why) -> str:

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 from phoenix import _limits
 from phoenix._protocol import messages as m
-from phoenix._runtime.status import status
 
 if TYPE_CHECKING:
     from phoenix._runtime.peer import Peer
@@ -51,12 +50,12 @@ class Survey:
         self._rounds: dict[int, _Round] = {}
         self._numbers = count()
         self._silent_since: dict[int, float] = {}
-        peer.control.handlers.update(
-            {m.Inquiry: self._on_inquiry, Question: self._on_question, Reply: self._on_reply}
-        )
+        peer.dispatcher.on_client(m.Inquiry, self._on_inquiry)
+        peer.dispatcher.on(Question, self._on_question)
+        peer.dispatcher.on(Reply, self._on_reply)
 
     def members_changed(self) -> None:
-        members = self._peer.roster.members
+        members = self._peer.membership.roster.members
         for gone in self._silent_since.keys() - members.keys():
             del self._silent_since[gone]
         for number, round_ in list(self._rounds.items()):
@@ -72,13 +71,13 @@ class Survey:
     def _on_inquiry(self, guest: int, inquiry: m.Inquiry) -> None:
         peer = self._peer
         if inquiry.topic not in TOPICS:
-            peer.reception.receive(guest, inquiry)
+            peer.commands.answer(guest, inquiry)
             return
         number, now = next(self._numbers), monotonic()
         # One that still owes an old reply is not asked again, or questions would pile up for it.
         asked = {
             member
-            for member in peer.roster.members
+            for member in peer.membership.roster.members
             if now - self._silent_since.setdefault(member, now) < _limits.STATUS_SECONDS
         }
         timer = threading.Timer(_limits.STATUS_SECONDS, self._expire, [number])
@@ -86,10 +85,10 @@ class Survey:
         self._rounds[number] = _Round(guest, inquiry.topic, asked, timer)
         timer.start()
         for member in list(asked):
-            peer.control.tell(member, Question(number, inquiry.topic))
+            peer.dispatcher.tell(member, Question(number, inquiry.topic))
 
     def _on_question(self, sender: int, question: Question) -> None:
-        self._peer.control.tell(sender, Reply(question.number, self._facts(question.topic)))
+        self._peer.dispatcher.tell(sender, Reply(question.number, self._facts(question.topic)))
 
     def _on_reply(self, sender: int, reply: Reply) -> None:
         self._silent_since.pop(sender, None)
@@ -100,8 +99,8 @@ class Survey:
 
     def _expire(self, number: int) -> None:
         with self._peer.lock:
-            if self._peer.ending is None:
-                self._peer.poll(False)  # it may be this process that has stood still
+            if self._peer.membership.is_live:
+                self._peer.dispatcher.poll(False)  # it may be this process that has stood still
             self._conclude(number)
 
     def _conclude_if_whole(self, number: int) -> None:
@@ -111,11 +110,11 @@ class Survey:
     def _conclude(self, number: int) -> None:
         if (round_ := self._rounds.pop(number, None)) is not None:
             round_.timer.cancel()
-            self._peer.control.tell(round_.guest, m.Answer(self._answer(round_)))
+            self._peer.dispatcher.tell(round_.guest, m.Answer(self._answer(round_)))
 
     def _answer(self, round_: _Round) -> dict[str, Any]:
         peer, now = self._peer, monotonic()
-        answer = status(peer)
+        answer = peer.commands.status()
         # The longest-serving come last, and have the longest memory.
         for entry in reversed(answer["peers"]):
             facts = round_.replies.get(entry["id"])
@@ -127,12 +126,12 @@ class Survey:
                 answer["relayed"] += [
                     relayed_link(entry["id"], other, via)
                     for other, via in facts["relayed"].items()
-                    if other in peer.roster.members
+                    if other in peer.membership.roster.members
                 ]
         links = {(link["from"], link["to"]): link for link in answer["relayed"]}
         answer["relayed"] = sorted(links.values(), key=lambda link: (link["from"], link["to"]))
-        if round_.topic == "load" and peer.active:
-            ownership = peer.post.router.ownership
+        if round_.topic == "load" and peer.membership.is_active:
+            ownership = peer.delivery.router.ownership
             answer["space"] = list(zip(ownership.starts, ownership.holders, strict=True))
         return answer
 

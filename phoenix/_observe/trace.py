@@ -77,29 +77,29 @@ class Tracer:
         return self._file.path, self._job, self.clock.at(perf_counter())
 
     def began(self, peer: Peer) -> None:
-        peer.control.handlers.update(
-            {
-                Lines: self._on_lines,
-                LinesTaken: self._on_lines_taken,
-                WhatTime: self._on_what_time,
-                TheTime: self._on_the_time,
-            }
-        )
+        self._peer = peer
+        peer.dispatcher.on(Lines, self._on_lines)
+        peer.dispatcher.on(LinesTaken, self._on_lines_taken)
+        peer.dispatcher.on(WhatTime, self._on_what_time)
+        peer.dispatcher.on(TheTime, self._on_the_time)
         self.timeline.begin_generation()
         self._leader = None
 
     def members_changed(self) -> None:
-        peer = self._observer.peer
-        self.timeline.generation = peer.generation  # a joiner learns it late
-        if self._leader != peer.roster.leader and peer.me in peer.roster.members:
+        peer = self._peer
+        self.timeline.generation = peer.membership.recoveries  # a joiner learns it late
+        if (
+            self._leader != peer.membership.roster.leader
+            and peer.me in peer.membership.roster.members
+        ):
             # The new lead may have to begin a new file.
-            self._leader, self._in_flight = peer.roster.leader, 0
+            self._leader, self._in_flight = peer.membership.roster.leader, 0
             self.timeline.name_peer(peer.me, f"peer {peer.me} ({peer.machine.identity()[0]})")
             self.timeline.name_tracks_again()
             self._ask_the_time()
 
     def note(self, kind: str, facts: dict[str, Any]) -> None:
-        peer, timeline = self._observer.peer, self.timeline
+        peer, timeline = self._peer, self.timeline
         if kind in ("sealed", "installed"):
             vps, is_out = facts["vps"], kind == "sealed"
             key = facts["order"], vps.intervals()[0][0]
@@ -116,45 +116,51 @@ class Tracer:
             timeline.span("checkpoint", f"checkpoint {facts['number']}: save", start)
         elif kind == "recovered":
             timeline.mark(peer.me, "recovered")
-        elif kind in ("joined", "left", "lost") and peer.roster.leader == peer.me:
+        elif kind in ("joined", "left", "lost") and peer.membership.roster.leader == peer.me:
             timeline.name_peer(facts["peer"], f"peer {facts['peer']} ({facts['name'].host})")
             timeline.mark(facts["peer"], kind)
 
     def parting(self) -> None:
-        peer = self._observer.peer
-        if not (self._sees_the_file or self._may_claim()) and peer.is_member:
+        peer = self._peer
+        if not (self._sees_the_file or self._may_claim()) and peer.membership.is_member:
             self._drain(to_the_end=True)
             self._send(math.inf)
 
     def tick(self) -> None:
-        peer = self._observer.peer
-        if not peer.is_member:
+        peer = self._peer
+        if not peer.membership.is_member:
             return
         if self.clock.is_set and len(self._batches) < _BATCHES_IN_FLIGHT:
             self._drain(to_the_end=False)
         self._write()
         with peer.lock:
-            if peer.ending is None:
+            if peer.membership.is_live:
                 if not (self._sees_the_file or self._may_claim()):
                     self._send(_BATCHES_IN_FLIGHT)
                 if perf_counter() - self._asked_at > _ASK_THE_TIME_S:
                     self._ask_the_time()
 
     def close(self) -> None:
-        peer = self._observer.peer
+        peer = self._peer
         if peer.me >= 0 and self._observer.events:  # it has been a member
-            if peer.ending is not None and peer.ending.outcome == "failed" and peer.ending.own:
-                self.timeline.mark(peer.me, f"failed: {peer.ending.cause.splitlines()[0]:.200}")
+            if (
+                peer.membership.ending is not None
+                and peer.membership.ending.outcome == "failed"
+                and peer.membership.ending.own
+            ):
+                self.timeline.mark(
+                    peer.me, f"failed: {peer.membership.ending.cause.splitlines()[0]:.200}"
+                )
             self._drain(to_the_end=True)
             self._write()
 
     def _may_claim(self) -> bool:
-        peer = self._observer.peer
-        return self._is_founder or peer.roster.leader == peer.me
+        peer = self._peer
+        return self._is_founder or peer.membership.roster.leader == peer.me
 
     def _drain(self, *, to_the_end: bool) -> None:
         with self._draining:
-            lines = self.timeline.drain(self._observer.peer.me, to_the_end=to_the_end)
+            lines = self.timeline.drain(self._peer.me, to_the_end=to_the_end)
             while batch := list(islice(lines, _LINES_IN_A_BATCH)):
                 self._batches.append(",\n".join(["", *batch]).encode())
 
@@ -172,7 +178,7 @@ class Tracer:
                 return
             if self._is_founder:
                 event = {"event": "trace", "job": self._job, "lines": batch.decode()}
-                self._observer.peer.launch.report(event)
+                self._peer.launch.report(event)
                 continue
             try:
                 self._sees_the_file = self._file.add(batch, claim=self._may_claim())
@@ -190,46 +196,46 @@ class Tracer:
                 self._say_once(f"the trace goes on in {self._place()}, as the lead is now there")
 
     def _place(self) -> str:
-        return f"{self._file.path} on {self._observer.peer.machine.identity()[0]}"
+        return f"{self._file.path} on {self._peer.machine.identity()[0]}"
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._observer.peer.launch.report({"event": "say", "text": text})
+            self._peer.launch.report({"event": "say", "text": text})
 
     def _send(self, most_in_flight: float) -> None:
-        peer = self._observer.peer
+        peer = self._peer
         while self._in_flight < most_in_flight:
             try:
                 batch = self._batches.popleft()
             except IndexError:
                 return
             self._in_flight += 1
-            peer.control.tell(peer.roster.leader, Lines(batch))
+            peer.dispatcher.tell(peer.membership.roster.leader, Lines(batch))
 
     def _on_lines(self, sender: int, lines: Lines) -> None:
         if len(self._batches) < _BATCHES_WAITING:
             self._batches.append(lines.text)
         else:
             self.timeline.mark(sender, "events were left out")
-        self._observer.peer.control.tell(sender, LinesTaken())
+        self._peer.dispatcher.tell(sender, LinesTaken())
 
     def _on_lines_taken(self, sender: int, taken: LinesTaken) -> None:
         self._in_flight = max(self._in_flight - 1, 0)
 
     def _ask_the_time(self) -> None:
-        peer = self._observer.peer
+        peer = self._peer
         self._asked_at = now = perf_counter()
-        if peer.roster.leader == peer.me:
+        if peer.membership.roster.leader == peer.me:
             self.clock.set(self.clock.at(now) - now, now)
         else:
-            peer.control.tell(peer.roster.leader, WhatTime(now))
+            peer.dispatcher.tell(peer.membership.roster.leader, WhatTime(now))
 
     def _on_what_time(self, sender: int, question: WhatTime) -> None:
         now = perf_counter()
         told = self.clock.at(now)
         answer = TheTime(question.asked, told, self._identity, told - now)
-        self._observer.peer.control.tell(sender, answer)
+        self._peer.dispatcher.tell(sender, answer)
 
     def _on_the_time(self, sender: int, answer: TheTime) -> None:
         now = perf_counter()

@@ -56,6 +56,10 @@ class Holdings:
         # Held vps that are not owned yet, each set with the place at which it will be.
         self._unadopted: list[tuple[int, VpSet]] = []
 
+    def start_with(self, vps: VpSet) -> None:
+        """Hold and own this peer's first share, when the job starts."""
+        self.held = self.owned = vps
+
     @property
     def wanted(self) -> VpSet:
         """The held vps that the leader has ordered this peer to send away."""

@@ -49,6 +49,8 @@ class Roster:
     leader: int
     leaving: set[int] = field(default_factory=set)
     serial: int = 0  # the version of the roster, which rises with each join and leave
+    # With --recover: members that are admitted, but that the job cannot yet count on in a crash.
+    joining: set[int] = field(default_factory=set)
 
     def add(self, member: Member) -> None:
         self.members[member.id] = member
@@ -57,6 +59,7 @@ class Roster:
     def remove(self, peer: int) -> None:
         del self.members[peer]
         self.leaving.discard(peer)
+        self.joining.discard(peer)
         self.serial += 1
 
     def staying(self) -> list[int]:

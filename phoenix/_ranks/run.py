@@ -8,13 +8,13 @@ from typing import Any
 
 from phoenix import _limits
 from phoenix._api import hooks
-from phoenix._api.calls import once
+from phoenix._api.calls import once, perform
 from phoenix._api.messaging import log
 from phoenix._comm.collectives import model
 from phoenix._comm.endpoint import audit_collectives
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.scheduler import RankScheduler
-from phoenix._runtime.work import Call, Work, perform
+from phoenix._runtime.work import Call, Work
 from phoenix._space.vpset import VpSet
 from phoenix._tags import stored_as
 from phoenix.errors import UsageError

@@ -1,12 +1,26 @@
-"""The peer on trio: links, mailboxes, stores, the record, and the public functions.
+"""The peer on trio: a shell that feeds the state machines of `_protocol` and acts for them.
 
-What programs call   api, jobwide, farm, store, hooks, process
-A peer's life        launch, life, peer, runner, current, failure
-A message's way      post, network, tcp/, inlet, mailbox, spill, waiting
-Job-wide calls       calls, work, record, watch
-Joins and moves      control, joiner, reception, handoff
-Checkpoints          saver, parts, clerk, disk, archive
-Recovery             recovery, generations, replayer, eviction
-Being watched        observer, meter, status, text; from outside, client and guest
-Where a peer runs    machine, cores, solitude
+From the outside in:
+
+    supervisor     one process's whole time in the job, through elections and recoveries
+    peer           one generation of it: builds the parts below, and runs `main`
+    dispatcher     gives each frame, message and link event to the part that handles it
+
+The parts of a peer. Each is given the collaborators that it needs, and none knows `Peer`:
+
+    delivery       sends the program's messages, and keeps those that arrive in the mailbox
+    waiting        how tasks wait, and where safe points happen
+    stores         the entries of `phoenix.Store`
+    calls, work    job-wide calls, and the interface of those that have work to move or save
+    migration      moves vps and their state between peers
+    idle           reports for quiescence and deadlock detection
+    membership/    joining, admitting joiners, answering commands, evicting silent peers
+    checkpoints/   taking checkpoints, keeping replicas, and writing to disk
+
+`launch`, `machine` and `cores` describe where a peer runs, and `observer` and `meter` let it be
+watched.
+
+One re-entrant lock, "the peer's lock", guards the protocol and every part. Methods whose callers
+must hold it are marked `needs_lock`. Messages are handled on whichever thread polls the transport,
+but what the program sees (its vps and stores) changes only on trio's thread, at safe points.
 """

@@ -1,46 +1,58 @@
-"""One peer's way through the job-wide calls: where it is in `main`, and what it has finished."""
+"""One peer's progress through the job-wide calls: where it is in `main`, and what it has finished.
 
-from __future__ import annotations
+A peer *enters* a call when its program reaches it. The leader *opens* the call when every peer has
+entered, and *closes* it when the results are complete. The program then *finishes* the call by
+taking its outcome from the result log.
+"""
 
-from typing import TYPE_CHECKING
-
+from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
 from phoenix._protocol.holdings import BETWEEN, ENTERED, OPEN, is_open, place_of
+from phoenix._protocol.member import Membership
+from phoenix._runtime.delivery import Mailbox
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.waiting import Waiting
+from phoenix._runtime.work import Call
 from phoenix._storage.result_log import ResultLog
-from phoenix.errors import JoinError, UsageError
-
-if TYPE_CHECKING:
-    from trio.lowlevel import Task
-
-    from phoenix._runtime.peer import Peer
-    from phoenix._runtime.work import Call
+from phoenix.errors import UsageError
 
 
-class Calls:
-    def __init__(self, peer: Peer) -> None:
-        self._peer = peer
-        self.result_log = ResultLog()
+class CallTracker:
+    """Follows the program through its job-wide calls, and keeps their outcomes."""
+
+    def __init__(
+        self,
+        result_log: ResultLog,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        waiting: Waiting,
+        mailbox: Mailbox,
+    ) -> None:
+        self.result_log = result_log
         self.finished = 0  # calls whose result the program has
-        self.place = 0
+        self.place = 0  # in `main`, as `_protocol/holdings.py` numbers places
         self.signature: m.Signature | None = None  # of the call that the program is in
-        self.senior: int | None = None  # set when the lead has opened that call
+        self.senior: int | None = None  # set when the leader has opened that call
         self.call: Call | None = None  # set while this peer does its part
-        self.resting_task: Task | None = None  # waits for a quiet call to end
-        self.misuse: UsageError | None = None
+        self.misuse: UsageError | None = None  # raised at the program's next use of the job
+        self._lock = dispatcher.lock
+        self._membership, self._dispatcher = membership, dispatcher
+        self._waiting, self._mailbox = waiting, mailbox
+        dispatcher.on(m.Opened, lambda _, opened: self.note_opened(opened.senior))
+        dispatcher.on(m.Closed, self._on_closed)
 
     @property
     def is_closed(self) -> bool:
-        """Whether the record has the outcome of the program's next or present call."""
+        """Whether the result log has the outcome of the program's next or present call."""
         return self.result_log.length > self.finished
 
     @property
     def is_ahead(self) -> bool:
-        """Whether the program has left a messages() that the job has not yet closed."""
+        """Whether the program has broken out of a `messages()` that the job has not yet closed."""
         return self.result_log.length < self.finished
 
     async def enter(self, signature: m.Signature) -> None:
-        """On return, this peer is a member that has entered, or the record has the outcome."""
-        peer = self._peer
+        """Note that the program has reached a call, once the call before it has closed."""
         if self.misuse is not None:
             raise self.misuse
         if self.signature is not None:
@@ -51,81 +63,83 @@ class Calls:
         self.signature = signature
         try:
             why = "has left messages(), and waits for the other peers to reach it"
-            await peer.waiting.until(lambda: not self.is_ahead, why, safe=self.is_ahead)
+            await self._waiting.until(lambda: not self.is_ahead, why, safe=self.is_ahead)
         except BaseException:
             self.signature = None
             raise
         self.place = place_of(self.finished, ENTERED)
-        if not peer.active:
-            try:
-                await peer.joiner.catch_up(signature)
-            except BaseException:
-                self.abandon()
-                raise
-        with peer.lock:
-            if peer.active:
-                peer.attention = True
-                peer.control.request(m.Entered(self.finished, signature))
-                return
-            recorded = self.result_log[self.finished].signature
-        if not recorded.matches(signature):
-            error = JoinError(
-                f"this peer cannot catch up: its job-wide call {self.finished + 1} is {signature}, "
-                f"and the job's was {recorded}; branch around job-wide calls only on the "
-                "program's arguments and on job-wide results"
-            )
-            peer.fail(error)
-            raise error
 
+    @needs_lock
+    def note_opened(self, senior: int | None) -> None:
+        self.senior = senior
+        self._waiting.request_safe_point()
+
+    @needs_lock
     def open(self, call: Call) -> None:
-        with self._peer.lock:
-            self._peer.take_arrivals()
-            self.place = place_of(self.finished, OPEN)
-            self.call = call
-            self._peer.alert()
+        """The program begins its part of the call that the leader has opened."""
+        self.place = place_of(self.finished, OPEN)
+        self.call = call
+        self._waiting.request_safe_point()
+        if self.is_closed:
+            call.stop()
 
-    def closed(self, outcome: m.Outcome) -> None:
-        self.result_log.append(outcome)
-        if (call := self.call) is not None:
-            self._peer.waiting.on_trio_thread(call.stop)
-
+    @needs_lock
     def may_move(self) -> bool:
-        """Whether `place` is true. It is not while the program has yet to hear the lead's word."""
+        """Whether vps may come and go now, which needs `place` to be true.
+
+        It is not true between the leader opening or closing a call and `main` hearing of that.
+        The exception is a `messages()` that closes while the program waits elsewhere, in the loop's
+        body or after it. No work is under way then, so `place` is moved on here.
+        """
         if self.result_log.length > self.place // 3:
             if self.signature and not (self.is_closed and self.signature.name == m.MESSAGES):
                 return False
-            # A messages() has ended while the program waits elsewhere: in its body, or after it.
             self.place = place_of(self.result_log.length, BETWEEN)
         return self.senior is None or is_open(self.place)
 
+    @needs_lock
+    def end_work(self) -> None:
+        """This peer's part is over, so state that arrives from now on is no longer given to it."""
+        self.call = None
+
+    @needs_lock
     def finish(self) -> m.Outcome:
-        peer = self._peer
-        with peer.lock:
-            outcome = self.result_log[self.finished]
-            self.call = None
-            peer.take_arrivals()
-            self._step(outcome.cut_short)
-            self.place = place_of(self.finished, BETWEEN)
-            return outcome
+        """Give the program the outcome of its present call, and go on to the next phase."""
+        outcome = self.result_log[self.finished]
+        self._next_phase(drop_messages=outcome.cut_short)
+        self.place = place_of(self.finished, BETWEEN)
+        return outcome
 
     def cut_short(self) -> None:
-        """The program has left messages() early, and goes on without waiting for the others."""
-        with self._peer.lock:
+        """The program has left `messages()` early, and goes on without waiting for the others."""
+        with self._lock:
             if not self.is_closed:
-                self._peer.control.request(m.CutShort(self.finished))
-            self._step(drop_messages=True)
+                self._dispatcher.request(m.CutShort(self.finished))
+            self._next_phase(drop_messages=True)
 
     def abandon(self) -> None:
-        # Raised later, since the cancellation may only be the effect of another task's error.
+        """The program has cancelled a call, which is an error.
+
+        It is raised later, since the cancellation may only be the effect of another task's error.
+        """
         self.misuse = UsageError(
             f"{self.signature} was cancelled on this peer; a job-wide call must run to its end on "
             "every peer, so put timeouts inside it"
         )
         self.call = None
-        self._peer.alert()
+        self._waiting.request_safe_point()
 
-    def _step(self, drop_messages: bool) -> None:
+    def _on_closed(self, _: int, closed: m.Closed) -> None:
+        self.result_log.append(closed.outcome)
+        if self.call is not None:
+            self._waiting.on_trio_thread(self.call.stop)
+        self._waiting.request_safe_point()
+        if closed.outcome.signature.name == m.RETURN:
+            self._dispatcher.apply(self._membership.finish())
+
+    def _next_phase(self, *, drop_messages: bool) -> None:
         self.finished += 1
-        self.signature = self.senior = self.resting_task = None
-        self._peer.mailbox.advance(drop_earlier=drop_messages)
-        self._peer.alert()
+        self.signature = self.senior = None
+        self._waiting.set_resting_task(None)
+        self._mailbox.advance(drop_earlier=drop_messages)
+        self._waiting.request_safe_point()

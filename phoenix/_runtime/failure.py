@@ -1,30 +1,15 @@
-"""How a peer's life ends, and how that is put into words."""
+"""Turns an exception into the `Ending` of a peer, with the text that the user will read."""
 
 import traceback
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import trio
 
-from phoenix._protocol.messages import Abort
-from phoenix.errors import DeadlockError, JobError, JoinError, MismatchError
+from phoenix._protocol.lifecycle import Ending
+from phoenix.errors import JoinError
 
 # Frames under these folders are not the program's own.
 LIBRARIES = (f"{Path(__file__).parents[1]}/", f"{Path(trio.__file__).parent}/")
-
-
-@dataclass
-class Ending:
-    outcome: str  # as in a launcher's "ended" event
-    status: int = 0
-    cause: str = ""
-    own: bool = False
-    error: BaseException | None = None
-
-    def event(self) -> dict[str, Any]:
-        fields = {"outcome": self.outcome, "status": self.status, "cause": self.cause}
-        return {"event": "ended", **fields, "own": self.own}
 
 
 def sole_cause(error: BaseException) -> BaseException:
@@ -35,12 +20,14 @@ def sole_cause(error: BaseException) -> BaseException:
 
 
 def is_cancellation(error: BaseException) -> bool:
+    """Whether `error` is trio's `Cancelled`, or a group of nothing else."""
     if isinstance(error, BaseExceptionGroup):
         return error.split(trio.Cancelled)[1] is None
     return isinstance(error, trio.Cancelled)
 
 
 def own_failure(error: BaseException, who: str) -> Ending:
+    """The ending of a peer in whose own process `error` was raised. `who` names that peer."""
     if isinstance(error, JoinError):
         return Ending("refused", 1, str(error), own=True, error=error)
     if not isinstance(error, SystemExit):
@@ -53,19 +40,9 @@ def own_failure(error: BaseException, who: str) -> Ending:
 
 
 def _traceback(error: BaseException) -> str:
-    """Without the runtime's frames above `main`."""
+    """The traceback of `error`, without the runtime's frames above `main`."""
     entry = error.__traceback__
     while entry is not None and entry.tb_frame.f_code.co_filename.startswith(LIBRARIES):
         entry = entry.tb_next
     lines = traceback.format_exception(type(error), error, entry or error.__traceback__)
     return "".join(lines).rstrip()
-
-
-def judged(outcome: str, cause: str) -> Ending:
-    return Ending(outcome, 1, cause, error=JobError(cause))
-
-
-def aborted(abort: Abort, *, own: bool = False) -> Ending:
-    kind = {"deadlock": DeadlockError, "mismatch": MismatchError}.get(abort.reason, JobError)
-    outcome = "stopped" if abort.reason == "stopped" else "failed"
-    return Ending(outcome, abort.status, abort.cause, own, kind(abort.cause))

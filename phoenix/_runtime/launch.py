@@ -38,6 +38,8 @@ def _plain_observer() -> Observer:
 
 @dataclass
 class Launch:
+    """The settings of one peer process. The later fields are the flags of `phoenix-run`."""
+
     token: str = field(repr=False)
     program: Program
     launcher: str  # unique to the launcher; each gets one copy of logs and progress
@@ -70,3 +72,7 @@ class Launch:
     trace: str | None = None
     verbosity: int = 0
     observer: Observer = field(default_factory=_plain_observer)
+
+    def say(self, text: str) -> None:
+        """Have the launcher print `text` once, however many of its peers say it."""
+        self.report({"event": "say", "text": text})

@@ -1,4 +1,4 @@
-"""What a peer assumes about where it runs. The simulation replaces it."""
+"""What a peer needs from the computer that it runs on. The simulation replaces it."""
 
 import os
 import socket
@@ -9,14 +9,16 @@ from typing import TypeVar
 import trio
 
 from phoenix._address import Address
+from phoenix._protocol.lifecycle import Ending
 from phoenix._runtime.cores import within_quota
-from phoenix._runtime.failure import Ending
 from phoenix._runtime.launch import Launch
 
 Result = TypeVar("Result")
 
 
 class Machine:
+    """Cores, threads and timing, and hooks that a launcher's peer or a simulated one overrides."""
+
     # Tasks that never block still let others run this often. A trio checkpoint costs as much as
     # a message, so there is not one for each.
     time_slice_s = 0.004
@@ -26,6 +28,7 @@ class Machine:
     batch_s = 0.02
 
     def cores(self) -> int:
+        """How many cores the peers on this host have between them."""
         if hasattr(os, "sched_getaffinity"):
             # A peer bound to one core shares the host with peers bound to the others.
             with suppress(OSError):
@@ -34,13 +37,16 @@ class Machine:
         return within_quota(os.cpu_count() or 1)
 
     def identity(self) -> tuple[str, int]:
+        """This process's host name and pid."""
         return socket.gethostname(), os.getpid()
 
     async def contacts(self, launch: Launch) -> list[Address]:
+        """The addresses at which a joiner can apply now. The list is empty once the job is over."""
         assert launch.contacts is not None
         return await self.blocking(launch.contacts)
 
     async def blocking(self, fn: Callable[[], Result]) -> Result:
+        """Run `fn`, which may wait for a disk, on a thread."""
         return await trio.to_thread.run_sync(fn, thread_name="phoenix disk", abandon_on_cancel=True)
 
     async def computed(self, peer: int, amount: float, seconds: float) -> float:
@@ -48,10 +54,13 @@ class Machine:
         return seconds
 
     def tidy(self) -> None:
-        """A generation has ended, and its state is garbage."""
+        """Called when a generation has ended, so that its state can be collected as garbage."""
 
     def began_leaving(self) -> None:
-        """Called from any thread."""
+        """Called, from any thread, when this peer starts to leave."""
+
+    def reached_safe_point(self, has_gained_vps: bool) -> None:
+        """Called after a safe point has installed whatever state had arrived."""
 
     def ended(self, ending: Ending) -> None:
-        """Called from any thread, perhaps while `main` still computes."""
+        """Called, from any thread, when the process's part is over. `main` may still compute."""

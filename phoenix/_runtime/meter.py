@@ -8,8 +8,12 @@ from time import perf_counter
 
 
 class Meter:
-    """A program on trio rests while it polls for a message and while trio sleeps, and is timed only
-    once somebody looks. A program on threads of its own rests while one of them is blocked."""
+    """Measures how busy the program is, for `phoenix top`, `--profile` and `--trace`.
+
+    A program on trio counts as resting while it polls for a message and while trio sleeps. It is
+    timed only once somebody has asked. An mpi4py program runs on threads of its own, and counts as
+    resting while one of them is blocked in an MPI call.
+    """
 
     def __init__(self) -> None:
         self.is_on = False

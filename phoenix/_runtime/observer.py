@@ -1,7 +1,7 @@
 """What the runtime tells those who watch it. One observer lasts through all of a peer's recoveries.
 
-This class logs, and remembers what `phoenix status` shows. `phoenix._observe` adds the trace and
-the profile. Every method but `close` needs the network's lock.
+This class logs, and remembers what `phoenix status` shows. A subclass in `phoenix._observe` adds
+the trace and the profile. Every method but `close` is called with the peer's lock held.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from phoenix._runtime.meter import Meter
 
 if TYPE_CHECKING:
+    from phoenix._protocol.member import Membership
     from phoenix._protocol.roster import Member
-    from phoenix._runtime.peer import Peer
     from phoenix._transport.frame import AnyFrame
 
 LOG = logging.getLogger("phoenix")
@@ -48,7 +48,9 @@ class Tap(Protocol):
 
 
 class Observer:
-    peer: Peer  # of the present generation
+    """Logs joins, leaves, moves and checkpoints, and keeps the latest of them."""
+
+    _membership: Membership
 
     def __init__(self) -> None:
         self.tap: Tap | None = None
@@ -60,26 +62,27 @@ class Observer:
         self._leaving: set[int] = set()
         self._leader: int | None = None
 
-    def began(self, peer: Peer) -> None:
-        """A generation begins. Called on trio's thread, before any frame reaches `peer`."""
-        self.peer = peer
+    def began(self, peer: Any) -> None:
+        """A generation begins. Called on trio's thread, before any frame reaches the new `Peer`."""
+        self._membership, self._is_founder = peer.membership, bool(peer.launch.founders)
 
     def terms(self) -> Any:
         """What a joiner's observer must `adopt`, as a sendable value."""
         return None
 
     def adopt(self, terms: Any) -> None:
-        """Called at a joiner before `main` begins, and again if it applies to another lead."""
+        """Called at a joiner before `main` begins, and again if it applies to another leader."""
 
     def members_changed(self) -> None:
-        """The members, the leavers or the lead may be others than before."""
-        roster, me = self.peer.roster, self.peer.me
-        before, self._members = self._members, dict(roster.members)
+        """The members, the leavers or the leader may have changed."""
+        roster, me = self._membership.roster, self._membership.me
+        announced = {n: member for n, member in roster.members.items() if n not in roster.joining}
+        before, self._members = self._members, announced
         for number, member in before.items():
             if number not in roster.members:
                 self.note("left" if number in self._leaving else "lost", name=member, peer=number)
-        for number, member in roster.members.items():
-            is_news = before or number == me or self.peer.launch.founders
+        for number, member in announced.items():
+            is_news = before or number == me or self._is_founder
             if number not in before and is_news:
                 self.note("joined", name=member, peer=number)
         if self._leader not in (None, roster.leader):
@@ -87,6 +90,7 @@ class Observer:
         self._leader, self._leaving = roster.leader, set(roster.leaving)
 
     def note(self, kind: str, **facts: Any) -> None:
+        """Record an event of one of the kinds in `_NOTES`. `facts` fill in its words."""
         level, words = _NOTES[kind]
         if kind == "checkpoint done":
             self.checkpoint = monotonic(), facts["number"]
@@ -96,10 +100,10 @@ class Observer:
         if level == logging.INFO:
             self.events.append((monotonic(), words.format(**facts)))
         if LOG.isEnabledFor(level):
-            LOG.log(level, "%s", words.format(me=self.peer.me, **facts))
+            LOG.log(level, "%s", words.format(me=self._membership.me, **facts))
 
     def parting(self) -> None:
-        """What is sent to the lead now is the last that is sure to reach it."""
+        """What is sent to the leader now is the last that is sure to reach it."""
 
     def close(self) -> None:
         """The last generation has ended."""

@@ -1,329 +1,346 @@
-"""One member of a job: its place among the others, its safe points, and the parts that serve it.
+"""One generation of a peer: it builds the runtime's parts, joins them up, and runs `main` on them.
 
-The network's lock guards all state that the stand-in thread can reach. What the program sees (its
-vps and stores) changes only on trio's thread, in `settle`.
+The public functions in `_api` reach the parts through this class. No part refers back to it.
 """
 
-from __future__ import annotations
-
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any
 
 import trio
 
-from phoenix._address import Address
-from phoenix._api.store import Shard
+from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
 from phoenix._protocol.holdings import Holdings
-from phoenix._protocol.leader.coordinator import Coordinator
-from phoenix._protocol.recovery_plan import Plan
-from phoenix._protocol.roster import Member, Roster
-from phoenix._runtime.calls import Calls
-from phoenix._runtime.control import Control
-from phoenix._runtime.eviction import Eviction
-from phoenix._runtime.failure import Ending, own_failure
-from phoenix._runtime.handoff import Handoffs
-from phoenix._runtime.inlet import Inlet
-from phoenix._runtime.joiner import Joiner
+from phoenix._protocol.member import Membership
+from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.checkpoints.checkpointer import Checkpointer
+from phoenix._runtime.checkpoints.writer import CheckpointWriter
+from phoenix._runtime.delivery import Delivery
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.failure import is_cancellation, sole_cause
+from phoenix._runtime.idle import IdleReporter
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.machine import Machine
-from phoenix._runtime.mailbox import Mailbox
-from phoenix._runtime.post import Post
-from phoenix._runtime.reception import Reception
-from phoenix._runtime.runner import Runner
-from phoenix._runtime.saver import Saver
+from phoenix._runtime.membership.admission import Admission
+from phoenix._runtime.membership.commands import CommandServer
+from phoenix._runtime.membership.eviction import Eviction
+from phoenix._runtime.membership.joiner import Joiner, Replayer, SavedParts
+from phoenix._runtime.migration import Migration
+from phoenix._runtime.stores import Stores
 from phoenix._runtime.waiting import Waiting
-from phoenix._runtime.watch import Watch
+from phoenix._runtime.work import Call, Work
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
-from phoenix._transport.frame import Frame
-from phoenix._transport.interface import Transport
+from phoenix._storage.result_log import ResultLog
+from phoenix._transport.frame import DATA
+from phoenix._transport.interface import LinkLost, Transport
 from phoenix.errors import JoinError
 
-if TYPE_CHECKING:
-    from phoenix._runtime.supervisor import Supervisor
+# The peer that the calling task belongs to. A simulation has many in one process.
+PEER: ContextVar["Peer"] = ContextVar("phoenix peer")
+
+_TICK_S = 0.2
+_PROGRESS_S = 0.1  # the least time between two updates of the progress bar
 
 
 class Peer:
-    post: Post  # set once `active`
+    """A process's part in one generation of a job. A recovery throws it away and makes another."""
 
     def __init__(
-        self, launch: Launch, transport: Transport, machine: Machine, life: Supervisor
+        self,
+        launch: Launch,
+        machine: Machine,
+        transport: Transport,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        result_log: ResultLog,
+        saved: SavedParts | None,
+        evict_after_s: float | None,
     ) -> None:
-        self.observer = launch.observer
-        self.launch, self.transport, self.machine = launch, transport, machine
-        self.life, self.lock, self.poll = life, life.lock, life.gate.poll
-        self.me = -1
-        self.roster = Roster({}, leader=-1)
-        self.is_member = False
-        self.active = False  # a member of a job that has started
-        self.attention = False  # the next safe point has something to do
-        self.pins = 0
-        self.leaving = False
-        self.dismissed = False
-        self.is_held = False  # for a checkpoint
-        self.is_parked = False  # in leave(), for good
-        self.is_replaying = False  # a member on its way back to a checkpoint
-        self.has_received = False
-        self.has_returned = False
+        self.launch, self.machine, self.transport = launch, machine, transport
+        self.membership, self.dispatcher = membership, dispatcher
+        self.lock = self._lock = dispatcher.lock
+        self.observer = observer = launch.observer
+        self.main_task: trio.lowlevel.Task | None = None
         self.is_stopping = False  # `main` is being cancelled
         self.result: Any = None
         self.exit: SystemExit | None = None  # how `main` ended, if not by returning
-        self.ending: Ending | None = None
-        self.farewell = Ending("left")
-        self.main_task: trio.lowlevel.Task | None = None
-        self.holdings = Holdings(VpSet.empty())
-        self.part_in_hand = VpSet.empty()  # gather's function may use stores here, owned or not
-        self.shards: defaultdict[str, Shard] = defaultdict(Shard)
-        self.mailbox = Mailbox()
-        self.waiting = Waiting(self)
-        self.calls = Calls(self)
-        self.handoffs = Handoffs(self)
-        self.control = Control(self)
-        self.reception = Reception(self)
-        self.joiner = Joiner(self)
-        self.watch = Watch(self)
-        self.saver = Saver(self)
-        self.eviction = Eviction(self)
-        self.inlet = Inlet(self)
-        self.runner = Runner(self)
-        self._has_other_launchers = False
+        self._main_scope = trio.CancelScope()
+        self._progress_at = -math.inf
+
+        # Each part is built from those above it.
+        dispatcher.forget_handlers()
+        self.holdings = holdings = Holdings(VpSet.empty())
+        self.stores = stores = Stores(holdings)
+        self.waiting = Waiting(dispatcher, observer.meter, machine.time_slice_s, self.settle)
+        core = membership, dispatcher, self.waiting
+        self.delivery = delivery = Delivery(transport, dispatcher, self.waiting)
+        self.mailbox = delivery.mailbox
+        self.calls = calls = CallTracker(result_log, *core, self.mailbox)
+        self.migration = migration = Migration(
+            holdings, stores, *core, delivery, calls, observer, machine
+        )
+        self._writer = CheckpointWriter(result_log, *core, launch, machine)
+        self.checkpointer = Checkpointer(
+            holdings, stores, *core, delivery, calls, migration, self._writer, observer
+        )
+        self.idle = IdleReporter(*core, delivery, calls, migration)
+        self.joiner = Joiner(transport, *core, delivery, calls, migration, launch, machine)
+        self.replay = Replayer(saved, *core, calls, migration, launch) if saved else self.joiner
+        self.admission = Admission(transport, result_log, membership, dispatcher, launch)
+        self.commands = CommandServer(membership, dispatcher, delivery, calls, launch)
+        self.eviction = Eviction(evict_after_s, membership, dispatcher, launch)
+        dispatcher.on(LinkLost, self._on_link_lost)
 
     @property
-    def generation(self) -> int:
-        """How often the job has recovered."""
-        return max(self.life.generation - self.life.terms.resume, 0)
+    def me(self) -> int:
+        return self.membership.me
 
-    def begin(self, plan: Plan | None = None) -> None:
-        """Take a place among the founders, or the members of `plan`. Needs the lock."""
-        self.observer.began(self)
-        members = plan.members if plan else self.launch.founders
-        if not members:
-            return
-        if plan is None:
-            self.take_id(self.launch.number)
-        self._become_member(members, members[0].id, is_news=plan is None)
-        if plan is not None:
-            self.roster.serial = plan.serial
-            self.members_changed()
-            if self.generation or plan.manifest:
-                number = plan.manifest.number if plan.manifest else None
-                self.observer.note("recovered", generation=self.generation, checkpoint=number)
-        if self.me == self.roster.leader:
-            leader = Coordinator.found(members, self.launch.min_peers, self.life.terms)
-            self.control.coordinator = leader
-            self.control.emit(leader.follow(plan) if plan else [])
-            if self.life.terms.recover:  # or a founder could die unseen before it reports in
-                self.control.emit([(tuple(self.roster.members), m.Greeting())])
-        if plan is None or plan.manifest is None:
-            self.report_in()
-        else:
-            self.is_replaying = True
-        if self.leaving:
-            self.control.request(m.WantsOut())
-
-    def stream(self, peer: int, frames: Iterator[Frame]) -> None:
-        def stamped(generation: int) -> Iterator[Frame]:
-            while not (self.ending and self.life.terms.saves) and (frame := next(frames, None)):
-                frame.generation = generation
-                yield frame
-
-        self.transport.stream(peer, stamped(self.life.generation))
-
-    # At safe points.
+    # For the program.
 
     def settle(self, *, until_closed: bool = False) -> None:
-        """Let vps come and go. `until_closed`: not if a call has closed that the program is in."""
-        calls, holdings = self.calls, self.holdings
+        """Do the work of a safe point: let vps come and go, and stop a leaver that is dismissed.
+
+        With `until_closed` it does nothing once the program's present call has closed.
+        """
+        calls, membership = self.calls, self.membership
         if calls.misuse is not None:
             raise calls.misuse
         with self.lock:
-            if self.is_stopping or not self.is_member or (until_closed and calls.is_closed):
+            if self.is_stopping or not membership.is_member or (until_closed and calls.is_closed):
                 return
             if calls.call is not None:
                 calls.call.release()
             if not calls.may_move():
                 return
-            self.attention = False
-            self.take_arrivals()
-            if not self.pins:
-                self.handoffs.serve_orders()
-                if self.dismissed and not (calls.call is not None and calls.call.work.stays):
-                    self.runner.stop()
-            while holdings.last_chance:
-                if declined := holdings.decline(holdings.last_chance.pop()):
-                    self.control.request(declined)
-            self.attention |= bool(holdings.has_news or self.handoffs.arrivals or self.dismissed)
+            self.migration.trade()
+            must_stay = self.migration.pins or (calls.call is not None and calls.call.work.stays)
+            if membership.is_dismissed and not must_stay:
+                self._cancel_main()
 
-    def take_arrivals(self) -> None:
-        holdings = self.holdings
+    async def enter_call(self, signature: m.Signature) -> None:
+        """On return, the leader has been told of the call, or the result log has its outcome."""
+        calls = self.calls
+        await calls.enter(signature)
+        if not self.membership.is_active:
+            try:
+                await self.replay.catch_up(signature)
+            except BaseException:
+                calls.abandon()
+                raise
+        with self.lock:
+            if self.membership.is_active:
+                self.waiting.set_safe_point_due(True)
+                self.dispatcher.request(m.Entered(calls.finished, signature))
+                return
+            logged = calls.result_log[calls.finished].signature
+        if not logged.matches(signature):
+            error = JoinError(
+                f"this peer cannot catch up: its job-wide call {calls.finished + 1} is "
+                f"{signature}, and the job's was {logged}; branch around job-wide calls only on "
+                "the program's arguments and on job-wide results"
+            )
+            self.dispatcher.fail(error)
+            raise error
+
+    async def do_work(self, work: Work, signature: m.Signature) -> None:
+        """Wait for the call that this peer has entered to open, and do this peer's part of it."""
+        calls = self.calls
         try:
-            self.handoffs.install_due()
-            if holdings.has_news and not self.pins:
-                before = holdings.owned, holdings.claims_granted
-                holdings.adopt(
-                    self.calls.place, [each.begin.vps for each in self.handoffs.arrivals]
-                )
-                if before != (holdings.owned, holdings.claims_granted):
-                    self.mailbox.own(holdings.owned)
-                    self.waiting.notify()
-        except Exception as error:
-            self.fail(error)  # state is lost, so the program must not catch this and go on
+            why = f"waits for the other peers to reach {signature}"
+            await self.waiting.until(lambda: calls.senior is not None, why)
+            assert calls.senior is not None
+            parts = self.membership, self.dispatcher, self.waiting, self.delivery, self.holdings
+            call = Call(work, calls.finished, calls.senior, *parts, self.checkpointer, self.machine)
+            await call.carry_out(self._open_call, signature)
+        except BaseException:
+            calls.abandon()
+            raise
 
-    def alert(self) -> None:
-        self.attention = True
-        self.waiting.notify()
-
-    def is_frozen(self) -> bool:
-        """A leaver stays at the first safe point that it reaches outside a call's work."""
-        if not self.leaving or self.is_replaying or (self.saver.is_last and not self.dismissed):
-            return False
-        return not self.pins and self.calls.call is None
-
-    def is_paused(self) -> bool:
-        """Whether messages() must keep its next message back."""
-        return (self.is_held and not self.pins) or self.is_frozen()
-
-    def park(self) -> None:
+    def finish_call(self) -> m.Outcome:
         with self.lock:
-            self.is_parked = True
-            self.saver.note_parking()
+            self.calls.end_work()
+            self.migration.take_arrivals()
+            return self.calls.finish()
 
-    def visible(self) -> VpSet:
-        return self.holdings.owned | self.part_in_hand
-
-    def pin(self, change: int) -> None:
+    def leave(self) -> None:
+        """Start to leave at the program's wish, unless a recovery is throwing this `main` away."""
         with self.lock:
-            self.pins += change
-            if self.pins == max(change, 0):
-                self.alert()
-
-    def claim(self, vps: VpSet) -> int:
-        claim = self.holdings.claim(vps)
-        self.mailbox.own(self.holdings.owned)
-        self.control.request(claim)
-        return claim.claim
+            if self.membership.is_live:
+                self.dispatcher.apply(self.membership.leave())
 
     def show(self, event: dict[str, Any]) -> None:
+        """Have every launcher show a log line or a progress bar. A replay shows nothing."""
+        membership = self.membership
         with self.lock:
-            if self.is_member and not self.is_replaying:
-                # Not by way of the lead, or the last words before a failure could be lost.
-                self.launch.report(event)
-                if self._has_other_launchers:
-                    self.control.request(m.Show(event))
+            if membership.is_member and not membership.is_replaying:
+                self.dispatcher.apply(membership.show(event))
             elif event["event"] == "log":
-                self.joiner.defer(event)
+                self.replay.defer(event)
 
-    # Membership. These need the lock, unless they take it.
+    def progress_is_due(self, is_last: bool) -> bool:
+        if not is_last and monotonic() < self._progress_at:
+            return False
+        self._progress_at = monotonic() + _PROGRESS_S
+        return True
 
-    def describe(self, address: Address) -> Member:
-        host, pid = self.machine.identity()
-        return Member(self.me, address, host, pid, self.launch.launcher, self.launch.weight)
+    def _open_call(self, call: Call) -> None:
+        with self.lock:
+            self.migration.take_arrivals()
+            self.calls.open(call)
 
-    def report_in(self) -> None:
-        self.control.request(m.Present(self.describe(self.roster.members[self.me].address)))
+    # For the supervisor.
 
-    def take_id(self, peer: int) -> None:
-        self.me = peer
-        self.transport.identify(peer)
-
-    def welcome(self, leader: int, welcome: m.Welcome) -> None:
-        self._become_member(welcome.members, leader)
-        self.roster.leaving, self.roster.serial = set(welcome.leaving), welcome.serial
-        self.calls.senior, self.life.recovery.next_id = welcome.senior, welcome.next_id
-        self.members_changed()
-        if self.leaving:
-            self.control.request(m.WantsOut())
-        if welcome.ownership is not None:
-            self.activate(welcome.ownership)
-        else:
-            self.inlet.replay()
-
+    @needs_lock
     def activate(self, ownership: Ownership) -> None:
-        self.post = Post(self, ownership)
-        self.holdings = Holdings(self.joiner.activate(ownership.held_by(self.me)))
+        """The job has started for this peer, with this ownership map."""
+        self.delivery.start(self.me, self.membership.generation, ownership, self.observer.tap)
+        self.holdings.start_with(self.replay.initial_vps(ownership.held_by(self.me)))
         self.mailbox.own(self.holdings.owned)
-        self.active, self.is_replaying = True, False
-        self.saver.wake()
-        self.joiner.send_deferred()
-        self.inlet.replay()
-        self.alert()
+        self.checkpointer.wake()
+        self.replay.send_deferred()
+        self.waiting.request_safe_point()
 
+    @needs_lock
     def members_changed(self) -> None:
-        members = self.roster.members
-        launchers = {member.launcher for member in members.values()}
-        self._has_other_launchers = launchers != {self.launch.launcher}
+        """Tell the launcher and the observer. Spin only if the host has a core for each peer."""
+        roster = self.membership.roster
+        members = roster.members
         addresses = [member.address for member in members.values()]
-        self.launch.report(
-            {"event": "members", "serial": self.roster.serial, "addresses": addresses}
-        )
+        self.launch.report({"event": "members", "serial": roster.serial, "addresses": addresses})
         if self.me in members and self.machine.spin_s:
             neighbours = sum(member.host == members[self.me].host for member in members.values())
             has_a_core = len(members) > 1 and neighbours <= self.machine.cores()
-            self.waiting.spin_s = self.machine.spin_s if has_a_core else 0.0
+            self.waiting.allow_spinning(self.machine.spin_s if has_a_core else 0.0)
         self.observer.members_changed()
 
-    def leave(self) -> None:
-        """Start to hand everything over. Any thread may call it, any number of times."""
-        with self.lock:
-            if self.leaving or self.ending is not None:
-                return
-            self.leaving = self.life.leaving = True
-            self.machine.began_leaving()
-            if self.is_member:
-                self.control.request(m.WantsOut())
-            elif not self.launch.founders and not self.joiner.may_be_welcomed:
-                self.end(self.farewell)
-            self.alert()
+    @needs_lock
+    def member_left(self, leaver: int) -> None:
+        if self.membership.is_active:
+            self.delivery.router.forget(leaver)
+        self.waiting.notify()
 
-    def evict(self, cause: str, job_is_over: bool) -> None:
-        error = JoinError(f"this peer cannot catch up with the job: {cause}")
-        self.farewell = Ending("late", cause=str(error)) if job_is_over else own_failure(error, "")
-        self.leave()
+    def stop(self) -> None:
+        """Cancel `main`. Any thread may call this."""
+        self.waiting.on_trio_thread(self._cancel_main)
+        self.waiting.notify()
 
-    def fail(self, error: BaseException) -> None:
-        with self.lock:
-            ending = own_failure(error, self.roster.name(self.me) if self.is_member else "a joiner")
-            if self.is_member:
-                ending.outcome = "failed"
-                self.control.abort(ending, m.Abort("error", ending.status, ending.cause))
-            else:
-                ending.outcome = "refused"
-                self.end(ending)
-
-    def end(self, ending: Ending) -> None:
-        if self.ending is None:
-            self.life.end(ending)
-
-    def halt(self) -> None:
-        """End this generation, but not the process."""
-        if (leader := self.control.coordinator) is not None:
-            self.life.recovery.next_id = max(self.life.recovery.next_id, leader.next_id)
-        self.reception.hang_up()
-        self.stop(Ending("halted"))
-        self.life.wake()
-
-    def stop(self, ending: Ending) -> None:
-        if self.ending is None:
-            self.ending = ending
-            self.waiting.on_trio_thread(self.runner.stop)
-            self.waiting.notify()
-
+    @needs_lock
     def discard_state(self) -> None:
-        """After a halt, once `main` has unwound."""
-        for shard in self.shards.values():
-            shard.entries.clear()
-        self.handoffs.arrivals.clear()
-        self.mailbox.close()
+        """Free the program's state, once `main` has unwound."""
+        self.stores.discard()
+        self.migration.discard()
+        self.delivery.close()
 
-    def _become_member(self, members: list[Member], leader: int, *, is_news: bool = True) -> None:
-        self.roster = Roster({member.id: member for member in members}, leader)
-        for member in members:
-            if member.id != self.me:
-                self.transport.introduce(member.id, member.address)
-        self.is_member = True
-        if is_news:
-            self.launch.report(
-                {"event": "member", "id": self.me, "recover": self.life.terms.recover}
-            )
+    async def run(self, main: Callable[[], Awaitable[Any]], reports_deadlocks: bool) -> None:
+        """Run `main` beside the runtime's own tasks, until the generation is over for this peer."""
+        token = PEER.set(self)
+        try:
+            async with trio.open_nursery() as background:
+                background.start_soon(self._tick, reports_deadlocks)
+                for task in (self.idle.report_rest, self.checkpointer.run, self._writer.run):
+                    background.start_soon(task)
+                if not self.membership.is_member:
+                    background.start_soon(self.joiner.apply_until_admitted)
+                await self._run_main(main)
+                await self._flush_links()
+                background.cancel_scope.cancel()
+        except (Exception, KeyboardInterrupt, BaseExceptionGroup) as raised:
+            if is_cancellation(raised):
+                raise
+            self.dispatcher.fail(sole_cause(raised), even_if_halted=True)
+        finally:
+            self.is_stopping = True
+            PEER.reset(token)
+
+    async def _run_main(self, main: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            with self._main_scope:
+                # In a task of its own, so that the program's tasks can be told from the runtime's.
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._main, main, name="main")
+        except (Exception, SystemExit, KeyboardInterrupt, BaseExceptionGroup) as raised:
+            if is_cancellation(raised):
+                raise
+            self.dispatcher.fail(sole_cause(raised))
+
+    async def _main(self, main: Callable[[], Awaitable[Any]]) -> None:
+        """Run the program, and then stay in the job, forwarding and moving, until that ends."""
+        membership = self.membership
+
+        def may_start() -> bool:
+            with self.lock:
+                if not membership.is_member:
+                    return self.joiner.has_history
+                return membership.is_active or membership.is_replaying
+
+        await self.waiting.until(may_start, None, safe=False)
+        self.main_task = trio.lowlevel.current_task()
+        try:
+            self.result = await main()
+        except (SystemExit, BaseExceptionGroup) as raised:
+            error = sole_cause(raised)
+            if not isinstance(error, SystemExit) or error.code not in (0, None):
+                raise
+            self.exit = error
+        with self.lock:
+            self.dispatcher.apply(membership.note_return())
+        await self.enter_call(m.Signature(m.RETURN, b"", ""))
+        self.waiting.set_resting_task(self.main_task)
+        await self.waiting.until(lambda: False, "has returned from main")
+
+    def _cancel_main(self) -> None:
+        self.is_stopping = True
+        self._main_scope.cancel()
+
+    async def _flush_links(self) -> None:
+        """As a dismissed leaver, see that all this peer's frames have arrived, and wait to go.
+
+        A marker follows the last frame on each link, and each receiver tells the leader when it
+        has the marker. If the generation is already over, there is nothing to do.
+        """
+        membership, until = self.membership, self.waiting.until
+
+        def has_fences() -> bool:
+            with self.lock:
+                return membership.is_active and bool(self.delivery.router.fenced)
+
+        await until(lambda: not (membership.is_live and has_fences()), None, safe=False)
+        with self.lock:
+            if membership.is_live:
+                self.observer.parting()
+                receivers = list(self.delivery.router.sent) if membership.is_active else []
+                for receiver in receivers:
+                    self.dispatcher.tell(receiver, m.Flush(), DATA)
+                self.dispatcher.request(m.Farewell(receivers))
+        await until(lambda: not membership.is_live, None, safe=False)
+
+    async def _tick(self, reports_deadlocks: bool) -> None:
+        """Do, a few times a second, whatever has no event to prompt it."""
+        calls, waiting = self.calls, self.waiting
+        while True:
+            await trio.sleep(_TICK_S)
+            with self.lock:
+                if not self.membership.is_live:
+                    continue
+                self.dispatcher.apply(self.membership.tick())
+                self.admission.tick()
+                self.eviction.tick()
+                if calls.call is not None:
+                    calls.call.flush()
+                # Vps may have stopped being busy in a task that then ended, with no safe point.
+                at_safe_point = any(each.at_safe_point for each in waiting.sleepers.values())
+                if at_safe_point and waiting.safe_point_is_due and calls.misuse is None:
+                    self.settle(until_closed=True)
+                # A hold for a checkpoint ends by itself, so a held program is not blocked.
+                may_be_blocked = reports_deadlocks and not self.checkpointer.attempt
+                task = self.main_task if may_be_blocked and not self.is_stopping else None
+                if (waits := self.idle.tick(task)) is not None:
+                    self.replay.stuck(waits)
+
+    def _on_link_lost(self, peer: int, loss: LinkLost) -> None:
+        part = self.admission if self.membership.is_member else self.joiner
+        part.link_lost(peer, loss.reason)

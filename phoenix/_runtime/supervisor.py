@@ -1,238 +1,236 @@
-"""A process's whole time in a job: one `Peer` for each generation, all on one network.
+"""One process's whole time in a job: it runs a `Peer` for each generation, and recovers in between.
 
-Without checkpoints there is just one. Methods that are not async need the network's lock, unless
-they take it.
+The supervisor carries out the actions of the `Membership` state machine, and does the waiting and
+the disk work that an election needs. A job without checkpoints has just one generation.
 """
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from threading import RLock, get_ident
 from typing import Any
 
 import trio
 
-from phoenix._address import Address
-from phoenix._protocol import checkpoint_messages as s
+from phoenix._protocol import checkpoint_messages as c
 from phoenix._protocol import messages as m
+from phoenix._protocol.election import Election, Verdict
 from phoenix._protocol.leader.checkpoints import not_written
 from phoenix._protocol.leader.coordinator import STOPPED_STATUS, STOPPING
-from phoenix._protocol.recovery_plan import Plan
-from phoenix._runtime.failure import (
+from phoenix._protocol.lifecycle import (
+    Action,
+    Activate,
     Ending,
-    aborted,
-    is_cancellation,
-    judged,
-    own_failure,
-    sole_cause,
+    Introduce,
+    MemberState,
+    Notice,
+    TellLauncher,
+    Unlink,
 )
-from phoenix._runtime.generations import Gate
+from phoenix._protocol.member import Membership
+from phoenix._protocol.recovery_plan import Plan, draft
+from phoenix._protocol.roster import Member
+from phoenix._runtime import trio_compat
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.failure import is_cancellation, sole_cause
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.machine import Machine
-from phoenix._runtime.parts import Block, ReplicaStore
+from phoenix._runtime.membership.eviction import KILLING_S
+from phoenix._runtime.membership.joiner import SavedParts
 from phoenix._runtime.peer import Peer
-from phoenix._runtime.recovery import Recovery
-from phoenix._runtime.replayer import Replayer
 from phoenix._storage.result_log import ResultLog
 from phoenix._transport.interface import Transport
 from phoenix.errors import CheckpointError
 
+# How long closing the transport may wait for queued frames to go out.
 _PATIENCE_S = 10.0
 _PATIENCE_AFTER_FAILURE_S = 0.5
+# How long a finished peer waits to hear that the others know of the finish.
+_LINGER_S = 10.0
 
 
 class Supervisor:
-    peer: Peer
-    transport: Transport
-    gate: Gate
+    """Owns what outlasts a recovery: the transport, the dispatcher and the state machine."""
 
     def __init__(
         self,
         launch: Launch,
-        connect: Callable[[], Transport],
+        make_transport: Callable[[], Transport],
         machine: Machine,
-        make_peer: Callable[[Launch, Transport, Machine, "Supervisor"], Peer] = Peer,
+        peer_class: type[Peer] = Peer,
     ) -> None:
         self.launch, self.machine = launch, machine
-        self.ending: Ending | None = None
-        self.leaving = False
         self.lock = RLock()
-        self.acquaintances: list[Address] = []  # where a joiner that starts over can also apply
-        self._connect, self._make_peer = connect, make_peer
+        self._make_transport, self._peer_class = make_transport, peer_class
         self._thread, self._token = get_ident(), trio.lowlevel.current_trio_token()
-        self._woken = trio.Event()
-        self._start_afresh()
-        if launch.founders:
-            folder = launch.checkpoint_dir
-            resume = launch.resume and folder is not None
-            self.adopt(
-                s.CheckpointSettings(launch.recover, launch.checkpoint_every_s, folder, resume), 0
-            )
+        self._changed = trio.Event()
+        identity = Member(-1, ("", 0), *machine.identity(), launch.launcher, launch.weight)
+        self._set_up(Membership(identity, launch.min_peers), launch.evict_after_s)
 
     @property
-    def is_protected(self) -> bool:
-        """When this holds for every member, the job survives the crash of any one."""
-        peer, leader = self.peer, self.peer.control.coordinator
-        if not (self.terms.recover and peer.active and self.recovery.has_vote) or peer.ending:
-            return False
-        if peer.roster.leader != peer.me:
-            return True
-        return leader is not None and leader.saving is not None and leader.saving.is_protected
+    def ending(self) -> Ending | None:
+        return self.membership.ending
 
     async def run(self, main: Callable[[], Awaitable[Any]]) -> Ending:
-        await self._stay(main)
-        while self.ending is None:
-            self._start_afresh()
-            if self.leaving:
-                self.end(self.peer.farewell)
-            await self._stay(main)
+        """Take part in the job until this process's part is over, and say how it ended."""
+        self._reports_deadlocks = trio_compat.can_inspect_tasks()
+        if not self._reports_deadlocks:
+            self.launch.say(trio_compat.NO_DEADLOCK_REPORTS)
+        await self._take_part(main)
+        while self.ending is None:  # a joiner that a recovery has caught without a vote
+            with self.lock:
+                self._set_up(self.membership.rejoined(), self.peer.eviction.patience_s)
+                self.peer.joiner.end_if_leaving()
+            await self._take_part(main)
         if self.ending.outcome == "finished":
             self.ending.error = self.peer.exit
         return self.ending
 
-    def adopt(self, terms: s.CheckpointSettings, generation: int) -> None:
-        """Take on the job's settings, before any frame goes to another peer."""
-        self.terms, self.generation = terms, generation
+    # For other threads, such as the one that acts on SIGTERM.
 
     def forewarn(self) -> bool:
-        """Say that this peer is about to leave, if the lead has a use for that. Any thread may."""
+        """Tell the leader that this peer is about to leave, if it has a use for that. Say if so.
+
+        With a checkpoint folder, the leader moves nothing if it hears that all peers are leaving.
+        """
         with self.lock:
-            peer = self.peer
-            if self.terms.folder is None or not peer.active or peer.leaving or peer.ending:
+            membership = self.membership
+            is_running = membership.state is MemberState.RUNNING and not membership.is_leaving
+            if membership.settings.folder is None or not is_running:
                 return False
-            self.leaving = True
-            peer.control.request(s.Warned())
+            self.dispatcher.request(c.Warned())
             return True
 
     def leave(self) -> None:
-        """Any thread may call it."""
+        """Start to hand everything over. It may be called any number of times."""
         with self.lock:
-            self.leaving = True
-            self.peer.leave()
-
-    def overdue(self, excuse: str) -> None:
-        """This peer could not leave within its grace. Any thread may say so."""
-        with self.lock:
-            peer, grace = self.peer, f"{self.launch.grace_s:g} s"
-            advice = "reach a safe point more often, or raise --grace"
-            trouble = f"could not hand over within {grace}, because {excuse}; {advice}"
-            if peer.saver.is_last and peer.ending is None:
-                why = f"none was done within the grace of {grace}: {excuse}"
-                cause = f"{STOPPING}; {not_written(why, self.replicas.on_disk)}"
-                abort = m.Abort("stopped", STOPPED_STATUS, cause)
-                peer.control.abort(aborted(abort, own=True), abort)
-            elif self.terms.recover and peer.is_member and self.ending is None:
-                cause = f"{peer.roster.name(peer.me)} {trouble}"
-                self.recovery.resign(cause)
-                self.end(judged("expelled", cause))
-            else:
-                self.fail(SystemExit(f"it {trouble}"))
-
-    def start_over(self) -> None:
-        """For a joiner: what it has replayed may be a history that does not survive."""
-        if self.peer.ending is None:
-            self.is_starting_over = True
-            self.acquaintances += [each.address for each in self.peer.roster.members.values()]
-            self.peer.halt()
-
-    def fail(self, error: BaseException) -> None:
-        with self.lock:
-            peer = self.peer
-            if peer.ending is None:
-                peer.fail(error)
-            elif self.ending is None:
-                ending = own_failure(error, peer.roster.name(peer.me))
-                if isinstance(error, CheckpointError):
-                    ending = judged("failed", f"{peer.roster.name(peer.me)}: {error}")
-                if not self.is_starting_over:
-                    self.recovery.abort(m.Abort("error", ending.status, ending.cause))
-                self.end(ending)
+            self.dispatcher.apply(self.membership.leave())
 
     def end(self, ending: Ending) -> None:
-        if self.ending is None:
-            self.ending = ending
-            self.machine.ended(ending)
-            self.peer.stop(ending)
-            self.wake()
+        """End this process's part at once, without a word to the other peers."""
+        with self.lock:
+            self.dispatcher.apply(self.membership.end(ending))
 
-    def say(self, text: str) -> None:
-        if text:
-            self.launch.report({"event": "say", "text": text})
+    def overdue(self, excuse: str) -> None:
+        """End this peer, which could not leave within its grace. `excuse` says why it could not."""
+        with self.lock:
+            membership, grace = self.membership, f"{self.launch.grace_s:g} s"
+            advice = "reach a safe point more often, or raise --grace"
+            trouble = f"could not hand over within {grace}, because {excuse}; {advice}"
+            if membership.job_is_stopping and membership.is_live:
+                why = f"none was done within the grace of {grace}: {excuse}"
+                cause = f"{STOPPING}; {not_written(why, membership.replicas.on_disk)}"
+                abort = m.Abort("stopped", STOPPED_STATUS, cause)
+                self.dispatcher.apply(membership.abort(Ending.of_abort(abort, own=True), abort))
+            elif membership.settings.recover and membership.is_member and self.ending is None:
+                self.dispatcher.apply(membership.resign(f"{membership.name} {trouble}"))
+            else:
+                self.dispatcher.fail(SystemExit(f"it {trouble}"), even_if_halted=True)
 
-    def wake(self) -> None:
-        """Any thread may call it."""
-        if get_ident() == self._thread:
-            self._woken.set()
-        else:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self.wake)
+    # Acting for the state machine.
 
-    async def woken(self) -> None:
-        await self._woken.wait()
-        self._woken = trio.Event()
+    def _carry_out(self, action: Action) -> None:
+        peer, membership, observer = self.peer, self.membership, self.launch.observer
+        match action:
+            case Introduce():
+                self.transport.introduce(action.member.id, action.member.address)
+            case Unlink(is_dead=True):
+                self.transport.drop(action.peer)
+            case Unlink():
+                self.transport.disconnect(action.peer)
+                peer.member_left(action.peer)
+            case TellLauncher():
+                self.launch.report(action.event)
+            case Activate():
+                peer.activate(action.ownership)
+            case Notice.MEMBERS_CHANGED:
+                peer.members_changed()
+            case Notice.ROLES_CHANGED:
+                observer.members_changed()
+            case Notice.RECOVERED:
+                number = self._restored_checkpoint
+                observer.note("recovered", generation=membership.recoveries, checkpoint=number)
+            case Notice.BEGAN_LEAVING:
+                self.machine.began_leaving()
+                peer.joiner.end_if_leaving()
+                peer.waiting.request_safe_point()
+            case Notice.NEEDS_SAFE_POINT:
+                peer.waiting.request_safe_point()
+            case Notice.LAST_CONTACT:
+                observer.parting()
+            case Notice.HALTED:
+                peer.stop()
+                peer.admission.hang_up()
+            case Notice.ENDED:
+                assert membership.ending is not None
+                try:
+                    self.machine.ended(membership.ending)
+                finally:
+                    peer.stop()
 
-    def _start_afresh(self) -> None:
-        self.terms, self.generation = s.CheckpointSettings(), 0
-        self.is_starting_over = False
-        self.acquaintances = list(dict.fromkeys(self.acquaintances))
-        self.replicas = ReplicaStore()
-        self.recovery = Recovery(self)
-        self.transport = self._connect()
-        self.gate = Gate(self)
-        self._new_peer()
+    # Generations.
 
-    def _new_peer(self) -> Peer:
-        peer = self._make_peer(self.launch, self.transport, self.machine, self)
-        peer.leaving = self.leaving
-        self.peer = peer
-        return peer
+    def _set_up(self, membership: Membership, evict_after_s: float | None) -> None:
+        self.membership, self.transport = membership, self._make_transport()
+        self.dispatcher = Dispatcher(
+            self.transport, membership, self.lock, self._carry_out, self._note_change
+        )
+        self._make_peer(ResultLog(), None, evict_after_s)
 
-    async def _stay(self, main: Callable[[], Awaitable[Any]]) -> None:
-        """For as long as one network lasts."""
+    def _make_peer(
+        self, result_log: ResultLog, saved: SavedParts | None, evict_after_s: float | None
+    ) -> None:
+        lasting = self.launch, self.machine, self.transport, self.membership, self.dispatcher
+        self.peer = self._peer_class(*lasting, result_log, saved, evict_after_s)
+        self._restored_checkpoint = saved.manifest.number if saved else None
+
+    async def _take_part(self, main: Callable[[], Awaitable[Any]]) -> None:
+        """Run generation after generation, for as long as one transport lasts."""
         try:
             with self.lock:
-                self.transport.start(self.gate.pump)
-                self.peer.begin()
+                self.transport.start(self.dispatcher.pump)
+                self.launch.observer.began(self.peer)
+                if self.launch.founders and self.membership.is_live:
+                    self._found()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.transport.serve)
                 try:
-                    await self._generations(main)
+                    await self._run_generations(main)
                 except CheckpointError as error:
-                    self.fail(error)
+                    self.dispatcher.fail(error, even_if_halted=True)
                 nursery.cancel_scope.cancel()
         except (Exception, KeyboardInterrupt, BaseExceptionGroup) as raised:
             if is_cancellation(raised):
                 raise
-            self.fail(sole_cause(raised))
+            self.dispatcher.fail(sole_cause(raised), even_if_halted=True)
         finally:
             await self._close()
 
-    async def _generations(self, main: Callable[[], Awaitable[Any]]) -> None:
-        await self.peer.runner.run(main)
-        while self.ending is None and not self.is_starting_over:
-            self.peer.discard_state()
-            if (start := await self.recovery.next_generation()) is None:
-                break
-            with self.lock:
-                if not self.recovery.begin(start[0]):
-                    continue
-                self._begin(*start)
-            del start
-            self.machine.tidy()
-            await self.peer.runner.run(main)
-        if self.terms.recover and self.ending is not None and self.ending.outcome == "finished":
-            await self.recovery.linger()
+    def _found(self) -> None:
+        launch, folder = self.launch, self.launch.checkpoint_dir
+        resume = launch.resume and folder is not None
+        settings = c.CheckpointSettings(launch.recover, launch.checkpoint_every_s, folder, resume)
+        self.transport.identify(launch.number)
+        self.dispatcher.apply(self.membership.found(launch.number, launch.founders, settings))
 
-    def _begin(self, plan: Plan, result_log: ResultLog, parts: dict[int, list[Block]]) -> None:
-        old, peer, manifest = self.peer, self._new_peer(), plan.manifest
-        if result_log is not old.calls.result_log:
-            old.calls.result_log.close()
-        result_log.truncate(manifest.call if manifest else 0)
-        peer.me, peer.farewell, peer.calls.result_log = old.me, old.farewell, result_log
-        if manifest is not None:
-            peer.joiner = Replayer(peer, manifest, parts, shared=plan.stored is None)
-        self.adopt(self.terms, plan.generation)
-        peer.begin(plan)
-        self.gate.replay()
+    async def _run_generations(self, main: Callable[[], Awaitable[Any]]) -> None:
+        membership = self.membership
+        await self.peer.run(main, self._reports_deadlocks)
+        while await self._recover():
+            self.machine.tidy()
+            await self.peer.run(main, self._reports_deadlocks)
+        if membership.settings.recover and self.ending and self.ending.outcome == "finished":
+            await self._linger()
+
+    async def _linger(self) -> None:
+        """Stay until all know that the job has finished, or the leader's crash would rerun it."""
+        membership = self.membership
+        with self.lock:
+            self.dispatcher.apply(membership.announce_finish())
+        await self._until(lambda: membership.finish_is_known, _LINGER_S)
+        with self.lock:
+            self.dispatcher.apply(membership.confirm_finish())
 
     async def _close(self) -> None:
         ending, patience_s = self.ending, _PATIENCE_AFTER_FAILURE_S
@@ -241,6 +239,141 @@ class Supervisor:
             patience_s = max(_PATIENCE_S, self.launch.grace_s * (ending.outcome == "left"))
         with trio.CancelScope(shield=True):
             await self.transport.close(patience_s)
-        self.replicas = ReplicaStore(on_disk=self.replicas.on_disk)
-        self.peer.mailbox.close()
-        self.peer.calls.result_log.close()
+        with self.lock:
+            self.membership.replicas.keep_only(None)
+            self.peer.mailbox.close()
+            self.peer.calls.result_log.close()
+
+    # Recovering.
+
+    async def _recover(self) -> bool:
+        """Go through elections until a new generation has begun. False: there will be none."""
+        membership = self.membership
+        while True:
+            with self.lock:
+                election, plan = membership.election, membership.plan
+                if membership.state not in (MemberState.ELECTING, MemberState.RESTORING):
+                    return False
+                self.peer.discard_state()
+                is_complete = election is not None and election.is_complete
+            if election is not None:
+                await (self._decide(election) if is_complete else self._await_election(election))
+            elif plan is not None and await self._restore(plan):
+                return True
+
+    async def _await_election(self, election: Election) -> None:
+        """Wait for the election to move on. Under `--evict-after`, give up voters that are silent.
+
+        A silent voter's launcher first gets a moment to kill it, which makes it a known exit.
+        """
+        membership, eviction, ballot = self.membership, self.peer.eviction, election.ballot
+        patience_s = eviction.patience_s
+
+        def is_on() -> bool:
+            return membership.election is election and membership.ending is None
+
+        def has_moved_on() -> bool:
+            return not is_on() or election.ballot != ballot or election.is_complete
+
+        with self.lock:
+            if patience_s and is_on():
+                self.dispatcher.apply(membership.ping_candidate(patience_s))
+        await self._until(has_moved_on, patience_s or math.inf)
+        with self.lock:
+            if has_moved_on():
+                return
+            silent = membership.silent_voters()
+            being_killed = {peer for peer in silent if eviction.ask_launcher_to_kill(peer)}
+        await self._until(lambda: not is_on() or being_killed <= election.losses.keys(), KILLING_S)
+        with self.lock:
+            for peer in silent - election.losses.keys() if is_on() else ():
+                reason = f"it did not answer for {patience_s:g} s"
+                self.dispatcher.apply(membership.note_loss(peer, reason, exited=False))
+
+    async def _decide(self, election: Election) -> None:
+        """As the candidate that has every voter's report, announce a plan or the job's end."""
+        with self.lock:
+            if not election.is_complete:
+                return
+            ballot, causes = election.ballot, election.causes()
+            verdict = None if election.has_majority else election.minority()
+            plan = draft([election.reports[peer] for peer in election.alive])
+        verdict = verdict or await self._complete(plan, causes)
+        with self.lock:
+            is_on = self.membership.election is election and self.ending is None
+            if is_on and election.ballot == ballot:
+                self.dispatcher.apply(self.membership.announce_decision(verdict or plan))
+
+    async def _complete(self, plan: Plan, causes: str) -> Verdict | None:
+        """Finish a plan, from the disk if the replicas do not serve, or say why there is none."""
+        settings, gone, trouble = self.membership.settings, plan.gone(), None
+        if settings.folder is not None and not plan.futile and (gone or plan.manifest is None):
+            from phoenix._storage import checkpoint_io
+
+            def warn(text: str) -> None:
+                self.launch.say(f"warning: {text}")
+
+            try:
+                find = partial(checkpoint_io.find, plan, settings, self.launch.program, warn)
+                await self.machine.blocking(find)
+            except CheckpointError as error:
+                trouble = str(error)
+        if gone and plan.stored is None:
+            advice = "with --checkpoint-dir, a job survives any number of crashes at once"
+            trouble = trouble or ("no checkpoint is on disk yet" if settings.folder else advice)
+            return Verdict("failed", f"the job cannot recover: {gone}, since {causes}; {trouble}")
+        if trouble is not None:
+            return Verdict("failed", f"{causes}; {trouble}" if causes else trouble)
+        plan.share_out()
+        plan.news = plan.describe(causes, settings)
+        return None
+
+    async def _restore(self, plan: Plan) -> bool:
+        """Load this peer's share of the plan's checkpoint, and begin the new generation.
+
+        The answer is False if another loss has overtaken the plan meanwhile.
+        """
+        membership, manifest, old = self.membership, plan.manifest, self.peer
+        result_log, parts = old.calls.result_log, None
+        if plan.stored is not None:
+            from phoenix._storage import checkpoint_io
+
+            assert membership.settings.folder is not None
+            load = partial(checkpoint_io.load, plan, membership.settings.folder, membership.me)
+            result_log, parts = await self.machine.blocking(load)
+        with self.lock:
+            if membership.plan is not plan or membership.state is not MemberState.RESTORING:
+                return False
+            if parts is None:
+                parts = {
+                    part: blocks
+                    for (_, part), blocks in membership.replicas.copies.items()
+                    if plan.destinations[part] == membership.me
+                }
+            if manifest is None:
+                result_log = ResultLog()
+            if result_log is not old.calls.result_log:
+                old.calls.result_log.close()
+            result_log.truncate(manifest.call if manifest else 0)
+            saved = SavedParts(manifest, parts, plan.stored is None) if manifest else None
+            self._make_peer(result_log, saved, old.eviction.patience_s)
+            self.launch.observer.began(self.peer)
+            self.dispatcher.apply(membership.begin_generation())
+        return True
+
+    async def _until(self, done: Callable[[], bool], patience_s: float) -> None:
+        """Wait, while no generation is live, until `done()` or for at most `patience_s`."""
+        with trio.move_on_after(patience_s):
+            while True:
+                with self.lock:
+                    if done():
+                        return
+                await self._changed.wait()
+                self._changed = trio.Event()
+
+    def _note_change(self) -> None:
+        if get_ident() == self._thread:
+            self._changed.set()
+        else:
+            with suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._note_change)

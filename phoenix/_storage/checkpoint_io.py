@@ -11,9 +11,8 @@ from phoenix._protocol import messages as m
 from phoenix._protocol.checkpoint_messages import CheckpointSettings, Manifest, Part
 from phoenix._protocol.recovery_plan import Plan
 from phoenix._protocol.roster import Program
-from phoenix._runtime import parts
-from phoenix._runtime.parts import Block
 from phoenix._space.vpset import SPACE, VpSet
+from phoenix._storage.blocks import Block, plain_outcome, plain_signature
 from phoenix._storage.checkpoint_folder import CheckpointFolder, Stored
 from phoenix._storage.result_log import ResultLog
 from phoenix.errors import CheckpointError, ProtocolError
@@ -36,10 +35,10 @@ def commit(
 ) -> None:
     def blocks() -> Iterator[Block]:
         index = {number: (part.vps, part.size_bytes) for number, part in manifest.parts.items()}
-        signature = parts.plain_signature(manifest.signature)
+        signature = plain_signature(manifest.signature)
         yield codec.encode((signature, manifest.is_open, manifest.manual, index))
         for some in outcomes:
-            yield codec.encode([parts.plain_outcome(outcome) for outcome in some])
+            yield codec.encode([plain_outcome(outcome) for outcome in some])
 
     files = {_file(part): receipt for part, receipt in receipts.items()}
     files[_RECORD] = archive.write_part(name, _RECORD, _flat(blocks()))

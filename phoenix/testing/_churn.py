@@ -43,7 +43,9 @@ class Churn:
     def _act(self) -> None:
         simulation, random = self._simulation, self._random
         running = simulation.running()
-        staying = [peer for peer in running if peer.active and not peer.leaving]
+        staying = [
+            peer for peer in running if peer.membership.is_active and not peer.membership.is_leaving
+        ]
         if not staying:
             return
         choice = random.random()
@@ -53,10 +55,12 @@ class Churn:
             # The longest-serving peer has the most to pass on, so it goes most often.
             simulation.leave(staying[0] if random.random() < 0.4 else random.choice(staying))
         elif choice < 0.68:
-            latecomers = [peer for peer in running if not peer.is_member]
+            latecomers = [peer for peer in running if not peer.membership.is_member]
             if latecomers:
                 simulation.leave(random.choice(latecomers))
         else:
             cuts = sorted(random.randrange(SPACE + 1) for _ in range(2 * random.randint(1, 3)))
             vps = VpSet.from_intervals(zip(cuts[::2], cuts[1::2], strict=True))
-            random.choice(staying).control.request(m.Shuffle(vps, random.choice(staying).me))
+            asker = random.choice(staying)
+            with asker.lock:
+                asker.dispatcher.request(m.Shuffle(vps, random.choice(staying).me))

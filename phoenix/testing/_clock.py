@@ -1,11 +1,11 @@
 """Runs trio in virtual time, repeatably."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import trio
 import trio.testing
-from trio._core import _run as trio_scheduler
+
+from phoenix._runtime.trio_compat import seeded_scheduler
 
 _FREE_TURNS = 200
 _TURN_S = 1e-7
@@ -28,14 +28,6 @@ class _BusyTime(trio.abc.Instrument):
 
 
 def run_in_virtual_time(main: Callable[[], Awaitable[None]], seed: int) -> None:
-    # Trio shuffles runnable tasks. These are the two names by which it lets Hypothesis seed that.
-    scheduler: Any = trio_scheduler
-    was_seeded, state = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
-    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
-    scheduler._r.seed(seed)
     clock = trio.testing.MockClock(autojump_threshold=0)
-    try:
+    with seeded_scheduler(seed):
         trio.run(main, clock=clock, instruments=[_BusyTime(clock)])
-    finally:
-        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = was_seeded
-        scheduler._r.setstate(state)

@@ -55,7 +55,7 @@ class Faults:
             self.strike([])
 
     def strike(self, involved: list[SimulatedPeer]) -> None:
-        members = [peer for peer in self._simulation.running() if peer.is_member]
+        members = [peer for peer in self._simulation.running() if peer.membership.is_member]
         if self.is_whole():
             self.kill(
                 self._random.choice([peer for peer in involved if peer in members] or members)
@@ -70,11 +70,11 @@ class Faults:
     def is_whole(self) -> bool:
         """Whether the job has got over every fault, and has a peer to spare."""
         simulation = self._simulation
-        members = [peer for peer in simulation.running() if peer.is_member]
+        members = [peer for peer in simulation.running() if peer.membership.is_member]
         numbers = {peer.number for peer in members}
-        return sum(not peer.leaving for peer in members) > 1 and all(
-            simulation.lives[peer.number].is_protected
-            and {member.pid for member in peer.roster.members.values()} == numbers
+        return sum(not peer.membership.is_leaving for peer in members) > 1 and all(
+            simulation.lives[peer.number].membership.is_protected
+            and {member.pid for member in peer.membership.roster.members.values()} == numbers
             for peer in members
         )
 

@@ -14,9 +14,10 @@ import trio
 
 from phoenix._address import Address
 from phoenix._api.run import check_main
+from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.roster import Member, Program
 from phoenix._runtime.current import PEER
-from phoenix._runtime.failure import Ending, sole_cause
+from phoenix._runtime.failure import sole_cause
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.peer import Peer
@@ -63,27 +64,25 @@ class _SimulatedMachine(Machine):
     def ended(self, ending: Ending) -> None:
         self.simulation.endings.append(ending)
 
+    def reached_safe_point(self, has_gained_vps: bool) -> None:
+        simulation = self.simulation
+        peer = simulation.lives[self.number].peer
+        if has_gained_vps:
+            simulation.note_move(peer)
+        elif len(peer.membership.roster.members) == 1:  # no frames move, so churn would stand still
+            fabric = simulation.fabric
+            fabric.at(trio.current_time() + fabric.delay_s(1), fabric.on_delivery)
+
 
 class SimulatedPeer(Peer):
-    def __init__(
-        self, launch: Launch, transport: Transport, machine: Machine, life: Supervisor
-    ) -> None:
+    def __init__(self, launch: Launch, machine: Machine, *parts: Any) -> None:
         assert isinstance(machine, _SimulatedMachine)
         self.simulation, self.number = machine.simulation, machine.number
-        super().__init__(launch, transport, machine, life)
+        super().__init__(launch, machine, *parts)
 
     def activate(self, ownership: Ownership) -> None:
         self.simulation.note_start(self)
         super().activate(ownership)
-
-    def take_arrivals(self) -> None:
-        before = self.holdings.held
-        super().take_arrivals()
-        if self.holdings.held is not before:
-            self.simulation.note_move(self)
-        elif len(self.roster.members) == 1:  # no frames move, so churn would stand still
-            fabric = self.simulation.fabric
-            fabric.at(trio.current_time() + fabric.delay_s(1), fabric.on_delivery)
 
 
 class Simulation:
@@ -172,8 +171,7 @@ class Simulation:
     def crash(self, peer: Peer, *, silently: bool = False) -> None:
         """As SIGKILL; or `silently`, as a host that loses power."""
         self._transport_of(peer).crash(silently=silently)
-        with peer.lock:
-            self._life_of(peer).end(Ending("crashed"))
+        self._life_of(peer).end(Ending("crashed"))
 
     def partition(self, side: Iterable[Peer]) -> None:
         """Cut these peers off from all others, until `heal`."""
@@ -198,7 +196,7 @@ class Simulation:
     # For the parts of the simulation.
 
     def contacts(self) -> list[Address]:
-        addresses = [_address(peer.number) for peer in self.running() if peer.is_member]
+        addresses = [_address(peer.number) for peer in self.running() if peer.membership.is_member]
         self._random.shuffle(addresses)
         return addresses
 
@@ -216,16 +214,19 @@ class Simulation:
     def note_move(self, destination: Peer) -> None:
         self.moves += 1
         for other in self.running():
-            is_rival = other is not destination and other.generation == destination.generation
+            is_rival = (
+                other is not destination
+                and other.membership.recoveries == destination.membership.recoveries
+            )
             if is_rival and (both := other.holdings.held & destination.holdings.held):
                 self.violate(f"one owner: peers {other.me} and {destination.me} both hold {both}")
 
     def note_start(self, peer: SimulatedPeer) -> None:
         """Each generation must descend from the one before: the job never goes on in two."""
-        generation = peer.generation
+        generation = peer.membership.recoveries
         # A joiner that starts over does so on a fresh network, but may be given the same id.
-        first = self._first_generations.setdefault(peer.life.transport, generation)
-        roster = self.rosters.setdefault(generation, set(peer.roster.members))
+        first = self._first_generations.setdefault(peer.transport, generation)
+        roster = self.rosters.setdefault(generation, set(peer.membership.roster.members))
         if first < generation and peer.me not in roster:
             self.violate(f"majority: peer {peer.me} goes on apart from {sorted(roster)}")
         for earlier, members in self.rosters.items():
@@ -282,8 +283,8 @@ class Simulation:
             self.notices.append(event["text"])
 
     def _result(self) -> Any:
-        self.joins = sum(peer.is_member for peer in self.everyone[self.peers :])
-        self.leaves = sum(peer.dismissed for peer in self.everyone)
+        self.joins = sum(peer.membership.is_member for peer in self.everyone[self.peers :])
+        self.leaves = sum(peer.membership.is_dismissed for peer in self.everyone)
         self.refusals = [ending.cause for ending in self.endings if ending.outcome == "refused"]
         if self._violation is not None:
             raise self._violation

@@ -13,7 +13,9 @@ from tests.support.simulated import me, results
 
 def supertiles_here():
     return [
-        supertile for shard in PEER.get().shards.values() for supertile in shard.entries.values()
+        supertile
+        for shard in PEER.get().stores.shards.values()
+        for supertile in shard.entries.values()
     ]
 
 

@@ -169,7 +169,7 @@ def test_sizes_are_judged_by_free_memory_before_anything_is_allocated(monkeypatc
 
 def test_memory_is_given_back_whether_or_not_a_matrix_is_freed():
     def stored(vps):
-        return [name for name, shard in current("test").shards.items() if shard.entries]
+        return [name for name, shard in current("test").stores.shards.items() if shard.entries]
 
     async def main():
         a = await Matrix.random((8, 8), block=2)

@@ -103,7 +103,7 @@ def test_the_supertiles_of_before_a_recovery_are_freed(monkeypatch):
     def note(tiles, vps):
         vps = list(vps)
         allocate(tiles, vps)
-        if PEER.get().me and not PEER.get().generation:
+        if PEER.get().me and not PEER.get().membership.recoveries:
             supertiles.extend(weakref.ref(tiles.entries[vp]) for vp in vps)
 
     async def main():

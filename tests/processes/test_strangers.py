@@ -87,8 +87,8 @@ def test_another_protocol_is_hung_up_on(address, data):
     "data",
     [
         struct.pack("<BI", 1, 2**32 - 1),
-        struct.pack("<BIBBIQQQ", 1, 30, USER, 0, 0, 0, 0, 2**62),
-        struct.pack("<BIBBIQQQQ", 1, 38, USER, 0, 1, 0, 0, 0, 2**62),
+        struct.pack("<BIBIQQBIQ", 1, 34, USER, 0, 0, 0, 0, 0, 2**62),
+        struct.pack("<BIBIQQBIQQ", 1, 42, USER, 0, 0, 0, 0, 1, 0, 2**62),
         framing.short(Frame(PROTOCOL, 0, 0, b"\xc1 not a value", ())),
         framing.short(Frame(USER, 0, 0, b"\x07", ())),
     ],

@@ -5,7 +5,8 @@ import trio
 
 import phoenix
 from phoenix import P_broadcast, P_recv, P_send, VpSet, gather, messages, once
-from phoenix._runtime.work import Call, Work, perform
+from phoenix._api.calls import perform
+from phoenix._runtime.work import Call, Work
 from phoenix.testing._simulation import Simulation
 from tests.support.simulated import LAST_VP, me, results, simulate
 
@@ -226,9 +227,9 @@ def test_a_log_line_just_before_a_failure_is_shown():
 def test_a_work_that_fails_to_begin_after_the_call_has_closed_does_not_hang(monkeypatch):
     carry_out = Call.carry_out
 
-    async def late(self):
+    async def late(self, *arguments):
         await trio.sleep(self.me)
-        await carry_out(self)
+        await carry_out(self, *arguments)
 
     class Unaffordable(Work):
         def begin(self, call, vps):

@@ -9,8 +9,8 @@ from tests.support.simulated import LAST_VP, eventually, me, results, simulate, 
 
 async def admit():
     joiner = simulation().join()
-    await eventually(lambda: joiner.is_member or joiner.ending)
-    return joiner.ending and joiner.ending.cause
+    await eventually(lambda: joiner.membership.is_member or joiner.membership.ending)
+    return joiner.membership.ending and joiner.membership.ending.cause
 
 
 def test_a_joiner_replays_results_and_its_replayed_sends_are_dropped():
@@ -73,7 +73,7 @@ def test_a_leaver_does_not_wait_for_its_heirs_safe_point():
             Store("s")[LAST_VP] = "handed over"
             await phoenix.leave()
         await trio.sleep(1)
-        left = simulation().everyone[1].ending.outcome, LAST_VP in P_get_assigned_vps()
+        left = simulation().everyone[1].membership.ending.outcome, LAST_VP in P_get_assigned_vps()
         await phoenix.safe_point()
         return left, Store("s")[LAST_VP]
 
@@ -88,7 +88,7 @@ def test_a_job_whose_peers_all_leave_stops_with_status_75():
 def test_a_joiner_catches_calls_that_are_shorter_than_its_round_trip():
     async def main():
         joiner = await once(lambda: simulation().join() and 1)
-        while not await once(lambda: len(PEER.get().roster.members) > 1):
+        while not await once(lambda: len(PEER.get().membership.roster.members) > 1):
             await trio.sleep(1e-5)
         return joiner
 
@@ -116,7 +116,7 @@ def test_a_joiner_that_is_stuck_after_the_others_have_returned_ends_quietly():
             await P_recv()
 
     job, finished = simulate(main, 1)
-    assert (list(finished), job.everyone[1].ending.status) == ([0], 0)
+    assert (list(finished), job.everyone[1].membership.ending.status) == ([0], 0)
 
 
 def test_a_joiner_that_is_stuck_before_a_call_is_sent_away_and_its_vps_come_back():
@@ -198,7 +198,7 @@ def test_a_leaver_that_broke_out_of_messages_does_not_wait_for_the_others():
             await P_send(LAST_VP, None)
         else:
             await trio.sleep(1)
-        leaver = simulation().everyone[1].ending
+        leaver = simulation().everyone[1].membership.ending
         async for _ in messages():
             break
         if me() == 1:
@@ -217,7 +217,7 @@ def test_the_map_stays_small_under_long_churn():
         for turn in range(25):
             await once(replace_a_peer, turn)
             await once(trio.sleep, 0.01)
-        return len(PEER.get().post.router.ownership), P_get_assigned_vps().size / 2**64
+        return len(PEER.get().delivery.router.ownership), P_get_assigned_vps().size / 2**64
 
     found = results(main, 4)
     assert min(found) >= 4

@@ -4,6 +4,9 @@ import trio
 
 import phoenix
 from phoenix import P_get_assigned_vps, P_recv, P_send, P_set_assigned_vps, Store, VpSet
+from phoenix._api.calls import perform
+from phoenix._runtime.migration import Migration
+from phoenix._runtime.work import Work
 from tests.support.simulated import LAST_VP, me, results, simulate, simulation
 
 LOW = VpSet.range(0, 100)
@@ -165,13 +168,13 @@ def test_an_entry_that_cannot_move_is_named():
 
 def test_large_state_moves_in_pieces(monkeypatch):
     sizes = []
-    collect = phoenix._runtime.handoff.Handoffs.collect
+    collect = Migration.collect
 
     def measure(self, source, frame):
         sizes.append(phoenix._transport.frame.size_bytes(frame))
         collect(self, source, frame)
 
-    monkeypatch.setattr(phoenix._runtime.handoff.Handoffs, "collect", measure)
+    monkeypatch.setattr(Migration, "collect", measure)
 
     async def main():
         store = Store("s")
@@ -185,7 +188,6 @@ def test_large_state_moves_in_pieces(monkeypatch):
 
 
 def test_a_slow_peer_gives_up_vps_and_equal_peers_do_not():
-    from phoenix._runtime.work import Work, perform
 
     class Grind(Work):
         async def run(self):

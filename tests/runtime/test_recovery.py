@@ -11,9 +11,9 @@ from phoenix import _codec as codec
 from phoenix._protocol import checkpoint_messages, election
 from phoenix._protocol import messages as m
 from phoenix._protocol.recovery_plan import Plan
-from phoenix._runtime import parts
 from phoenix._runtime.current import PEER
-from phoenix._runtime.generations import Gate
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._storage import blocks
 from phoenix._storage.result_log import ResultLog
 from phoenix._transport.frame import ELECTION, PROTOCOL
 from phoenix.errors import DeadlockError, JobError, MismatchError
@@ -23,7 +23,7 @@ from tests.support.simulated import eventually, me, with_faults
 
 
 def kept(job, number=1):
-    manifests = [life.replicas.manifest for life in job.lives if life.ending is None]
+    manifests = [life.membership.replicas.manifest for life in job.lives if life.ending is None]
     return all(manifest and manifest.number >= number for manifest in manifests)
 
 
@@ -69,18 +69,18 @@ def test_before_the_first_checkpoint_the_job_starts_again(after_s):
 
 def kill_on(monkeypatch, job, kind, who, when=lambda message: True):
     """Crash the sender or the receiver of the first such message, as it arrives."""
-    sort, struck = Gate._sort, []
+    sort, struck = Dispatcher._sort, []
 
-    def watch(gate, sender, frame):
-        sort(gate, sender, frame)
+    def watch(dispatcher, sender, frame):
+        sort(dispatcher, sender, frame)
         if frame.kind in (PROTOCOL, ELECTION) and not struck and sender >= 0:
             message = codec.decode(frame.body, frame.buffers)
             if isinstance(message, kind) and when(message):
                 struck.append(kind)
                 by_id = {peer.me: peer for peer in job.everyone}
-                job.crash(by_id[sender] if who == "sender" else gate._life.peer)
+                job.crash(by_id[sender] if who == "sender" else by_id[dispatcher._membership.me])
 
-    monkeypatch.setattr(Gate, "_sort", watch)
+    monkeypatch.setattr(Dispatcher, "_sort", watch)
     return struck
 
 
@@ -111,13 +111,15 @@ def kill_on(monkeypatch, job, kind, who, when=lambda message: True):
 def test_a_crash_in_a_checkpoint_a_join_or_a_leave_is_survived(monkeypatch, kind, who):
     async def churn(job):
         job.join()
-        await eventually(lambda: job.everyone[3].active or struck)
+        await eventually(lambda: job.everyone[3].membership.is_active or struck)
         await trio.sleep(1e-3)
         if not struck:
             job.leave(job.everyone[0])
 
     job = after_a_checkpoint(churn)
-    struck = kill_on(monkeypatch, job, kind, who, lambda _: job.lives[1].replicas.manifest)
+    struck = kill_on(
+        monkeypatch, job, kind, who, lambda _: job.lives[1].membership.replicas.manifest
+    )
     assert job.run(relay) == RIGHT
     assert struck
     assert "expelled" not in outcomes(job)
@@ -149,7 +151,9 @@ def test_of_two_equal_sides_only_that_of_the_longest_serving_goes_on():
 
 def test_a_peer_that_was_declared_dead_stops_when_it_is_heard_from_again():
     def evict(job):
-        job.everyone[0].control.lost(2, "it was evicted")
+        peer = job.everyone[0]
+        with peer.lock:
+            peer.dispatcher.apply(peer.membership.suspect(2, "it was evicted"))
 
     job = after_a_checkpoint(evict)
     assert job.run(relay) == RIGHT
@@ -173,7 +177,7 @@ def test_when_every_copy_is_gone_the_job_says_what_was_lost():
 
 def test_when_every_copy_is_gone_the_disk_serves(tmp_path):
     async def script(job):
-        await eventually(lambda: len(set(job.lives[4].replicas.on_disk)) == 2)
+        await eventually(lambda: len(set(job.lives[4].membership.replicas.on_disk)) == 2)
         kill(0, 1, 2, 3)(job)
 
     job, runs = with_faults(script, peers=5, checkpoint_dir=tmp_path), Counter()
@@ -197,10 +201,10 @@ def test_an_earlier_runs_checkpoint_is_no_fall_back(tmp_path):
 def test_leaves_hand_on_the_spare_copies():
     async def replace_all(job):
         for life in job.lives:
-            life.peer.saver._pacing.due_at = 30
-        await eventually(lambda: all(life.is_protected for life in job.lives))
+            life.peer.checkpointer._schedule.due_at = 30
+        await eventually(lambda: all(life.membership.is_protected for life in job.lives))
         job.join(), job.join()
-        await eventually(lambda: all(peer.active for peer in job.everyone))
+        await eventually(lambda: all(peer.membership.is_active for peer in job.everyone))
         job.leave(job.everyone[0]), job.leave(job.everyone[1])
         await eventually(lambda: len(job.running()) == 2)
         job.crash(job.everyone[2])
@@ -275,7 +279,7 @@ def test_a_program_that_cannot_be_replayed_starts_again_and_says_why():
 
 def test_a_replay_that_takes_another_way_is_an_error():
     async def main():
-        await phoenix.once(abs, PEER.get().generation)
+        await phoenix.once(abs, PEER.get().membership.recoveries)
         await relay()
 
     with pytest.raises(MismatchError, match=r"call 1 is now once\(abs, 1\), and was once\(abs, 0"):
@@ -306,7 +310,7 @@ def test_waiting_messages_that_do_not_fit_in_memory_cost_only_the_checkpoint(mon
         got = [number async for _, number in phoenix.messages()]
         return max(await phoenix.gather(lambda vps: got))
 
-    monkeypatch.setattr(parts, "_plain_message", refuse)
+    monkeypatch.setattr(blocks, "_plain_message", refuse)
     job = with_faults(lambda job: trio.sleep(0))
     assert job.run(main) == [0, 1, 2, 3, 4]
     assert any("no memory for a copy of the waiting messages" in each for each in job.notices)
@@ -326,7 +330,7 @@ def test_holds_do_not_hide_a_deadlock():
 def test_a_joiner_adopts_the_jobs_settings():
     async def replace(job):
         job.join()
-        replicas = job.lives[2].replicas
+        replicas = job.lives[2].membership.replicas
 
         def has_all_of_its_own_checkpoint():
             return replicas.manifest and 2 in replicas.manifest.parts

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import phoenix
-from phoenix._runtime.clerk import Clerk
+from phoenix._runtime.checkpoints.writer import CheckpointWriter
 from phoenix._storage.checkpoint_folder import CheckpointFolder
 from phoenix.errors import JobError
 from phoenix.testing._simulation import Simulation
@@ -99,7 +99,7 @@ def test_a_job_that_finishes_while_it_writes_leaves_no_torn_checkpoint(tmp_path,
         await trio.sleep_forever()
 
     begun = []
-    monkeypatch.setattr(Clerk, "_write", slow_disk)
+    monkeypatch.setattr(CheckpointWriter, "_write", slow_disk)
     job = with_faults(lambda _: trio.sleep(0), checkpoint_dir=tmp_path)
     assert job.run(relay) == RIGHT
     assert begun

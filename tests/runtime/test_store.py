@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import phoenix
 from phoenix import VpSet
-from phoenix._api.store import Shard
+from phoenix._runtime.stores import Shard
 
 vps = st.integers(0, 12)
 changes = st.tuples(st.sampled_from(["put", "remove", "take", "add", "read"]), st.sets(vps))

@@ -22,7 +22,11 @@ def simulate(main, peers=2, **settings):
     """Run `main`, and give the simulation and every finished peer's result, by id."""
     job = Simulation(peers, limit_s=60, **settings)
     job.run(main)
-    return job, {peer.me: peer.result for peer in job.everyone if peer.ending.outcome == "finished"}
+    return job, {
+        peer.me: peer.result
+        for peer in job.everyone
+        if peer.membership.ending.outcome == "finished"
+    }
 
 
 def results(main, peers=2, **settings):

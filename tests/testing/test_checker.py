@@ -67,7 +67,7 @@ def test_copies_are_short_only_while_some_are_on_their_way():
     counts = []
 
     async def script(job):
-        while job.lives[0].replicas.manifest is None:
+        while job.lives[0].membership.replicas.manifest is None:
             await trio.sleep(1e-4)
         job.join()
         while True:

@@ -50,7 +50,7 @@ def test_a_users_program_survives_all_its_crashes(churn):
     generations = set()
 
     async def main():
-        generations.add(PEER.get().generation)
+        generations.add(PEER.get().membership.recoveries)
         return await programs.relay()
 
     expected = phoenix.testing.run(main, peers=1)

@@ -12,10 +12,9 @@ from phoenix import VpSet
 from phoenix._protocol import broadcast
 from phoenix._protocol.holdings import Holdings
 from phoenix._protocol.router import Router
-from phoenix._runtime.mailbox import Mailbox
-from phoenix._runtime.peer import Peer
-from phoenix._runtime.post import Post
-from phoenix._runtime.watch import Watch
+from phoenix._runtime.delivery import Delivery, Mailbox
+from phoenix._runtime.idle import IdleReporter
+from phoenix._runtime.migration import Migration
 from phoenix.testing._simulation import Simulation, Violation
 from phoenix.testing._transport import SimulatedSend
 from phoenix.testing._trials.audit import Audit
@@ -61,7 +60,7 @@ def test_a_missing_fence_is_caught(monkeypatch):
 
 
 def test_missing_forwarding_is_caught(monkeypatch):
-    monkeypatch.setattr(Post, "_forward", lambda self, vp, frame: None)
+    monkeypatch.setattr(Delivery, "_forward", lambda self, vp, frame: None)
     assert is_caught("was lost")
 
 
@@ -93,7 +92,7 @@ def test_mixed_phases_are_caught(monkeypatch):
 
 
 def test_moves_inside_pinned_are_caught(monkeypatch):
-    monkeypatch.setattr(Peer, "pin", lambda self, change: None)
+    monkeypatch.setattr(Migration, "pin", lambda self, change: None)
     assert is_caught("safe points")
 
 
@@ -106,7 +105,7 @@ def test_a_cancelled_send_that_keeps_the_senders_buffer_is_caught(monkeypatch):
 
 
 def test_an_unreported_deadlock_is_caught(monkeypatch):
-    monkeypatch.setattr(Watch, "_waits", lambda self: None)
+    monkeypatch.setattr(IdleReporter, "_waits", lambda self, task: None)
     assert is_caught("no silent hang")
 
 

@@ -32,7 +32,7 @@ def test_a_job_can_end_on_peers_none_of_which_saw_it_start():
 
     simulation = Simulation(2, churn=True, seed=1)
     assert simulation.run(main) == {"a": 6, "b": 6}
-    assert [peer.ending.outcome for peer in simulation.everyone[:2]] == ["left", "left"]
+    assert [peer.membership.ending.outcome for peer in simulation.everyone[:2]] == ["left", "left"]
 
 
 def test_an_error_keeps_its_type_and_names_the_seed():

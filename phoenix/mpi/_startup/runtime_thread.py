@@ -18,19 +18,21 @@ from typing import NoReturn
 import trio
 
 from phoenix._api import run as process
+from phoenix._api.calls import perform
 from phoenix._comm.blocking.api import ApiBinding
 from phoenix._comm.blocking.driver import BlockingDriver, JobBinding
 from phoenix._comm.blocking.progress import TICK_S
 from phoenix._comm.collectives import model
 from phoenix._protocol import messages as m
 from phoenix._protocol.leader.coordinator import STOPPED_STATUS
+from phoenix._protocol.lifecycle import Ending
 from phoenix._runtime.current import current
-from phoenix._runtime.failure import Ending
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.peer import Peer
-from phoenix._runtime.work import Call, Work, perform
+from phoenix._runtime.work import Call, Work
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import DirectFrame
+from phoenix._transport.interface import SendsWritten
 from phoenix.errors import JoinError, UsageError
 
 # Trio watches the sockets for this long at a time.
@@ -51,7 +53,9 @@ class _RankAssignment(Work):
         if 0 not in vps:
             return
         with self._peer.lock:
-            members = sorted((each.id, each.host) for each in self._peer.roster.members.values())
+            members = sorted(
+                (each.id, each.host) for each in self._peer.membership.roster.members.values()
+            )
         if len(members) != len(self._peer.launch.founders):
             firsts = {host: number for number, host in reversed(members)}
             members.sort(key=lambda member: firsts[member[1]])
@@ -99,7 +103,7 @@ class RuntimeThread:
 
     def fail(self, error: BaseException) -> None:
         self._is_exiting = True
-        self._peer.fail(error)
+        self._peer.dispatcher.fail(error)
         self._await_end()
 
     def fail_soon(self, error: BaseException, patience_s: float) -> None:
@@ -126,7 +130,8 @@ class RuntimeThread:
 
     def _stop(self, ending: Ending, reason: str) -> None:
         with self._peer.lock:
-            self._peer.control.abort(ending, m.Abort(reason, ending.status, ending.cause))
+            abort = m.Abort(reason, ending.status, ending.cause)
+            self._peer.dispatcher.apply(self._peer.membership.abort(ending, abort))
 
     # On the runtime thread.
 
@@ -148,32 +153,32 @@ class RuntimeThread:
                 self._driver.close()
             self._ended.set()
             threading.Event().wait(_CLEAN_UP_S)
-        assert self._peer.ending is not None
-        _exit(self._peer.ending.status)
+        assert self._peer.membership.ending is not None
+        _exit(self._peer.membership.ending.status)
 
     async def _main(self) -> None:
         peer = self._peer = current("MPI.Init")
         early: list[tuple[int, DirectFrame]] = []  # from ranks that were numbered sooner
-        peer.inlet.on_direct = lambda sender, frame: early.append((sender, frame))
+        peer.dispatcher.on(DirectFrame, lambda sender, frame: early.append((sender, frame)))
         [(members, parameters)] = await perform("MPI.Init", (), _RankAssignment(peer), 1)
-        if peer.me not in dict(members) or not peer.is_member:
+        if peer.me not in dict(members) or not peer.membership.is_member:
             await self._refuse_late_peer(len(members))
         with peer.lock:
             job = JobBinding(
                 cost_parameters=parameters,
-                sent=peer.post.router.sent,
-                received=peer.post.router.received,
+                sent=peer.delivery.router.sent,
+                received=peer.delivery.router.received,
                 meter=peer.observer.meter,
                 tap=peer.observer.tap,
                 has_a_core=peer.waiting.spin_s > 0,
                 on_change=self._on_change,
             )
             driver = self._driver = BlockingDriver(
-                peer.transport, peer.lock, peer.poll, members, peer.me, self._api, job
+                peer.transport, peer.lock, peer.dispatcher.poll, members, peer.me, self._api, job
             )
             peer.observer.backlog = driver.endpoint.count_unexpected
-            peer.inlet.on_direct = driver.on_frame
-            peer.inlet.on_direct_written = driver.on_written
+            peer.dispatcher.on(DirectFrame, driver.on_frame)
+            peer.dispatcher.on(SendsWritten, lambda *_: driver.on_written())
             for sender, frame in early:
                 driver.on_frame(sender, frame)
         self._started.set()
@@ -181,9 +186,12 @@ class RuntimeThread:
 
     async def _refuse_late_peer(self, size: int) -> NoReturn:
         cause = f"the job runs MPI, and its {size} ranks were fixed when it started"
-        if not self._peer.is_member:
+        if not self._peer.membership.is_member:
             raise JoinError(f"this peer cannot join: {cause}; see --min-peers")
-        self._peer.evict(cause, False)
+        with self._peer.lock:
+            self._peer.dispatcher.apply(
+                self._peer.membership.leave_unable_to_catch_up(cause, False)
+            )
         await self._peer.waiting.until(lambda: False, None)
         raise AssertionError("a leaver goes no further")
 
@@ -192,14 +200,18 @@ class RuntimeThread:
         engine = driver.engine
 
         def is_needed() -> bool:
-            return self._is_finishing or peer.leaving or self._delayed_failure is not None
+            return (
+                self._is_finishing
+                or peer.membership.is_leaving
+                or self._delayed_failure is not None
+            )
 
         while not self._is_finishing:
-            if peer.leaving:
+            if peer.membership.is_leaving:
                 cause = f"rank {engine.rank} was told to leave, and MPI ranks cannot move"
                 self._stop(Ending("stopped", STOPPED_STATUS, f"{cause}; the job stops"), "stopped")
             if self._delayed_failure is not None and monotonic() > self._delayed_failure[1]:
-                peer.fail(self._delayed_failure[0])
+                peer.dispatcher.fail(self._delayed_failure[0])
             self._wakeup.clear()
             with peer.lock:
                 driver.tick()
@@ -210,13 +222,13 @@ class RuntimeThread:
                     lambda: not engine.is_stuck or is_needed(), engine.describe_waits, safe=False
                 )
                 self._is_reporting = False
-            elif engine.sleepers or peer.ending is not None:
+            elif engine.sleepers or peer.membership.ending is not None:
                 await trio.sleep(_TRIO_TURN_S)
             elif not self._is_finishing:
                 self._wakeup.wait(TICK_S)
                 for _ in range(_TRIO_STEPS):
                     await trio.lowlevel.checkpoint()
-        peer.inlet.on_direct_written = None
+        peer.dispatcher.on(SendsWritten, peer.waiting.on_sends_written)
 
     def _on_change(self) -> None:
         self._wakeup.set()

@@ -47,7 +47,7 @@ class Audit:
         return len(self.letters) - 1
 
     def posted(self, number: int) -> None:
-        self.letters[number].is_due = PEER.get().active
+        self.letters[number].is_due = PEER.get().membership.is_active
 
     def receive(self, dest: int | VpSet, number: int) -> None:
         peer, letter = PEER.get(), self.letters[number]

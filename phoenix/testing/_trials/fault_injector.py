@@ -29,7 +29,7 @@ class Havoc(Faults):
 
     def on_message(self, kind: str, involved: list[SimulatedPeer]) -> None:
         if self._checkpoints_first:
-            manifest = involved[1].life.replicas.manifest
+            manifest = involved[1].membership.replicas.manifest
             if manifest is None or manifest.number < self._checkpoints_first:
                 return
             self._checkpoints_first = 0
@@ -39,7 +39,9 @@ class Havoc(Faults):
     def strike(self, involved: list[SimulatedPeer]) -> None:
         simulation, random = self._simulation, self._random
         running = simulation.running()
-        staying = [peer for peer in running if peer.is_member and not peer.leaving]
+        staying = [
+            peer for peer in running if peer.membership.is_member and not peer.membership.is_leaving
+        ]
         if self._checkpoints_first or not self._left or len(running) < 2:
             return
         if len(staying) < 2 and random.random() < 0.9:
@@ -91,8 +93,8 @@ class Havoc(Faults):
 
     def _note_views(self) -> None:
         for peer in self._simulation.running():
-            roster = peer.roster
-            if peer.dismissed or not peer.life.recovery.has_vote:
+            roster = peer.membership.roster
+            if peer.membership.is_dismissed or not peer.membership.has_vote:
                 self.burst.voteless.add(peer.number)
             staying = [
                 each.pid for each in roster.members.values() if each.id not in roster.leaving
@@ -105,7 +107,7 @@ class Havoc(Faults):
 def copies_landed(simulation: Simulation) -> int:
     """The fewest copies of any part that is still being copied."""
     for peer in simulation.running():
-        leader = peer.control.coordinator
+        leader = peer.membership.coordinator
         if leader and leader.saving and (kept := leader.saving.kept) and kept.coming:
             return min(len(kept.holders[part]) for part, _ in kept.coming)
     return COPIES

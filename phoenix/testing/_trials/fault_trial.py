@@ -79,9 +79,11 @@ def _fate(life: Supervisor) -> Fate:
     peer = life.peer
     return Fate(
         life.ending.outcome if life.ending else "",
-        is_stayer=life.ending is not None and peer.is_member and not life.leaving,
-        is_dismissed=peer.dismissed,
-        members=[member.pid for member in peer.roster.members.values()],
+        is_stayer=life.ending is not None
+        and peer.membership.is_member
+        and not life.membership.is_leaving,
+        is_dismissed=peer.membership.is_dismissed,
+        members=[member.pid for member in peer.membership.roster.members.values()],
     )
 
 

@@ -41,7 +41,7 @@ class Workload:
             await phase()
         await self._receive_the_rest()
         counted = dict(pair for part in await gather(self._counts.items) for pair in part)
-        if PEER.get().active:
+        if PEER.get().membership.is_active:
             self._audit.expect("exactly once, in stores", counted, self._audit.counts)
         if self.fault == "error":
             await gather(self._fail_somewhere)
@@ -89,14 +89,14 @@ class Workload:
 
         async def pause() -> None:
             await self._send_some(hops=1)
-            staying = [peer for peer in self._members() if not peer.leaving]
+            staying = [peer for peer in self._members() if not peer.membership.is_leaving]
             leavers = [peer for peer in staying if peer is not PEER.get()][:1]
             if len(staying) < 2 or self._audit.settled:
                 leavers = []
             for leaver in leavers:
                 self._simulation.leave(leaver)
             await trio.sleep(1.2 * PROMPT_S)
-            lingering = [peer.me for peer in leavers if peer.ending is None]
+            lingering = [peer.me for peer in leavers if peer.membership.is_live]
             self._audit.expect("no global pause", lingering, [])
 
         async def chatter() -> None:
@@ -135,7 +135,7 @@ class Workload:
         number = audit.post(dest)
         payload = np.full(_PAYLOAD_ITEMS if random.random() < 0.25 else 1, number)
         patience_s = random.choice([0, 3e-6]) if random.random() < 0.15 else np.inf
-        is_member = PEER.get().active
+        is_member = PEER.get().membership.is_active
         with trio.move_on_after(patience_s):
             with audit.promptly("no send deadlock") if is_member else nullcontext():
                 if isinstance(dest, int):
@@ -184,4 +184,8 @@ class Workload:
             raise DeliberateError
 
     def _members(self) -> list[Any]:
-        return [peer for peer in self._simulation.running() if peer.active and not peer.dismissed]
+        return [
+            peer
+            for peer in self._simulation.running()
+            if peer.membership.is_active and not peer.membership.is_dismissed
+        ]

@@ -10,20 +10,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._codec import memory
 from phoenix._protocol import messages as m
-from phoenix._protocol.checkpoint_messages import Manifest
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import USER, Frame
 from phoenix._transport.frame_queue import FrameQueue
 from phoenix.errors import CheckpointError, NotSendableError
-
-if TYPE_CHECKING:
-    from phoenix._runtime.peer import Peer
 
 Block: TypeAlias = tuple[bytes, Sequence[memoryview]]
 Entries: TypeAlias = list[tuple[int, Any]]
@@ -33,21 +29,7 @@ _MOST_IN_A_BLOCK = 1024
 
 
 @dataclass
-class ReplicaStore:
-    """What a process keeps of checkpoints, from one generation to the next."""
-
-    manifest: Manifest | None = None
-    copies: dict[tuple[int, int], list[Block]] = field(default_factory=dict)  # by number and part
-    on_disk: list[str] = field(default_factory=list)
-
-    def keep_only(self, manifest: Manifest | None) -> None:
-        self.manifest = manifest
-        number = manifest.number if manifest else None
-        self.copies = {key: blocks for key, blocks in self.copies.items() if key[0] == number}
-
-
-@dataclass
-class Contents:
+class PartContents:
     """What a part holds beside store entries."""
 
     owned: VpSet | None = None  # a move does not say
@@ -66,26 +48,38 @@ def encode_state(items: list[Any], stores: dict[str, Entries], need: str) -> Ite
         yield from _batches(entries, partial(_encode_entries, name, need))
 
 
-def save_messages(peer: Peer) -> list[Block]:
-    """Needs the network's lock."""
-    waiting = peer.mailbox.ready.map(_plain_message) + peer.mailbox.parked.map(_plain_message)
+def save_messages(*queues: FrameQueue[Frame]) -> list[Block]:
+    """Copies of the waiting messages in `queues`, for a checkpoint."""
+    waiting = [message for queue in queues for message in queue.map(_plain_message)]
     # The bytes are copies already.
     return list(_batches(waiting, lambda some: codec.encode(("messages", some))))
 
 
-def save_state(peer: Peer, items: list[Any], reports: list[tuple[int, int, bytes]]) -> list[Block]:
-    blocks = [codec.encode(("owned", peer.holdings.owned))]
+def save_state(
+    owned: VpSet,
+    stores: dict[str, Entries],
+    items: list[Any],
+    reports: list[tuple[int, int, bytes]],
+) -> list[Block]:
+    """Copies of all that a checkpoint holds of one peer, apart from its waiting messages."""
+    blocks = [codec.encode(("owned", owned))]
     blocks += _batches(list(reports), lambda some: codec.encode(("reports", some)))
-    stores = {name: list(shard.entries.items()) for name, shard in peer.shards.items()}
     blocks += map(_copied, encode_state(list(items), stores, "be saved"))
     return blocks
 
 
 def restore(
-    peer: Peer, blocks: list[Block], waiting: FrameQueue[Frame], *, shared: bool
-) -> Contents:
-    """Empty `blocks`: entries go on the shelves, and messages in `waiting`."""
-    contents = Contents()
+    blocks: list[Block],
+    add_entries: Callable[[str, Entries], None],
+    waiting: FrameQueue[Frame],
+    *,
+    shared: bool,
+) -> PartContents:
+    """Decode and empty `blocks`. Store entries go to `add_entries`, and messages into `waiting`.
+
+    `shared` says that the blocks are still part of a checkpoint, so the program gets copies.
+    """
+    contents = PartContents()
     blocks.reverse()
     while blocks:
         block = blocks.pop()
@@ -97,7 +91,7 @@ def restore(
             case ("items", list(items)):
                 contents.items += items
             case ("store", str(name), list(entries)):
-                peer.shards[name].add(entries)
+                add_entries(name, entries)
             case ("messages", list(messages)):
                 for phase, dest, body, buffers in messages:
                     waiting.append(

@@ -1,0 +1,667 @@
+"""One peer's side of membership, as a state machine with no I/O, clock or threads.
+
+Messages, news of links and the program's requests go in through the methods of `Membership`. Each
+returns the actions that the runtime must then carry out, in order. lifecycle.py has the states, the
+table of transitions and the actions.
+
+A job goes through *generations* (the views of a view-change protocol). Within a generation the
+leader puts every change of membership in one order, and each member applies those changes to its
+own copy of the roster. When a member is lost and the job has `--recover`, every survivor halts the
+generation for good and takes part in an election (election.py). The election's plan names the
+members of the next generation and the checkpoint that they go back to.
+
+- Only `_move` changes the state, and only as the table allows.
+- Only `end` ends a process, and the first ending is the one that counts.
+- A halted generation never runs again, whatever is heard afterwards.
+"""
+
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from phoenix._address import Address
+from phoenix._protocol import checkpoint_messages as c
+from phoenix._protocol import election as e
+from phoenix._protocol import messages as m
+from phoenix._protocol.heartbeat import Ping, Pong
+from phoenix._protocol.leader.coordinator import Coordinator
+from phoenix._protocol.lifecycle import (
+    LIVE_STATES,
+    TRANSITIONS,
+    Action,
+    Activate,
+    Ending,
+    Introduce,
+    MemberState,
+    Notice,
+    Send,
+    TellLauncher,
+    Trigger,
+    Unlink,
+)
+from phoenix._protocol.recovery_plan import Inventory, Plan
+from phoenix._protocol.replica_store import ReplicaStore
+from phoenix._protocol.roster import Member, Roster
+from phoenix.errors import InternalError, JoinError
+
+# A member keeps links open to at most this many longer-serving members, to notice their exits.
+_WATCHED_SENIORS = 64
+
+
+class Membership:
+    """What one peer knows and has decided about its place in the job. Others only read it."""
+
+    def __init__(self, identity: Member, min_peers: int = 1) -> None:
+        """`identity` describes this process. Its id and address are filled in later."""
+        self.state = MemberState.JOINING
+        self.is_live = True  # whether the state is one of LIVE_STATES
+        self.ending: Ending | None = None
+        self.me = -1
+        self.roster = Roster({}, leader=-1)
+        self.generation = 0
+        self.settings = c.CheckpointSettings()
+        self.replicas = ReplicaStore()
+        self.is_leaving = False  # it has been told to leave, in this generation or an earlier one
+        self.has_vote = False  # every member knows of it, so it counts in an election
+        self.known_addresses: list[Address] = []  # where to apply, if it has to join again
+        self.election: e.Election | None = None  # set while ELECTING
+        self.plan: Plan | None = None  # set while RESTORING
+        self._identity, self._min_peers = identity, min_peers
+        self._ending_as_leaver = Ending("left")
+        self._next_id = 0  # the job has given out every lower id
+        self._losses: e.Losses = {}
+        self._know_of_finish: set[int] = set()  # peers that know that the job has finished
+        self._unanswered_pings: set[int] = set()
+        self._job_has_started = False  # in any generation
+        self._replay_has_failed = False
+        self._reset_generation()
+
+    def _reset_generation(self) -> None:
+        # These facts stay true when the generation halts or the process ends.
+        self.is_active = False  # the generation has started, so this peer has an ownership map
+        self.is_dismissed = False
+        self.has_returned = False  # from `main`
+        self.job_is_stopping = False  # every peer is leaving, so the next checkpoint is the last
+        self.coordinator: Coordinator | None = None  # set while this peer leads
+        self._is_parked = False  # the program waits in `leave()` for good
+        self._early_requests: list[tuple[int, m.Request]] = []  # came before the coordinator did
+        self._suspects: dict[int, str] = {}  # losses that the leader has been told of
+        self._overdue_suspects: dict[int, str] = {}  # and has not acted on for a whole tick
+
+    def _move(self, trigger: Trigger) -> None:
+        if trigger not in TRANSITIONS[self.state]:
+            raise InternalError(f"a peer in state {self.state.name} cannot {trigger.name}")
+        self.state = TRANSITIONS[self.state][trigger]
+        self.is_live = self.state in LIVE_STATES
+        self.is_active |= trigger is Trigger.START
+        self.is_dismissed |= trigger is Trigger.DISMISS
+
+    @property
+    def is_member(self) -> bool:
+        """Whether this peer has ever been admitted."""
+        return self.roster.leader >= 0
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.state is MemberState.REPLAYING
+
+    @property
+    def is_protected(self) -> bool:
+        """When this holds for every member, the job survives the crash of any one."""
+        if not (self.settings.recover and self.is_live and self.is_active and self.has_vote):
+            return False
+        if self.roster.leader != self.me:
+            return True
+        leader = self.coordinator
+        return leader is not None and leader.saving is not None and leader.saving.is_protected
+
+    @property
+    def name(self) -> str:
+        """This peer, as messages for people name it."""
+        return self.roster.name(self.me) if self.is_member else "a joiner"
+
+    @property
+    def recoveries(self) -> int:
+        """How often the job has recovered. Resuming takes a generation too, but does not count."""
+        return max(self.generation - self.settings.resume, 0)
+
+    @property
+    def voters(self) -> dict[int, Member]:
+        """The members among whom an election is held: the plan's, once there is one."""
+        if self.plan is None:
+            return self.roster.members
+        return {member.id: member for member in self.plan.members}
+
+    def describe(self, address: Address) -> Member:
+        return replace(self._identity, id=self.me, address=address)
+
+    # Becoming a member.
+
+    def found(
+        self, me: int, founders: list[Member], settings: c.CheckpointSettings
+    ) -> list[Action]:
+        """Start as one of the job's first members, who all know of each other."""
+        self.me, self.settings, self.has_vote = me, settings, True
+        self._move(Trigger.ADMIT)
+        actions = [*self._set_roster(founders, founders[0].id), self._admitted()]
+        return actions + self._lead_if_first(None) + self.report_ready() + self._ask_to_leave()
+
+    def take_id(self, me: int) -> None:
+        """A leader has given this joiner an id."""
+        self.me = me
+
+    def accept_invitation(self, invited: m.Invited) -> None:
+        """Take on the job's settings, before this joiner sends any frame to a member."""
+        self.settings, self.generation = invited.saving, invited.generation
+        self.known_addresses = invited.addresses if self.settings.saves else []
+
+    def accept_welcome(self, leader: int, welcome: m.Welcome) -> list[Action]:
+        """The leader has admitted this joiner."""
+        self._move(Trigger.ADMIT)
+        actions = self._set_roster(welcome.members, leader)
+        self.roster.leaving.update(welcome.leaving)
+        if self.settings.recover:
+            self.roster.joining.add(self.me)
+        self.roster.serial, self._next_id = welcome.serial, welcome.next_id
+        actions += [self._admitted(), Notice.MEMBERS_CHANGED, *self._ask_to_leave()]
+        if welcome.ownership is not None:
+            self._move(Trigger.START)
+            actions.append(Activate(welcome.ownership))
+        return actions
+
+    def begin_generation(self) -> list[Action]:
+        """Go on from the agreed plan, whose checkpoint the runtime has now loaded."""
+        plan, self.plan = self.plan, None
+        assert plan is not None
+        self._move(Trigger.REPLAY if plan.manifest else Trigger.ADMIT)
+        self._reset_generation()
+        actions = [*self._set_roster(plan.members, plan.members[0].id), Notice.MEMBERS_CHANGED]
+        self.roster.serial = plan.serial
+        if self.recoveries or plan.manifest:
+            actions.append(Notice.RECOVERED)
+        actions += self._lead_if_first(plan)
+        return actions + ([] if plan.manifest else self.report_ready()) + self._ask_to_leave()
+
+    def report_ready(self) -> list[Action]:
+        """Tell the leader that this peer can start. After a recovery it must first replay."""
+        return [self._to_leader(m.Present(self.describe(self.roster.members[self.me].address)))]
+
+    def rejoined(self) -> "Membership":
+        """The state in which a process that is REJOINING starts again, as a new joiner."""
+        fresh = Membership(self._identity, self._min_peers)
+        addresses = [member.address for member in self.roster.members.values()]
+        fresh.known_addresses = list(dict.fromkeys(self.known_addresses + addresses))
+        fresh.is_leaving = self.is_leaving
+        return fresh
+
+    def _set_roster(self, members: list[Member], leader: int) -> list[Action]:
+        self.roster = Roster({member.id: member for member in members}, leader)
+        return [Introduce(member) for member in members if member.id != self.me]
+
+    def _admitted(self) -> Action:
+        return TellLauncher({"event": "member", "id": self.me, "recover": self.settings.recover})
+
+    def _lead_if_first(self, plan: Plan | None) -> list[Action]:
+        if self.me != self.roster.leader:
+            return []
+        members = self.roster.members
+        self.coordinator = Coordinator.found(list(members.values()), self._min_peers, self.settings)
+        actions = _sends(self.coordinator.follow(plan)) if plan else []
+        if self.settings.recover:  # or a member could die unseen before it reports that it is ready
+            actions.append(Send(tuple(members), m.Greeting()))
+        return actions
+
+    # Messages of the present generation.
+
+    def handle(self, sender: int, message: m.Message) -> list[Action]:
+        """Act on a member's message. Only call this for a member, while the generation is live."""
+        roster = self.roster
+        match message:
+            case m.Lost(peer, cause, exited) if self.settings.recover:
+                if peer in roster.members:
+                    return self._declare_dead(peer, e.Loss(cause, exited))
+            case m.Request():
+                return self._pass_to_coordinator(sender, message)
+            case m.Assembled(founders):
+                roster.members.update((member.id, member) for member in founders)
+                return [Notice.MEMBERS_CHANGED, *self._watch_seniors()]
+            case m.Started(ownership):
+                self._move(Trigger.START)
+                return [Activate(ownership)]
+            case m.Joined(member):
+                return self._add(member)
+            case c.Agreed():
+                self.has_vote = True
+                roster.joining.discard(self.me)
+                ack = self._to_leader(c.VoterAck())
+                return [*self._watch_seniors(), Notice.MEMBERS_CHANGED, ack]
+            case c.JoinComplete(joiner):
+                roster.joining.discard(joiner)
+                return [Notice.MEMBERS_CHANGED]
+            case m.Leaving(leaver):
+                roster.leaving.add(leaver)
+                return [Notice.ROLES_CHANGED]
+            case m.Left(leaver):
+                roster.remove(leaver)
+                if leaver == self.me:
+                    return [Notice.MEMBERS_CHANGED, *self.end_as_leaver()]
+                return [Notice.MEMBERS_CHANGED, Unlink(leaver, is_dead=False)]
+            case m.NewLeader(leader):
+                following = self._to_leader(m.Following())
+                roster.leader = leader
+                greeting = self._to_leader(m.Greeting())
+                return [
+                    following,
+                    Notice.ROLES_CHANGED,
+                    greeting,
+                    *self._abort_if_handover_failed(),
+                ]
+            case m.Succession(coordinator):
+                return self._take_over(coordinator)
+            case m.PleaseLeave():
+                return self.leave()
+            case m.Evicted(cause, job_is_over):
+                return self.leave_unable_to_catch_up(cause, job_is_over)
+            case m.Dismissed():
+                self._move(Trigger.DISMISS)
+                return [Notice.NEEDS_SAFE_POINT]
+            case m.Flush():
+                return [self._to_leader(m.Flushed(sender))]
+            case c.Stopping():
+                self.job_is_stopping = True
+                return [*self._report_if_stuck(), Notice.NEEDS_SAFE_POINT]
+            case c.Resume():
+                return self.halt()
+            case m.Shown(event):
+                return [TellLauncher(event)]
+            case m.Abort() if sender == self.me:  # this peer's coordinator has told everybody
+                return self.end(Ending.of_abort(message))
+            case m.Abort():
+                return self.abort(Ending.of_abort(message), message, told_by=sender)
+        return []
+
+    def show(self, event: dict[str, Any]) -> list[Action]:
+        """Have every launcher of the job show a log line or a progress bar."""
+        # Its own launcher hears directly, or the last words before a failure could be lost.
+        actions: list[Action] = [TellLauncher(event)]
+        if any(each.launcher != self._identity.launcher for each in self.roster.members.values()):
+            actions.append(self._to_leader(m.Show(event)))
+        return actions
+
+    def _add(self, member: Member) -> list[Action]:
+        self.roster.add(member)
+        if self.settings.recover:
+            self.roster.joining.add(member.id)
+        actions: list[Action] = [Introduce(member), Notice.MEMBERS_CHANGED]
+        if self.settings.saves:
+            self._next_id = max(self._next_id, member.id + 1)
+            actions.append(self._to_leader(c.Noted(member.id)))
+        return actions
+
+    def _watch_seniors(self) -> list[Action]:
+        """Open links to other hosts, since only a link can tell that a peer there has exited."""
+        members, actions = self.roster.members, list[Action]()
+        for member in islice(members.values(), _WATCHED_SENIORS if self.settings.recover else 0):
+            if member.id == self.me:
+                break
+            if member.host != members[self.me].host and member.id not in self.roster.leaving:
+                actions.append(Send((member.id,), m.Greeting()))
+        return actions
+
+    def _to_leader(self, message: m.Message) -> Action:
+        return Send((self.roster.leader,), message)
+
+    # Leading.
+
+    def _pass_to_coordinator(self, sender: int, request: m.Request) -> list[Action]:
+        if self.coordinator is None:
+            self._early_requests.append((sender, request))
+            return self._abort_if_handover_failed()
+        return self._from_coordinator(self.coordinator.handle(sender, request))
+
+    def _from_coordinator(self, effects: list[m.Effect]) -> list[Action]:
+        if any(isinstance(message, m.Succession) for _, message in effects):
+            self.coordinator = None  # it travels to the next leader in that message
+        return _sends(effects)
+
+    def _take_over(self, coordinator: Coordinator) -> list[Action]:
+        self.coordinator = coordinator
+        actions = self._from_coordinator(coordinator.take_over())
+        requests, self._early_requests = self._early_requests, []
+        for sender, request in requests:
+            actions += self._pass_to_coordinator(sender, request)
+        return actions
+
+    def _abort_if_handover_failed(self) -> list[Action]:
+        """End the job if a member is lost while the coordinator is on its way to this peer.
+
+        The coordinator may then never come. Nobody leaves during a handover, so this is a crash.
+        """
+        for _, request in self._early_requests if self.roster.leader == self.me else ():
+            if isinstance(request, m.Lost) and request.peer in self.roster.members:
+                return self._abort_for_loss(request.cause)
+        return []
+
+    # Leaving.
+
+    def leave(self) -> list[Action]:
+        """Start to hand everything over. During a recovery, that waits for the next generation."""
+        was_leaving, self.is_leaving = self.is_leaving, True
+        if was_leaving or not self.is_live:
+            return []
+        return [Notice.BEGAN_LEAVING, *self._ask_to_leave()]
+
+    def leave_unable_to_catch_up(self, cause: str, job_is_over: bool) -> list[Action]:
+        """Leave as a joiner that was admitted but can take no part, and end by saying so."""
+        error = JoinError(f"this peer cannot catch up with the job: {cause}")
+        late, refused = Ending("late", 0, str(error)), Ending("refused", 1, str(error), True, error)
+        self._ending_as_leaver = late if job_is_over else refused
+        return self.leave()
+
+    def park(self) -> list[Action]:
+        """The program waits in `leave()`, outside any job-wide call, and will go no further."""
+        self._is_parked = True
+        return self._report_if_stuck()
+
+    def relay_is_leaving(self, peer: int) -> list[Action]:
+        """The only way to `peer` is through a leaver. If that cuts off the leader, leave too."""
+        if peer != self.roster.leader or self.is_leaving or not (self.is_member and self.is_live):
+            return []
+        text = f"{self.name} leaves too: it reaches the job only through a peer that is leaving"
+        shown = [] if self.is_replaying else self.show({"event": "log", "text": text})
+        return shown + self.leave()
+
+    def _ask_to_leave(self) -> list[Action]:
+        return [self._to_leader(m.WantsOut())] if self.is_leaving and self.is_member else []
+
+    def _report_if_stuck(self) -> list[Action]:
+        """A stopping job works on until its last checkpoint, which a parked peer never reaches."""
+        if not (self.job_is_stopping and self._is_parked) or self.is_dismissed:
+            return []
+        why = f"{self.name} called leave() where no checkpoint can be cut"
+        return [self._to_leader(c.Stuck(why))]
+
+    # Ending.
+
+    def end(self, ending: Ending) -> list[Action]:
+        """End this process's time in the job. Every way of stopping comes through here."""
+        if self.ending is not None:
+            return []
+        self._move(Trigger.END)
+        self.ending = ending
+        return [Notice.ENDED]
+
+    def end_as_leaver(self) -> list[Action]:
+        return self.end(self._ending_as_leaver)
+
+    def note_return(self) -> list[Action]:
+        """`main` has returned on this peer."""
+        self.has_returned = True
+        return [Notice.LAST_CONTACT]
+
+    def finish(self) -> list[Action]:
+        """The job has finished. A peer whose own `main` has not returned was a leaver."""
+        return self.end(Ending("finished")) if self.has_returned else self.end_as_leaver()
+
+    def fail(self, ending: Ending) -> list[Action]:
+        """An error has arisen in this process. It ends the job, unless this is only a joiner."""
+        if self.state is MemberState.JOINING:
+            return self.end(replace(ending, outcome="refused"))
+        if self.is_live:
+            ending = replace(ending, outcome="failed")
+        return self.abort(ending, m.Abort("error", ending.status, ending.cause))
+
+    def abort(
+        self, ending: Ending, abort: m.Abort, *, told_by: int | None = None, is_first: bool = False
+    ) -> list[Action]:
+        """End this peer, and see to it that every member hears why.
+
+        The leader, and the peer where the trouble began, tell everybody. The others tell only the
+        leader, which keeps the number of messages linear. `is_first` marks a command's abort.
+        """
+        if self.state in (MemberState.ELECTING, MemberState.RESTORING):
+            return self._tell_voters(abort) + self.end(ending)
+        if not self.is_live:
+            return self.end(ending)
+        leader = self.roster.leader
+        tells_all = is_first or ending.own or self.coordinator is not None or leader == self.me
+        audience = dict.fromkeys([leader, *(self.roster.members if tells_all else ())])
+        others = tuple(peer for peer in audience if peer not in (self.me, told_by))
+        return [Notice.LAST_CONTACT, Send(others, abort), *self.end(ending)]
+
+    def resign(self, cause: str) -> list[Action]:
+        """End at once, and have the others recover without this peer."""
+        alarm = e.Alarm(self.generation, {self.me: e.Loss(cause, exited=True)})
+        return self._tell_voters(alarm) + self.end(Ending.of_job_error("expelled", cause))
+
+    # A peer that has finished stays until all know it, or the leader's crash would rerun the job.
+
+    def announce_finish(self) -> list[Action]:
+        leader = self.roster.leader
+        return [] if leader == self.me else [Send((leader,), e.Finished(), in_election=True)]
+
+    @property
+    def finish_is_known(self) -> bool:
+        """Whether every peer that this one waits for has heard of the finish, or is lost."""
+        leader = self.roster.leader
+        awaited = self.voters.keys() - {self.me} if leader == self.me else {leader}
+        return awaited <= self._know_of_finish | self._losses.keys()
+
+    def confirm_finish(self) -> list[Action]:
+        """Tell everybody, unless the leader has. The leader itself always does."""
+        return [] if self.roster.leader in self._know_of_finish else self._tell_voters(e.Finished())
+
+    # Losses.
+
+    def link_lost(self, peer: int, reason: str, *, exited: bool) -> list[Action]:
+        """The link to `peer` is gone. `exited` says that its process is known to have ended."""
+        return self.note_loss(peer, reason, exited=exited) + self.suspect(peer, reason, exited)
+
+    def link_closed(self, peer: int) -> list[Action]:
+        """`peer` has said goodbye. That counts as a loss only on a link with the leader.
+
+        Between two other members, the leader's word of why one has gone may still be on its way.
+        """
+        if self.ending is not None:
+            self._know_of_finish.add(peer)
+        reason = "it closed its connection"
+        if self.roster.leader in (peer, self.me):
+            return self.link_lost(peer, reason, exited=True)
+        return self.note_loss(peer, reason, exited=True)
+
+    def suspect(self, peer: int, reason: str, exited: bool = False) -> list[Action]:
+        """Take a member of the live generation for dead. The job then ends, or recovers."""
+        roster, on_disk = self.roster, self.replicas.on_disk
+        if not self.is_live or peer not in roster.members:
+            return []
+        cause = f"{roster.name(peer)} was lost: {reason}"
+        if on_disk and not self.settings.recover:
+            cause += f"; --resume will go on from {on_disk[-1]}"
+        if self.settings.recover and (peer == roster.leader or peer not in roster.leaving):
+            return self._declare_dead(peer, e.Loss(cause, exited))
+        if peer == roster.leader:
+            return self._abort_for_loss(cause)
+        # The leader may know better: that the peer has left, or what made it fail.
+        self._suspects[peer] = cause
+        return [self._to_leader(m.Lost(peer, cause, exited))]
+
+    def tick(self) -> list[Action]:
+        """Call this a few times a second. It ends the job over a loss that the leader ignores."""
+        overdue, self._overdue_suspects, self._suspects = self._overdue_suspects, self._suspects, {}
+        for peer, cause in overdue.items() if self.is_live else ():
+            if peer in self.roster.members and peer not in self.roster.leaving:
+                return self._abort_for_loss(cause)
+        return []
+
+    def note_loss(self, peer: int, reason: str, *, exited: bool) -> list[Action]:
+        """Remember a loss for the present or next election. It does not halt a live generation."""
+        if peer < 0 or not self.settings.saves:
+            return []
+        name = self.voters.get(peer, f"peer {peer}")
+        loss = self._losses.setdefault(peer, e.Loss(f"{name} was lost: {reason}", exited))
+        if self.state is MemberState.ELECTING:
+            assert self.election is not None
+            return self._from_election(self.election.lose(peer, loss))
+        return self.halt() if self.state is MemberState.RESTORING and peer in self.voters else []
+
+    def _abort_for_loss(self, cause: str) -> list[Action]:
+        abort = m.Abort("error", 1, cause)
+        return self.abort(Ending.of_abort(abort), abort)
+
+    def _declare_dead(self, peer: int, loss: e.Loss) -> list[Action]:
+        self._losses.setdefault(peer, loss)
+        return self.halt()
+
+    # Recovering.
+
+    def halt(self, *, replay_failed: bool = False) -> list[Action]:
+        """End the present generation, and take part in choosing the next.
+
+        `replay_failed` says that `main` cannot get back to the checkpoint, so the job must start
+        again from the beginning.
+        """
+        self._replay_has_failed |= replay_failed
+        if self.state in (MemberState.ELECTING, MemberState.REJOINING, MemberState.ENDED):
+            return []
+        if self.state is MemberState.DISMISSED:
+            return self.end_as_leaver()
+        if not self.has_vote:
+            # What this joiner has replayed may be a history that does not survive the recovery.
+            self._move(Trigger.HALT_WITHOUT_VOTE)
+            return [Notice.HALTED]
+        actions: list[Action] = [Notice.HALTED] if self.is_live else []
+        if self.is_live and (leader := self.coordinator) is not None:
+            self._next_id = max(self._next_id, leader.next_id)
+            # Only the leader can give a joiner its vote, so it knows who will never have one.
+            for joiner in leader.saving.unagreed if leader.saving else ():
+                self._losses[joiner] = e.Loss(f"peer {joiner} had not finished joining", True)
+        self._move(Trigger.HALT)
+        self.election = e.Election(self._inventory(), self.voters.values())
+        return actions + self._from_election(self.election.begin(self._losses))
+
+    def handle_election(self, sender: int, message: m.Message) -> list[Action]:
+        """Act on a message that belongs to no generation. It may come in any state."""
+        calls_for_election = isinstance(message, e.Alarm | e.Halt)
+        if isinstance(message, Ping):
+            return [Send((sender,), Pong(), in_election=True)]
+        if isinstance(message, Pong):
+            self._unanswered_pings.discard(sender)
+        elif isinstance(message, e.Finished):
+            self._know_of_finish.add(sender)
+            return self.finish() if self.has_returned else []
+        elif self.ending is not None:
+            if self.ending.outcome == "finished" and calls_for_election:
+                return [Send((sender,), e.Finished(), in_election=True)]
+        elif not self.has_vote:
+            return self.halt()
+        elif sender not in self.voters:
+            return [Send((sender,), e.Expelled(), in_election=True)] if calls_for_election else []
+        elif isinstance(message, e.Expelled):
+            cause = f"this peer was declared dead, and the job goes on with {self.voters[sender]}"
+            return self.end(Ending.of_job_error("expelled", cause))
+        elif isinstance(message, e.Alarm | e.Halt | e.Report | e.Shunned):
+            return self._vote(sender, message)
+        elif self.election is None or sender not in self.election.losses:
+            return self._accept_decision(message)
+        return []
+
+    def handle_after_halt(self, sender: int, message: m.Message) -> list[Action]:
+        """Act on a late message of the halted generation. Only the end of the job still counts."""
+        if self.election is not None and sender in self.voters:
+            if isinstance(message, m.Abort):
+                return self.end(Ending.of_abort(message))
+            if isinstance(message, m.Closed) and message.outcome.signature.name == m.RETURN:
+                return self.finish() if self.has_returned else []
+        return []
+
+    def ping_candidate(self, patience_s: float) -> list[Action]:
+        """Check that the election's candidate is responsive. It may rightly be slow to decide."""
+        assert self.election is not None
+        self._unanswered_pings = set(self.election.alive[:1]) - {self.me}
+        return [Send(tuple(self._unanswered_pings), Ping(patience_s), in_election=True)]
+
+    def silent_voters(self) -> set[int]:
+        """The peers that owe this one an answer: a report to the candidate, or else a pong."""
+        assert self.election is not None
+        alive, reports = set(self.election.alive), self.election.reports
+        return alive - reports.keys() if reports else alive & self._unanswered_pings
+
+    def announce_decision(self, decision: Plan | e.Verdict) -> list[Action]:
+        """As the candidate with every report, tell all voters how the job goes on."""
+        assert self.election is not None
+        return self._from_election(self.election.announce(decision))
+
+    def _inventory(self) -> Inventory:
+        self._job_has_started |= self.is_active
+        voters, replicas = self.voters, self.replicas
+        return Inventory(
+            self.describe(voters[self.me].address),
+            self.generation,
+            max(self._next_id, max(voters) + 1),
+            self._job_has_started,
+            replicas.manifest,
+            list(replicas.copies),
+            replicas.on_disk,
+            self._replay_has_failed,
+        )
+
+    def _vote(self, sender: int, message: e.Alarm | e.Halt | e.Report | e.Shunned) -> list[Action]:
+        actions = []
+        if self.election is None:
+            if isinstance(message, e.Report | e.Shunned):
+                return []
+            is_late = isinstance(message, e.Alarm) and message.generation < self.generation
+            if is_late and not message.losses.keys() & self.voters.keys():
+                return []  # the alarm crossed the plan that answered it
+            actions = self.halt()
+        if self.election is not None:
+            actions += self._from_election(self.election.handle(sender, message))
+        return actions
+
+    def _accept_decision(self, decision: m.Message) -> list[Action]:
+        if isinstance(decision, e.Verdict):
+            return self.end(Ending.of_job_error(decision.outcome, decision.cause))
+        if isinstance(decision, m.Abort):
+            return self.end(Ending.of_abort(decision))
+        if isinstance(decision, Plan) and self.election is not None:
+            return self._adopt(decision, self.election)
+        return []
+
+    def _adopt(self, plan: Plan, election: e.Election) -> list[Action]:
+        """Accept the plan, and cut off the peers that it leaves out.
+
+        A member of the plan may have been lost since it reported. Then another election follows.
+        """
+        self._move(Trigger.ADOPT_PLAN)
+        self.plan, self.election, self.generation = plan, None, plan.generation
+        self._next_id, self._job_has_started = plan.next_id, plan.started
+        self._replay_has_failed = plan.futile
+        self.replicas.keep_only(plan.manifest if plan.stored is None else None)
+        self.replicas.note_on_disk(plan.on_disk)
+        voters, actions = self.voters, list[Action]()
+        dead = [peer for peer in election.members if peer not in voters]
+        for peer in dead:
+            actions += [Send((peer,), e.Expelled(), in_election=True), Unlink(peer, is_dead=True)]
+        if may_still_run := [peer for peer in dead if not election.has_exited(peer)]:
+            actions.append(TellLauncher({"event": "dead", "ids": may_still_run}))
+        if plan.news:
+            actions.append(TellLauncher({"event": "say", "text": plan.news}))
+        self._losses = {peer: loss for peer, loss in election.losses.items() if peer in voters}
+        return actions + (self.halt() if self._losses else [])
+
+    def _from_election(self, effects: list[m.Effect]) -> list[Action]:
+        actions: list[Action] = []
+        for peers, message in effects:
+            others = tuple(peer for peer in peers if peer != self.me)
+            actions.append(Send(others, message, in_election=True))
+            if self.me in peers:
+                actions += self._accept_decision(message)
+        return actions
+
+    def _tell_voters(self, message: m.Message) -> list[Action]:
+        others = [peer for peer in self.voters if peer != self.me and peer not in self._losses]
+        return [Send(tuple(others), message, in_election=True)]
+
+
+def _sends(effects: list[m.Effect]) -> list[Action]:
+    return [Send(peers, message) for peers, message in effects]

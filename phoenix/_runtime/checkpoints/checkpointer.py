@@ -1,0 +1,285 @@
+"""A member's side of a coordinated checkpoint: coming to rest, saving, and keeping replicas.
+
+`_protocol/leader/checkpoints.py` has the leader's side, and describes the protocol. Messages are
+handled on any thread. Whatever touches the program's state happens in one task on trio's thread,
+while the program's own tasks are suspended.
+"""
+
+import math
+from collections.abc import Iterator
+
+import trio
+
+from phoenix._locks import needs_lock
+from phoenix._protocol import checkpoint_messages as c
+from phoenix._protocol import messages as m
+from phoenix._protocol.checkpoint_schedule import CheckpointSchedule
+from phoenix._protocol.holdings import Holdings
+from phoenix._protocol.member import Membership
+from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.checkpoints.writer import CheckpointWriter
+from phoenix._runtime.delivery import Delivery
+from phoenix._runtime.dispatcher import Dispatcher, message_frame
+from phoenix._runtime.migration import Migration
+from phoenix._runtime.observer import Observer
+from phoenix._runtime.stores import Stores
+from phoenix._runtime.waiting import Waiting
+from phoenix._storage.blocks import Block, save_messages, save_state, size_bytes
+from phoenix._transport.frame import REPLICA, Frame
+from phoenix.errors import PhoenixError
+
+# A held peer checks whether it is at rest this often: soon after a change, and then ever less.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0003, 0.02
+# A pinned task may need the very peers that are held, so it is not awaited for long.
+_PINNED_S = 0.05
+_FAILURES_TO_WARN = 8
+
+
+class Checkpointer:
+    """Takes this peer through each attempt at a checkpoint, and sends and receives replicas."""
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        stores: Stores,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        waiting: Waiting,
+        delivery: Delivery,
+        calls: CallTracker,
+        migration: Migration,
+        writer: CheckpointWriter,
+        observer: Observer,
+    ) -> None:
+        self.attempt = 0  # the number of the attempt for which this peer is held, or 0
+        self._lock = dispatcher.lock
+        self._holdings, self._stores, self._membership = holdings, stores, membership
+        self._dispatcher, self._waiting, self._delivery = dispatcher, waiting, delivery
+        self._calls, self._migration = calls, migration
+        self._writer, self._observer = writer, observer
+        self._woken = trio.Event()
+        self._schedule: CheckpointSchedule | None = None
+        self._incoming: dict[int, tuple[c.Replica, list[Block]]] = {}  # replicas, by sender
+        # The attempt that is under way.
+        self._hold: c.Hold | None = None
+        self._round = 0
+        self._is_stalled = False  # the leader has said so, and the work has not yet been told
+        self._reported: tuple[int, ...] | None = None  # what this peer last told the leader
+        self._save: c.Save | None = None
+        self._own_part: list[Block] = []
+        self._has_answered = False  # this peer has saved or given up, and waits for the leader
+        self._proceed: c.Proceed | None = None  # not yet passed to the schedule
+        self._pinned_at = math.inf
+        self._pause_s = _FIRST_PAUSE_S
+        dispatcher.on(c.Hold, self._on_hold)
+        dispatcher.on(c.Again, self._on_again)
+        dispatcher.on(c.Save, self._on_save)
+        dispatcher.on(c.Proceed, self._on_proceed)
+        dispatcher.on(c.Write, self._on_write)
+        dispatcher.on(c.Copy, self._on_copy)
+        dispatcher.on(c.Replica, self._on_replica)
+        dispatcher.on(REPLICA, self._on_replica_block)
+        dispatcher.on(c.Kept, self._on_kept)
+
+    async def run(self) -> None:
+        while True:
+            self._woken = trio.Event()
+            with self._lock:
+                wake_at = self._advance(trio.current_time())
+                save = self._save_messages_if_ready()
+            if save is not None:
+                self._save_part(*save)
+            del save
+            with trio.move_on_at(wake_at):
+                await self._woken.wait()
+
+    def wake(self) -> None:
+        """Have the checkpointer's task look at the peer again. Any thread may call this."""
+        self._waiting.on_trio_thread(lambda: self._woken.set())
+
+    @needs_lock
+    def give_up(self, why: str = "", *, timed_out: bool = False) -> None:
+        """Tell the leader that this attempt cannot succeed. `why`, if given, becomes a warning."""
+        if self._hold is not None and not self._has_answered:
+            self._has_answered = True
+            self._dispatcher.request(c.Unable(self.attempt, why, timed_out))
+
+    # The leader's messages.
+
+    def _on_hold(self, leader: int, hold: c.Hold) -> None:
+        self._hold, self.attempt, self._pinned_at = hold, hold.attempt, math.inf
+        self._observer.note("checkpoint began", number=hold.number)
+        self._waiting.request_safe_point()
+        self._on_again(leader, c.Again(hold.attempt, stalled=False))
+
+    def _on_again(self, _: int, again: c.Again) -> None:
+        self._round, self._is_stalled, self._pause_s = again.round, again.stalled, _FIRST_PAUSE_S
+        self._reported = self._save = None
+        self._own_part, self._has_answered = [], False
+        self.wake()
+
+    def _on_save(self, _: int, save: c.Save) -> None:
+        self._save = save
+        self.wake()
+
+    def _on_proceed(self, _: int, proceed: c.Proceed) -> None:
+        membership, hold = self._membership, self._hold
+        assert hold is not None
+        if proceed.saved:
+            self._observer.note("checkpoint cut", number=hold.number)
+            if membership.settings.recover:
+                membership.replicas.add(hold.number, membership.me, self._own_part)
+            if proceed.to_disk:
+                self._writer.keep_until_written(self._own_part)
+        self._hold, self._save, self._own_part, self._proceed = None, None, [], proceed
+        self.attempt = 0
+        self._waiting.request_safe_point()
+        self.wake()
+
+    def _on_write(self, leader: int, write: c.Write) -> None:
+        self._writer.write_part(leader, write.name, self._own_part)
+
+    # Replicas.
+
+    def _on_copy(self, _: int, copy: c.Copy) -> None:
+        blocks = self._membership.replicas.copies[copy.number, copy.part]
+        self._dispatcher.stream(copy.to, _replica_frames(copy, blocks))
+
+    def _on_replica(self, sender: int, replica: c.Replica) -> None:
+        self._incoming[sender] = replica, []
+
+    def _on_replica_block(self, sender: int, frame: Frame) -> None:
+        replica, blocks = self._incoming[sender]
+        blocks.append((frame.body, frame.buffers))
+        if len(blocks) == replica.blocks:
+            del self._incoming[sender]
+            self._membership.replicas.add(replica.number, replica.part, blocks)
+            self._dispatcher.request(c.Copied(replica.number, replica.part))
+
+    def _on_kept(self, _: int, kept: c.Kept) -> None:
+        self._membership.replicas.keep_only(kept.manifest)
+        self._observer.note("checkpoint done", number=kept.manifest.number)
+        self._dispatcher.request(c.CommitAck(kept.manifest.number))
+
+    # On trio's thread.
+
+    def _advance(self, now: float) -> float:
+        """Do what is due, and say when to look again."""
+        membership = self._membership
+        if not (membership.is_active and membership.is_live and membership.settings.saves):
+            return math.inf
+        if self._schedule is None:
+            self._schedule = CheckpointSchedule(membership.settings.every_s, now)
+        schedule = self._schedule
+        if self._calls.call is not None:
+            self._calls.call.release()
+        if self._proceed is not None:
+            schedule.ended(now, self._proceed, hurry=membership.job_is_stopping)
+            self._proceed = None
+        if self._hold is None:
+            if schedule.is_due(now) and membership.roster.leader == membership.me:
+                self._dispatcher.request(c.Due())
+            return schedule.due_at
+        if self._has_answered:
+            return math.inf
+        if schedule.is_overdue(now, self.attempt):
+            self.give_up(timed_out=True)
+        else:
+            self._come_to_rest(self._hold, now, schedule)
+        self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
+        return now + self._pause_s
+
+    def _come_to_rest(self, hold: c.Hold, now: float, schedule: CheckpointSchedule) -> None:
+        """Hold the call's work, and tell the leader whenever this peer has stopped changing.
+
+        A peer has stopped if it is at rest, and so can be saved, or if its work is blocked on
+        other peers. The report has counts of frames, from which the leader can tell when nothing
+        is in flight. A task inside `pinned()` cannot be saved, so the attempt is then given up.
+        """
+        call, pins = self._calls.call, self._migration.pins
+        if not self._is_at_the_hold(hold):
+            return
+        if call is not None:
+            call.hold()
+            if self._is_stalled:
+                self._is_stalled = False
+                call.stalled(self._round - self.attempt)
+            call.flush()
+        if self._hold is not hold or self._has_answered:  # the work has declined or finished
+            return
+        at_rest = self._is_at_rest()
+        self._pinned_at = min(self._pinned_at, now) if pins else math.inf
+        if pins and at_rest:
+            is_between_calls = call is None and self._waiting.resting_task is None
+            if is_between_calls or now >= self._pinned_at + _PINNED_S:
+                why = f"{self._membership.name} stays inside pinned()"
+                self.give_up(why if schedule.failures >= _FAILURES_TO_WARN else "")
+        elif self._save is None and (at_rest or (call is not None and call.is_blocked())):
+            sent, received, reports = self._counts()
+            if (at_rest, sent, received, reports) != self._reported:
+                self._reported, self._pause_s = (at_rest, sent, received, reports), _FIRST_PAUSE_S
+                activity = self._waiting.wakings + sent
+                self._dispatcher.request(c.Rest(self._round, at_rest, sent - received, activity))
+
+    def _is_at_the_hold(self, hold: c.Hold) -> bool:
+        """Whether this peer is in the call that is being cut, and no vps are coming or going."""
+        calls, holdings, migration = self._calls, self._holdings, self._migration
+        if calls.finished != hold.call or calls.is_closed or calls.signature is None:
+            return False
+        if hold.is_open != (calls.call is not None):
+            return False
+        is_moving = migration.arrivals or self._delivery.router.fenced or holdings.orders
+        return not (is_moving or (holdings.has_news and not migration.pins))
+
+    def _is_at_rest(self) -> bool:
+        calls = self._calls
+        assert calls.signature is not None
+        if calls.call is not None:
+            return not self._delivery.mailbox.private and calls.call.is_at_rest()
+        return calls.signature.name != m.MESSAGES or self._waiting.resting_task is not None
+
+    def _counts(self) -> tuple[int, int, int]:
+        """Frames sent, frames received, and results reported."""
+        router, call = self._delivery.router, self._calls.call
+        reports = call.reports_made if call is not None else 0
+        return sum(router.sent.values()), sum(router.received.values()), reports
+
+    def _save_messages_if_ready(self) -> tuple[c.Save, list[Block]] | None:
+        """Begin to save, if the leader has said so and nothing has changed since the report."""
+        save, hold, mailbox = self._save, self._hold, self._delivery.mailbox
+        if save is None or hold is None or self._has_answered or not self._membership.is_live:
+            return None
+        if self._reported != (True, *self._counts()):
+            self._has_answered = True
+            self._dispatcher.request(c.Saved(save.round, None))
+        elif self._is_at_the_hold(hold) and self._is_at_rest() and not self._migration.pins:
+            try:
+                return save, save_messages(mailbox.ready, mailbox.parked)
+            except MemoryError:
+                self.give_up("there is no memory for a copy of the waiting messages")
+        return None
+
+    def _save_part(self, save: c.Save, messages: list[Block]) -> None:
+        """Copy the program's state. That takes long, so it is done without the lock."""
+        call, shards = self._calls.call, self._stores.shards
+        try:
+            items = call.snapshot() if call is not None else []
+            if items is None:
+                return  # the call has failed, which ends the hold
+            entries = {name: list(shard.entries.items()) for name, shard in shards.items()}
+            blocks = save_state(self._holdings.owned, entries, items, save.reports) + messages
+        except (PhoenixError, MemoryError) as error:
+            with self._lock:
+                self.give_up(str(error) or "there is no memory for it")
+            return
+        with self._lock:
+            if self._save is save and self._membership.is_live:
+                self._own_part, self._has_answered = blocks, True
+                part = c.Part(self._holdings.held, sum(map(size_bytes, blocks)))
+                self._dispatcher.request(c.Saved(save.round, part))
+
+
+def _replica_frames(copy: c.Copy, blocks: list[Block]) -> Iterator[Frame]:
+    yield message_frame(c.Replica(copy.number, copy.part, len(blocks)))
+    for body, buffers in blocks:
+        yield Frame(REPLICA, 0, 0, body, buffers)

@@ -1,0 +1,178 @@
+"""Writes checkpoints to `--checkpoint-dir` in the background, while the job goes on.
+
+Each peer writes its own part into a draft folder. When all have, the leader adds the result log and
+the manifest, and renames the folder. The modules that touch the disk are imported on first use,
+since most jobs have no need of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from phoenix._locks import needs_lock
+from phoenix._protocol import checkpoint_messages as c
+from phoenix._protocol import messages as m
+from phoenix._protocol.member import Membership
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.launch import Launch
+from phoenix._runtime.machine import Machine
+from phoenix._runtime.waiting import Waiting
+from phoenix._storage.blocks import Block
+from phoenix._storage.result_log import ResultLog
+
+if TYPE_CHECKING:
+    from phoenix._storage.checkpoint_folder import CheckpointFolder
+
+# A finished job waits no longer than this for the removal of the draft that it was writing.
+_DISCARD_S = 2.0
+
+
+class CheckpointWriter:
+    """Writes this peer's part of each checkpoint and, on the leader, commits the whole."""
+
+    def __init__(
+        self,
+        result_log: ResultLog,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        waiting: Waiting,
+        launch: Launch,
+        machine: Machine,
+    ) -> None:
+        self._lock = dispatcher.lock
+        self._result_log, self._membership = result_log, membership
+        self._dispatcher, self._waiting = dispatcher, waiting
+        self._launch, self._machine = launch, machine
+        self._unwritten: list[Block] = []  # this peer's part, once the work has gone on
+        self._new_tasks: list[Callable[[], Awaitable[None]]] = []
+        self._has_new_tasks = trio.Event()
+        self._answers: dict[int, c.Written] = {}  # on the leader, by peer
+        self._awaited_answers = 0
+        self._all_answered = trio.Event()
+        dispatcher.on(c.File, lambda _, file: self._start(partial(self._commit, file.manifest)))
+        dispatcher.on(c.Written, self._on_written)
+        dispatcher.on(c.OnDisk, self._on_disk)
+
+    @cached_property
+    def _folder(self) -> CheckpointFolder:
+        from phoenix._storage.checkpoint_folder import CheckpointFolder
+
+        assert self._membership.settings.folder is not None
+        return CheckpointFolder(self._membership.settings.folder)
+
+    async def run(self) -> None:
+        """Run the tasks that message handlers, on any thread, have asked for."""
+        settings = self._membership.settings
+        async with trio.open_nursery() as nursery:
+            if settings.folder and not (settings.resume or self._membership.generation):
+                nursery.start_soon(self._warn_of_an_earlier_run, Path(settings.folder))
+            while True:
+                self._has_new_tasks = trio.Event()
+                with self._lock:
+                    while self._new_tasks:
+                        nursery.start_soon(self._new_tasks.pop(0))
+                await self._has_new_tasks.wait()
+
+    @needs_lock
+    def keep_until_written(self, part: list[Block]) -> None:
+        self._unwritten = part
+
+    @needs_lock
+    def write_part(self, leader: int, name: str | None, held_part: list[Block]) -> None:
+        """Write this peer's part into the draft `name`, or just free the part if there is none.
+
+        The peers never go on after a stopping job's last checkpoint, so that one is `held_part`.
+        """
+        blocks, self._unwritten = self._unwritten or held_part, []
+        if name is not None:
+            self._start(partial(self._write, leader, name, blocks))
+
+    def _start(self, task: Callable[[], Awaitable[None]]) -> None:
+        self._new_tasks.append(task)
+        self._waiting.on_trio_thread(lambda: self._has_new_tasks.set())
+
+    def _on_written(self, sender: int, written: c.Written) -> None:
+        self._answers[sender] = written
+        if len(self._answers) == self._awaited_answers:
+            self._waiting.on_trio_thread(self._all_answered.set)
+
+    def _on_disk(self, _: int, on_disk: c.OnDisk) -> None:
+        self._membership.replicas.note_on_disk(on_disk.names)
+        if on_disk.number is not None and not self._membership.settings.recover:
+            self._launch.observer.note("checkpoint done", number=on_disk.number)
+
+    async def _warn_of_an_earlier_run(self, folder: Path) -> None:
+        with suppress(OSError):
+            if await self._machine.blocking(lambda: any(folder.glob("checkpoint-*[0-9]"))):
+                self._launch.say(
+                    f"warning: {folder} holds checkpoints of an earlier run, which this job's will "
+                    "replace; give --resume to go on from them"
+                )
+
+    async def _write(self, leader: int, name: str, blocks: list[Block]) -> None:
+        from phoenix._storage import checkpoint_io
+
+        write = partial(checkpoint_io.write_part, self._folder, name, self._membership.me, blocks)
+        written = c.Written(*await self._attempt(write))
+        with self._lock:
+            self._dispatcher.tell(leader, written)
+
+    async def _commit(self, manifest: c.Manifest) -> None:
+        """On the leader: have every peer write its part, and then make the checkpoint whole."""
+        from phoenix._storage import checkpoint_io
+
+        folder = self._folder
+        name, trouble = await self._attempt(folder.new_name)
+        with self._lock:
+            self._answers, self._awaited_answers = {}, len(manifest.parts)
+            self._all_answered = trio.Event()
+            self._dispatcher.emit([(tuple(manifest.parts), c.Write(name))])
+        if trouble is None:
+            await self._await_parts(name)
+            trouble = next(filter(None, (each.trouble for each in self._answers.values())), None)
+        if trouble is None:
+            receipts = {part: each.receipt for part, each in self._answers.items()}
+            outcomes = self._outcomes(manifest.call, self._membership.generation)
+            contents = manifest, self._launch.program, outcomes, receipts
+            _, trouble = await self._attempt(partial(checkpoint_io.commit, folder, name, *contents))
+        if trouble is not None and name is not None:
+            await self._attempt(partial(folder.discard, name))
+        with self._lock:
+            path = str(folder.folder / (name or ""))
+            self._dispatcher.request(c.Filed(manifest.number, path, trouble))
+
+    async def _await_parts(self, name: str) -> None:
+        try:
+            await self._all_answered.wait()
+        except trio.Cancelled:
+            # After any other end, the job may go on elsewhere and use the name again.
+            ending = self._membership.ending
+            if ending is not None and ending.outcome == "finished":
+                with trio.move_on_after(_DISCARD_S) as scope:
+                    scope.shield = True
+                    await self._attempt(partial(self._folder.discard, name))
+            raise
+
+    async def _attempt(self, work: Callable[[], Any]) -> tuple[Any, str | None]:
+        """Run `work` on a thread. Give its result, or else what the disk complained of."""
+        try:
+            return await self._machine.blocking(work), None
+        except OSError as error:
+            return None, error.strerror or str(error)
+
+    def _outcomes(self, count: int, generation: int) -> Iterator[list[m.Outcome]]:
+        """The first `count` entries of the result log, in batches, for the thread that writes."""
+        membership, done = self._membership, 0
+        while done < count:
+            with self._lock:
+                if not membership.is_live or membership.generation != generation:
+                    raise OSError("the job has gone back")  # a recovery may be rewriting the log
+                some = self._result_log.batch(done)[: count - done]
+            done += len(some)
+            yield some

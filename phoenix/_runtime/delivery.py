@@ -1,0 +1,240 @@
+"""The path of a program's message: from its sender to a link, and from a link to the mailbox.
+
+`Delivery` asks the `Router` where each frame goes. It forwards frames for vps that have moved on,
+and holds frames back behind a fence while a move could let them overtake earlier ones.
+"""
+
+from phoenix._locks import needs_lock
+from phoenix._protocol import messages as m
+from phoenix._protocol.router import Router
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.observer import Tap
+from phoenix._runtime.waiting import Waiting
+from phoenix._space.ownership import Ownership
+from phoenix._space.vpset import VpSet
+from phoenix._transport.frame import CALL, DATA, USER, Frame, detached, divided, readdressed
+from phoenix._transport.frame_queue import FrameQueue
+from phoenix._transport.interface import PendingSend, Transport
+
+
+class Mailbox:
+    """The messages that have reached the peer that holds their vps.
+
+    Of two messages from one peer to one vp, the earlier is never parked while the later is ready,
+    since phases only rise. So reading `ready` and then `parked` keeps their order.
+    """
+
+    def __init__(self) -> None:
+        self.ready = FrameQueue[Frame]()  # the program may receive these now
+        self.parked = FrameQueue[Frame]()  # for unowned vps, or from peers further on in `main`
+        self.private = FrameQueue[Frame]()  # for the job-wide call in progress
+        self.owned = VpSet.empty()
+        self.phase = 0  # how many job-wide calls this peer has finished
+        self._first_live_phase = 0  # messages sent before this phase are dropped
+
+    def put(self, frame: Frame) -> None:
+        if frame.kind == CALL:
+            if frame.phase >= self.phase:
+                self.private.append(frame)
+        elif frame.phase > self.phase:
+            self.parked.append(frame)
+        elif frame.phase < self._first_live_phase:
+            return
+        elif type(frame.dest) is int:
+            (self.ready if frame.dest in self.owned else self.parked).append(frame)
+        else:
+            owned, unowned = divided(frame, self.owned)
+            if owned is not None:
+                self.ready.append(owned)
+            if unowned is not None:
+                self.parked.append(unowned)
+
+    def own(self, vps: VpSet) -> None:
+        """The program now owns exactly `vps`, so messages may become ready, or stop being so."""
+        has_lost_some = not self.owned <= vps
+        self.owned = vps
+        self._sort_again(ready_too=has_lost_some)
+
+    def advance(self, *, drop_earlier: bool) -> None:
+        """This peer has finished a job-wide call."""
+        self.phase += 1
+        self.private.close()
+        if drop_earlier:
+            self._first_live_phase = self.phase
+            self.ready.close()
+        self._sort_again(ready_too=False)
+
+    def take(self, vps: VpSet) -> FrameQueue[Frame]:
+        """Remove and give the messages for `vps`, which are moving away."""
+        taken = FrameQueue[Frame]()
+        for queue in (self.ready, self.parked, self.private):
+            for _ in range(len(queue)):
+                leaving, staying = divided(queue.popleft(), vps)
+                if leaving is not None:
+                    taken.append(leaving)
+                if staying is not None:
+                    queue.append(staying)
+        self.owned -= vps
+        return taken
+
+    def close(self) -> None:
+        for queue in (self.ready, self.parked, self.private):
+            queue.close()
+
+    def _sort_again(self, *, ready_too: bool) -> None:
+        counts = [
+            (self.ready, len(self.ready) if ready_too else 0),
+            (self.parked, len(self.parked)),
+        ]
+        if ready_too:
+            self.parked = FrameQueue()  # what stops being ready goes before what was parked
+        for queue, count in counts:
+            for _ in range(count):
+                self.put(queue.popleft())
+
+
+class Delivery:
+    """Sends the frames of the program and of job-wide calls, and takes in those that arrive."""
+
+    router: Router  # set by `start`
+
+    def __init__(self, transport: Transport, dispatcher: Dispatcher, waiting: Waiting) -> None:
+        self.mailbox = Mailbox()
+        self._lock = dispatcher.lock
+        self._transport, self._dispatcher, self._waiting = transport, dispatcher, waiting
+        self._fenced: dict[int, FrameQueue[Frame]] = {}  # by move, until its fence has passed
+        # For vps whose state is on its way here: their messages, until that state is installed.
+        self._awaiting_state: dict[FrameQueue[Frame], VpSet] = {}
+        dispatcher.on(USER, self.arrive)
+        dispatcher.on(CALL, self.arrive)
+        dispatcher.on(m.Moved, self._on_moved)
+        dispatcher.on(m.Fence, self._on_fence)
+        dispatcher.on(m.Released, self._on_released)
+
+    def start(self, me: int, generation: int, ownership: Ownership, tap: Tap | None) -> None:
+        self.router = Router(me, ownership)
+        self._generation, self._tap = generation, tap
+
+    @needs_lock
+    def send(self, vp: int, frame: Frame) -> PendingSend | None:
+        """Send to one vp. A pending send still reads the frame's buffers."""
+        router = self.router
+        if router.fenced and (move := router.fence_before(vp)) is not None:
+            self._fenced[move].append(detached(frame))
+            return None
+        # The rest is `send_to_peer` written out, as the call would show in the latency.
+        holder = router.ownership.holder(vp)
+        if holder == router.me:
+            self._keep(detached(frame))
+            return None
+        router.sent[holder] += 1
+        if self._tap is not None:
+            self._tap.sent(holder, frame)
+        frame.generation = self._generation
+        return self._transport.send(holder, DATA, frame)
+
+    @needs_lock
+    def send_to_peer(self, peer: int, frame: Frame) -> PendingSend | None:
+        if peer == self.router.me:
+            self._keep(detached(frame))
+            return None
+        self.router.sent[peer] += 1
+        if self._tap is not None:
+            self._tap.sent(peer, frame)
+        frame.generation = self._generation
+        return self._transport.send(peer, DATA, frame)
+
+    @needs_lock
+    def broadcast(self, target: VpSet, frame: Frame, *, borrowed: bool = True) -> list[PendingSend]:
+        """Keep this peer's part of `target`, and pass the rest on down the broadcast's tree.
+
+        `borrowed` says that the frame's buffers are the sender's, so the part kept must be a copy.
+        """
+        here, onward = self.router.spread(target)
+        sends = [self.send_to_peer(peer, readdressed(frame, part)) for peer, part in onward]
+        pending = [send for send in sends if send is not None]
+        if here:
+            local = readdressed(frame, here)
+            self._keep(detached(local) if borrowed or pending else local)
+        return pending
+
+    @needs_lock
+    def send_all(self, frames: FrameQueue[Frame]) -> None:
+        """Empty a queue of frames that were held back, in their order."""
+        while frames:
+            frame = frames.popleft()
+            if isinstance(frame.dest, int):
+                self.send(frame.dest, frame)
+            else:
+                self.broadcast(frame.dest, frame, borrowed=False)
+
+    @needs_lock
+    def arrive(self, sender: int, frame: Frame) -> None:
+        """Take in a frame from a link: keep it, or forward it if its vp has moved on."""
+        router, mailbox, dest = self.router, self.mailbox, frame.dest
+        router.received[sender] += 1
+        if self._tap is not None:
+            self._tap.arrived(sender, frame)
+        if not isinstance(dest, int):
+            self.broadcast(dest, frame, borrowed=False)
+        elif frame.phase == mailbox.phase and dest in mailbox.owned:
+            # The usual case, without the calls of `_keep`.
+            (mailbox.ready if frame.kind == USER else mailbox.private).append(frame)
+            self._waiting.notify()
+        elif dest in router.accepted or dest < 0:
+            self._keep(frame)
+        else:
+            self._forward(dest, frame)
+
+    @needs_lock
+    def hold_until_installed(self, vps: VpSet) -> FrameQueue[Frame]:
+        """Collect the messages for `vps` in the returned queue, until `release_installed`."""
+        queue = FrameQueue[Frame]()
+        self._awaiting_state[queue] = vps
+        return queue
+
+    @needs_lock
+    def release_installed(self, earlier: FrameQueue[Frame], held: FrameQueue[Frame]) -> None:
+        """Put the messages that came with some state in the mailbox, and then those held for it."""
+        del self._awaiting_state[held]
+        for queue in (earlier, held):
+            while queue:
+                self.mailbox.put(queue.popleft())
+
+    def close(self) -> None:
+        self._awaiting_state.clear()
+        self.mailbox.close()
+
+    def _forward(self, vp: int, frame: Frame) -> None:
+        self.send_to_peer(self.router.ownership.holder(vp), frame)
+
+    def _keep(self, frame: Frame) -> None:
+        for queue, vps in self._awaiting_state.items():
+            early, rest = divided(frame, vps)
+            if early is not None:
+                queue.append(early)
+            if rest is None:
+                return
+            frame = rest
+        self.mailbox.put(frame)
+        self._waiting.notify()
+
+    def _on_moved(self, _: int, moved: m.Moved) -> None:
+        """Switch to a move's new path. If frames may be on the old one, send a fence after them."""
+        me = self.router.me
+        if self.router.moved(moved):
+            self._fenced[moved.move] = FrameQueue()
+            self._dispatcher.tell(moved.source, m.Fence(moved.move, me, moved.destination), DATA)
+        else:
+            self._dispatcher.request(m.Switched(moved.move, me, fenced=False))
+
+    def _on_fence(self, _: int, fence: m.Fence) -> None:
+        if fence.destination == self.router.me:
+            self._dispatcher.request(m.Switched(fence.move, fence.sender, fenced=True))
+        else:
+            self._dispatcher.tell(fence.destination, fence, DATA)
+
+    def _on_released(self, _: int, released: m.Released) -> None:
+        self.router.released(released.move)
+        self.send_all(self._fenced.pop(released.move))
+        self._waiting.notify()

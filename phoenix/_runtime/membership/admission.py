@@ -1,0 +1,138 @@
+"""The job's side of joining: answers applicants, feeds them the result log, and admits them.
+
+The leader keeps nothing about an applicant that its successor would need, and the job does not
+depend on an applicant until it is welcomed. So applicants can be redirected or lost at any time.
+"""
+
+from dataclasses import dataclass
+
+from phoenix._address import show_address
+from phoenix._locks import needs_lock
+from phoenix._protocol import messages as m
+from phoenix._protocol.leader.coordinator import Coordinator
+from phoenix._protocol.member import Membership
+from phoenix._protocol.roster import Member
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.launch import Launch
+from phoenix._storage.result_log import ResultLog
+from phoenix._transport.interface import Transport
+
+# A joiner that finds itself behind this often is chasing calls that are shorter than its round
+# trip. The next call then waits for it, for one tick at most.
+_MISSES = 3
+
+
+@dataclass
+class _Applicant:
+    member: Member
+    client: int  # the link on which it applied
+    question: m.Ask | None = None  # not yet answered
+    misses: int = 0
+
+
+class Admission:
+    """Handles applications on any member. Only the leader keeps applicants; others redirect."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        result_log: ResultLog,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        launch: Launch,
+    ) -> None:
+        self._lock = dispatcher.lock
+        self._transport, self._result_log = transport, result_log
+        self._membership, self._dispatcher, self._launch = membership, dispatcher, launch
+        self._applicants: dict[int, _Applicant] = {}
+        dispatcher.on_client(m.Apply, self._on_application)
+        dispatcher.on(m.Ask, self._on_question)
+        dispatcher.after_messages(self._answer_applicants)
+
+    @needs_lock
+    def link_lost(self, peer: int, reason: str) -> None:
+        if (applicant := self._applicants.pop(peer, None)) is not None:
+            cause = (
+                f"the job cannot dial this peer back at {show_address(applicant.member.address)}: "
+                f"{reason}; give --advertise an address that the other peers can reach"
+            )
+            self._dispatcher.tell(applicant.client, m.Refused(cause))
+
+    @needs_lock
+    def hang_up(self) -> None:
+        """The generation has halted, so its applicants must start over."""
+        for applicant in self._applicants.values():
+            self._transport.disconnect(applicant.member.id)
+            self._transport.disconnect(applicant.client)
+
+    @needs_lock
+    def tick(self) -> None:
+        """Stop making the next call wait for a joiner."""
+        coordinator = self._membership.coordinator
+        if coordinator is not None and coordinator.door_held:
+            self._dispatcher.emit(coordinator.hold_door(False))
+
+    def _on_application(self, client: int, application: m.Apply) -> None:
+        """Refuse it, redirect it, give it an id to apply again with, or dial it back."""
+        membership, program, tell = self._membership, self._launch.program, self._dispatcher.tell
+        coordinator, member = membership.coordinator, application.member
+        if not program.matches(application.program):
+            cause = (
+                f"the job runs {program}, and this peer {application.program}; start the "
+                "same program with the same arguments, or leave both out"
+            )
+            tell(client, m.Refused(cause))
+        elif coordinator is None or coordinator.retiring:
+            tell(client, self._redirection())
+        elif member.id < 0 or application.generation != membership.generation:
+            tell(client, m.Named(coordinator.new_id(), membership.generation))
+        else:
+            self._applicants[member.id] = _Applicant(member, client)
+            self._transport.introduce(member.id, member.address)
+            addresses = [each.address for each in membership.roster.members.values()]
+            job = self._launch.observer.terms(), membership.settings, membership.generation
+            tell(member.id, m.Invited(member.id, application.attempt, *job, addresses))
+
+    def _on_question(self, sender: int, question: m.Ask) -> None:
+        if sender in self._applicants:
+            self._applicants[sender].question = question
+
+    def _answer_applicants(self) -> None:
+        """This runs when no message is queued, so the result log agrees with the coordinator."""
+        for applicant in list(self._applicants.values()):
+            coordinator = self._membership.coordinator
+            if coordinator is None or coordinator.retiring:
+                del self._applicants[applicant.member.id]
+                self._dispatcher.tell(applicant.member.id, self._redirection())
+            elif applicant.question and self._answer(coordinator, applicant, applicant.question):
+                return  # the rest wait until this peer has handled the messages that it has caused
+
+    def _answer(self, coordinator: Coordinator, applicant: _Applicant, question: m.Ask) -> bool:
+        """Send more of the result log, or else let the coordinator decide. Say if it acted."""
+        log, joiner = self._result_log, applicant.member.id
+        has_started = coordinator.moves is not None
+        if question.known_calls < log.length or (has_started and not question.ready):
+            outcomes = log.batch(question.known_calls)
+            applicant.question = None
+            self._dispatcher.tell(joiner, m.History(outcomes))
+            if question.known_calls + len(outcomes) == log.length:
+                applicant.misses += 1
+                if applicant.misses % _MISSES == 0:
+                    effects = coordinator.hold_door(True)
+                    self._dispatcher.emit(effects)
+                    return bool(effects)
+            return False
+        answer = coordinator.admit(applicant.member, question.signature)
+        if answer is None:
+            return False
+        applicant.question = None
+        is_admitted = joiner in coordinator.roster.members
+        if is_admitted:
+            del self._applicants[joiner]
+        self._dispatcher.emit(answer)
+        return is_admitted
+
+    def _redirection(self) -> m.Redirect:
+        roster = self._membership.roster
+        peers = [roster.leader, *roster.staying()]
+        return m.Redirect([roster.members[each].address for each in peers], peers)

@@ -1,0 +1,95 @@
+"""Answers the `phoenix` command, which connects to any member as a client."""
+
+from time import monotonic
+from typing import Any
+
+from phoenix._address import show_address
+from phoenix._locks import needs_lock
+from phoenix._protocol import messages as m
+from phoenix._protocol.lifecycle import Ending
+from phoenix._protocol.member import Membership
+from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.delivery import Delivery
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.launch import Launch
+from phoenix._space.vpset import SPACE
+
+
+class CommandServer:
+    """Gives the job's status or program, passes on a request to leave, or stops the job."""
+
+    def __init__(
+        self,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        delivery: Delivery,
+        calls: CallTracker,
+        launch: Launch,
+    ) -> None:
+        self._lock = dispatcher.lock
+        self._membership, self._dispatcher = membership, dispatcher
+        self._delivery, self._calls, self._launch = delivery, calls, launch
+        dispatcher.on_client(m.Inquiry, self.answer)
+        dispatcher.on_client(m.PleaseLeave, self._on_please_leave)
+        dispatcher.on_client(m.Abort, self._on_abort)
+
+    @needs_lock
+    def answer(self, client: int, inquiry: m.Inquiry) -> None:
+        if inquiry.topic == "status":
+            self._dispatcher.tell(client, m.Answer(self.status()))
+        elif inquiry.topic == "program":
+            self._dispatcher.tell(client, m.Answer((self._launch.program, self._launch.source)))
+
+    @needs_lock
+    def status(self) -> dict[str, Any]:
+        """What `phoenix status` shows, as far as this peer knows it without asking the others."""
+        membership, launch, signature = self._membership, self._launch, self._calls.signature
+        roster = membership.roster
+        sizes = self._delivery.router.ownership.sizes() if membership.is_active else {}
+        states = dict.fromkeys(roster.joining, "joining") | dict.fromkeys(roster.leaving, "leaving")
+        peers = [
+            {
+                "id": member.id,
+                "host": member.host,
+                "pid": member.pid,
+                "address": show_address(member.address),
+                "share": sizes.get(member.id, 0) / SPACE,
+                "leaving": member.id in roster.leaving,
+                "state": states.get(member.id, "running"),
+            }
+            for member in roster.members.values()
+        ]
+        return {
+            "peers": peers,
+            "lead": roster.leader,
+            "started": membership.is_active,
+            "program": launch.program.name,
+            "arguments": list(launch.program.arguments),
+            "mpi4py": launch.mpi4py,
+            "finished_calls": self._calls.result_log.length,
+            "call": str(signature) if signature else None,
+            "recovering": not membership.is_live,
+            "relayed": [],
+            **self.history(),
+        }
+
+    @needs_lock
+    def history(self) -> dict[str, Any]:
+        """The part of the status that tells of the past: checkpoints, recoveries and events."""
+        observer, now = self._launch.observer, monotonic()
+        last = observer.checkpoint
+        return {
+            "checkpoint": last and {"number": last[1], "age_s": now - last[0]},
+            "recoveries": self._membership.recoveries,
+            "events": [{"age_s": now - when, "text": text} for when, text in observer.events],
+        }
+
+    def _on_please_leave(self, client: int, request: m.PleaseLeave) -> None:
+        members = self._membership.roster.members
+        self._dispatcher.tell(client, m.Answer(None if request.peer in members else list(members)))
+        if request.peer in members:
+            self._dispatcher.tell(request.peer, request)
+
+    def _on_abort(self, client: int, abort: m.Abort) -> None:
+        self._dispatcher.tell(client, m.Answer(None))
+        self._dispatcher.apply(self._membership.abort(Ending.of_abort(abort), abort, is_first=True))

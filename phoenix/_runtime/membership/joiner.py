@@ -1,0 +1,363 @@
+"""How a peer catches up with a job that is further on in `main`: as a joiner, or after a recovery.
+
+Both run `main` from the top while owning no vps, and take the results of finished job-wide calls
+from the result log. A `Joiner` must first find the job and fetch that log. A `Replayer` already has
+the log, and stops at the call in which its checkpoint was cut. A peer has one or the other, and
+uses it through the same five methods: `catch_up`, `defer`, `stuck`, `initial_vps` and
+`send_deferred`.
+"""
+
+from typing import Any, NamedTuple
+
+import trio
+
+from phoenix._address import Address, show_address
+from phoenix._locks import needs_lock
+from phoenix._protocol import messages as m
+from phoenix._protocol.checkpoint_messages import Manifest
+from phoenix._protocol.holdings import ENTERED, OPEN, place_of
+from phoenix._protocol.lifecycle import Ending
+from phoenix._protocol.member import Membership
+from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.delivery import Delivery
+from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.launch import Launch
+from phoenix._runtime.machine import Machine
+from phoenix._runtime.migration import Migration
+from phoenix._runtime.waiting import Waiting
+from phoenix._space.vpset import VpSet
+from phoenix._storage.blocks import Block
+from phoenix._transport.frame import Frame, detached
+from phoenix._transport.frame_queue import FrameQueue
+from phoenix._transport.interface import Transport
+from phoenix.errors import JoinError, MismatchError
+
+_RETRY_S = 0.02
+_FRUITLESS_ROUNDS = 4  # through all the contacts, before giving up
+_CLIENT_NUMBERS = 999
+
+
+class Joiner:
+    """Applies to a running job, and fetches its result log while `main` replays.
+
+    The joiner dials any member as a client, and is redirected to the leader. The leader gives it an
+    id and dials it back. When the program first needs the job after the log's end, the joiner asks
+    to be a member. The answer is more of the log, "enter the open call first", or a welcome.
+
+    A founder has a `Joiner` too, but never applies.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        waiting: Waiting,
+        delivery: Delivery,
+        calls: CallTracker,
+        migration: Migration,
+        launch: Launch,
+        machine: Machine,
+    ) -> None:
+        self.has_history = False  # the first part of the result log has come, so `main` can start
+        self._lock = dispatcher.lock
+        self._transport, self._membership, self._dispatcher = transport, membership, dispatcher
+        self._waiting, self._delivery, self._calls = waiting, delivery, calls
+        self._migration, self._launch, self._machine = migration, launch, machine
+        # Applying.
+        self._attempt = 0
+        self._address: Address = ("", 0)  # at which the job can reach this peer
+        self._client: int | None = None  # the link of the present attempt
+        self._leader: int | None = None  # set once the leader has dialled back
+        self._suggested: list[Address] = []  # by the last redirection
+        self._ids: dict[Address, int] = {}  # of the peers at those addresses
+        self._named_in = 0  # the generation that gave this peer its id
+        self._was_answered = bool(membership.known_addresses)
+        self._trouble = ""
+        # Catching up.
+        self._unanswered: m.Ask | None = m.Ask(0, ready=False, signature=None)
+        self._put_off_at = -1  # the call that must be entered first
+        self._deferred_frames = FrameQueue[Frame]()
+        self._deferred_claim: VpSet | None = None
+        self._deferred_logs: list[dict[str, Any]] = []
+        dispatcher.while_joining(self._receive)
+
+    # Catching up.
+
+    async def catch_up(self, signature: m.Signature | None = None) -> None:
+        """Wait until the program can go on. `signature` is the call that it has entered, if any.
+
+        By then this peer is a member, or has more of the log to replay, or has been told that it
+        must enter the open call first.
+        """
+        membership, calls = self._membership, self._calls
+
+        def is_answered() -> bool:
+            with self._lock:
+                if membership.is_active or calls.is_closed:
+                    return True
+                if signature is None and self._put_off_at == calls.finished:
+                    return True
+                if self._unanswered is None and membership.is_live and not membership.is_member:
+                    self._unanswered = m.Ask(calls.finished, ready=True, signature=signature)
+                    self._send_question()
+                return False
+
+        await self._waiting.until(is_answered, None, safe=False)
+
+    @needs_lock
+    def defer(self, what: Frame | VpSet | dict[str, Any]) -> None:
+        """Keep a message, a claim or a log line until this peer is a member.
+
+        It is dropped if the log shows that the job has already gone past this part of `main`.
+        """
+        if self._calls.is_closed:
+            return
+        if isinstance(what, VpSet):
+            self._deferred_claim = what
+        elif isinstance(what, dict):
+            self._deferred_logs.append(what)
+        else:
+            self._deferred_frames.append(detached(what))
+
+    @needs_lock
+    def stuck(self, waits: list[str]) -> None:
+        """Give up, because the replay waits for messages that will never come."""
+        cause = (
+            f"this peer cannot catch up with the job: it {'; it '.join(waits)}, but messages that "
+            "the job has already received are not replayed; receive them in messages() instead"
+        )
+        self._dispatcher.fail(JoinError(cause))
+
+    def initial_vps(self, share: VpSet) -> VpSet:
+        """The part of its share that this peer holds as soon as the job starts."""
+        return share
+
+    @needs_lock
+    def send_deferred(self) -> None:
+        self._delivery.send_all(self._deferred_frames)
+        if self._deferred_claim is not None:
+            self._migration.claim(self._deferred_claim)
+        for event in self._deferred_logs:
+            self._dispatcher.apply(self._membership.show(event))
+
+    # Applying.
+
+    async def apply_until_admitted(self) -> None:
+        """Try the job's addresses in turn, following redirections, and again if a leader leaves."""
+        membership, fruitless = self._membership, 0
+        while not membership.is_member:
+            self._trouble = ""
+            contacts = self._suggested or await self._contacts()
+            was_suggested, self._suggested = bool(self._suggested), []
+            for contact in contacts:
+                await self._apply_at(contact)
+                if self._suggested or membership.is_member:
+                    break
+            else:
+                fruitless += not was_suggested
+                if not contacts or fruitless >= _FRUITLESS_ROUNDS:
+                    with self._lock:
+                        self._give_up()
+                    return
+            if not self._suggested or was_suggested:
+                await trio.sleep(_RETRY_S)
+
+    @needs_lock
+    def end_if_leaving(self) -> None:
+        """A joiner that is told to leave can simply end, unless a welcome may be on its way."""
+        membership = self._membership
+        may_be_welcomed = self._unanswered is not None and self._leader is not None
+        is_outside = not (membership.is_member or self._launch.founders or may_be_welcomed)
+        if membership.is_leaving and is_outside:
+            self._dispatcher.apply(membership.end_as_leaver())
+
+    @needs_lock
+    def link_lost(self, peer: int, reason: str) -> None:
+        if peer == self._leader and self._membership.settings.saves:
+            self._dispatcher.apply(self._membership.halt())  # the job may recover
+        elif peer == self._leader:
+            self._end_late()  # a leader that merely leaves redirects its applicants first
+        elif peer == self._client:
+            self._client, self._trouble = None, reason
+            self._waiting.notify()
+
+    def _receive(self, sender: int, message: m.Message) -> bool:
+        """Handle a message, and say whether it was for the joiner. The others wait."""
+        if isinstance(message, m.Invited):
+            self._on_invited(sender, message)
+        elif sender in (self._client, self._leader):
+            self._on_answer(sender, message)
+            self.end_if_leaving()
+            self._waiting.notify()
+        elif isinstance(message, m.Apply):
+            self._transport.disconnect(sender)  # this peer was a member, and is joining again
+        else:
+            return False
+        return True
+
+    def _on_invited(self, leader: int, invited: m.Invited) -> None:
+        if invited.attempt == self._attempt and self._client is not None:
+            self._membership.accept_invitation(invited)
+            self._launch.observer.adopt(invited.terms)
+            self._hang_up()
+            self._leader, self._was_answered = leader, True
+            self._send_question()
+
+    def _on_answer(self, sender: int, answer: m.Message) -> None:
+        result_log = self._calls.result_log
+        match answer:
+            case m.Named(number, generation):
+                self._named_in = generation
+                self._membership.take_id(number)
+                self._transport.identify(number)
+                self._send_application()
+            case m.Redirect(addresses, peers):
+                self._hang_up()
+                self._ids = dict(zip(addresses[::-1], peers[::-1], strict=True))
+                self._leader, self._suggested, self._was_answered = None, addresses, True
+            case m.Refused(cause):
+                self._dispatcher.fail(JoinError(cause))
+            case m.Over():
+                self._end_late()
+            case m.History(outcomes):
+                self._unanswered, self.has_history = None, True
+                for outcome in outcomes:
+                    result_log.append(outcome)
+                if outcomes:
+                    self._deferred_frames.close()
+                    self._deferred_claim, self._deferred_logs = None, []
+            case m.NotYet():
+                self._unanswered, self._put_off_at = None, result_log.length
+            case m.Welcome():
+                self._unanswered = None
+                self._calls.note_opened(answer.senior)
+                self._dispatcher.apply(self._membership.accept_welcome(sender, answer))
+
+    async def _contacts(self) -> list[Address]:
+        contacts = await self._machine.contacts(self._launch)
+        return contacts and list(dict.fromkeys([*contacts, *self._membership.known_addresses]))
+
+    async def _apply_at(self, contact: Address) -> None:
+        """Apply at one address, and wait until that has succeeded or come to nothing."""
+        try:
+            address = await self._transport.address_toward(contact, self._ids.get(contact))
+        except OSError as error:
+            self._trouble = self._trouble or f"{show_address(contact)}: {error}"
+            return
+        with self._lock:
+            self._attempt += 1
+            self._client = -1 - self._attempt % _CLIENT_NUMBERS
+            self._transport.introduce(self._client, contact)
+            self._address = address
+            self._send_application()
+
+        def is_over() -> bool:
+            return self._membership.is_member or (self._client is None and self._leader is None)
+
+        await self._waiting.until(is_over, None, safe=False)
+
+    def _send_application(self) -> None:
+        if self._client is not None:
+            member = self._membership.describe(self._address)
+            application = m.Apply(member, self._launch.program, self._attempt, self._named_in)
+            self._dispatcher.tell(self._client, application)
+
+    def _send_question(self) -> None:
+        if self._unanswered is not None and self._leader is not None:
+            self._dispatcher.tell(self._leader, self._unanswered)
+
+    def _hang_up(self) -> None:
+        if self._client is not None:
+            self._transport.disconnect(self._client)
+            self._client = None
+
+    def _give_up(self) -> None:
+        if self._was_answered or not self._trouble:
+            self._end_late()
+        else:
+            self._dispatcher.fail(JoinError(f"this peer cannot join the job: {self._trouble}"))
+
+    def _end_late(self) -> None:
+        if self._membership.is_live:
+            ending = Ending("late", cause="the job ended before this peer had caught up")
+            self._dispatcher.apply(self._membership.end(ending))
+
+
+class SavedParts(NamedTuple):
+    """What one peer must install of the checkpoint that a new generation starts from."""
+
+    manifest: Manifest
+    parts: dict[int, list[Block]]  # by the id of the peer that saved each
+    are_replicas: bool  # the blocks are still needed as a checkpoint, so the program gets copies
+
+
+class Replayer:
+    """Replays `main` from the result log until it reaches the checkpoint's call.
+
+    The peer then reports that it is ready. When all have, the leader starts the job, and the saved
+    parts are installed as if they had moved here.
+    """
+
+    def __init__(
+        self,
+        saved: SavedParts,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        waiting: Waiting,
+        calls: CallTracker,
+        migration: Migration,
+        launch: Launch,
+    ) -> None:
+        self._saved, self._membership, self._dispatcher = saved, membership, dispatcher
+        self._waiting, self._calls = waiting, calls
+        self._migration, self._launch = migration, launch
+
+    async def catch_up(self, signature: m.Signature | None = None) -> None:
+        """Check a replayed call against the log. At the checkpoint's call, wait for the others."""
+        membership, calls, until = self._membership, self._calls, self._waiting.until
+        if signature is None:
+            return
+        saved = calls.result_log[calls.finished] if calls.is_closed else self._saved.manifest
+        if not saved.signature.matches(signature):
+            self._dispatcher.fail(
+                MismatchError(
+                    f"the program does not replay to its checkpoint: its job-wide call "
+                    f"{calls.finished + 1} is now {signature}, and was {saved.signature}; compute "
+                    "with `once` whatever could differ between two runs"
+                )
+            )
+            await trio.sleep_forever()
+        if calls.is_closed:
+            return
+        # Tasks that were pinned had ended by the checkpoint, so what they send now is a repeat.
+        await trio.lowlevel.checkpoint()
+        await until(lambda: not self._migration.pins, "replays a pinned task", safe=False)
+        with self._dispatcher.lock:
+            self._dispatcher.apply(membership.report_ready())
+        await until(lambda: membership.is_active, None, safe=False)
+
+    def defer(self, what: Frame | VpSet | dict[str, Any]) -> None:
+        """Drop a message, claim or log line, since the checkpoint already has its effect."""
+
+    def stuck(self, waits: list[str]) -> None:
+        """The replay waits for a message that will never come, so the job must start afresh."""
+        self._launch.say(
+            f"warning: the program cannot be replayed to its checkpoint, since it {waits[0]} for a "
+            "message that was already received; it starts again, and takes no more checkpoints; "
+            "receive in messages() instead"
+        )
+        self._dispatcher.apply(self._membership.halt(replay_failed=True))
+
+    def initial_vps(self, share: VpSet) -> VpSet:
+        """None: this peer's whole share comes with the saved parts, which are queued here."""
+        manifest, parts, are_replicas = self._saved
+        place = place_of(manifest.call, OPEN if manifest.is_open else ENTERED)
+        while parts:
+            part, blocks = parts.popitem()
+            begin = m.Begin(0, manifest.parts[part].vps, place, adopt=True)
+            self._migration.add_saved_part(part, begin, blocks, are_replicas)
+        return VpSet.empty()
+
+    def send_deferred(self) -> None:
+        """Nothing was deferred."""

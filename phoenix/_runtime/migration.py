@@ -1,0 +1,251 @@
+"""Moves vps between peers, with their store entries, their work's items and their messages.
+
+The source *seals* the vps at a safe point: it stops holding them, and forwards their messages from
+then on. It streams their state, encoding each block only when the link has room for it. The
+destination collects the blocks on any thread, which frees the source at once, and *installs* them
+at a safe point of its own.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from phoenix._locks import needs_lock
+from phoenix._protocol import messages as m
+from phoenix._protocol.holdings import Holdings, is_open, may_install
+from phoenix._protocol.member import Membership
+from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.delivery import Delivery
+from phoenix._runtime.dispatcher import Dispatcher, message_frame
+from phoenix._runtime.machine import Machine
+from phoenix._runtime.observer import Observer
+from phoenix._runtime.stores import Stores
+from phoenix._runtime.waiting import Waiting
+from phoenix._space.vpset import VpSet
+from phoenix._storage.blocks import Block, encode_state, restore
+from phoenix._transport.frame import CALL, MOVED_CALL, MOVED_USER, STATE, USER, Frame
+from phoenix._transport.frame_queue import FrameQueue
+
+
+@dataclass
+class _Arrival:
+    """State that is coming, or has come, and is not yet installed."""
+
+    source: int
+    begin: m.Begin
+    later: FrameQueue[Frame]  # messages that came after the vps were sealed
+    earlier: FrameQueue[Frame] = field(default_factory=FrameQueue)  # from the source's mailbox
+    blocks: list[Block] = field(default_factory=list)
+    is_complete: bool = False
+    is_shared: bool = False  # the blocks are still part of a checkpoint
+
+
+class Migration:
+    """Carries out the leader's orders to move vps, and the program's claims, at safe points."""
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        stores: Stores,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        waiting: Waiting,
+        delivery: Delivery,
+        calls: CallTracker,
+        observer: Observer,
+        machine: Machine,
+    ) -> None:
+        self.pins = 0  # how many `pinned()` blocks are open; while any is, owned vps stay put
+        self.arrivals: list[_Arrival] = []
+        self._lock = dispatcher.lock
+        self._holdings, self._stores, self._membership = holdings, stores, membership
+        self._dispatcher, self._waiting, self._delivery = dispatcher, waiting, delivery
+        self._calls, self._observer, self._machine = calls, observer, machine
+        self._blocked: dict[int, tuple[VpSet, ...]] = {}  # by order: the sets that let nothing go
+        dispatcher.on(m.Give, self._on_give)
+        dispatcher.on(m.Recall, self._on_recall)
+        dispatcher.on(m.Granted, self._on_granted)
+        dispatcher.on(m.Begin, self._on_begin)
+        dispatcher.on(m.End, self._on_end)
+        for kind in (STATE, MOVED_USER, MOVED_CALL):
+            dispatcher.on(kind, self.collect)
+
+    # What the program asks for.
+
+    def pin(self, change: int) -> None:
+        """Enter `pinned()` with 1, and leave it with -1."""
+        with self._lock:
+            self.pins += change
+            if self.pins == max(change, 0):  # the first has begun, or the last has ended
+                self._waiting.request_safe_point()
+
+    @needs_lock
+    def claim(self, vps: VpSet) -> int:
+        """Ask the leader for exactly `vps`, and give the number of that claim."""
+        claim = self._holdings.claim(vps)
+        self._delivery.mailbox.own(self._holdings.owned)
+        self._dispatcher.request(claim)
+        return claim.claim
+
+    def must_stay_at_safe_point(self) -> bool:
+        """A leaver stays for good at the first safe point that it reaches outside a call's work.
+
+        It goes on if it must first replay to a checkpoint, or reach the job's last checkpoint.
+        """
+        membership = self._membership
+        if not membership.is_leaving or membership.is_replaying:
+            return False
+        if membership.job_is_stopping and not membership.is_dismissed:
+            return False
+        return not self.pins and self._calls.call is None
+
+    # At safe points.
+
+    @needs_lock
+    def trade(self) -> None:
+        """Install the state that has arrived, and give away what is ordered and not busy."""
+        holdings = self._holdings
+        self._waiting.set_safe_point_due(False)
+        self.take_arrivals()
+        if not self.pins:
+            self._serve_orders()
+        while holdings.last_chance:
+            if declined := holdings.decline(holdings.last_chance.pop()):
+                self._dispatcher.request(declined)
+        if holdings.has_news or self.arrivals or self._membership.is_dismissed:
+            self._waiting.set_safe_point_due(True)
+
+    @needs_lock
+    def take_arrivals(self) -> None:
+        """Install the state that is due at this place in `main`, and let the program own it."""
+        holdings, place, held_before = self._holdings, self._calls.place, self._holdings.held
+        try:
+            for arrival in list(self.arrivals):
+                if arrival.is_complete and may_install(arrival.begin.place, place):
+                    self.arrivals.remove(arrival)
+                    self._install(arrival)
+            if holdings.has_news and not self.pins:
+                before = holdings.owned, holdings.claims_granted
+                holdings.adopt(place, [each.begin.vps for each in self.arrivals])
+                if before != (holdings.owned, holdings.claims_granted):
+                    self._delivery.mailbox.own(holdings.owned)
+                    self._waiting.notify()
+        except Exception as error:
+            self._dispatcher.fail(error)  # state is lost, so the program must not catch this
+        self._machine.reached_safe_point(holdings.held is not held_before)
+
+    # As the source.
+
+    def _on_give(self, _: int, give: m.Give) -> None:
+        self._holdings.orders[give.order] = give
+        self._waiting.request_safe_point()
+
+    def _on_recall(self, _: int, recall: m.Recall) -> None:
+        if not recall.at_once:
+            self._holdings.last_chance.append(recall.order)
+            self._waiting.request_safe_point()
+        elif declined := self._holdings.decline(recall.order):
+            self._dispatcher.request(declined)
+
+    def _serve_orders(self) -> None:
+        holdings, call = self._holdings, self._calls.call
+        blocked, self._blocked = self._blocked, {}
+        for give in list(holdings.orders.values()):
+            busy = VpSet.empty() if call is None else call.busy()
+            sets = give.vps, holdings.held, busy
+            # Every wait of every rank comes here, and these sets have an interval for each rank.
+            if sets == blocked.get(give.order) or not (vps := (give.vps - busy) & holdings.held):
+                self._blocked[give.order] = sets
+                continue
+            # Past a `messages()` that others are still in, balance is not worth mixing phases.
+            is_for_balance = give.adopt and not self._membership.is_leaving
+            if is_for_balance and self._calls.is_ahead:
+                continue
+            if is_for_balance and self._membership.has_returned:
+                holdings.last_chance.append(give.order)
+                continue
+            items = call.export(vps) if call is not None else []
+            if items is not None:
+                self._seal(give, vps, items)
+
+    def _seal(self, give: m.Give, vps: VpSet, items: list[Any]) -> None:
+        destination = give.destination
+        begin = self._holdings.seal(give, vps, self._calls.place)
+        self._delivery.router.sealed(vps, destination)
+        self._observer.note("sealed", destination=destination, vps=vps, order=give.order)
+        entries = {name: shard.take(vps) for name, shard in self._stores.shards.items()}
+        blocks = encode_state(list(items), entries, "move to another peer")
+        self._dispatcher.tell(destination, begin)
+        self._dispatcher.stream(destination, self._frames(blocks, self._delivery.mailbox.take(vps)))
+        self._waiting.notify()
+
+    def _frames(self, blocks: Iterator[Block], messages: FrameQueue[Frame]) -> Iterator[Frame]:
+        try:
+            for body, buffers in blocks:
+                yield Frame(STATE, 0, 0, body, buffers)
+            while messages:
+                frame = messages.popleft()
+                yield replace(frame, kind=MOVED_USER if frame.kind == USER else MOVED_CALL)
+            yield message_frame(m.End())
+        except Exception as error:
+            # Raised into the link, it would close that before the destination could hear the cause.
+            self._dispatcher.fail(error)
+
+    # As the destination.
+
+    @needs_lock
+    def add_saved_part(self, part: int, begin: m.Begin, blocks: list[Block], shared: bool) -> None:
+        """Queue a part of a checkpoint to be installed, as if it had moved here."""
+        later = self._delivery.hold_until_installed(begin.vps)
+        self.arrivals.append(_Arrival(part, begin, later, FrameQueue(), list(blocks), True, shared))
+
+    @needs_lock
+    def collect(self, source: int, frame: Frame) -> None:
+        arrival = self._streaming_from(source)
+        if frame.kind == STATE:
+            arrival.blocks.append((frame.body, frame.buffers))
+        else:
+            arrival.earlier.append(replace(frame, kind=USER if frame.kind == MOVED_USER else CALL))
+
+    def discard(self) -> None:
+        self.arrivals.clear()
+
+    def _on_granted(self, _: int, granted: m.Granted) -> None:
+        self._holdings.granted(granted)
+        self._waiting.request_safe_point()
+
+    def _on_begin(self, source: int, begin: m.Begin) -> None:
+        self._delivery.router.arriving(begin.vps)
+        self.arrivals.append(
+            _Arrival(source, begin, self._delivery.hold_until_installed(begin.vps))
+        )
+
+    def _on_end(self, source: int, _: m.End) -> None:
+        arrival = self._streaming_from(source)
+        arrival.is_complete = True
+        self._delivery.router.received[source] += 1  # the whole stream counts as one frame
+        self._dispatcher.request(m.Arrived(arrival.begin.order, arrival.begin.vps))
+        self._waiting.request_safe_point()
+
+    def _streaming_from(self, source: int) -> _Arrival:
+        # A link's streams come one after another, in the order in which they began.
+        return next(
+            each for each in self.arrivals if each.source == source and not each.is_complete
+        )
+
+    def _install(self, arrival: _Arrival) -> None:
+        begin, call, shards = arrival.begin, self._calls.call, self._stores.shards
+        contents = restore(
+            arrival.blocks,
+            lambda name, entries: shards[name].add(entries),
+            arrival.earlier,
+            shared=arrival.is_shared,
+        )
+        if contents.reports:
+            self._dispatcher.request(m.Reported(begin.place // 3, contents.reports))
+        self._holdings.install(begin, contents.owned)
+        self._observer.note("installed", source=arrival.source, vps=begin.vps, order=begin.order)
+        self._delivery.release_installed(arrival.earlier, arrival.later)
+        if is_open(begin.place) and call is not None:
+            call.install(begin.vps, contents.items)
+        self._waiting.notify()
