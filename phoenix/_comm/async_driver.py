@@ -23,7 +23,7 @@ from weakref import WeakSet
 import trio
 
 from phoenix import _codec as codec
-from phoenix._comm.collectives import model
+from phoenix._comm.collectives import cost_model
 from phoenix._comm.collectives.channel import Envelope, new_envelope
 from phoenix._comm.endpoint import Context, Endpoint
 from phoenix._comm.matching import Pattern, PostedProbe, Receive
@@ -88,10 +88,10 @@ class Demultiplexer:
     def detach(self, driver: AsyncDriver) -> None:
         del self.drivers[driver.home]
 
-    def network_of(self, members: Sequence[int]) -> model.Network:
+    def network_of(self, members: Sequence[int]) -> cost_model.NetworkModel:
         """What a communicator's collectives plan for: the peers as they were at the start."""
         peers = {self.homes[member] * self._peers // SPACE for member in members}
-        return model.network(len(peers), self._cost_parameters)
+        return cost_model.network(len(peers), self._cost_parameters)
 
     def deliver(self, dest: int | VpSet, message: RankMessage) -> None:
         """Take ownership of `message`. It is dropped if its rank has finished."""

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from phoenix._comm.collectives.channel import CollectiveLog, LogSummary, audit
-from phoenix._comm.collectives.model import Network
+from phoenix._comm.collectives.cost_model import NetworkModel
 from phoenix._comm.matching import Matcher
 from phoenix._comm.spill_store import SpillStore
 
@@ -33,7 +33,7 @@ class Context(Generic[Driver, ContextId]):
     members: Sequence[int] = ()  # the world rank of each rank of the communicator
     rank: int
     size: int
-    network: Network  # what the collectives' cost model plans for
+    network: NetworkModel  # what the collectives' cost model plans for
     is_world: bool
     # The API calls this with the error of any failed request on the communicator.
     error_handler: Callable[[Any], None] | None = None
@@ -48,7 +48,9 @@ class Context(Generic[Driver, ContextId]):
         self._handler: Callable[[int, Any], None] | None = None
         self._unhandled: list[tuple[int, Any]] = []
 
-    def bind(self, members: Sequence[int], rank: int, network: Network, is_world: bool) -> None:
+    def bind(
+        self, members: Sequence[int], rank: int, network: NetworkModel, is_world: bool
+    ) -> None:
         """Say who is in the communicator, once this rank has made it."""
         self.members, self.rank, self.size = members, rank, len(members)
         self.network, self.is_world = network, is_world

@@ -10,7 +10,7 @@ from phoenix import _limits
 from phoenix._api import hooks
 from phoenix._api.calls import once, perform
 from phoenix._api.messaging import log
-from phoenix._comm.collectives import model
+from phoenix._comm.collectives import cost_model
 from phoenix._comm.endpoint import audit_collectives
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.scheduler import RankScheduler
@@ -52,7 +52,7 @@ class _CostModelInputs(Work):
 
     def begin(self, call: Call, vps: VpSet) -> None:
         if 0 in vps:
-            call.report(0, (len(call.peers), model.job_parameters()))
+            call.report(0, (len(call.peers), cost_model.job_parameters()))
 
 
 def _check_program(program: Any, args: tuple[Any, ...]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from phoenix import _codec as codec
 from phoenix._comm import collectives
 from phoenix._comm.collectives.channel import Channel, CollectiveLog, audit, new_envelope
-from phoenix._comm.collectives.model import network
+from phoenix._comm.collectives.cost_model import network
 from phoenix.errors import DeadlockError
 
 SIZES = range(1, 18)

@@ -21,7 +21,7 @@ import phoenix
 from phoenix import _limits
 from phoenix._cli.bench import RESULT_VARIABLE
 from phoenix._cli.commands.bench_report import fit
-from phoenix._comm.collectives import ALGORITHMS, model
+from phoenix._comm.collectives import ALGORITHMS, cost_model
 from phoenix._ranks import Comm, run_ranks
 
 Row: TypeAlias = dict[str, Any]
@@ -61,8 +61,8 @@ async def main(settings: Row) -> Row:
         "messages": (await run_ranks(_between_peers, _sizes(largest, 4), repeat, size=peers))[0],
         **(await run_ranks(_within_a_peer, largest, repeat, size=4 * peers))[0],
     }
-    os.environ.setdefault(model.VARIABLE, str(fit(measured)))
-    measured["auto_prices"] = (await phoenix.gather(lambda vps: model.job_parameters()))[0]
+    os.environ.setdefault(cost_model.VARIABLE, str(fit(measured)))
+    measured["auto_prices"] = (await phoenix.gather(lambda vps: cost_model.job_parameters()))[0]
     measured["collectives"] = []
     for name in settings["collectives"]:
         await phoenix.once(phoenix.log, f"timing {name} on {ranks} ranks")

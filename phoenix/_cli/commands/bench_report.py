@@ -12,8 +12,8 @@ import numpy as np
 
 from phoenix import _limits
 from phoenix._comm.collectives import ALGORITHMS
-from phoenix._comm.collectives.algorithms import AUTO
-from phoenix._comm.collectives.model import VARIABLE, CostModel, Network, network
+from phoenix._comm.collectives.cost_model import VARIABLE, CostModel, NetworkModel, network
+from phoenix._comm.collectives.selection import AUTO
 
 Row: TypeAlias = dict[str, Any]
 
@@ -59,7 +59,7 @@ def build(measured: Row, other_peers: Sequence[int]) -> Row:
     """
     model = fit(measured)
     ranks, peers = measured["ranks"], min(measured["peers"], measured["ranks"])
-    fitted, planned = Network(peers, model), network(peers, measured["auto_prices"])
+    fitted, planned = NetworkModel(peers, model), network(peers, measured["auto_prices"])
     collectives = []
     for row in measured["collectives"]:
         nbytes = row["bytes"]
@@ -76,12 +76,14 @@ def build(measured: Row, other_peers: Sequence[int]) -> Row:
         ],
         "collectives": collectives,
         "predictions": [
-            _prediction(*point, Network(count, model)) for point in points for count in other_peers
+            _prediction(*point, NetworkModel(count, model))
+            for point in points
+            for count in other_peers
         ],
     }
 
 
-def _prediction(collective: str, nbytes: int, plan: Network) -> Row:
+def _prediction(collective: str, nbytes: int, plan: NetworkModel) -> Row:
     """Return the algorithm that `auto` would choose on `plan`, and its predicted times."""
     best = ALGORITHMS[collective].choose(AUTO, plan.peers, nbytes, plan)
     return {

@@ -23,7 +23,7 @@ from phoenix import _limits
 from phoenix._comm.blocking.api import ApiBinding
 from phoenix._comm.blocking.failures import CollectiveFailures, FailureNotice
 from phoenix._comm.blocking.progress import TICK_S, ProgressEngine
-from phoenix._comm.collectives import model
+from phoenix._comm.collectives import cost_model
 from phoenix._comm.collectives.channel import new_envelope
 from phoenix._comm.endpoint import Context, Endpoint
 from phoenix._comm.rendezvous import BufferSend, Rendezvous
@@ -124,7 +124,7 @@ class BlockingDriver:
         """
         id = int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little")
         members = tuple(members)
-        network = model.network(len(members), self._cost_parameters)
+        network = cost_model.network(len(members), self._cost_parameters)
         with self.lock:
             context = self.endpoint.context(id)
             context.bind(members, members.index(self.rank), network, name == WORLD)

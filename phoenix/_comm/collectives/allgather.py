@@ -2,16 +2,9 @@
 
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import (
-    AUTO,
-    Algorithms,
-    per_cut_of_halves,
-    per_level,
-    per_rank,
-)
 from phoenix._comm.collectives.arguments import Out, begin_collective, finish_items
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, lg
 from phoenix._comm.collectives.phases import fold_cost
 from phoenix._comm.collectives.schedules import (
     distances,
@@ -19,10 +12,17 @@ from phoenix._comm.collectives.schedules import (
     hypercube_counts,
     subcube_sizes,
 )
+from phoenix._comm.collectives.selection import (
+    AUTO,
+    AlgorithmTable,
+    per_cut_of_halves,
+    per_level,
+    per_rank,
+)
 
 # Items may differ in size, and all ranks must choose alike, so `auto` assumes a fixed size. That
 # loses little, since a rank receives the same bytes under every algorithm.
-ALLGATHER = Algorithms("allgather", assumed_bytes=1024)
+ALLGATHER = AlgorithmTable("allgather", assumed_bytes=1024)
 
 
 async def allgather(channel: Channel, obj: Any, algorithm: str = AUTO, out: Out = None) -> Any:

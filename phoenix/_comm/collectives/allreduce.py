@@ -3,19 +3,12 @@
 from functools import lru_cache
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import (
-    AUTO,
-    Algorithms,
-    once_per_peer,
-    per_cut_of_halves,
-    per_rank,
-)
 from phoenix._comm.collectives.arguments import Out, signature_and_algorithm
 from phoenix._comm.collectives.bcast import binomial as binomial_bcast
 from phoenix._comm.collectives.bcast import binomial_cost as bcast_cost
 from phoenix._comm.collectives.bcast import range_broadcast
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost, Network
+from phoenix._comm.collectives.cost_model import Cost, NetworkModel
 from phoenix._comm.collectives.operations import (
     NUMBER_DESCRIPTION,
     Combiner,
@@ -44,8 +37,15 @@ from phoenix._comm.collectives.phases import (
 from phoenix._comm.collectives.reduce import binomial as binomial_reduce
 from phoenix._comm.collectives.reduce import binomial_cost as reduce_cost
 from phoenix._comm.collectives.schedules import even_slices, hypercube, hypercube_counts
+from phoenix._comm.collectives.selection import (
+    AUTO,
+    AlgorithmTable,
+    once_per_peer,
+    per_cut_of_halves,
+    per_rank,
+)
 
-ALLREDUCE = Algorithms("allreduce")
+ALLREDUCE = AlgorithmTable("allreduce")
 
 
 async def allreduce(
@@ -74,7 +74,7 @@ async def allreduce(
 
 @lru_cache(maxsize=1 << 14)
 def _scalar_setup(
-    op: str, rank: int, size: int, network: Network
+    op: str, rank: int, size: int, network: NetworkModel
 ) -> tuple[str, Function, tuple[int, ...]]:
     """Return the signature, function and partners for an allreduce of one number.
 

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, Run, per_cut_of_halves, per_pair
 from phoenix._comm.collectives.arguments import (
     Out,
     begin_collective,
@@ -12,7 +11,7 @@ from phoenix._comm.collectives.arguments import (
     wire_bytes,
 )
 from phoenix._comm.collectives.channel import Channel, SentAside
-from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, lg
 from phoenix._comm.collectives.phases import fold_cost
 from phoenix._comm.collectives.schedules import (
     distances,
@@ -20,18 +19,25 @@ from phoenix._comm.collectives.schedules import (
     hypercube_counts,
     subcube_sizes,
 )
+from phoenix._comm.collectives.selection import (
+    AUTO,
+    AlgorithmFunction,
+    AlgorithmTable,
+    per_cut_of_halves,
+    per_pair,
+)
 
-ALLTOALL = Algorithms("alltoall")
+ALLTOALL = AlgorithmTable("alltoall")
 
 
 async def alltoall(channel: Channel, items: Any, algorithm: str = AUTO, out: Out = None) -> Any:
     with channel:
         begin_collective(channel, ALLTOALL, algorithm, out)
         items = checked_items(channel, "alltoall", items)
-        return finish_items(channel, await exchange(channel, items, algorithm), out)
+        return finish_items(channel, await run_alltoall(channel, items, algorithm), out)
 
 
-def exchange(channel: Channel, items: list[Any], algorithm: str = AUTO) -> Awaitable[Any]:
+def run_alltoall(channel: Channel, items: list[Any], algorithm: str = AUTO) -> Awaitable[Any]:
     """Run an alltoall on a channel that is already signed. This rank's own item is not copied."""
     run = ALLTOALL.choose(algorithm, channel.size, 0, channel.network).run
     if algorithm == AUTO and run is not all_at_once:
@@ -147,7 +153,9 @@ async def recursive_doubling(channel: Channel, items: list[Any]) -> list[Any]:
     return items
 
 
-async def _large_items_directly(channel: Channel, items: list[Any], relay: Run) -> list[Any]:
+async def _large_items_directly(
+    channel: Channel, items: list[Any], relay: AlgorithmFunction
+) -> list[Any]:
     """Forward the small items by the algorithm `relay`, and send the large ones directly.
 
     No rank knows the sizes of the others' items, so each rank decides for its own. In place of an

@@ -15,9 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._codec import memory
-from phoenix._comm.collectives.algorithms import Algorithm, Algorithms
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Network
+from phoenix._comm.collectives.cost_model import NetworkModel
+from phoenix._comm.collectives.selection import Algorithm, AlgorithmTable
 from phoenix.errors import UsageError
 
 Array: TypeAlias = NDArray[Any]
@@ -28,7 +28,7 @@ _POOLED_BYTES = 256 * _limits.KIB
 
 def begin_collective(
     channel: Channel,
-    algorithms: Algorithms,
+    algorithms: AlgorithmTable,
     name: str,
     out: Out,
     description: str = "",
@@ -50,7 +50,12 @@ def begin_collective(
 
 @lru_cache(maxsize=1024)
 def signature_and_algorithm(
-    algorithms: Algorithms, name: str, description: str, size: int, nbytes: int, network: Network
+    algorithms: AlgorithmTable,
+    name: str,
+    description: str,
+    size: int,
+    nbytes: int,
+    network: NetworkModel,
 ) -> tuple[str, Algorithm]:
     """Build a call's signature and choose its algorithm. Programs repeat calls, hence the cache."""
     signature = f"{algorithms.collective}({description}algorithm={name})"

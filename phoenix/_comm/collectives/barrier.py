@@ -1,12 +1,12 @@
 """The barrier collective, which no rank leaves until all ranks have entered it."""
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, once_per_peer
 from phoenix._comm.collectives.arguments import begin_collective
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, lg
 from phoenix._comm.collectives.schedules import distances
+from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, once_per_peer
 
-BARRIER = Algorithms("barrier")
+BARRIER = AlgorithmTable("barrier")
 
 
 async def barrier(channel: Channel, algorithm: str = AUTO) -> None:

@@ -11,14 +11,6 @@ import numpy as np
 
 from phoenix import _codec as codec
 from phoenix import _limits
-from phoenix._comm.collectives.algorithms import (
-    AUTO,
-    Algorithms,
-    once_per_peer,
-    per_cut_of_halves,
-    per_level,
-    per_rank,
-)
 from phoenix._comm.collectives.allgather import ring as ring_allgather
 from phoenix._comm.collectives.allgather import ring_cost as allgather_cost
 from phoenix._comm.collectives.arguments import (
@@ -31,7 +23,7 @@ from phoenix._comm.collectives.arguments import (
     wire_bytes,
 )
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, lg
 from phoenix._comm.collectives.scatter import binomial as binomial_scatter
 from phoenix._comm.collectives.scatter import binomial_cost as scatter_cost
 from phoenix._comm.collectives.scatter import flat_cost
@@ -44,8 +36,16 @@ from phoenix._comm.collectives.schedules import (
     even_slices,
     flat_tree,
 )
+from phoenix._comm.collectives.selection import (
+    AUTO,
+    AlgorithmTable,
+    once_per_peer,
+    per_cut_of_halves,
+    per_level,
+    per_rank,
+)
 
-BCAST = Algorithms("bcast")
+BCAST = AlgorithmTable("bcast")
 
 # Describes a value that `_pack` has turned into one array of bytes: the encoded body if that is
 # kept out of the array, and the length of each part in the array.
@@ -61,11 +61,11 @@ async def bcast(
     with channel:
         root = checked_root(channel, root)
         begin_collective(channel, BCAST, algorithm, out, f"root={root}, ")
-        value = await spread(channel, obj, root, algorithm)
+        value = await run_bcast(channel, obj, root, algorithm)
         return finish_value(channel, value, out, is_input=channel.rank == root)
 
 
-async def spread(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Any:
+async def run_bcast(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Any:
     """Run a broadcast on a channel that is already signed. The root gets `obj` itself back."""
     if channel.rank != root:
         name, layout = await channel.learn_plan()

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from zlib import crc32
 
 from phoenix import _limits
-from phoenix._comm.collectives.model import Network
+from phoenix._comm.collectives.cost_model import NetworkModel
 from phoenix._comm.request import Wakeup
 from phoenix._comm.spill_store import SpillStore
 from phoenix._tags import stored_as
@@ -67,7 +67,7 @@ class Carrier(Protocol):
     def size(self) -> int: ...
 
     @property
-    def network(self) -> Network:
+    def network(self) -> NetworkModel:
         """What `auto` plans for. It must be equal on every rank, wherever the ranks move."""
 
     def transmit(self, dest: int, envelope: Envelope, give: bool) -> Awaitable[None]:

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_rank
 from phoenix._comm.collectives.arguments import (
     Out,
     begin_collective,
@@ -14,8 +13,9 @@ from phoenix._comm.collectives.arguments import (
 from phoenix._comm.collectives.channel import Channel, SentAside
 from phoenix._comm.collectives.scatter import binomial_cost, flat_cost
 from phoenix._comm.collectives.schedules import binomial_tree
+from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_rank
 
-GATHER = Algorithms("gather")
+GATHER = AlgorithmTable("gather")
 
 
 async def gather(
@@ -25,11 +25,11 @@ async def gather(
         root = checked_root(channel, root)
         out = out if channel.rank == root else None
         begin_collective(channel, GATHER, algorithm, out, f"root={root}, ")
-        items = await collect(channel, obj, root, algorithm)
+        items = await run_gather(channel, obj, root, algorithm)
         return finish_items(channel, items, out) if channel.rank == root else None
 
 
-def collect(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Awaitable[Any]:
+def run_gather(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Awaitable[Any]:
     """Run a gather on a channel that is already signed. The root's own item is not copied."""
     run = GATHER.choose(algorithm, channel.size, 0, channel.network).run
     if algorithm == AUTO and run is binomial:

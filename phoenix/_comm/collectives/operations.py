@@ -17,7 +17,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from phoenix import _codec as codec
-from phoenix._comm.collectives.algorithms import Algorithm, Algorithms
 from phoenix._comm.collectives.arguments import (
     Array,
     Out,
@@ -27,6 +26,7 @@ from phoenix._comm.collectives.arguments import (
     finish_value,
 )
 from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.collectives.selection import Algorithm, AlgorithmTable
 from phoenix._tags import stored_as
 from phoenix.errors import UsageError
 
@@ -164,7 +164,7 @@ def operation(op: Op) -> Combiner:
 
 def begin_reduction(
     channel: Channel,
-    algorithms: Algorithms,
+    algorithms: AlgorithmTable,
     name: str,
     out: Out,
     op: Combiner,

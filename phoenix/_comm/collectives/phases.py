@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost
+from phoenix._comm.collectives.cost_model import Cost
 from phoenix._comm.collectives.operations import Combiner, Vector, sliceable
 from phoenix._comm.collectives.schedules import Hypercube, hypercube_counts
 

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_cut_of_halves
 from phoenix._comm.collectives.arguments import Out, checked_root
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, lg
 from phoenix._comm.collectives.operations import (
     Combiner,
     Op,
@@ -18,8 +17,9 @@ from phoenix._comm.collectives.operations import (
 )
 from phoenix._comm.collectives.phases import halving_cost, reduce_by_halving
 from phoenix._comm.collectives.schedules import Tree, binomial_tree, hypercube, hypercube_counts
+from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_cut_of_halves
 
-REDUCE = Algorithms("reduce")
+REDUCE = AlgorithmTable("reduce")
 
 
 async def reduce(
@@ -60,10 +60,14 @@ async def binomial(channel: Channel, vector: Vector, op: Combiner, root: int, ou
     Hockney  lg p (a + nb + ny)
     LogGP    lg p (L + 2o + nG + ny)
     """
-    return await up(channel, binomial_tree(channel.rank, channel.size, root), vector, op, out)
+    return await reduce_up_tree(
+        channel, binomial_tree(channel.rank, channel.size, root), vector, op, out
+    )
 
 
-async def up(channel: Channel, tree: Tree, vector: Vector, op: Combiner, out: Out) -> Vector:
+async def reduce_up_tree(
+    channel: Channel, tree: Tree, vector: Vector, op: Combiner, out: Out
+) -> Vector:
     """Reduce up `tree`. The root returns the result, and every other rank returns None."""
     parent, children, _ = tree
     for child in reversed(children):

@@ -5,10 +5,9 @@ from zlib import crc32
 
 import numpy as np
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, once_per_peer, per_cut_of_halves
 from phoenix._comm.collectives.arguments import Out, checked_items, describe
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost
+from phoenix._comm.collectives.cost_model import Cost
 from phoenix._comm.collectives.operations import (
     Combiner,
     Op,
@@ -25,8 +24,14 @@ from phoenix._comm.collectives.schedules import (
     hypercube_counts,
     subcube_sizes,
 )
+from phoenix._comm.collectives.selection import (
+    AUTO,
+    AlgorithmTable,
+    once_per_peer,
+    per_cut_of_halves,
+)
 
-REDUCE_SCATTER = Algorithms("reduce_scatter")
+REDUCE_SCATTER = AlgorithmTable("reduce_scatter")
 
 
 async def reduce_scatter(

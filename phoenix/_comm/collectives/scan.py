@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_rank
 from phoenix._comm.collectives.arguments import Out
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, lg
 from phoenix._comm.collectives.operations import (
     Combiner,
     Op,
@@ -15,9 +14,10 @@ from phoenix._comm.collectives.operations import (
     operation,
 )
 from phoenix._comm.collectives.schedules import distances
+from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_rank
 
-SCAN = Algorithms("scan")
-EXSCAN = Algorithms("exscan")
+SCAN = AlgorithmTable("scan")
+EXSCAN = AlgorithmTable("exscan")
 
 
 async def scan(
@@ -34,7 +34,7 @@ async def exscan(
 
 
 async def _prefix(
-    channel: Channel, algorithms: Algorithms, x: Any, op: Op, algorithm: str, out: Out
+    channel: Channel, algorithms: AlgorithmTable, x: Any, op: Op, algorithm: str, out: Out
 ) -> Any:
     with channel:
         op = operation(op)

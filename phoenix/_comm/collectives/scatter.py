@@ -6,7 +6,6 @@ first message that reaches them.
 
 from typing import Any
 
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, per_rank
 from phoenix._comm.collectives.arguments import (
     Out,
     begin_collective,
@@ -16,10 +15,11 @@ from phoenix._comm.collectives.arguments import (
     wire_bytes,
 )
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, lg
 from phoenix._comm.collectives.schedules import binomial_tree, distances, flat_tree
+from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_rank
 
-SCATTER = Algorithms("scatter")
+SCATTER = AlgorithmTable("scatter")
 
 
 async def scatter(
@@ -30,11 +30,11 @@ async def scatter(
         begin_collective(channel, SCATTER, algorithm, out, f"root={root}, ")
         if channel.rank == root:
             items = checked_items(channel, "scatter", items)
-        item = await deal(channel, items, root, algorithm)
+        item = await run_scatter(channel, items, root, algorithm)
         return finish_value(channel, item, out, channel.rank == root)
 
 
-async def deal(channel: Channel, items: Any, root: int, algorithm: str = AUTO) -> Any:
+async def run_scatter(channel: Channel, items: Any, root: int, algorithm: str = AUTO) -> Any:
     """Run a scatter on a channel that is already signed. The root's own item is not copied."""
     if channel.rank == root:
         matters = algorithm == AUTO and channel.size > 3

@@ -15,13 +15,12 @@ import numpy as np
 from phoenix import _limits
 from phoenix._codec.memory import allocate
 from phoenix._comm.blocking.collective import CollectiveRequest
-from phoenix._comm.collectives.algorithms import AUTO, Algorithms, Run
 from phoenix._comm.collectives.allreduce import ALLREDUCE, rabenseifner
-from phoenix._comm.collectives.bcast import BCAST, binomial, spread
+from phoenix._comm.collectives.bcast import BCAST, binomial, run_bcast
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.model import Network
+from phoenix._comm.collectives.cost_model import NetworkModel
 from phoenix._comm.collectives.operations import Combiner, Vector
-from phoenix._comm.collectives.reduce import up
+from phoenix._comm.collectives.reduce import reduce_up_tree
 from phoenix._comm.collectives.schedules import (
     Tree,
     binary_tree,
@@ -29,6 +28,7 @@ from phoenix._comm.collectives.schedules import (
     chain_tree,
     flat_tree,
 )
+from phoenix._comm.collectives.selection import AUTO, AlgorithmFunction, AlgorithmTable
 from phoenix.mpi._data.ops import Array
 
 # From this size on, a copy costs more than the extra message that names a posted buffer.
@@ -41,7 +41,9 @@ _POSTED = "posted"  # in a broadcast's plan: receivers must post buffers
 
 
 @lru_cache(maxsize=1024)
-def best(algorithms: Algorithms, size: int, network: Network, nbytes: int, is_array: bool) -> Run:
+def best(
+    algorithms: AlgorithmTable, size: int, network: NetworkModel, nbytes: int, is_array: bool
+) -> AlgorithmFunction:
     """The algorithm to run. Only an array can be cut up, so any other value counts as empty."""
     if algorithms is ALLREDUCE and size.bit_count() > 1 and nbytes < _SAME_BITS_BYTES:
         return lambda channel, vector, op, out: lowest_first(channel, vector, op, None)
@@ -60,7 +62,7 @@ async def lowest_first(channel: Channel, vector: Vector, op: Combiner, root: int
     rank, size = channel.rank, channel.size
     parent, children, _ = binomial_tree(rank, 1 << (size - 1).bit_length(), 0)
     tree = Tree(parent, tuple(child for child in children if child < size))
-    total = await up(channel, tree, vector, op, None)
+    total = await reduce_up_tree(channel, tree, vector, op, None)
     if root is None:
         return await binomial(channel, total, 0)
     if root and rank == 0:
@@ -95,14 +97,14 @@ async def broadcast_large(channel: Channel, data: memoryview) -> None:
             channel, _TREES[name](channel.rank, channel.size, channel.rank), data
         )
     else:
-        await spread(channel, np.frombuffer(data, np.uint8), channel.rank)
+        await run_bcast(channel, np.frombuffer(data, np.uint8), channel.rank)
 
 
 async def receive_broadcast(channel: Channel, root: int, room: memoryview | None) -> Vector:
     """Return the root's bytes, or None if they were written straight into `room`."""
     way, details = await channel.learn_plan()
     if way != _POSTED:
-        return await spread(channel, None, root)
+        return await run_bcast(channel, None, root)
     name, nbytes = details
     request, tree = (
         cast(CollectiveRequest, channel.carrier),

@@ -58,7 +58,7 @@ class CommBase(Attributes):
 
     @cached_property
     def _context(self) -> BlockingContext:
-        context: BlockingContext | None = self._live().context
+        context: BlockingContext | None = self._live_state().context
         if context is None:
             raise MPIError(ERR_OTHER, "MPI is not initialized; call MPI.Init() first")
         return context
@@ -106,7 +106,7 @@ class CommBase(Attributes):
                 mine = f"rank {self._context.rank} splits the communicator"
                 raise MPIError(ERR_NOT_SAME, f"{mine}, but rank {rank} called an allgather")
         if color == UNDEFINED:
-            return cls._around(None)
+            return cls._from_state(None)
         ranks = [rank for rank, choice in enumerate(choices) if choice["color"] == color]
         ranks.sort(key=lambda rank: choices[rank]["key"])
         return self._child(cls, f"{number}.{color}", [self._members[rank] for rank in ranks])
@@ -127,7 +127,7 @@ class CommBase(Attributes):
         """Called on the result of `Dup`, so that a subclass can copy more from the original."""
 
     def _set_errhandler(self, errhandler: Errhandler) -> None:
-        state = self._live()
+        state = self._live_state()
         error_handlers.set_errhandler(self, errhandler)
         state.errhandler = self._errhandler
         if state.context is not None:

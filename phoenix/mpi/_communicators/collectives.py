@@ -10,15 +10,15 @@ from typing import Any
 from phoenix import _codec as codec
 from phoenix._comm.collectives import Combiner
 from phoenix._comm.collectives.allreduce import butterfly
-from phoenix._comm.collectives.alltoall import exchange
-from phoenix._comm.collectives.bcast import spread
-from phoenix._comm.collectives.gather import collect
+from phoenix._comm.collectives.alltoall import run_alltoall
+from phoenix._comm.collectives.bcast import run_bcast
+from phoenix._comm.collectives.gather import run_gather
 from phoenix._comm.collectives.scan import EXSCAN, SCAN
-from phoenix._comm.collectives.scatter import deal
+from phoenix._comm.collectives.scatter import run_scatter
 from phoenix.mpi._communicators import movement, reductions
 from phoenix.mpi._communicators.algorithms import lowest_first
 from phoenix.mpi._communicators.base import CommBase
-from phoenix.mpi._communicators.movement import Plan, agree, signed
+from phoenix.mpi._communicators.movement import PreparedCollective, allgather_values, run_collective
 from phoenix.mpi._communicators.request import Prequest
 from phoenix.mpi._data.ops import SUM, Op
 from phoenix.mpi._data.pickling import Packed, pack, unpack
@@ -29,7 +29,7 @@ from phoenix.mpi._objects.info import INFO_NULL
 Method = Callable[..., Any]
 
 
-def forms(name: str, plan: Callable[..., Plan]) -> tuple[Method, Method, Method]:
+def forms(name: str, plan: Callable[..., PreparedCollective]) -> tuple[Method, Method, Method]:
     """Make the blocking, non-blocking and persistent methods of one collective on buffers.
 
     `plan` checks the arguments, and returns the coroutine function that does the work.
@@ -46,7 +46,7 @@ def forms(name: str, plan: Callable[..., Plan]) -> tuple[Method, Method, Method]
     def persistent(self: CommBase, *args: Any, info: Any = INFO_NULL, **kwargs: Any) -> Any:
         if len(args) == count + 1:
             args, info = args[:-1], args[-1]
-        hints.checked(info)
+        hints.checked_hints(info)
         run = plan(self, *args, **kwargs)
         return Prequest._restarting(lambda: self._start(run, _raise))
 
@@ -98,13 +98,13 @@ def _on_objects(op: Any) -> tuple[Combiner, str]:
     """An operation that combines pickled objects, and its name for the call's signature."""
     if not callable(op):
         raise TypeError(f"op must be an MPI.Op or a function, not {type(op).__name__}")
-    name = op._state.name if isinstance(op, Op) and op._live().constant else "a function"
+    name = op._state.name if isinstance(op, Op) and op._live_state().constant else "a function"
     return Combiner(lambda left, right: _as_term(op(_from_term(left), _from_term(right)))), name
 
 
 def _fold(comm: CommBase, signature: str, sendobj: Any, op: Any, count: int) -> Any:
     """Reduce the objects of the first `count` ranks strictly from the left: ((0 1) 2) 3."""
-    terms = _unpacked(agree(comm, signature, pack(sendobj))[:count], comm._context.rank)
+    terms = _unpacked(allgather_values(comm, signature, pack(sendobj))[:count], comm._context.rank)
     return functools.reduce(op, terms) if terms else None
 
 
@@ -137,37 +137,41 @@ class Collectives(CommBase):
     def bcast(self, obj: Any, root: int = 0) -> Any:
         root = self._rank(root, ERR_ROOT)
         is_root = root == self._context.rank
-        packed = signed(self, f"bcast(root={root})", spread, pack(obj) if is_root else None, root)
+        packed = run_collective(
+            self, f"bcast(root={root})", run_bcast, pack(obj) if is_root else None, root
+        )
         return own(packed) if is_root else unpack(packed)
 
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
         root = self._rank(root, ERR_ROOT)
-        items = signed(self, f"gather(root={root})", collect, pack(sendobj), root)
+        items = run_collective(self, f"gather(root={root})", run_gather, pack(sendobj), root)
         return _unpacked(items, root) if root == self._context.rank else None
 
     def scatter(self, sendobj: Any, root: int = 0) -> Any:
         root, context = self._rank(root, ERR_ROOT), self._context
         items = packed_items(sendobj, context.size) if root == context.rank else None
-        packed = signed(self, f"scatter(root={root})", deal, items, root)
+        packed = run_collective(self, f"scatter(root={root})", run_scatter, items, root)
         return own(packed) if root == context.rank else unpack(packed)
 
     def allgather(self, sendobj: Any) -> list[Any]:
-        return _unpacked(agree(self, "allgather()", pack(sendobj)), self._context.rank)
+        return _unpacked(allgather_values(self, "allgather()", pack(sendobj)), self._context.rank)
 
     def alltoall(self, sendobj: Any) -> list[Any]:
         items = packed_items(sendobj, self._context.size)
-        return _unpacked(signed(self, "alltoall()", exchange, items), self._context.rank)
+        return _unpacked(
+            run_collective(self, "alltoall()", run_alltoall, items), self._context.rank
+        )
 
     def reduce(self, sendobj: Any, op: Any = SUM, root: int = 0) -> Any:
         root = self._rank(root, ERR_ROOT)
         operation, name = _on_objects(op)
         signature = f"reduce(op={name}, root={root})"
         if self._folds_from_left:
-            items = signed(self, signature, collect, pack(sendobj), root)
+            items = run_collective(self, signature, run_gather, pack(sendobj), root)
             return (
                 functools.reduce(op, _unpacked(items, root)) if root == self._context.rank else None
             )
-        total = signed(self, signature, lowest_first, [_as_term(sendobj)], operation, root)
+        total = run_collective(self, signature, lowest_first, [_as_term(sendobj)], operation, root)
         return _from_term(total[0]) if root == self._context.rank else None
 
     def allreduce(self, sendobj: Any, op: Any = SUM) -> Any:
@@ -179,7 +183,7 @@ class Collectives(CommBase):
         is_even = self._context.size.bit_count() == 1 and name != "a function"
         algorithm = butterfly if is_even else lowest_first
         return _from_term(
-            signed(self, f"allreduce(op={name})", algorithm, [value], operation, None)[0]
+            run_collective(self, f"allreduce(op={name})", algorithm, [value], operation, None)[0]
         )
 
 
@@ -201,5 +205,5 @@ def _prefix(comm: CommBase, run: Method, called: str, sendobj: Any, op: Any) -> 
     if comm._folds_from_left:
         count = comm._context.rank + (called == "scan")
         return _fold(comm, f"{called}(op={name})", sendobj, op, count)
-    total = signed(comm, f"{called}(op={name})", run, [_as_term(sendobj)], operation)
+    total = run_collective(comm, f"{called}(op={name})", run, [_as_term(sendobj)], operation)
     return None if total is None else _from_term(total[0])

@@ -10,7 +10,7 @@ from phoenix._comm.request import DONE
 from phoenix.mpi._communicators.base import CommState, integer
 from phoenix.mpi._communicators.collectives import Collectives, Scans, packed_items
 from phoenix.mpi._communicators.matching import LARGEST_TAG
-from phoenix.mpi._communicators.movement import agree
+from phoenix.mpi._communicators.movement import allgather_values
 from phoenix.mpi._communicators.point_to_point import PointToPoint
 from phoenix.mpi._communicators.request import Request
 from phoenix.mpi._communicators.topology import (
@@ -50,7 +50,7 @@ from phoenix.mpi._objects.errors import (
     unsupported,
 )
 from phoenix.mpi._objects.groups import Group
-from phoenix.mpi._objects.handles import Errhandler, predefine, through
+from phoenix.mpi._objects.handles import Errhandler, method_property, predefine
 from phoenix.mpi._objects.info import INFO_NULL, Info
 from phoenix.mpi._startup import lifecycle
 
@@ -73,35 +73,39 @@ class Comm(PointToPoint, Collectives):
         return not self.Is_intra()
 
     def Is_intra(self) -> bool:
-        self._live()
+        self._live_state()
         return True
 
     def Get_topology(self) -> int:
-        return UNDEFINED if self._live().topology is None else CART
+        return UNDEFINED if self._live_state().topology is None else CART
 
     def Get_info(self) -> Info:
         """Hints change nothing here, but are kept."""
-        return Info.Create(self._live().hints)
+        return Info.Create(self._live_state().hints)
 
     def Set_info(self, info: Info) -> None:
-        self._live().hints.update(hints.checked(info))
+        self._live_state().hints.update(hints.checked_hints(info))
 
-    size, rank, group = through("Get_size"), through("Get_rank"), through("Get_group")
-    is_inter, is_intra = through("Is_inter"), through("Is_intra")
-    topology, info = through("Get_topology"), through("Get_info", "Set_info")
+    size, rank, group = (
+        method_property("Get_size"),
+        method_property("Get_rank"),
+        method_property("Get_group"),
+    )
+    is_inter, is_intra = method_property("Is_inter"), method_property("Is_intra")
+    topology, info = method_property("Get_topology"), method_property("Get_info", "Set_info")
 
     @property
     def is_topo(self) -> bool:
         return self.Get_topology() != UNDEFINED
 
     def Compare(self, comm: Comm) -> int:
-        if handles.checked(comm, Comm, "comm") is self._live():
+        if handles.checked_state(comm, Comm, "comm") is self._live_state():
             return IDENT
         likeness = self.Get_group().Compare(comm.Get_group())
         return CONGRUENT if likeness == IDENT else likeness
 
     def Dup(self, info: Info | None = None) -> Self:
-        given = {} if info is None else hints.checked(info)
+        given = {} if info is None else hints.checked_hints(info)
         twin = self._dup(type(self))
         twin._inherit(self)
         twin._state.hints.update(given)
@@ -125,7 +129,7 @@ class Comm(PointToPoint, Collectives):
         return self._split(color, key, Intracomm)
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Intracomm:
-        resource = hints.checked(info).get("mpi_hw_resource_type")
+        resource = hints.checked_hints(info).get("mpi_hw_resource_type")
         if split_type == COMM_TYPE_HW_GUIDED and resource in (None, "mpi_shared_memory"):
             split_type = COMM_TYPE_SHARED if resource else UNDEFINED
         if split_type in (COMM_TYPE_HW_GUIDED, COMM_TYPE_HW_UNGUIDED):
@@ -174,7 +178,7 @@ class Comm(PointToPoint, Collectives):
         return Errhandler._calling(errhandler_fn)
 
     def Get_errhandler(self) -> Errhandler:
-        return Errhandler(self._live().errhandler)
+        return Errhandler(self._live_state().errhandler)
 
     def Set_errhandler(self, errhandler: Errhandler) -> None:
         self._set_errhandler(errhandler)
@@ -193,7 +197,7 @@ class Comm(PointToPoint, Collectives):
         }
 
     def _subgroup(self, group: Group) -> tuple[int, ...]:
-        members: tuple[int, ...] = handles.checked(group, Group, "group").members
+        members: tuple[int, ...] = handles.checked_state(group, Group, "group").members
         if strangers := set(members).difference(self._members):
             raise MPIError(ERR_GROUP, f"world rank {min(strangers)} is not in this communicator")
         return members
@@ -264,8 +268,8 @@ class Cartcomm(Topocomm):
         grid = self._grid
         return list(grid.dims), list(grid.periods), grid.coords(self._context.rank)
 
-    dim = ndim = through("Get_dim")
-    topo = through("Get_topo")
+    dim = ndim = method_property("Get_dim")
+    topo = method_property("Get_topo")
     dims = property(lambda self: self.Get_topo()[0])
     periods = property(lambda self: self.Get_topo()[1])
     coords = property(lambda self: self.Get_topo()[2])
@@ -296,7 +300,7 @@ class Cartcomm(Topocomm):
 
 def _split_into_grid(comm: Intracomm, signature: str, color: int, grid: CartGrid) -> Cartcomm:
     """Check that all ranks made the same call, split by `color`, and give the result `grid`."""
-    agree(comm, signature, None)
+    allgather_values(comm, signature, None)
     new: Cartcomm = comm._split(color, comm._context.rank, Cartcomm)
     if new:
         new._state.topology = grid
@@ -304,5 +308,5 @@ def _split_into_grid(comm: Intracomm, signature: str, color: int, grid: CartGrid
 
 
 COMM_NULL = predefine(Comm(), "COMM_NULL")
-COMM_SELF = predefine(Intracomm._around(CommState()), "COMM_SELF")
-COMM_WORLD = predefine(Intracomm._around(CommState()), "COMM_WORLD")
+COMM_SELF = predefine(Intracomm._from_state(CommState()), "COMM_SELF")
+COMM_WORLD = predefine(Intracomm._from_state(CommState()), "COMM_WORLD")

@@ -52,7 +52,7 @@ class Grequest(Request):
         return cls._of(_GeneralizedRequest((query_fn, free_fn, cancel_fn), args, kwargs))
 
     def complete(self, obj: Any = None) -> None:
-        state, engine = self._live(), lifecycle.engine()
+        state, engine = self._live_state(), lifecycle.engine()
         with engine.lock:
             state.operation.complete(obj)
             engine.notify()

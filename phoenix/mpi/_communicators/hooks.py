@@ -13,7 +13,7 @@ from phoenix._api import hooks
 from phoenix.mpi._communicators.comm import Cartcomm, Comm, Intracomm, Topocomm
 from phoenix.mpi._communicators.message import Message
 from phoenix.mpi._communicators.request import Prequest, Request
-from phoenix.mpi._data.buffers import span
+from phoenix.mpi._data.buffers import parse_buffer
 from phoenix.mpi._data.memory import IN_PLACE, bytes_of
 from phoenix.mpi._data.pickling import pack
 from phoenix.mpi._objects import error_handlers
@@ -45,7 +45,7 @@ def _buffer_bytes(call: hooks.Operation) -> int:
     for spec in (*_data_arguments(call), *call.args[1:2]):
         if spec is not None and spec is not IN_PLACE:
             with suppress(Exception):  # the call itself says what is wrong with it
-                return span(spec).nbytes
+                return parse_buffer(spec).nbytes
             with suppress(Exception):  # a form with counts and displacements
                 return len(bytes_of(spec[0]))
     return 0

@@ -17,12 +17,12 @@ from phoenix.mpi._communicators import bsend_buffer
 from phoenix.mpi._communicators.base import integer
 from phoenix.mpi._communicators.request import HasStatus, fill_status
 from phoenix.mpi._data import pickling
-from phoenix.mpi._data.buffers import Span, span
+from phoenix.mpi._data.buffers import contiguous_bytes, parse_buffer
 from phoenix.mpi._data.memory import bytes_of
-from phoenix.mpi._data.plain import plain_bytes
+from phoenix.mpi._data.typed_buffer import TypedBuffer
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from phoenix.mpi._objects.errors import ERR_TAG, ERR_TRUNCATE, MPIError, not_a_rank
-from phoenix.mpi._objects.status import Status, checked
+from phoenix.mpi._objects.status import Status, checked_status
 
 LARGEST_TAG: Final = 2**31 - 1
 UNLIMITED: Final = sys.maxsize  # the room of a receive that takes an object of any size
@@ -36,8 +36,8 @@ class MpiReceive(BufferReceive, HasStatus):
 
     def fill_from_parts(self, parts: tuple[Any, ...]) -> None:
         """The parts are a pickle and its large arrays. A buffer gets them as one pickle."""
-        self.size = pickling.size_in_one_piece(parts)
-        self.fill(parts if self.buffer is None else pickling.in_one_piece(parts))
+        self.size = pickling.single_pickle_size(parts)
+        self.fill(parts if self.buffer is None else pickling.as_single_pickle(parts))
 
     def fill_status(self, status: Status) -> None:
         if self.is_cancelled:
@@ -98,13 +98,13 @@ def pattern(context: BlockingContext, source: Any, tag: Any) -> tuple[Pattern, P
 
 
 def bytes_to_send(buf: Any) -> memoryview:
-    view = plain_bytes(buf)
-    return span(buf).read() if view is None else view
+    view = contiguous_bytes(buf)
+    return parse_buffer(buf).read() if view is None else view
 
 
-def receive_buffer(buf: Any) -> memoryview | Span:
-    view = plain_bytes(buf)
-    return span(buf, True) if view is None or view.readonly else view
+def receive_buffer(buf: Any) -> memoryview | TypedBuffer:
+    view = contiguous_bytes(buf)
+    return parse_buffer(buf, True) if view is None or view.readonly else view
 
 
 def send_bytes(
@@ -134,7 +134,7 @@ def send_object(
 
 
 def receive(
-    context: BlockingContext, wanted: tuple[Pattern, Pattern], buffer: memoryview | Span
+    context: BlockingContext, wanted: tuple[Pattern, Pattern], buffer: memoryview | TypedBuffer
 ) -> MpiReceive:
     """Post a receive into a buffer. `wanted` is what `pattern` returned."""
     request = MpiReceive(context, wanted[0], wanted[1], buffer, buffer.nbytes)
@@ -160,7 +160,7 @@ def probe(
     """Say whether a matching message has come, and describe it in `status`."""
     if (wanted := pattern(context, source, tag)) is None:
         if status is not None:
-            fill_status(DONE, checked(status))
+            fill_status(DONE, checked_status(status))
         return True
     engine, matcher = context.driver.engine, context.matcher
 
@@ -172,7 +172,7 @@ def probe(
         return found is not None
 
     if status is not None:
-        checked(status)
+        checked_status(status)
     if block:
         engine.wait(look, lambda: matcher.describe_wait(*wanted, context.where))
         return True
@@ -185,4 +185,4 @@ def _size_of(context: BlockingContext, source: int, value: Any) -> int:
     """The size in bytes of a message, in any of the forms that `BufferReceive` lists."""
     if type(value) is int:
         return context.driver.rendezvous.size_of(source, value)
-    return pickling.size_in_one_piece(value) if type(value) is tuple else len(value)
+    return pickling.single_pickle_size(value) if type(value) is tuple else len(value)

@@ -37,7 +37,7 @@ class Message(Handle):
         context = comm._context
         if (wanted := matching.pattern(context, source, tag)) is None:
             wait_for(DONE, status)
-            return cls._around(_NO_PROC)
+            return cls._from_state(_NO_PROC)
         engine = context.driver.engine
         if not block:
             engine.progress()
@@ -47,7 +47,7 @@ class Message(Handle):
             probe = MatchedProbe(context, *wanted)
             context.matcher.post(probe)
         wait_for(probe, status)
-        return cls._around(_MessageState(probe))
+        return cls._from_state(_MessageState(probe))
 
     @classmethod
     def Probe(
@@ -86,7 +86,7 @@ class Message(Handle):
         return Request._of(self._receive(None, True))
 
     def _receive(self, buf: Any, is_object: bool) -> BaseRequest:
-        probe = self._live().probe
+        probe = self._live_state().probe
         if probe is None:
             self._state = _NO_PROC if self is MESSAGE_NO_PROC else None
             return DONE
@@ -100,4 +100,4 @@ class Message(Handle):
 
 
 MESSAGE_NULL = predefine(Message(), "MESSAGE_NULL")
-MESSAGE_NO_PROC = predefine(Message._around(_NO_PROC), "MESSAGE_NO_PROC")
+MESSAGE_NO_PROC = predefine(Message._from_state(_NO_PROC), "MESSAGE_NO_PROC")

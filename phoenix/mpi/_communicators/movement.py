@@ -1,9 +1,9 @@
 """MPI's buffer collectives that move data without combining it, from Barrier to Alltoallw.
 
-Each works in two stages. A function such as `bcast` checks the arguments and returns a `Plan`,
-which is a coroutine function. Running that on a fresh channel reads the buffers, communicates and
-stores the result. It can run many times, so the blocking, non-blocking and persistent methods all
-share it.
+Each works in two stages. A function such as `bcast` checks the arguments and returns a
+`PreparedCollective`, which is a coroutine function. Running that on a fresh channel reads the
+buffers, communicates and stores the result. It can run many times, so the blocking, non-blocking
+and persistent methods all share it.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ import numpy as np
 
 from phoenix import _limits
 from phoenix._comm.collectives.allgather import ALLGATHER
-from phoenix._comm.collectives.alltoall import exchange
+from phoenix._comm.collectives.alltoall import run_alltoall
 from phoenix._comm.collectives.barrier import dissemination
-from phoenix._comm.collectives.bcast import spread
+from phoenix._comm.collectives.bcast import run_bcast
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.gather import collect
-from phoenix._comm.collectives.scatter import deal
+from phoenix._comm.collectives.gather import run_gather
+from phoenix._comm.collectives.scatter import run_scatter
 from phoenix.mpi._communicators.algorithms import (
     POSTED_BYTES,
     best,
@@ -28,35 +28,38 @@ from phoenix.mpi._communicators.algorithms import (
     receive_broadcast,
 )
 from phoenix.mpi._data.buffers import (
-    Span,
     is_in_place,
     parse_blocks,
+    parse_buffer,
     parse_v_blocks,
     parse_w_blocks,
-    span,
 )
 from phoenix.mpi._data.memory import IN_PLACE
+from phoenix.mpi._data.typed_buffer import TypedBuffer
 from phoenix.mpi._objects.errors import ERR_ARG, ERR_ROOT, ERR_TRUNCATE, MPIError
 
 if TYPE_CHECKING:
     from phoenix.mpi._communicators.base import CommBase
 
 # An error that concerns only this rank is returned, because raising it would fail the other ranks.
-Plan: TypeAlias = Callable[[Channel], Coroutine[Any, Any, MPIError | None]]
+PreparedCollective: TypeAlias = Callable[[Channel], Coroutine[Any, Any, MPIError | None]]
 # Takes a buffer argument, a number of blocks and whether they must be writable.
-BlockParser: TypeAlias = Callable[[Any, int, bool], list[Span]]
+BlockParser: TypeAlias = Callable[[Any, int, bool], list[TypedBuffer]]
 
 SMALL_PAYLOAD_BYTES = 4 * _limits.KIB  # up to this size, `bytes` are quicker to send than an array
 
 
-def item_of(part: Span) -> Any:
+def payload_of(part: TypedBuffer) -> Any:
     """Return a buffer's packed contents in the form that is quickest to send."""
     data = part.read()
     return bytes(data) if len(data) <= SMALL_PAYLOAD_BYTES else np.frombuffer(data, np.uint8)
 
 
 def store_payloads(
-    channel: Channel, parts: Sequence[Span | None], items: Sequence[Any], sources: Sequence[int]
+    channel: Channel,
+    parts: Sequence[TypedBuffer | None],
+    items: Sequence[Any],
+    sources: Sequence[int],
 ) -> MPIError | None:
     """Write each received item into its buffer, skipping buffers that are None.
 
@@ -82,7 +85,9 @@ def _run_allgather(channel: Channel, item: Any) -> Awaitable[Any]:
     return best(ALLGATHER, channel.size, channel.network, 0, False)(channel, item)
 
 
-def signed(comm: CommBase, signature: str, run: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+def run_collective(
+    comm: CommBase, signature: str, run: Callable[..., Awaitable[Any]], *args: Any
+) -> Any:
     """Run `run(channel, *args)` as the communicator's next collective, and wait for its result."""
 
     async def operate(channel: Channel) -> Any:
@@ -93,24 +98,24 @@ def signed(comm: CommBase, signature: str, run: Callable[..., Awaitable[Any]], *
     return comm._run(operate)
 
 
-def agree(comm: CommBase, signature: str, value: Any) -> list[Any]:
+def allgather_values(comm: CommBase, signature: str, value: Any) -> list[Any]:
     """Allgather one sendable value, and return the values of all ranks.
 
     Calls such as Create_cart use this to exchange arguments, or to check by `signature` that all
     ranks made the same call.
     """
-    values: list[Any] = signed(comm, signature, _run_allgather, value)
+    values: list[Any] = run_collective(comm, signature, _run_allgather, value)
     return values
 
 
-def non_root_buffer(spec: Any, writable: bool) -> Span:
+def non_root_buffer(spec: Any, writable: bool) -> TypedBuffer:
     """Parse the buffer of a rank other than the root, which may not pass IN_PLACE."""
     if spec is not None and is_in_place(spec):
         raise MPIError(ERR_ARG, f"only the root may give {IN_PLACE} here")
-    return span(spec, writable)
+    return parse_buffer(spec, writable)
 
 
-def barrier(self: CommBase) -> Plan:
+def barrier(self: CommBase) -> PreparedCollective:
     async def run(channel: Channel) -> None:
         with channel:
             channel.sign("Barrier()")
@@ -119,10 +124,10 @@ def barrier(self: CommBase) -> Plan:
     return run
 
 
-def bcast(self: CommBase, buf: Any, root: int = 0) -> Plan:
+def bcast(self: CommBase, buf: Any, root: int = 0) -> PreparedCollective:
     root = self._rank(root, ERR_ROOT)
     is_root = root == self._context.rank
-    part = span(buf, not is_root)
+    part = parse_buffer(buf, not is_root)
 
     async def run(channel: Channel) -> MPIError | None:
         with channel:
@@ -131,7 +136,7 @@ def bcast(self: CommBase, buf: Any, root: int = 0) -> Plan:
             if not is_root:
                 item = await receive_broadcast(channel, root, part.view)
             elif part.nbytes < POSTED_BYTES:
-                await spread(channel, item_of(part), root)
+                await run_bcast(channel, payload_of(part), root)
             else:
                 await broadcast_large(channel, part.read())
         return None if item is None else store_payloads(channel, [part], [item], [root])
@@ -139,12 +144,12 @@ def bcast(self: CommBase, buf: Any, root: int = 0) -> Plan:
     return run
 
 
-def _gather(name: str, parse: BlockParser) -> Callable[..., Plan]:
+def _gather(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]:
     """Build Gather or Gatherv. They differ only in how `parse` cuts the buffer into blocks."""
 
-    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> PreparedCollective:
         root, context = self._rank(root, ERR_ROOT), self._context
-        parts: list[Span | None] = []
+        parts: list[TypedBuffer | None] = []
         mine = None
         if context.rank != root:
             mine = non_root_buffer(sendbuf, False)
@@ -153,12 +158,12 @@ def _gather(name: str, parse: BlockParser) -> Callable[..., Plan]:
             if is_in_place(sendbuf):
                 parts[root] = None
             else:
-                mine = span(sendbuf)
+                mine = parse_buffer(sendbuf)
 
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}(root={root})")
-                items = await collect(channel, mine and item_of(mine), root)
+                items = await run_gather(channel, mine and payload_of(mine), root)
             return _store_own_first(channel, parts, items) if parts else None
 
         return run
@@ -166,19 +171,19 @@ def _gather(name: str, parse: BlockParser) -> Callable[..., Plan]:
     return prepare
 
 
-def _scatter(name: str, parse: BlockParser) -> Callable[..., Plan]:
-    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> Plan:
+def _scatter(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]:
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> PreparedCollective:
         root, context = self._rank(root, ERR_ROOT), self._context
         if context.rank == root:
             parts = parse(sendbuf, context.size, False)
-            mine = None if is_in_place(recvbuf) else span(recvbuf, True)
+            mine = None if is_in_place(recvbuf) else parse_buffer(recvbuf, True)
         else:
             parts, mine = [], non_root_buffer(recvbuf, True)
 
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}(root={root})")
-                item = await deal(channel, list(map(item_of, parts)), root)
+                item = await run_scatter(channel, list(map(payload_of, parts)), root)
             return store_payloads(channel, [mine], [item], [root])
 
         return run
@@ -186,20 +191,20 @@ def _scatter(name: str, parse: BlockParser) -> Callable[..., Plan]:
     return prepare
 
 
-def _allgather(name: str, parse: BlockParser) -> Callable[..., Plan]:
-    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
+def _allgather(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]:
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> PreparedCollective:
         context = self._context
         given = parse(recvbuf, context.size, True)
-        parts: list[Span | None] = [*given]
+        parts: list[TypedBuffer | None] = [*given]
         if is_in_place(sendbuf):
             mine, parts[context.rank] = given[context.rank], None
         else:
-            mine = span(sendbuf)
+            mine = parse_buffer(sendbuf)
 
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}()")
-                items = await _run_allgather(channel, item_of(mine))
+                items = await _run_allgather(channel, payload_of(mine))
             return _store_own_first(channel, parts, items)
 
         return run
@@ -207,8 +212,8 @@ def _allgather(name: str, parse: BlockParser) -> Callable[..., Plan]:
     return prepare
 
 
-def _alltoall(name: str, parse: BlockParser) -> Callable[..., Plan]:
-    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> Plan:
+def _alltoall(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]:
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> PreparedCollective:
         size = self._context.size
         parts = parse(recvbuf, size, True)
         outgoing = parts if is_in_place(sendbuf) else parse(sendbuf, size, False)
@@ -216,7 +221,7 @@ def _alltoall(name: str, parse: BlockParser) -> Callable[..., Plan]:
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}()")
-                items = await exchange(channel, list(map(item_of, outgoing)))
+                items = await run_alltoall(channel, list(map(payload_of, outgoing)))
             return _store_own_first(channel, parts, items)
 
         return run
@@ -225,7 +230,7 @@ def _alltoall(name: str, parse: BlockParser) -> Callable[..., Plan]:
 
 
 def _store_own_first(
-    channel: Channel, parts: Sequence[Span | None], items: Sequence[Any]
+    channel: Channel, parts: Sequence[TypedBuffer | None], items: Sequence[Any]
 ) -> MPIError | None:
     """Store one item from each rank, starting with this rank's own.
 

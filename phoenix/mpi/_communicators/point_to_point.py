@@ -24,7 +24,7 @@ from phoenix.mpi._communicators.matching import (
 )
 from phoenix.mpi._communicators.message import Message
 from phoenix.mpi._communicators.request import Prequest, Request, wait_for
-from phoenix.mpi._data.buffers import span
+from phoenix.mpi._data.buffers import parse_buffer
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG
 from phoenix.mpi._objects.status import Status
 
@@ -209,7 +209,7 @@ class PointToPoint(CommBase):
         context = self._context
         if (to := destination(context, dest, tag)) is None:
             return Prequest._beginning(lambda: DONE)
-        source = span(buf)
+        source = parse_buffer(buf)
         return Prequest._beginning(lambda: send_bytes(context, source.read(), to, mode))
 
     def _receive(self, buf: Any, source: int, tag: int) -> BaseRequest:

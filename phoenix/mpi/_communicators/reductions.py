@@ -16,20 +16,27 @@ from zlib import crc32
 
 import numpy as np
 
-from phoenix._comm.collectives.algorithms import Algorithms
 from phoenix._comm.collectives.allreduce import ALLREDUCE
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.operations import Combiner, Vector, operation
 from phoenix._comm.collectives.reduce import REDUCE
 from phoenix._comm.collectives.reduce_scatter import REDUCE_SCATTER
 from phoenix._comm.collectives.scan import EXSCAN, SCAN
+from phoenix._comm.collectives.selection import AlgorithmTable
 from phoenix.mpi._communicators.algorithms import best
-from phoenix.mpi._communicators.movement import SMALL_PAYLOAD_BYTES, Plan, agree, non_root_buffer
-from phoenix.mpi._data.buffers import Span, is_in_place, span
-from phoenix.mpi._data.datatypes import Datatype, Type, integers
+from phoenix.mpi._communicators.movement import (
+    SMALL_PAYLOAD_BYTES,
+    PreparedCollective,
+    allgather_values,
+    non_root_buffer,
+)
+from phoenix.mpi._data.buffers import is_in_place, parse_buffer
+from phoenix.mpi._data.datatypes import Datatype, integers
+from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.ops import SUM, Array, BuiltinOp, Op, UserOp, check_matching
+from phoenix.mpi._data.typed_buffer import TypedBuffer
 from phoenix.mpi._objects.errors import ERR_BUFFER, ERR_COUNT, ERR_ROOT, MPIError
-from phoenix.mpi._objects.handles import checked
+from phoenix.mpi._objects.handles import checked_state
 
 if TYPE_CHECKING:
     from phoenix.mpi._communicators.base import CommBase
@@ -54,11 +61,11 @@ class _Reducer:
         """Return a buffer's packed bytes as a vector that `operation` can combine."""
         raise NotImplementedError
 
-    def result_buffer(self, part: Span | None) -> Array | None:
+    def result_buffer(self, part: TypedBuffer | None) -> Array | None:
         """Return the receive buffer as an array, if assembling the result there saves a copy."""
         return None
 
-    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+    def store(self, vector: Vector, part: TypedBuffer, out: Array | None) -> None:
         """Write the result to the receive buffer. `out` is what `result_buffer` returned."""
         raise NotImplementedError
 
@@ -70,15 +77,15 @@ class _UserOpReducer(_Reducer):
     rely on that.
     """
 
-    def __init__(self, op: UserOp, state: Type) -> None:
-        datatype = Datatype._around(state)
+    def __init__(self, op: UserOp, state: DatatypeState) -> None:
+        datatype = Datatype._from_state(state)
         self.operation = Combiner(lambda left, right: op.combine(left, right.copy(), datatype))
         self.description = f"of {state.size} bytes, op from Op.Create"
 
     def vector(self, data: memoryview) -> Vector:
         return [np.frombuffer(data, np.uint8)]
 
-    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+    def store(self, vector: Vector, part: TypedBuffer, out: Array | None) -> None:
         part.write(vector[0])
 
 
@@ -100,10 +107,10 @@ class _ArrayReducer(_Reducer):
     def vector(self, data: memoryview) -> Vector:
         return np.frombuffer(data, self._dtype)
 
-    def result_buffer(self, part: Span | None) -> Array | None:
+    def result_buffer(self, part: TypedBuffer | None) -> Array | None:
         return None if part is None or part.view is None else np.frombuffer(part.view, self._dtype)
 
-    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+    def store(self, vector: Vector, part: TypedBuffer, out: Array | None) -> None:
         if out is not None:
             out[:] = vector  # NumPy skips this if it was assembled there
         else:
@@ -127,7 +134,7 @@ class _BytesReducer(_Reducer):
     def vector(self, data: memoryview) -> Vector:
         return bytes(data)
 
-    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+    def store(self, vector: Vector, part: TypedBuffer, out: Array | None) -> None:
         part.write(vector[0] if type(vector) is list else vector)
 
 
@@ -143,16 +150,16 @@ class _FloatReducer(_Reducer):
     def vector(self, data: memoryview) -> Vector:
         return _DOUBLE.unpack(data)[0]
 
-    def store(self, vector: Vector, part: Span, out: Array | None) -> None:
+    def store(self, vector: Vector, part: TypedBuffer, out: Array | None) -> None:
         part.write(_DOUBLE.pack(vector[0] if type(vector) is list else vector))
 
 
-def _reducer_for(op: Op, part: Span, *, is_split: bool = False) -> _Reducer:
+def _reducer_for(op: Op, part: TypedBuffer, *, is_split: bool = False) -> _Reducer:
     """Return the quickest reducer for this operation and buffer.
 
     `is_split` says that the caller will cut the buffer into several vectors.
     """
-    state, datatype = checked(op, Op, "op"), part.datatype._state
+    state, datatype = checked_state(op, Op, "op"), part.datatype._state
     if part.nbytes < part.count * datatype.size:
         raise MPIError(ERR_BUFFER, f"the buffer is too small for {part.count} of {part.datatype!r}")
     if type(state) is UserOp:
@@ -161,7 +168,7 @@ def _reducer_for(op: Op, part: Span, *, is_split: bool = False) -> _Reducer:
 
 
 @lru_cache(maxsize=1024)
-def _builtin_reducer(op: BuiltinOp, datatype: Type, nbytes: int | None) -> _Reducer:
+def _builtin_reducer(op: BuiltinOp, datatype: DatatypeState, nbytes: int | None) -> _Reducer:
     dtype = op.dtype_for(datatype)
     description = f"of {datatype.name if dtype.names else dtype}, op={op.name}"
     if nbytes is None or nbytes >= SMALL_PAYLOAD_BYTES:
@@ -171,17 +178,19 @@ def _builtin_reducer(op: BuiltinOp, datatype: Type, nbytes: int | None) -> _Redu
     return _BytesReducer(op, dtype, description)
 
 
-def _parse_buffers(sendbuf: Any, recvbuf: Any) -> tuple[Span, Span]:
+def _parse_buffers(sendbuf: Any, recvbuf: Any) -> tuple[TypedBuffer, TypedBuffer]:
     """Return the send and receive buffers, which are the same one for IN_PLACE."""
-    recv = span(recvbuf, True)
+    recv = parse_buffer(recvbuf, True)
     if is_in_place(sendbuf):
         return recv, recv
-    send = span(sendbuf)
+    send = parse_buffer(sendbuf)
     check_matching(send, recv)
     return send, recv
 
 
-def reduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> Plan:
+def reduce(
+    self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0
+) -> PreparedCollective:
     root = self._rank(root, ERR_ROOT)
     is_root = root == self._context.rank
     send, recv = (
@@ -203,7 +212,7 @@ def reduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int =
     return run
 
 
-def allreduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
+def allreduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> PreparedCollective:
     send, recv = _parse_buffers(sendbuf, recvbuf)
     reducer = _reducer_for(op, recv)
 
@@ -220,10 +229,10 @@ def allreduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
     return run
 
 
-def _prefix(name: str, algorithms: Algorithms) -> Callable[..., Plan]:
+def _prefix(name: str, algorithms: AlgorithmTable) -> Callable[..., PreparedCollective]:
     """Build Scan or Exscan."""
 
-    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
+    def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> PreparedCollective:
         send, recv = _parse_buffers(sendbuf, recvbuf)
         reducer = _reducer_for(op, recv)
 
@@ -244,12 +253,14 @@ def _prefix(name: str, algorithms: Algorithms) -> Callable[..., Plan]:
 scan, exscan = _prefix("Scan", SCAN), _prefix("Exscan", EXSCAN)
 
 
-def reduce_scatter_block(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> Plan:
+def reduce_scatter_block(
+    self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM
+) -> PreparedCollective:
     size = self._context.size
     if is_in_place(sendbuf):
-        send = recv = span(recvbuf, True, size)
+        send = recv = parse_buffer(recvbuf, True, size)
     else:
-        send, recv = span(sendbuf, False, size), span(recvbuf, True)
+        send, recv = parse_buffer(sendbuf, False, size), parse_buffer(recvbuf, True)
         check_matching(send, recv, recv.count * size)
     return _prepare_reduce_scatter(
         "Reduce_scatter_block", send, recv, [send.count // size] * size, op
@@ -258,11 +269,11 @@ def reduce_scatter_block(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SU
 
 def reduce_scatter(
     self: CommBase, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM
-) -> Plan:
-    context, recv = self._context, span(recvbuf, True)
-    send = recv if is_in_place(sendbuf) else span(sendbuf)
+) -> PreparedCollective:
+    context, recv = self._context, parse_buffer(recvbuf, True)
+    send = recv if is_in_place(sendbuf) else parse_buffer(sendbuf)
     if recvcounts is None and send is not recv:
-        recvcounts = agree(self, "Reduce_scatter()", recv.count)
+        recvcounts = allgather_values(self, "Reduce_scatter()", recv.count)
     counts = integers(recvcounts, context.size)
     if min(counts) < 0:
         raise MPIError(ERR_COUNT, f"a count cannot be {min(counts)}")
@@ -276,8 +287,8 @@ def reduce_scatter(
 
 
 def _prepare_reduce_scatter(
-    name: str, send: Span, recv: Span, counts: Sequence[int], op: Op
-) -> Plan:
+    name: str, send: TypedBuffer, recv: TypedBuffer, counts: Sequence[int], op: Op
+) -> PreparedCollective:
     """Prepare a reduce-scatter that gives `counts[i]` items to rank i."""
     reducer = _reducer_for(op, recv, is_split=True)
     offsets = list(accumulate((count * recv.datatype._state.size for count in counts), initial=0))

@@ -9,7 +9,7 @@ from phoenix._comm.request import BaseRequest, CoroutineRequest, SendReceive
 from phoenix.mpi._objects.constants import PROC_NULL, UNDEFINED
 from phoenix.mpi._objects.errors import ERR_IN_STATUS, ERR_REQUEST, SUCCESS, MPIError
 from phoenix.mpi._objects.handles import Handle, State, predefine
-from phoenix.mpi._objects.status import Status, checked
+from phoenix.mpi._objects.status import Status, checked_status
 from phoenix.mpi._startup import lifecycle
 
 __all__ = ["REQUEST_NULL", "Prequest", "Request"]
@@ -61,7 +61,7 @@ def wait_for(operation: BaseRequest, status: Status | None = None) -> Any:
                 operation.cancel()
             raise
     if status is not None:
-        fill_status(operation, checked(status))
+        fill_status(operation, checked_status(status))
     return operation.result()
 
 
@@ -91,9 +91,9 @@ class Request(Handle):
         operation = None if state is None else state.operation
         if status is not None:
             if operation is None:
-                checked(status)._fill()
+                checked_status(status)._fill()
             else:
-                fill_status(operation, checked(status))
+                fill_status(operation, checked_status(status))
         if operation is None or keep:
             return None
         if state.begin is None:
@@ -142,7 +142,7 @@ class Request(Handle):
 
     def Cancel(self) -> None:
         """Cancel a receive that is not yet matched. The request must be waited for either way."""
-        self._live()
+        self._live_state()
         operation, engine = self._operation(), lifecycle.engine()
         if isinstance(operation, ProgramRequest):
             operation.cancel()  # the program's function may wait for a thread that needs the lock
@@ -227,14 +227,14 @@ class Prequest(Request):
     def _beginning(cls, begin: Callable[[], BaseRequest]) -> Self:
         state = _RequestState()
         state.begin = begin
-        return cls._around(state)
+        return cls._from_state(state)
 
     @classmethod
     def _restarting(cls, start: Callable[[], Request]) -> Self:
         return cls._beginning(lambda: start()._state.operation)
 
     def Start(self) -> None:
-        state = self._live()
+        state = self._live_state()
         if state.begin is None or state.operation is not None:
             raise MPIError(ERR_REQUEST, "the request is under way; wait for it before Start")
         state.operation = state.begin()

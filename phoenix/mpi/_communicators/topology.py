@@ -15,12 +15,12 @@ from phoenix.mpi._communicators.base import CommBase
 from phoenix.mpi._communicators.collectives import forms, own
 from phoenix.mpi._communicators.movement import (
     BlockParser,
-    Plan,
-    item_of,
-    signed,
+    PreparedCollective,
+    payload_of,
+    run_collective,
     store_payloads,
 )
-from phoenix.mpi._data.buffers import parse_blocks, parse_v_blocks, parse_w_blocks, span
+from phoenix.mpi._data.buffers import parse_blocks, parse_buffer, parse_v_blocks, parse_w_blocks
 from phoenix.mpi._data.datatypes import integers
 from phoenix.mpi._data.pickling import unpack
 from phoenix.mpi._objects.constants import PROC_NULL
@@ -85,10 +85,10 @@ def _neighbour_methods(
 ) -> tuple[Callable[..., Any], ...]:
     """Build the blocking, non-blocking and persistent methods of one neighbourhood collective."""
 
-    def prepare(self: NeighbourCollectives, sendbuf: Any, recvbuf: Any) -> Plan:
+    def prepare(self: NeighbourCollectives, sendbuf: Any, recvbuf: Any) -> PreparedCollective:
         neighbours = self.inedges
         count = len(neighbours)
-        outgoing = [span(sendbuf)] * count if is_gather else parse(sendbuf, count, False)
+        outgoing = [parse_buffer(sendbuf)] * count if is_gather else parse(sendbuf, count, False)
         parts = [
             None if neighbour == PROC_NULL else part
             for neighbour, part in zip(neighbours, parse(recvbuf, count, True), strict=True)
@@ -98,7 +98,7 @@ def _neighbour_methods(
             with channel:
                 channel.sign(f"{name}()")
                 items = await _exchange_with_neighbours(
-                    channel, neighbours, list(map(item_of, outgoing))
+                    channel, neighbours, list(map(payload_of, outgoing))
                 )
             return store_payloads(channel, parts, items, neighbours)
 
@@ -112,7 +112,7 @@ class NeighbourCollectives(CommBase):
 
     @property
     def _grid(self) -> CartGrid:
-        grid: CartGrid | None = self._live().topology
+        grid: CartGrid | None = self._live_state().topology
         if grid is None:
             raise MPIError(ERR_TOPOLOGY, "this communicator has no topology; use Create_cart")
         return grid
@@ -140,7 +140,7 @@ class NeighbourCollectives(CommBase):
 
     def _exchange_objects(self, signature: str, items: list[Any]) -> list[Any]:
         neighbours, rank = self.inedges, self._context.rank
-        arrived = signed(self, signature, _exchange_with_neighbours, neighbours, items)
+        arrived = run_collective(self, signature, _exchange_with_neighbours, neighbours, items)
         return [
             None if item is None else own(item) if source == rank else unpack(item)
             for source, item in zip(neighbours, arrived, strict=True)

@@ -1,4 +1,4 @@
-"""Parses mpi4py's buffer arguments into `Span` objects.
+"""Parses mpi4py's buffer arguments into `TypedBuffer` objects.
 
 An argument, called a *spec* here, is either an object that exports memory or a list such as `[buf,
 count, displacement, datatype]`, in which all but `buf` may be left out. A missing datatype is
@@ -8,6 +8,7 @@ inferred from the buffer's format, and a missing count from its length.
 from __future__ import annotations
 
 import itertools
+from array import array
 from typing import Any
 
 import numpy as np
@@ -20,31 +21,58 @@ from phoenix.mpi._data.memory import (
     bytes_of,
     check_byte_order,
 )
-from phoenix.mpi._data.typed_buffer import Span as Span
-from phoenix.mpi._data.typed_buffer import committed as committed
-from phoenix.mpi._data.typed_buffer import non_negative, place
+from phoenix.mpi._data.typed_buffer import TypedBuffer, committed, locate, non_negative
 
 BY_DTYPE = {np.dtype(code): BY_CODE[code] for code in "?bhiqlBHIQLefdgFDG"}
+_PLAIN_TYPES = frozenset({np.ndarray, bytes, bytearray, memoryview, array})
 _ndarray = np.ndarray
 
 
-def span(spec: Any, writable: bool = False, blocks: int = 1) -> Span:
+def contiguous_bytes(spec: Any) -> memoryview | None:
+    """Return the bytes of a common, contiguous spec, in a fraction of the time of a full parse.
+
+    Returns None for any other spec, valid or not. The caller then parses it in full, which raises
+    the proper error if there is one.
+    """
+    kind = type(spec)
+    try:
+        if kind is _ndarray:
+            return spec.data.cast("B") if spec.dtype in BY_DTYPE else None
+        if kind is not list and kind is not tuple:
+            is_typed = kind is bytearray or kind is bytes or (kind is array and spec.typecode < "u")
+            return memoryview(spec).cast("B") if is_typed else None
+        obj, datatype = spec[0], spec[-1]
+        if type(obj) not in _PLAIN_TYPES or type(datatype) is not Datatype:
+            return None
+        view, state = memoryview(obj).cast("B"), datatype._state
+        if not (state.is_dense and state.is_committed):
+            return None
+        if len(spec) == 2:
+            return None if len(view) % state.size else view
+        if len(spec) == 3 and type(spec[1]) is int and 0 <= spec[1] * state.size <= len(view):
+            return view[: spec[1] * state.size]
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError):
+        pass
+    return None
+
+
+def parse_buffer(spec: Any, writable: bool = False, blocks: int = 1) -> TypedBuffer:
     """Parse the spec of a single buffer. A contiguous NumPy array takes a fast path.
 
     If the buffer holds several `blocks`, as in a gather, a count in the spec is the count of each
     block.
     """
-    array = datatype = None
+    obj = datatype = None
     if type(spec) is _ndarray:
-        array, datatype = spec, BY_DTYPE.get(spec.dtype)
+        obj, datatype = spec, BY_DTYPE.get(spec.dtype)
     elif type(spec) in (list, tuple) and len(spec) == 2 and type(spec[1]) is Datatype:
-        array, datatype = spec
-    if type(array) is _ndarray and datatype is not None and blocks == 1:
+        obj, datatype = spec
+    if type(obj) is _ndarray and datatype is not None and blocks == 1:
         try:
-            view, state = array.data.cast("B"), datatype._state
+            view, state = obj.data.cast("B"), datatype._state
             count, rest = divmod(len(view), state.size)
             if state.is_dense and state.is_committed and not (rest or (writable and view.readonly)):
-                return Span(view, len(view), count, datatype)
+                return TypedBuffer(view, len(view), count, datatype)
         except (TypeError, ValueError, AttributeError, ZeroDivisionError):
             pass  # the general path below raises the proper error, if there is one
     obj, given, displacement, datatype = _split_spec(spec, list | tuple)
@@ -60,25 +88,25 @@ def span(spec: Any, writable: bool = False, blocks: int = 1) -> Span:
         count = non_negative(given, "count") * blocks
         if obj is None and count:
             raise ValueError(f"message: buffer is None but count is {count}")
-    return place(obj, whole, displacement * committed(datatype).extent, count, datatype, writable)
+    return locate(obj, whole, displacement * committed(datatype).extent, count, datatype, writable)
 
 
-def parse_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
+def parse_blocks(spec: Any, blocks: int, writable: bool = False) -> list[TypedBuffer]:
     """Parse a buffer that has an equal block for each rank, as Gather takes."""
-    whole = span(spec, writable, blocks or 1)
+    whole = parse_buffer(spec, writable, blocks or 1)
     each, datatype = whole.count // (blocks or 1), whole.datatype
     if whole.view is not None and datatype._state.is_dense:
         size = each * datatype._state.size
         views = (whole.view[index * size : (index + 1) * size] for index in range(blocks))
-        return [Span(view, len(view), each, datatype) for view in views]
+        return [TypedBuffer(view, len(view), each, datatype) for view in views]
     step = each * datatype._state.extent
     return [
-        place(None, whole._memory, whole._origin + index * step, each, datatype, writable)
+        locate(None, whole._memory, whole._origin + index * step, each, datatype, writable)
         for index in range(blocks)
     ]
 
 
-def parse_v_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
+def parse_v_blocks(spec: Any, blocks: int, writable: bool = False) -> list[TypedBuffer]:
     """Parse a buffer that has a count and a displacement for each rank, as Gatherv takes."""
     obj, counts, displacements, datatype = _split_spec(spec, tuple)
     whole, datatype = _bytes_and_datatype(obj, datatype, writable)
@@ -92,12 +120,12 @@ def parse_v_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Span]
         displacements = [index * displacements for index in range(blocks)]
     extent = committed(datatype).extent
     return [
-        place(obj, whole, at * extent, count, datatype, writable)
+        locate(obj, whole, at * extent, count, datatype, writable)
         for count, at in zip(counts, integers(displacements, blocks), strict=True)
     ]
 
 
-def parse_w_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Span]:
+def parse_w_blocks(spec: Any, blocks: int, writable: bool = False) -> list[TypedBuffer]:
     """Parse a buffer that has a count, byte displacement and datatype per rank, as in Alltoallw."""
     if not isinstance(spec, list | tuple):
         raise TypeError("message: expecting a list/tuple")
@@ -109,7 +137,7 @@ def parse_w_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Span]
     displacements = integers([0] * blocks if displacements is None else displacements, blocks)
     whole = bytes_of(obj, writable)
     return [
-        place(obj, whole, at, count, datatype, writable)
+        locate(obj, whole, at, count, datatype, writable)
         for count, at, datatype in zip(counts, displacements, datatypes, strict=True)
     ]
 

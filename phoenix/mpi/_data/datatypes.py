@@ -13,10 +13,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from phoenix.mpi._data.layout import Layout, Runs, joined
-from phoenix.mpi._data.layout import Type as Type
+from phoenix.mpi._data.layout import DatatypeState, Layout, Runs, joined
 from phoenix.mpi._data.memory import bytes_of
-from phoenix.mpi._data.typed_buffer import Span, non_negative, place
+from phoenix.mpi._data.typed_buffer import TypedBuffer, locate, non_negative
 from phoenix.mpi._objects import constants
 from phoenix.mpi._objects.constants import (
     DISTRIBUTE_BLOCK,
@@ -25,7 +24,7 @@ from phoenix.mpi._objects.constants import (
     ORDER_F,
 )
 from phoenix.mpi._objects.errors import ERR_ARG, ERR_COUNT, ERR_TRUNCATE, ERR_TYPE, MPIError
-from phoenix.mpi._objects.handles import Attributes, checked, predefine, through
+from phoenix.mpi._objects.handles import Attributes, checked_state, method_property, predefine
 
 # The predefined datatypes, by type code (NumPy's, struct's or the buffer protocol's) and by name.
 BY_CODE: dict[str, Datatype] = {}
@@ -38,19 +37,19 @@ class Datatype(Attributes):
     _ERROR, _NULL = ERR_TYPE, "DATATYPE_NULL"
 
     def _elements(self, nbytes: int) -> int:
-        return int(self._live().elements_in(nbytes))
+        return int(self._live_state().elements_in(nbytes))
 
     def Get_size(self) -> int:
-        return int(self._live().size)
+        return int(self._live_state().size)
 
     def Get_extent(self) -> tuple[int, int]:
-        return self._live().layout.lb, self._state.extent
+        return self._live_state().layout.lb, self._state.extent
 
     def Get_true_extent(self) -> tuple[int, int]:
-        low, high = self._live().layout.runs.bounds
+        low, high = self._live_state().layout.runs.bounds
         return low, high - low
 
-    size = through("Get_size")
+    size = method_property("Get_size")
     lb = property(lambda self: self.Get_extent()[0])
     extent = property(lambda self: self.Get_extent()[1])
     ub = property(lambda self: sum(self.Get_extent()))
@@ -59,11 +58,11 @@ class Datatype(Attributes):
     true_ub = property(lambda self: sum(self.Get_true_extent()))
 
     def Commit(self) -> Self:
-        self._live().is_committed = True
+        self._live_state().is_committed = True
         return self
 
     def Free(self) -> None:
-        if not self._live().constant:
+        if not self._live_state().constant:
             self._delete_attributes()
         super().Free()
 
@@ -72,12 +71,12 @@ class Datatype(Attributes):
 
         `combiner` and `arguments` record the constructor's call, for `decode`.
         """
-        state = Type(layout.padded(), [(self._state, copies)])
+        state = DatatypeState(layout.padded(), [(self._state, copies)])
         state.combiner, state.old_types, state.arguments = combiner, self._state, arguments
-        return self._around(state)
+        return self._from_state(state)
 
     def Dup(self) -> Self:
-        old = self._live()
+        old = self._live_state()
         new = self._derive("DUP", old.layout, 1)
         state = new._state
         state.is_committed, state.dtype, state.family = old.is_committed, old.dtype, old.family
@@ -85,7 +84,7 @@ class Datatype(Attributes):
         return new
 
     def Create_contiguous(self, count: int) -> Self:
-        old, count = self._live(), _checked_count(count)
+        old, count = self._live_state(), _checked_count(count)
         return self._derive(
             "CONTIGUOUS", old.layout.repeated(count, old.extent), count, count=count
         )
@@ -98,7 +97,7 @@ class Datatype(Attributes):
 
     def _vector(self, combiner: str, count: int, length: int, stride: int, unit: int) -> Self:
         """Build a vector type. The stride counts in `unit` bytes: the extent, or 1 for hvector."""
-        old, count, stride = self._live(), _checked_count(count), operator.index(stride)
+        old, count, stride = self._live_state(), _checked_count(count), operator.index(stride)
         (length,) = _checked_lengths([length])
         layout = old.layout.repeated(length, old.extent).repeated(count, stride * unit)
         arguments = {"count": count, "blocklength": length, "stride": stride}
@@ -128,7 +127,7 @@ class Datatype(Attributes):
         lengths = given if isinstance(given, list) else [given] * len(displacements)
         displacements = integers(displacements, len(lengths))
         offsets = np.array(displacements, np.int64) * unit
-        layout = self._live().layout.in_blocks(np.array(lengths, np.int64), offsets)
+        layout = self._live_state().layout.in_blocks(np.array(lengths, np.int64), offsets)
         arguments = {"blocklengths" if isinstance(given, list) else "blocklength": given}
         return self._derive(
             combiner, layout, sum(lengths), **arguments, displacements=displacements
@@ -140,17 +139,17 @@ class Datatype(Attributes):
     ) -> Self:
         lengths = _checked_lengths(blocklengths)
         displacements = integers(displacements, len(lengths))
-        types = [checked(each, Datatype, "each of datatypes") for each in datatypes]
+        types = [checked_state(each, Datatype, "each of datatypes") for each in datatypes]
         if len(types) != len(lengths):
             raise ValueError(f"expecting {len(lengths)} datatypes, got {len(types)}")
         fields = [
             each.layout.repeated(length, each.extent).shifted(offset)
             for each, length, offset in zip(types, lengths, displacements, strict=True)
         ]
-        state = Type(joined(fields).padded(), list(zip(types, lengths, strict=True)))
+        state = DatatypeState(joined(fields).padded(), list(zip(types, lengths, strict=True)))
         state.combiner, state.old_types = "STRUCT", types
         state.arguments = {"blocklengths": lengths, "displacements": displacements}
-        return cls._around(state)
+        return cls._from_state(state)
 
     def Create_subarray(
         self, sizes: Sequence[int], subsizes: Sequence[int], starts: Sequence[int], order: int = 0
@@ -158,7 +157,7 @@ class Datatype(Attributes):
         """Describe a rectangular part of an array. The new type's extent is the whole array's."""
         sizes = integers(sizes)
         subsizes, starts = integers(subsizes, len(sizes)), integers(starts, len(sizes))
-        layout, stride = self._live().layout, self.extent
+        layout, stride = self._live_state().layout, self.extent
         for axis in _axes_fastest_first(len(sizes), order):
             if subsizes[axis] < 1 or not 0 <= starts[axis] <= sizes[axis] - subsizes[axis]:
                 raise MPIError(ERR_ARG, f"an array of {sizes} has no {subsizes} at {starts}")
@@ -181,7 +180,7 @@ class Datatype(Attributes):
         if math.prod(psizes) != size or not 0 <= rank < size:
             raise MPIError(ERR_ARG, f"a grid of {psizes} has no rank {rank} of {size}")
         coordinates = np.unravel_index(rank, psizes)
-        layout, stride, copies = self._live().layout, self.extent, 1
+        layout, stride, copies = self._live_state().layout, self.extent, 1
         for axis in _axes_fastest_first(len(gsizes), order):
             total, ranks, block = gsizes[axis], psizes[axis], dargs[axis]
             if distribs[axis] == DISTRIBUTE_NONE:
@@ -201,7 +200,7 @@ class Datatype(Attributes):
 
     def Create_resized(self, lb: int, extent: int) -> Self:
         lb, extent = integers([lb, extent])
-        layout = self._live().layout.resized(lb, extent)
+        layout = self._live_state().layout.resized(lb, extent)
         return self._derive("RESIZED", layout, 1, lb=lb, extent=extent)
 
     Create_dup, Resized = Dup, Create_resized
@@ -211,21 +210,21 @@ class Datatype(Attributes):
         family = {1: "INTEGER", 2: "REAL", 3: "COMPLEX", 4: "LOGICAL"}.get(typeclass)
         if not BY_NAME.get(f"{family}{size}"):
             raise MPIError(ERR_ARG, f"no datatype of class {typeclass} has {size} bytes")
-        return cls._around(BY_NAME[f"{family}{size}"]._state)
+        return cls._from_state(BY_NAME[f"{family}{size}"]._state)
 
     @classmethod
     def Get_value_index(cls, value: Datatype, index: Datatype) -> Self:
-        pair = BY_NAME.get(f"{value._live().constant}_{index._live().constant}")
-        return cls._around(pair._state if pair and pair._state.family == "pair" else None)
+        pair = BY_NAME.get(f"{value._live_state().constant}_{index._live_state().constant}")
+        return cls._from_state(pair._state if pair and pair._state.family == "pair" else None)
 
     def decode(self) -> tuple[Datatype, str, dict[str, Any]]:
         """Return the type that this was made from, the constructor's name and its arguments."""
-        state = self._live()
+        state = self._live_state()
         arguments = {k: v[:] if isinstance(v, list) else v for k, v in state.arguments.items()}
         if state.combiner == "STRUCT":
-            types = [Datatype._around(each) for each in state.old_types]
+            types = [Datatype._from_state(each) for each in state.old_types]
             return Datatype(), "STRUCT", arguments | {"datatypes": types}
-        old = Datatype._around(state.old_types) if state.old_types else self
+        old = Datatype._from_state(state.old_types) if state.old_types else self
         return old, state.combiner, arguments
 
     def Get_contents(self) -> tuple[list[int], list[int], list[int], list[Datatype]]:
@@ -253,10 +252,10 @@ class Datatype(Attributes):
         contents = [(), (), (), ()] if self.is_named else self.Get_contents()
         return (*map(len, contents), self.combiner)
 
-    contents = through("Get_contents")
-    envelope = through("Get_envelope")
-    combiner = property(lambda self: getattr(constants, f"COMBINER_{self._live().combiner}"))
-    is_named = property(lambda self: self._live().combiner == "NAMED")
+    contents = method_property("Get_contents")
+    envelope = method_property("Get_envelope")
+    combiner = property(lambda self: getattr(constants, f"COMBINER_{self._live_state().combiner}"))
+    is_named = property(lambda self: self._live_state().combiner == "NAMED")
     is_predefined = property(lambda self: bool(self._constant()))
 
     def _reduce_by_value(self) -> tuple[Any, ...]:
@@ -292,36 +291,36 @@ class Datatype(Attributes):
         return _checked_count(count) * self.Get_size()
 
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any) -> int:
-        span, part = self._prepare_pack(inbuf, outbuf, position, is_unpack=False)
-        part[:] = span.read()
+        items, part = self._prepare_pack(inbuf, outbuf, position, is_unpack=False)
+        part[:] = items.read()
         return position + len(part)
 
     def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any) -> int:
-        span, part = self._prepare_pack(outbuf, inbuf, position, is_unpack=True)
-        span.write(part)
+        items, part = self._prepare_pack(outbuf, inbuf, position, is_unpack=True)
+        items.write(part)
         return position + len(part)
 
     def _prepare_pack(
         self, unpacked: Any, packed: Any, at: int, is_unpack: bool
-    ) -> tuple[Span, memoryview]:
+    ) -> tuple[TypedBuffer, memoryview]:
         """Return the two sides of a Pack or Unpack: the typed items, and their packed bytes."""
         count = len(bytes_of(unpacked)) // self.extent if self.extent else 0
         whole = bytes_of(unpacked, writable=is_unpack)
-        span = place(unpacked, whole, 0, non_negative(count, "count"), self, is_unpack)
+        items = locate(unpacked, whole, 0, non_negative(count, "count"), self, is_unpack)
         memory = bytes_of(packed, writable=not is_unpack)
-        if not 0 <= at <= len(memory) - span.nbytes:
+        if not 0 <= at <= len(memory) - items.nbytes:
             raise MPIError(
                 ERR_TRUNCATE if at >= 0 else ERR_ARG,
-                f"a packed buffer of {len(memory)} bytes has no {span.nbytes} at position {at}",
+                f"a packed buffer of {len(memory)} bytes has no {items.nbytes} at position {at}",
             )
-        return span, memory[at : at + span.nbytes]
+        return items, memory[at : at + items.nbytes]
 
 
 def _remake(
     kind: type[Datatype], old: Datatype, combiner: str, arguments: dict[str, Any], commit: bool
 ) -> Datatype:
     """Rebuild a pickled datatype by calling its constructor again. Pickles hold this name."""
-    new = kind._around(getattr(old, f"Create_{combiner.lower()}")(**arguments)._state)
+    new = kind._from_state(getattr(old, f"Create_{combiner.lower()}")(**arguments)._state)
     return new.Commit() if commit else new
 
 
@@ -390,9 +389,9 @@ _CODE_ALIASES = {
 }  # fmt: skip
 
 
-def _define(name: str, state: Type, dtype: np.dtype[np.generic], family: str) -> Datatype:
+def _define(name: str, state: DatatypeState, dtype: np.dtype[np.generic], family: str) -> Datatype:
     state.is_committed, state.dtype, state.family, state.basic = True, dtype, family, state
-    BY_NAME[name] = predefine(Datatype._around(state), name)
+    BY_NAME[name] = predefine(Datatype._from_state(state), name)
     return BY_NAME[name]
 
 
@@ -401,14 +400,14 @@ def _define_predefined() -> None:
         for name, code, *aliases in (entry.split(":") for entry in entries.split()):
             dtype = np.dtype("p" if code == "n" else code)
             layout = Layout(Runs.of([0], [dtype.itemsize]), 0, dtype.itemsize, dtype.alignment)
-            BY_CODE.setdefault(code, _define(name, Type(layout), dtype, family))
+            BY_CODE.setdefault(code, _define(name, DatatypeState(layout), dtype, family))
             BY_NAME.update(dict.fromkeys(aliases, BY_NAME[name]))
     index = BY_NAME["INT"]._state
     for name in _PAIRS:
         value = BY_NAME[name]._state
         layout = joined([value.layout, index.layout.shifted(max(value.size, index.size))]).padded()
         dtype = np.dtype([("value", value.dtype), ("index", index.dtype)])
-        _define(f"{name}_INT", Type(layout, [(value, 1), (index, 1)]), dtype, "pair")
+        _define(f"{name}_INT", DatatypeState(layout, [(value, 1), (index, 1)]), dtype, "pair")
     BY_NAME["TWOINT"] = BY_NAME["INT_INT"]
     BY_NAME["TWOINT"].name = "MPI_2INT"
     BY_NAME["LONG_LONG"].name = "MPI_LONG_LONG_INT"

@@ -5,9 +5,9 @@ that list would be too costly, so `Runs` compresses it to contiguous runs of byt
 strided loops. A vector or subarray only adds a loop. It thus takes no memory however large it is,
 and NumPy packs it with one strided copy.
 
-`Layout` adds the bounds that decide where the next item starts, and `Type` adds all else that MPI
-records about a datatype. The *packed* form of some data is its bytes in type-map order with no
-gaps, which is what a message carries.
+`Layout` adds the bounds that decide where the next item starts, and `DatatypeState` adds all else
+that MPI records about a datatype. The *packed* form of some data is its bytes in type-map order
+with no gaps, which is what a message carries.
 """
 
 from __future__ import annotations
@@ -232,7 +232,7 @@ def joined(parts: Sequence[Layout]) -> Layout:
     return Layout(runs, lb, ub - lb, max(part.alignment for part in parts), bool(resized))
 
 
-class Type(State):
+class DatatypeState(State):
     """The state behind a `Datatype` handle.
 
     `parts` lists the types that it contains, in order, each with its count. A predefined type has
@@ -244,7 +244,7 @@ class Type(State):
     family = ""  # such as "integer" or "real"; decides which predefined operations apply
     combiner = "NAMED"  # the constructor that made the type
 
-    def __init__(self, layout: Layout, parts: Sequence[tuple[Type, int]] = ()) -> None:
+    def __init__(self, layout: Layout, parts: Sequence[tuple[DatatypeState, int]] = ()) -> None:
         self.layout = layout
         self.size = layout.runs.size
         self.extent = layout.extent
@@ -253,7 +253,7 @@ class Type(State):
         self.elements: int = sum(p.elements * n for p, n in self.parts) if parts else 1
         basics = {part.basic for part, _ in self.parts}
         # The one predefined type of which all the elements are, or None if they are mixed.
-        self.basic: Type | None = basics.pop() if len(basics) == 1 else None
+        self.basic: DatatypeState | None = basics.pop() if len(basics) == 1 else None
         # What the constructor was given, for `decode`: one type or a list, and the other arguments.
         self.old_types: Any = None
         self.arguments: dict[str, Any] = {}

@@ -9,11 +9,13 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from phoenix.mpi._data.buffers import Span, span
-from phoenix.mpi._data.datatypes import Datatype, Type
+from phoenix.mpi._data.buffers import parse_buffer
+from phoenix.mpi._data.datatypes import Datatype
+from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.memory import buffer
+from phoenix.mpi._data.typed_buffer import TypedBuffer
 from phoenix.mpi._objects.errors import ERR_OP, MPIError
-from phoenix.mpi._objects.handles import Handle, State, predefine, through
+from phoenix.mpi._objects.handles import Handle, State, method_property, predefine
 
 Array: TypeAlias = NDArray[Any]
 
@@ -39,7 +41,7 @@ class BuiltinOp(State):
         self.ufunc = ufunc
         self.families = families
 
-    def dtype_for(self, state: Type | None) -> np.dtype[Any]:
+    def dtype_for(self, state: DatatypeState | None) -> np.dtype[Any]:
         """Return the dtype in which to combine this datatype's packed data, or raise ERR_OP."""
         if state is None or state.dtype is None or state.family not in self.families:
             what = state.name if state is not None and state.constant else "a derived datatype"
@@ -100,21 +102,21 @@ class Op(Handle):
 
     @classmethod
     def Create(cls, function: Callable[..., Any], commute: bool = False) -> Self:
-        return cls._around(UserOp(function, bool(commute)))
+        return cls._from_state(UserOp(function, bool(commute)))
 
     def _reduce_by_value(self) -> tuple[Any, ...]:
         return type(self).Create, (self._state.function, self._state.commutes)
 
     def Is_commutative(self) -> bool:
-        return bool(self._live().commutes)
+        return bool(self._live_state().commutes)
 
-    is_commutative = through("Is_commutative")
+    is_commutative = method_property("Is_commutative")
     is_predefined = property(lambda self: bool(self._constant()))
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
-        send, recv = span(inbuf), span(inoutbuf, True)
+        send, recv = parse_buffer(inbuf), parse_buffer(inoutbuf, True)
         check_matching(send, recv)
-        state = self._live()
+        state = self._live_state()
         left, right = np.frombuffer(send.read(), np.uint8), np.frombuffer(recv.read(), np.uint8)
         if isinstance(state, UserOp):
             right = state.combine(left, right, recv.datatype)
@@ -124,7 +126,7 @@ class Op(Handle):
         recv.write(right.data)
 
 
-def check_matching(send: Span, recv: Span, count: int | None = None) -> None:
+def check_matching(send: TypedBuffer, recv: TypedBuffer, count: int | None = None) -> None:
     """Check that the send and receive buffers of a reduction agree in datatype and count.
 
     The error is a ValueError, because mpi4py makes this check itself before it calls MPI.
@@ -157,7 +159,7 @@ def _logical_op(ufunc: np.ufunc, on_truths: Callable[[bool, bool], bool]) -> Bui
 
 
 def _define(name: str, state: BuiltinOp) -> Op:
-    return predefine(Op._around(state), name)
+    return predefine(Op._from_state(state), name)
 
 
 OP_NULL = predefine(Op(), "OP_NULL")

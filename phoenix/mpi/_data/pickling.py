@@ -120,7 +120,7 @@ def unpack(packed: Any) -> Any:
     return pickle.loads(packed)
 
 
-def in_one_piece(packed: tuple[Any, ...]) -> bytes:
+def as_single_pickle(packed: tuple[Any, ...]) -> bytes:
     """Join a pickle and its out-of-band buffers into one ordinary pickle.
 
     This serves a program that receives an object into a buffer, and unpickles it itself.
@@ -129,8 +129,8 @@ def in_one_piece(packed: tuple[Any, ...]) -> bytes:
     return b"".join([_WRAPPER_START, *chain(*arrays), _WRAPPER_MIDDLE, *data, _WRAPPER_END])
 
 
-def size_in_one_piece(packed: tuple[Any, ...]) -> int:
-    """Return the length of `in_one_piece(packed)`, which is the size that a probe reports."""
+def single_pickle_size(packed: tuple[Any, ...]) -> int:
+    """Return the length of `as_single_pickle(packed)`, which is what a probe reports."""
     return len(_WRAPPER_START + _WRAPPER_MIDDLE + _WRAPPER_END) + sum(
         1 + _LENGTH.size + len(p) for p in packed
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from phoenix.mpi._data.layout import Type
+from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.memory import BOTTOM, NO_BYTES, address_of, at_address, bytes_of
 from phoenix.mpi._objects.errors import ERR_BUFFER, ERR_COUNT, ERR_TYPE, MPIError
 from phoenix.mpi._objects.handles import Handle
@@ -19,7 +19,7 @@ from phoenix.mpi._objects.handles import Handle
 _FIRST_ADDRESS = 4096  # the first page of memory is never mapped, so lower addresses are mistakes
 
 
-class Span:
+class TypedBuffer:
     """The memory that holds `count` items of `datatype`.
 
     If the items are contiguous, `view` is their bytes and can be sent or received directly. If they
@@ -52,9 +52,9 @@ class Span:
             self.view[: len(data)] = data
 
 
-def place(
+def locate(
     obj: Any, whole: memoryview, origin: int, count: int, datatype: Handle, writable: bool
-) -> Span:
+) -> TypedBuffer:
     """Locate `count` items of `datatype` at byte `origin` of `whole`, which is the memory of `obj`.
 
     Raises ERR_BUFFER if the items reach outside the memory. The exception is a contiguous receive
@@ -79,7 +79,7 @@ def place(
             )
     has_gaps = runs is not None and not runs.is_single
     view = None if has_gaps else whole[origin + low : origin + high] if nbytes else NO_BYTES
-    made = Span(view, nbytes, count, datatype)
+    made = TypedBuffer(view, nbytes, count, datatype)
     made._memory, made._origin, made._runs = whole, origin, runs
     return made
 
@@ -101,9 +101,9 @@ def _enclosing_memory(
     return whole, origin
 
 
-def committed(datatype: Handle) -> Type:
+def committed(datatype: Handle) -> DatatypeState:
     """Return the state of a datatype, which must have been committed."""
-    state: Type = datatype._live()
+    state: DatatypeState = datatype._live_state()
     if not state.is_committed:
         raise MPIError(ERR_TYPE, "the datatype has not been committed; call its Commit first")
     return state

@@ -10,14 +10,14 @@ from types import FunctionType
 from typing import Any
 
 from phoenix.mpi._objects.errors import MPIError
-from phoenix.mpi._objects.handles import ERRORS_RETURN, Errhandler, checked
+from phoenix.mpi._objects.handles import ERRORS_RETURN, Errhandler, checked_state
 from phoenix.mpi._startup import lifecycle
 
 
 def set_errhandler(owner: Any, errhandler: Errhandler) -> None:
     """Give `owner` this handler, and wrap its public methods unless the handler is the default."""
-    state = checked(errhandler, Errhandler, "errhandler")
-    owner._errhandler = Errhandler._around(state)
+    state = checked_state(errhandler, Errhandler, "errhandler")
+    owner._errhandler = Errhandler._from_state(state)
     if errhandler == ERRORS_RETURN:
         return
     for name in dir(type(owner)):

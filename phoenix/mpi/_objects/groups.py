@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from phoenix.mpi._data.datatypes import integers
 from phoenix.mpi._objects.constants import IDENT, PROC_NULL, SIMILAR, UNDEFINED, UNEQUAL
 from phoenix.mpi._objects.errors import ERR_GROUP, ERR_RANK, MPIError
-from phoenix.mpi._objects.handles import Handle, State, checked, predefine, through
+from phoenix.mpi._objects.handles import Handle, State, checked_state, method_property, predefine
 
 # Returns this process's rank in COMM_WORLD. The start-up code, which sits above this module,
 # replaces it.
@@ -37,23 +37,23 @@ class Group(Handle):
     @classmethod
     def _of(cls, members: Iterable[int]) -> Self:
         members = tuple(members)
-        return cls._around(
+        return cls._from_state(
             _states.setdefault(id(members), _GroupState(members)) if members else _EMPTY
         )
 
     @property
     def _members(self) -> tuple[int, ...]:
-        members: tuple[int, ...] = self._live().members
+        members: tuple[int, ...] = self._live_state().members
         return members
 
     def Get_size(self) -> int:
         return len(self._members)
 
     def Get_rank(self) -> int:
-        return int(self._live().ranks.get(world_rank(), UNDEFINED))
+        return int(self._live_state().ranks.get(world_rank(), UNDEFINED))
 
-    size = through("Get_size")
-    rank = through("Get_rank")
+    size = method_property("Get_size")
+    rank = method_property("Get_rank")
 
     def Translate_ranks(
         self, ranks: Sequence[int] | None = None, group: Group | None = None
@@ -66,11 +66,11 @@ class Group(Handle):
         members = [rank if rank == PROC_NULL else self._member(rank) for rank in ranks]
         if group is None:
             return members
-        theirs = checked(group, Group, "group").ranks
+        theirs = checked_state(group, Group, "group").ranks
         return [each if each == PROC_NULL else theirs.get(each, UNDEFINED) for each in members]
 
     def Compare(self, group: Group) -> int:
-        mine, theirs = self._members, checked(group, Group, "group").members
+        mine, theirs = self._members, checked_state(group, Group, "group").members
         return IDENT if mine == theirs else SIMILAR if set(mine) == set(theirs) else UNEQUAL
 
     def Dup(self) -> Self:
@@ -107,7 +107,7 @@ class Group(Handle):
         return Group.Excl(self, _expand_ranges(ranks))
 
     def Free(self) -> None:
-        self._live()
+        self._live_state()
         if self is not GROUP_EMPTY:
             self._state = None
 
@@ -117,7 +117,7 @@ class Group(Handle):
         return self._members[rank]
 
     def _checked_members(self, ranks: Sequence[int]) -> list[int]:
-        self._live()
+        self._live_state()
         members = [self._member(rank) for rank in integers(ranks)]
         if len(set(members)) < len(members):
             raise MPIError(ERR_RANK, f"{list(ranks)} names a rank twice")
@@ -125,7 +125,9 @@ class Group(Handle):
 
 
 def _ranks_of_both(group1: Group, group2: Group) -> tuple[dict[int, int], dict[int, int]]:
-    return checked(group1, Group, "group1").ranks, checked(group2, Group, "group2").ranks
+    return checked_state(group1, Group, "group1").ranks, checked_state(
+        group2, Group, "group2"
+    ).ranks
 
 
 def _expand_ranges(triples: Sequence[Sequence[int]]) -> list[int]:

@@ -48,13 +48,13 @@ class Handle:
         return handle
 
     @classmethod
-    def _around(cls, state: State | None) -> Self:
+    def _from_state(cls, state: State | None) -> Self:
         """Return a new handle on `state`, without calling the class's constructor."""
         handle = object.__new__(cls)
         handle._state = state
         return handle
 
-    def _live(self) -> Any:
+    def _live_state(self) -> Any:
         """Return the state, or raise an MPI error if this is a null handle."""
         if self._state is None:
             raise MPIError(self._ERROR, f"this {type(self).__name__} is null, or has been freed")
@@ -89,7 +89,7 @@ class Handle:
         raise ValueError(f"cannot serialize {type(self).__name__!r} instance")
 
     def Free(self) -> None:
-        if self._live().constant:
+        if self._live_state().constant:
             raise MPIError(self._ERROR, f"{self!r} is predefined, and cannot be freed")
         self._state = None
 
@@ -107,7 +107,7 @@ class Handle:
 
     @classmethod
     def fromint(cls, arg: int, /) -> Self:
-        return cls._around(_states_by_number.get(arg))
+        return cls._from_state(_states_by_number.get(arg))
 
     @classmethod
     def fromhandle(cls, handle: int) -> Self:
@@ -121,7 +121,7 @@ class Handle:
     handle = property(toint)
 
 
-def through(getter: str, setter: str = "") -> Any:
+def method_property(getter: str, setter: str = "") -> Any:
     """Return a property that calls the named methods, so that it follows a subclass's overrides."""
 
     def assign(self: Any, value: Any) -> None:
@@ -144,14 +144,14 @@ def _constant(name: str, kind: type[Handle] | None = None) -> Handle:
 
     Pickles hold this function's name.
     """
-    return _predefined[name] if kind is None else kind._around(_predefined[name]._state)
+    return _predefined[name] if kind is None else kind._from_state(_predefined[name]._state)
 
 
-def checked(value: Any, kind: type[H], what: str) -> Any:
+def checked_state(value: Any, kind: type[H], what: str) -> Any:
     """Return the state behind the argument called `what`, which must be a `kind` and not null."""
     if not isinstance(value, kind):
         raise TypeError(f"{what} must be an MPI.{kind.__name__}, not {type(value).__name__}")
-    return value._live()
+    return value._live_state()
 
 
 # For each keyval: the `_NULL` of the class that owns it, or "" once it is freed; the copy callback;
@@ -171,9 +171,9 @@ class Attributes(Handle):
         return f"MPI_{self._NULL}" if self._state is None else str(self._state.name)
 
     def Set_name(self, name: str) -> None:
-        self._live().name = as_text(name)[: MAX_OBJECT_NAME - 1]
+        self._live_state().name = as_text(name)[: MAX_OBJECT_NAME - 1]
 
-    name = through("Get_name", "Set_name")
+    name = method_property("Get_name", "Set_name")
 
     @classmethod
     def Create_keyval(
@@ -199,14 +199,14 @@ class Attributes(Handle):
         return {}
 
     def Get_attr(self, keyval: int) -> Any:
-        attributes, predefined = self._live().attributes, self._predefined_attributes()
+        attributes, predefined = self._live_state().attributes, self._predefined_attributes()
         if keyval in predefined:
             return predefined[keyval]
         self._callbacks(keyval)
         return attributes.get(keyval) if attributes else None
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
-        state = self._live()
+        state = self._live_state()
         self._callbacks(keyval)
         self._drop_attribute(keyval)
         state.attributes = (state.attributes or {}) | {keyval: attrval}
@@ -216,14 +216,14 @@ class Attributes(Handle):
         self._drop_attribute(keyval)
 
     def _drop_attribute(self, keyval: int) -> None:
-        attributes = self._live().attributes
+        attributes = self._live_state().attributes
         if attributes and keyval in attributes:
             if delete := _keyvals[keyval][2]:
                 delete(self, keyval, attributes[keyval])
             del attributes[keyval]
 
     def _delete_attributes(self) -> None:
-        for keyval in reversed(list(self._live().attributes or ())):
+        for keyval in reversed(list(self._live_state().attributes or ())):
             self._drop_attribute(keyval)
 
     def _copy_attributes(self, new: Attributes) -> None:
@@ -233,7 +233,7 @@ class Attributes(Handle):
         drops it.
         """
         copied = {}
-        for keyval, value in (self._live().attributes or {}).items():
+        for keyval, value in (self._live_state().attributes or {}).items():
             if copy := _keyvals[keyval][1]:
                 copied[keyval] = value if copy is True else copy(self, keyval, value)
         new._state.attributes = {k: v for k, v in copied.items() if v is not NotImplemented}
@@ -252,10 +252,10 @@ class Errhandler(Handle):
 
     @classmethod
     def _calling(cls, function: Callable[[Any, int], None] | None) -> Self:
-        return cls._around(_ErrhandlerState(function))
+        return cls._from_state(_ErrhandlerState(function))
 
     def Free(self) -> None:
-        self._live()
+        self._live_state()
         if _predefined.get(self._state.constant) is not self:
             self._state = None
 

@@ -31,7 +31,7 @@ class Info(Handle):
 
     @classmethod
     def Create(cls, items: Any = None) -> Self:
-        info = cls._around(_InfoState())
+        info = cls._from_state(_InfoState())
         info.update(() if items is None else items)
         return info
 
@@ -52,23 +52,23 @@ class Info(Handle):
         return self._state.hints if self else {}
 
     def Dup(self) -> Self:
-        return self.Create(self._live().hints)
+        return self.Create(self._live_state().hints)
 
     def Get(self, key: str) -> str | None:
-        self._live()
+        self._live_state()
         return self._hints.get(_checked_key(key))
 
     def Set(self, key: str, value: str) -> None:
         if not 0 < len(as_text(value)) <= MAX_INFO_VAL:
             raise MPIError(ERR_INFO_VALUE, f"a value has 1 to {MAX_INFO_VAL} characters")
-        self._live().hints[_checked_key(key)] = as_text(value)
+        self._live_state().hints[_checked_key(key)] = as_text(value)
 
     def Delete(self, key: str) -> None:
-        if self._live().hints.pop(_checked_key(key), None) is None:
+        if self._live_state().hints.pop(_checked_key(key), None) is None:
             raise MPIError(ERR_INFO_NOKEY, f"there is no key {key!r}")
 
     def Get_nkeys(self) -> int:
-        return len(self._live().hints)
+        return len(self._live_state().hints)
 
     def Get_nthkey(self, n: int) -> str:
         if not 0 <= n < self.Get_nkeys():
@@ -118,7 +118,7 @@ class Info(Handle):
         return self._hints.popitem()
 
     def copy(self) -> Self:
-        return self.Dup() if self else self._around(None)
+        return self.Dup() if self else self._from_state(None)
 
     def clear(self) -> None:
         self._hints.clear()
@@ -130,11 +130,11 @@ def _checked_key(key: str) -> str:
     return as_text(key)
 
 
-def checked(info: Info) -> dict[str, str]:
+def checked_hints(info: Info) -> dict[str, str]:
     """Return a copy of the hints in an `info` argument, which may be INFO_NULL."""
     if isinstance(info, Info) and not info:
         return {}
-    return dict(handles.checked(info, Info, "info").hints)
+    return dict(handles.checked_state(info, Info, "info").hints)
 
 
 INFO_NULL = predefine(Info(), "INFO_NULL")

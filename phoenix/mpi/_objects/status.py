@@ -25,7 +25,7 @@ class Status:
         self.error = SUCCESS
         self._fill()
         if status is not None:
-            self.__setstate__(checked(status).__getstate__())
+            self.__setstate__(checked_status(status).__getstate__())
         return self
 
     def __eq__(self, other: object) -> bool:
@@ -94,7 +94,7 @@ class Status:
         self.source, self.tag, self.count, self.cancelled = source, tag, count, is_cancelled
 
 
-def checked(status: Any) -> Status:
+def checked_status(status: Any) -> Status:
     if not isinstance(status, Status):
         raise TypeError(f"status must be an MPI.Status or None, not {type(status).__name__}")
     return status

@@ -22,7 +22,7 @@ from phoenix._api.calls import perform
 from phoenix._comm.blocking.api import ApiBinding
 from phoenix._comm.blocking.driver import BlockingDriver, JobBinding
 from phoenix._comm.blocking.progress import TICK_S
-from phoenix._comm.collectives import model
+from phoenix._comm.collectives import cost_model
 from phoenix._protocol import messages as m
 from phoenix._protocol.leader.coordinator import STOPPED_STATUS
 from phoenix._protocol.lifecycle import Ending
@@ -59,7 +59,7 @@ class _RankAssignment(Work):
         if len(members) != len(self._peer.launch.founders):
             firsts = {host: number for number, host in reversed(members)}
             members.sort(key=lambda member: firsts[member[1]])
-        call.report(0, (members, model.job_parameters()))
+        call.report(0, (members, cost_model.job_parameters()))
 
 
 class RuntimeThread:

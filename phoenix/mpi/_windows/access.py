@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from phoenix._comm.request import ConditionRequest
-from phoenix.mpi._communicators.movement import item_of
+from phoenix.mpi._communicators.movement import payload_of
 from phoenix.mpi._communicators.request import Request
-from phoenix.mpi._data.buffers import Span, committed, span
-from phoenix.mpi._data.datatypes import Datatype, Type
+from phoenix.mpi._data.buffers import parse_buffer
+from phoenix.mpi._data.datatypes import Datatype
+from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.ops import NO_OP, REPLACE, SUM, Op
+from phoenix.mpi._data.typed_buffer import TypedBuffer, committed
 from phoenix.mpi._objects.constants import PROC_NULL, WIN_FLAVOR_DYNAMIC
 from phoenix.mpi._objects.errors import (
     ERR_ARG,
@@ -23,7 +25,7 @@ from phoenix.mpi._objects.errors import (
     ERR_WIN,
     MPIError,
 )
-from phoenix.mpi._objects.handles import Attributes, checked
+from phoenix.mpi._objects.handles import Attributes, checked_state
 from phoenix.mpi._windows.exposure import TargetRange
 from phoenix.mpi._windows.onesided import ACCUMULATE, FETCH, GET, PUT, SWAP, WindowState
 
@@ -37,34 +39,36 @@ class Access(Attributes):
     _ERROR, _NULL = ERR_WIN, "WIN_NULL"
 
     def Put(self, origin: Any, target_rank: int, target: Any = None) -> None:
-        _put(self._live(), origin, target_rank, target, None)
+        _put(self._live_state(), origin, target_rank, target, None)
 
     def Get(self, origin: Any, target_rank: int, target: Any = None) -> None:
-        _get(self._live(), origin, target_rank, target)
+        _get(self._live_state(), origin, target_rank, target)
 
     def Accumulate(self, origin: Any, target_rank: int, target: Any = None, op: Op = SUM) -> None:
-        _accumulate(self._live(), origin, target_rank, target, op, None)
+        _accumulate(self._live_state(), origin, target_rank, target, op, None)
 
     def Get_accumulate(
         self, origin: Any, result: Any, target_rank: int, target: Any = None, op: Op = SUM
     ) -> None:
-        _fetch(self._live(), origin, result, target_rank, target, op)
+        _fetch(self._live_state(), origin, result, target_rank, target, op)
 
     def Rput(self, origin: Any, target_rank: int, target: Any = None) -> Request:
-        return self._request(_put(self._live(), origin, target_rank, target, _ignore))
+        return self._request(_put(self._live_state(), origin, target_rank, target, _ignore))
 
     def Rget(self, origin: Any, target_rank: int, target: Any = None) -> Request:
-        return self._request(_get(self._live(), origin, target_rank, target))
+        return self._request(_get(self._live_state(), origin, target_rank, target))
 
     def Raccumulate(
         self, origin: Any, target_rank: int, target: Any = None, op: Op = SUM
     ) -> Request:
-        return self._request(_accumulate(self._live(), origin, target_rank, target, op, _ignore))
+        return self._request(
+            _accumulate(self._live_state(), origin, target_rank, target, op, _ignore)
+        )
 
     def Rget_accumulate(
         self, origin: Any, result: Any, target_rank: int, target: Any = None, op: Op = SUM
     ) -> Request:
-        return self._request(_fetch(self._live(), origin, result, target_rank, target, op))
+        return self._request(_fetch(self._live_state(), origin, result, target_rank, target, op))
 
     # The next two wait for their answer. It is nearly always needed at once, and programs that
     # read it before their Flush work on Open MPI's shared memory.
@@ -72,7 +76,7 @@ class Access(Attributes):
     def Fetch_and_op(
         self, origin: Any, result: Any, target_rank: int, target_disp: int = 0, op: Op = SUM
     ) -> None:
-        window = self._live()
+        window = self._live_state()
         if target_rank != PROC_NULL:
             _single(result, "result")
             if op != NO_OP:
@@ -83,7 +87,7 @@ class Access(Attributes):
     def Compare_and_swap(
         self, origin: Any, compare: Any, result: Any, target_rank: int, target_disp: int = 0
     ) -> None:
-        window = self._live()
+        window = self._live_state()
         if target_rank == PROC_NULL:
             return
         new, expected = _single(origin, "origin"), _single(compare, "compare")
@@ -117,18 +121,18 @@ def _put(
 ) -> Issued:
     if rank == PROC_NULL:
         return None
-    given = span(origin)
+    given = parse_buffer(origin)
     rank, place, _, nbytes = _check_access(window, "Put", rank, target, given)
     _check_room("Put", given.nbytes, nbytes)
     if not given.nbytes:
         return None
-    return rank, window.issue(rank, (PUT, place, item_of(given)), on_answer, given.nbytes)
+    return rank, window.issue(rank, (PUT, place, payload_of(given)), on_answer, given.nbytes)
 
 
 def _get(window: WindowState, origin: Any, rank: int, target: Any) -> Issued:
     if rank == PROC_NULL:
         return None
-    kept = span(origin, True)
+    kept = parse_buffer(origin, True)
     rank, place, _, nbytes = _check_access(window, "Get", rank, target, kept)
     _check_room("Get", nbytes, kept.nbytes)
     return (rank, window.issue(rank, (GET, place), kept.write, nbytes)) if nbytes else None
@@ -139,7 +143,7 @@ def _accumulate(
 ) -> Issued:
     if rank == PROC_NULL:
         return None
-    given = span(origin)
+    given = parse_buffer(origin)
     rank, place, state, nbytes = _check_access(window, "Accumulate", rank, target, given)
     update = _update(given, state, nbytes, op)
     if not given.nbytes:
@@ -150,8 +154,8 @@ def _accumulate(
 def _fetch(window: WindowState, origin: Any, result: Any, rank: int, target: Any, op: Op) -> Issued:
     if rank == PROC_NULL:
         return None
-    kept = span(result, True)
-    given = None if op == NO_OP else span(origin)
+    kept = parse_buffer(result, True)
+    given = None if op == NO_OP else parse_buffer(origin)
     rank, place, state, nbytes = _check_access(
         window, "Get_accumulate", rank, target, given or kept
     )
@@ -160,9 +164,13 @@ def _fetch(window: WindowState, origin: Any, result: Any, rank: int, target: Any
     return (rank, window.issue(rank, message, kept.write, nbytes)) if nbytes else None
 
 
-def _update(given: Span, target: Type, nbytes: int, op: Op) -> tuple[Any, str, str]:
+def _update(given: TypedBuffer, target: DatatypeState, nbytes: int, op: Op) -> tuple[Any, str, str]:
     """Check an accumulation. Return its data, and the names of its operation and basic type."""
-    operation, basic, theirs = checked(op, Op, "op"), given.datatype._state.basic, target.basic
+    operation, basic, theirs = (
+        checked_state(op, Op, "op"),
+        given.datatype._state.basic,
+        target.basic,
+    )
     if not operation.constant or op == NO_OP:
         raise MPIError(ERR_OP, f"a window accumulates with a predefined operation, not {op!r}")
     _check_room("Accumulate", given.nbytes, nbytes)
@@ -174,12 +182,12 @@ def _update(given: Span, target: Type, nbytes: int, op: Op) -> tuple[Any, str, s
         raise MPIError(ERR_ARG, f"cannot accumulate {basic.name} into {theirs.name}")
     if op != REPLACE:
         operation.dtype_for(theirs)
-    return item_of(given), operation.constant, theirs.constant
+    return payload_of(given), operation.constant, theirs.constant
 
 
 def _check_access(
-    window: WindowState, call: str, rank: int, target: Any, like: Span
-) -> tuple[int, TargetRange, Type, int]:
+    window: WindowState, call: str, rank: int, target: Any, like: TypedBuffer
+) -> tuple[int, TargetRange, DatatypeState, int]:
     """Check an access against the epoch and the window, and wait for the target's Post if needed.
 
     Returns the target's rank, and the range, datatype and size in bytes of the access there.
@@ -206,7 +214,7 @@ def _check_access(
     return rank, place, state, nbytes
 
 
-def _target_of(target: Any, like: Span) -> tuple[int, int, Datatype]:
+def _target_of(target: Any, like: TypedBuffer) -> tuple[int, int, Datatype]:
     """Parse a `target` argument into displacement, count and datatype. `like` gives defaults."""
     if target is None:
         return 0, like.count, like.datatype
@@ -223,8 +231,8 @@ def _target_of(target: Any, like: Span) -> tuple[int, int, Datatype]:
     return int(operator.index(displacement)), int(operator.index(count)), datatype
 
 
-def _single(spec: Any, what: str, writable: bool = False) -> Span:
-    one = span(spec, writable)
+def _single(spec: Any, what: str, writable: bool = False) -> TypedBuffer:
+    one = parse_buffer(spec, writable)
     if one.count != 1:
         raise ValueError(f"{what}: expecting a single element, got {one.count}")
     return one

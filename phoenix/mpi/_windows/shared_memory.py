@@ -6,7 +6,7 @@ import os
 import secrets
 
 from phoenix.mpi._communicators.base import CommBase
-from phoenix.mpi._communicators.movement import agree
+from phoenix.mpi._communicators.movement import allgather_values
 from phoenix.mpi._data.memory import NO_BYTES
 from phoenix.mpi._objects.errors import ERR_RMA_SHARED, MPIError
 
@@ -39,12 +39,12 @@ def share(comm: CommBase, nbytes: int) -> memoryview:
                 offer = f"/proc/{os.getpid()}/fd/{made}", name
         except OSError as error:
             problem = f"rank 0 cannot make {nbytes} bytes of shared memory: {error}"
-        offer = agree(comm, "Win.Allocate_shared()", offer)[0]
+        offer = allgather_values(comm, "Win.Allocate_shared()", offer)[0]
         try:
             view = _mapped(offer[0], offer[1], nbytes) if offer else view
         except OSError as error:
             problem = f"rank {context.rank} cannot map rank 0's memory: {error}"
-        problems = agree(comm, "Win.Allocate_shared()", problem)
+        problems = allgather_values(comm, "Win.Allocate_shared()", problem)
     finally:
         if made is not None:
             os.close(made)

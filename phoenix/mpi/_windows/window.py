@@ -11,8 +11,8 @@ import numpy as np
 
 from phoenix._comm.collectives.barrier import dissemination
 from phoenix.mpi._communicators.comm import COMM_SELF, Intracomm
-from phoenix.mpi._communicators.movement import agree, signed
-from phoenix.mpi._data.exporter import Exporter
+from phoenix.mpi._communicators.movement import allgather_values, run_collective
+from phoenix.mpi._data.buffer_protocol import Exporter
 from phoenix.mpi._data.memory import NO_BYTES, address_of, buffer, bytes_of
 from phoenix.mpi._objects import constants, error_handlers, errors
 from phoenix.mpi._objects import info as hints
@@ -36,9 +36,9 @@ from phoenix.mpi._objects.handles import (
     ERRORS_ARE_FATAL,
     ERRORS_RETURN,
     Errhandler,
-    checked,
+    checked_state,
+    method_property,
     predefine,
-    through,
 )
 from phoenix.mpi._objects.info import INFO_NULL, Info
 from phoenix.mpi._windows.access import Access
@@ -83,11 +83,11 @@ class Win(Access, Exporter):
     def _make(
         cls, call: str, flavor: int, view: memoryview, size: int, unit: int, info: Info, comm: Any
     ) -> Self:
-        checked(comm, Intracomm, "comm")
-        given = hints.checked(info)
+        checked_state(comm, Intracomm, "comm")
+        given = hints.checked_hints(info)
         if operator.index(unit) < 1:
             raise MPIError(errors.ERR_DISP, f"disp_unit must be at least 1, not {unit}")
-        sizes, units = zip(*agree(comm, f"Win.{call}()", (size, int(unit))), strict=True)
+        sizes, units = zip(*allgather_values(comm, f"Win.{call}()", (size, int(unit))), strict=True)
         shares = []
         if flavor == WIN_FLAVOR_SHARED:
             whole, edges = share(comm, sum(sizes)), itertools.accumulate(sizes, initial=0)
@@ -98,16 +98,16 @@ class Win(Access, Exporter):
         window.regions = [[(0, each)] if each else [] for each in sizes]
         window.exposure.attach(0, view)
         window.context.driver.listen(window.context, window.on_message)
-        win = cls._around(window)
+        win = cls._from_state(window)
         error_handlers.set_errhandler(win, Intracomm._first_errhandler or ERRORS_ARE_FATAL)
         return win
 
     def Free(self) -> None:
-        window = self._live()
+        window = self._live_state()
         self._delete_attributes()
         window.release(list(window.epochs.locked))
         window.wait_until_executed()
-        signed(window.comm, "Win.Free()", dissemination)
+        run_collective(window.comm, "Win.Free()", dissemination)
         window.comm.Free()
         window.memory, window.shares, window.exposure = NO_BYTES, [], Exposure(window.context.rank)
         self._state = None
@@ -132,7 +132,7 @@ class Win(Access, Exporter):
                 window.exposure.detach(address_of(view))
 
     def _of_flavor(self, flavor: int, error_class: int, maker: str) -> WindowState:
-        window: WindowState = self._live()
+        window: WindowState = self._live_state()
         if window.flavor != flavor:
             raise MPIError(error_class, f"this call needs a window from Win.{maker}")
         return window
@@ -140,22 +140,22 @@ class Win(Access, Exporter):
     # Inquiries.
 
     def tomemory(self) -> buffer:
-        return buffer._over(self._live().memory, self)
+        return buffer._over(self._live_state().memory, self)
 
     def __buffer__(self, flags: int) -> memoryview:
         return memoryview(self._state.memory if self else NO_BYTES)
 
     def Get_group(self) -> Group:
-        return Group._of(tuple(self._live().context.members))
+        return Group._of(tuple(self._live_state().context.members))
 
     def Get_info(self) -> Info:
-        return Info.Create(self._live().hints)
+        return Info.Create(self._live_state().hints)
 
     def Set_info(self, info: Info) -> None:
-        self._live().hints.update(hints.checked(info))
+        self._live_state().hints.update(hints.checked_hints(info))
 
     def _predefined_attributes(self) -> dict[int, Any]:
-        window = self._live()
+        window = self._live_state()
         return {
             constants.WIN_BASE: address_of(window.memory),
             constants.WIN_SIZE: len(window.memory),
@@ -164,10 +164,10 @@ class Win(Access, Exporter):
             constants.WIN_MODEL: constants.WIN_UNIFIED,
         }
 
-    info = through("Get_info", "Set_info")
-    group = through("Get_group")
-    group_size = property(lambda self: self._live().context.size)
-    group_rank = property(lambda self: self._live().context.rank)
+    info = method_property("Get_info", "Set_info")
+    group = method_property("Get_group")
+    group_size = property(lambda self: self._live_state().context.size)
+    group_rank = property(lambda self: self._live_state().context.rank)
     attrs = property(lambda self: tuple(self._predefined_attributes().values())[:3])
     flavor = property(lambda self: self.Get_attr(constants.WIN_CREATE_FLAVOR))
     model = property(lambda self: self.Get_attr(constants.WIN_MODEL))
@@ -188,15 +188,15 @@ class Win(Access, Exporter):
     # Active-target synchronization, in which the target takes part.
 
     def Fence(self, assertion: int = 0) -> None:
-        window = self._live()
+        window = self._live_state()
         _check(assertion, MODE_NOSTORE | MODE_NOPUT | MODE_NOPRECEDE | MODE_NOSUCCEED, "Fence")
         window.epochs.fence(is_last=bool(assertion & MODE_NOSUCCEED))
         window.wait_until_executed()
-        signed(window.comm, "Win.Fence()", dissemination)
+        run_collective(window.comm, "Win.Fence()", dissemination)
         window.raise_remote_errors()
 
     def Post(self, group: Group, assertion: int = 0) -> None:
-        window, origins = self._live(), self._ranks_of(group)
+        window, origins = self._live_state(), self._ranks_of(group)
         _check(assertion, MODE_NOCHECK | MODE_NOSTORE | MODE_NOPUT, "Post")
         with window.engine.entered():
             window.epochs.post(origins)
@@ -205,13 +205,13 @@ class Win(Access, Exporter):
 
     def Start(self, group: Group, assertion: int = 0) -> None:
         """Open an access epoch, without waiting. Each access waits for its own target's Post."""
-        window, targets = self._live(), self._ranks_of(group)
+        window, targets = self._live_state(), self._ranks_of(group)
         _check(assertion, MODE_NOCHECK, "Start")
         with window.engine.entered():
             window.epochs.start(targets)
 
     def Complete(self) -> None:
-        window = self._live()
+        window = self._live_state()
         with window.engine.entered():
             targets = window.epochs.to_complete()
             for target in targets:
@@ -221,7 +221,7 @@ class Win(Access, Exporter):
         window.raise_remote_errors(targets)
 
     def Wait(self) -> None:
-        window = self._live()
+        window = self._live_state()
         while not self._test():
             window.engine.wait(
                 lambda: not window.epochs.incomplete(),
@@ -229,7 +229,7 @@ class Win(Access, Exporter):
             )
 
     def Test(self) -> bool:
-        self._live().engine.progress()
+        self._live_state().engine.progress()
         return self._test()
 
     def _test(self) -> bool:
@@ -237,7 +237,7 @@ class Win(Access, Exporter):
             return bool(self._state.epochs.try_to_end_exposure())
 
     def _ranks_of(self, group: Group) -> list[int]:
-        members, ranks = checked(group, Group, "group").members, self._state.context.ranks
+        members, ranks = checked_state(group, Group, "group").members, self._state.context.ranks
         if strangers := [member for member in members if member not in ranks]:
             raise MPIError(errors.ERR_GROUP, f"world ranks {strangers} are not in this window")
         return [ranks[member] for member in members]
@@ -245,7 +245,7 @@ class Win(Access, Exporter):
     # Passive-target synchronization, in which the target makes no call.
 
     def Lock(self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0) -> None:
-        window = self._live()
+        window = self._live_state()
         rank = window.comm._rank(rank)
         if lock_type not in (LOCK_EXCLUSIVE, LOCK_SHARED):
             raise MPIError(errors.ERR_LOCKTYPE, f"{lock_type!r} is not a LOCK_ constant")
@@ -256,13 +256,13 @@ class Win(Access, Exporter):
             window.acquire(rank, lock_type == LOCK_EXCLUSIVE)
 
     def Unlock(self, rank: int) -> None:
-        window = self._live()
+        window = self._live_state()
         rank = window.comm._rank(rank)
         window.epochs.check_unlock(rank)
         window.release([rank])
 
     def Lock_all(self, assertion: int = 0) -> None:
-        window = self._live()
+        window = self._live_state()
         _check(assertion, MODE_NOCHECK, "Lock_all")
         with window.engine.entered():
             window.epochs.lock_all(window.context.size, is_asked=not assertion)
@@ -272,12 +272,12 @@ class Win(Access, Exporter):
             window.acquire(rank, False)
 
     def Unlock_all(self) -> None:
-        window = self._live()
+        window = self._live_state()
         window.epochs.check_unlock_all()
         window.release(list(window.epochs.locked))
 
     def Flush(self, rank: int) -> None:
-        window = self._live()
+        window = self._live_state()
         if rank != PROC_NULL:
             rank = window.comm._rank(rank)
             window.epochs.check_access(rank, "Flush")
@@ -286,26 +286,26 @@ class Win(Access, Exporter):
             window.flush([rank])
 
     def Flush_all(self) -> None:
-        window = self._live()
+        window = self._live_state()
         window.epochs.check_any_access("Flush_all")
         window.engine.progress()
         window.flush()
 
     def Flush_local(self, rank: int) -> None:
-        window = self._live()
+        window = self._live_state()
         if rank != PROC_NULL:
             rank = window.comm._rank(rank)
             window.epochs.check_access(rank, "Flush_local")
             window.flush_locally([rank])
 
     def Flush_local_all(self) -> None:
-        window = self._live()
+        window = self._live_state()
         window.epochs.check_any_access("Flush_local_all")
         window.flush_locally(range(window.context.size))
 
     def Sync(self) -> None:
         """Memory has only one copy, so this just polls. Taking the lock is a memory barrier."""
-        self._live().engine.progress()
+        self._live_state().engine.progress()
 
 
 def _size(size: int) -> int:

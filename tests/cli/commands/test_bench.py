@@ -6,7 +6,7 @@ import pytest
 from phoenix._cli.commands.bench_report import build, fit
 from phoenix._cli.main import main
 from phoenix._comm.collectives import ALGORITHMS
-from phoenix._comm.collectives.model import CostModel
+from phoenix._comm.collectives.cost_model import CostModel
 
 QUICK = ["--max-bytes", "1K", "--repeat", "1", "--json"]
 MODEL = CostModel(

@@ -6,7 +6,7 @@ import pytest
 import phoenix
 from phoenix._codec.fingerprint import fingerprint
 from phoenix._comm.collectives import ALGORITHMS
-from phoenix._comm.collectives.model import VARIABLE
+from phoenix._comm.collectives.cost_model import VARIABLE
 from phoenix._limits import MIB
 from phoenix.errors import DeadlockError, MismatchError
 from phoenix.testing._simulation import Simulation

@@ -7,7 +7,7 @@ import pytest
 
 from phoenix import Reduction
 from phoenix._comm.collectives import ALGORITHMS
-from phoenix._comm.collectives.model import network
+from phoenix._comm.collectives.cost_model import network
 from phoenix.errors import UsageError
 from tests.support.collectives import SIZES, bits, names, run
 

@@ -126,7 +126,7 @@ class CostModel:
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, as it is looked up in every collective
-class Network:
+class NetworkModel:
     """What `auto` knows of the network: its prices, and how many peers hold the ranks."""
 
     peers: int
@@ -134,9 +134,9 @@ class Network:
 
 
 @cache
-def network(peers: int, parameters: str = "") -> Network:
-    """Return the one shared `Network` for these peers and prices, so that caches can key on it."""
-    return Network(peers, CostModel.parse(parameters))
+def network(peers: int, parameters: str = "") -> NetworkModel:
+    """Return the one `NetworkModel` for these peers and prices, so that caches can key on it."""
+    return NetworkModel(peers, CostModel.parse(parameters))
 
 
 def job_parameters() -> str:

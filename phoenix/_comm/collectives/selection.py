@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from phoenix._comm.collectives.model import ZERO_COST, Cost, Network
+from phoenix._comm.collectives.cost_model import ZERO_COST, Cost, NetworkModel
 from phoenix.errors import UsageError
 
 AUTO = "auto"
 
-Run: TypeAlias = Callable[..., Awaitable[Any]]
-# Takes p and n, as `model` defines them.
+AlgorithmFunction: TypeAlias = Callable[..., Awaitable[Any]]
+# Takes p and n, as `cost_model` defines them.
 CostFormula: TypeAlias = Callable[[int, float], Cost]
 # Takes the ranks per peer and the number of peers. Returns how many times more bytes cross between
 # peers than would with one rank on each peer.
 TrafficFactor: TypeAlias = Callable[[float, int], float]
 
-_R = TypeVar("_R", bound=Run)
+_R = TypeVar("_R", bound=AlgorithmFunction)
 
 
 def once_per_peer(ranks_per_peer: float, peers: int) -> float:
@@ -59,7 +59,7 @@ class Algorithm:
     """One way to carry out a collective, with what is needed to predict its time."""
 
     name: str
-    run: Run
+    run: AlgorithmFunction
     formula: CostFormula
     traffic_factor: TrafficFactor
     # False for a reduction that combines values in an order of its own. Such an algorithm needs a
@@ -69,7 +69,9 @@ class Algorithm:
     def cost(self, size: int, nbytes: float) -> Cost:
         return self.formula(size, nbytes) if size > 1 else ZERO_COST
 
-    def seconds(self, size: int, nbytes: float, network: Network, hockney: bool = False) -> float:
+    def seconds(
+        self, size: int, nbytes: float, network: NetworkModel, hockney: bool = False
+    ) -> float:
         """Predict the time for `size` ranks, by LogGP unless `hockney` is set.
 
         The prediction has two terms. Traffic between peers is priced by applying the formula to the
@@ -83,7 +85,7 @@ class Algorithm:
         return (model.hockney if hockney else model.loggp)(across) + max(within, 0) / peers
 
 
-class Algorithms:
+class AlgorithmTable:
     """The algorithms of one collective, by the names that users pass as `algorithm=`."""
 
     def __init__(self, collective: str, assumed_bytes: int | None = None) -> None:
@@ -114,7 +116,7 @@ class Algorithms:
 
         return register
 
-    def choose(self, name: str, size: int, nbytes: int, network: Network) -> Algorithm:
+    def choose(self, name: str, size: int, nbytes: int, network: NetworkModel) -> Algorithm:
         """Return the algorithm called `name`, or for "auto" the one predicted to be fastest."""
         if name in self.by_name:
             return self.by_name[name]
@@ -130,7 +132,9 @@ class Algorithms:
 
 
 @lru_cache(maxsize=4096)
-def _cheapest(algorithms: Algorithms, size: int, nbytes: int, network: Network) -> Algorithm:
+def _cheapest(
+    algorithms: AlgorithmTable, size: int, nbytes: int, network: NetworkModel
+) -> Algorithm:
     eligible = [each for each in algorithms.by_name.values() if each.in_rank_order]
     # Rounded, so that machines whose log2 differs in the last bit break a tie alike.
     return min(eligible, key=lambda each: float(f"{each.seconds(size, nbytes, network):.6g}"))

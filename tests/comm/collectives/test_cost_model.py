@@ -3,7 +3,7 @@
 import pytest
 
 from phoenix._comm.collectives import ALGORITHMS
-from phoenix._comm.collectives.model import VARIABLE, CostModel, job_parameters, network
+from phoenix._comm.collectives.cost_model import VARIABLE, CostModel, job_parameters, network
 from phoenix._limits import MIB
 from phoenix.errors import UsageError
 

@@ -47,6 +47,6 @@ if TYPE_CHECKING or sys.version_info >= (3, 12):
 
 else:
     _slots = (_Slot * 2)(_Slot(_GET_BUFFER_SLOT, _GetBuffer(_export)))
-    _spec = _Spec(b"phoenix.mpi._data.exporter.Exporter", 0, 0, _MAY_BE_A_BASE, _slots)
+    _spec = _Spec(b"phoenix.mpi._data.buffer_protocol.Exporter", 0, 0, _MAY_BE_A_BASE, _slots)
     _make_type = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_Spec))
     Exporter = _make_type(("PyType_FromSpec", ctypes.pythonapi))(_spec)
