@@ -183,12 +183,15 @@ class Transport(ABC):
         """
 
     @abstractmethod
-    async def address_toward(self, contact: Address, peer: int | None = None) -> Address:
+    async def address_toward(
+        self, contact: Address, ids: dict[Address, int] | None = None
+    ) -> Address:
         """Begin to listen if need be, and return the address at which `contact` can reach this
         peer.
 
-        `peer` is the id of the peer at `contact`, if that is known. A client link to it can then go
-        through relays. Raises OSError if `contact` cannot be reached.
+        `ids` has the ids of the peers at some addresses, if any are known. A client link to one of
+        those can then go through relays.
+        Raises OSError if `contact` cannot be reached.
         """
 
     def stats(self) -> LinkStats:

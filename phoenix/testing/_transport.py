@@ -112,7 +112,9 @@ class SimulatedTransport(Transport):
         ends = self.links.items()
         return LinkStats({peer: (end.bytes[0], end.bytes[1]) for peer, end in ends if peer >= 0})
 
-    async def address_toward(self, contact: Address, peer: int | None = None) -> Address:
+    async def address_toward(
+        self, contact: Address, ids: dict[Address, int] | None = None
+    ) -> Address:
         await trio.lowlevel.checkpoint()
         if self.fabric.is_cut(self.address, contact):
             await trio.sleep(self.fabric.dead_after_s)

@@ -214,13 +214,15 @@ async def test_a_joiner_remembers_each_contact_and_keeps_dialling_while_it_tries
         with socket.create_server(("127.0.0.1", 0)) as busy:
             joiner, contact = End(CLIENT), busy.getsockname()
             mesh = joiner.transport.relays.mesh
-            await joiner.transport.address_toward(a.address, 0)
-            await joiner.transport.address_toward(contact, 5)
+            ids = {a.address: 0, contact: 5}
+            await joiner.transport.address_toward(a.address, ids)
             assert mesh.addresses == {0: a.address, 5: contact}
             with joiner.inside():
                 mesh._dial(5, contact)
-            await joiner.transport.address_toward(contact, 5)
+            await joiner.transport.address_toward(contact, ids)
             assert 5 in mesh._dials
-            await joiner.transport.address_toward(contact)  # its id is no longer known
+            await joiner.transport.address_toward(
+                contact, {a.address: 0}
+            )  # its id is no longer known
             assert mesh.addresses == {0: a.address} and not mesh._dials
             await joiner.transport.close(0)

@@ -241,7 +241,7 @@ class Joiner:
     async def _apply_at(self, contact: Address) -> None:
         """Apply at one address, and wait until that has succeeded or come to nothing."""
         try:
-            address = await self._transport.address_toward(contact, self._ids.get(contact))
+            address = await self._transport.address_toward(contact, self._ids)
         except OSError as error:
             self._trouble = self._trouble or f"{show_address(contact)}: {error}"
             return

@@ -109,17 +109,15 @@ class Relays:
         self._review_if_active()
 
     @needs_lock
-    def expect(self, contact: Address, peer: int | None) -> None:
-        """Note the id of the peer at `contact`, so that a joiner's client link to it can be
-        relayed.
+    def expect(self, ids: dict[Address, int]) -> None:
+        """Note which peers listen where, so that a joiner's client links to them can be relayed.
 
         These ids are forgotten when the first real member is introduced.
         """
-        known = self._expected.pop(contact, None)
-        if known is not None and known != peer:
-            self.mesh.forget(known)
-        if peer is not None:
-            self._expected[contact], self.mesh.addresses[peer] = peer, contact
+        if ids != self._expected:
+            self._forget_expected()
+            self._expected = dict(ids)
+            self.mesh.addresses.update((peer, address) for address, peer in ids.items())
 
     @needs_lock
     def introduce(self, peer: int, address: Address) -> None:

@@ -216,11 +216,14 @@ class TcpTransport(Transport):
             traffic = {peer: (stream.buffer.sent, stream.received) for peer, stream in streams}
             return LinkStats(traffic, self.relays.relayed())
 
-    async def address_toward(self, contact: Address, peer: int | None = None) -> Address:
+    async def address_toward(
+        self, contact: Address, ids: dict[Address, int] | None = None
+    ) -> Address:
+        ids = ids or {}
         with self._lock:
-            self.relays.expect(contact, peer)
+            self.relays.expect(ids)
         # A contact whose id is known may be reachable only through a relay, so it is not probed.
-        if self._near_host is None or peer is None:
+        if self._near_host is None or contact not in ids:
             self._near_host = await _host_toward(contact)
         near_host = self._near_host
         if self._listener is None:
@@ -237,7 +240,7 @@ class TcpTransport(Transport):
         assert self._listener is not None
         host, port = self._listener.listening.getsockname()[:2]
         host = near_host if host in ("0.0.0.0", "::") else host
-        if contact == (host, port) and peer is None:
+        if contact == (host, port) and contact not in ids:
             # Two peers behind different NATs can have the same private address.
             raise OSError("this peer itself listens there")
         told_host, told_port = self._advertise or ("", 0)
