@@ -17,7 +17,7 @@ help:
 	@echo 'make demo       an LU whose peers join and leave while it runs'
 	@echo 'make test       the quick tests (ARGS="-k broadcast")'
 	@echo 'make test-slow  the slow tests: large messages, long churn, installing, test hosts, Docker'
-	@echo 'make lint       ruff, mypy and import-linter'
+	@echo 'make lint       ruff, mypy, and the checks of layers and import cycles'
 	@echo 'make bench      every comparison, into docs/figures.md (ARGS="messages lu", ARGS=--help)'
 	@echo 'make simulate   seeded simulations of the runtime (SEEDS=$(SEEDS), ARGS=--faults)'
 	@echo 'make soak       real peers join, leave and are killed (MINUTES=$(MINUTES))'
@@ -41,6 +41,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict phoenix
 	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python tests/import_cycles.py
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/bench.py $(ARGS)
