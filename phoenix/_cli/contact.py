@@ -1,7 +1,7 @@
 """Reaching a running job from outside, although its peers come and go.
 
-`JobContact` gives a joining peer the addresses to dial. `Job` serves commands such as `phoenix
-status`, which name a job and ask it questions.
+`JobContact` gives a joining peer the addresses to dial. `JobHandle` serves commands such as
+`phoenix status`, which name a job and ask it questions.
 """
 
 import contextlib
@@ -156,7 +156,7 @@ class JobUnresponsive(PhoenixError):
     pass
 
 
-class Job:
+class JobHandle:
     """A command's handle on a running job, which keeps working as peers join and leave.
 
     `name` is a job file or HOST:PORT. Without it, the job comes from the environment, or else is

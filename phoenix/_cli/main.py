@@ -9,10 +9,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from phoenix._cli import bench, job_client
+from phoenix._cli import job_client
 from phoenix._cli.bootstrap.addresses import first_accepting
 from phoenix._cli.bootstrap.jobfile import RUNNING, JobFile
-from phoenix._cli.contact import Job, as_address
+from phoenix._cli.commands import bench
+from phoenix._cli.contact import JobHandle, as_address
 from phoenix._cli.flags import add_flags, flags_given
 from phoenix._observe import views
 from phoenix._terminal import plain
@@ -108,13 +109,13 @@ def _seconds(text: str) -> float:
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    status = Job(arguments.job).ask("health")
+    status = JobHandle(arguments.job).ask("health")
     print(json.dumps(status) if arguments.json else views.status_text(status))
     return 0
 
 
 def _stacks(arguments: argparse.Namespace) -> int:
-    status = Job(arguments.job).ask("stacks")
+    status = JobHandle(arguments.job).ask("stacks")
     print(json.dumps(status) if arguments.json else views.stacks_text(status))
     return 0
 
@@ -122,11 +123,11 @@ def _stacks(arguments: argparse.Namespace) -> int:
 def _top(arguments: argparse.Namespace) -> int:
     from phoenix._cli.commands.top import top  # rich is slow to load
 
-    return top(Job(arguments.job), arguments.interval, arguments.once)
+    return top(JobHandle(arguments.job), arguments.interval, arguments.once)
 
 
 def _leave(arguments: argparse.Namespace) -> int:
-    Job(arguments.job).ask_any_peer(
+    JobHandle(arguments.job).ask_any_peer(
         lambda at, token: job_client.request_leave(at, token, arguments.peer)
     )
     print(f"peer {arguments.peer} is leaving")
@@ -149,7 +150,7 @@ def _add(arguments: argparse.Namespace) -> int:
     """
     from phoenix._cli import run
 
-    job = Job(arguments.job).name
+    job = JobHandle(arguments.job).name
     if address := as_address(job):
         addresses = [address]
     else:

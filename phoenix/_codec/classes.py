@@ -27,7 +27,7 @@ _PROCESS_MARK = os.urandom(4).hex()
 _registered: dict[type, Builder] = {}
 
 
-class Refusal(Exception):
+class UnsendableValue(Exception):
     """Raised inside the encoder for a value that cannot be sent.
 
     Each enclosing container appends (itself, index of the part) to `trail` as the exception passes.

@@ -15,7 +15,7 @@ import msgpack
 
 from phoenix import _limits
 from phoenix._codec import classes
-from phoenix._codec.classes import Reducer, Refusal
+from phoenix._codec.classes import Reducer, UnsendableValue
 from phoenix._codec.pickling import pickled
 from phoenix._space.vpset import VpSet
 from phoenix._tags import stored_as
@@ -103,7 +103,7 @@ def encode(value: Any) -> tuple[bytes, Sequence[memoryview]]:
                 buffers = []
                 try:
                     value = _tree(value, buffers, _limits.NESTING_DEPTH)
-                except Refusal as refusal:
+                except UnsendableValue as refusal:
                     raise NotSendableError(_explain(refusal)) from refusal.__cause__
                 buffers = _within_limit(buffers) if buffers else ()
                 break
@@ -138,17 +138,19 @@ def _tree(value: Any, buffers: list[memoryview], depth_left: int) -> Any:
     elif _learn(cls):
         return _tree(value, buffers, depth_left)
     elif cls is CoroutineType:
-        raise Refusal(value, f"put `await` before {value.__name__}(...)")
+        raise UnsendableValue(value, f"put `await` before {value.__name__}(...)")
     else:
         return {"pickle": (_bytes(pickled(value, _advice(cls)), buffers),)}
     if not depth_left:
-        raise Refusal(value, f"it is nested over {_limits.NESTING_DEPTH} deep; flatten the value")
+        raise UnsendableValue(
+            value, f"it is nested over {_limits.NESTING_DEPTH} deep; flatten the value"
+        )
     if len(parts) < _WORTH_SCANNING or not PLAIN.issuperset(map(type, parts)):
         trees: list[Any] = []
         try:
             for part in parts:
                 trees.append(part if type(part) in PLAIN else _tree(part, buffers, depth_left - 1))
-        except Refusal as refusal:
+        except UnsendableValue as refusal:
             refusal.trail.append((value, len(trees)))
             raise
         parts = trees
@@ -217,7 +219,7 @@ def _step(container: Any, index: int) -> str:
     return f"<the encoding of {type_name(cls)}>"
 
 
-def _explain(refusal: Refusal) -> str:
+def _explain(refusal: UnsendableValue) -> str:
     """Write the error for a refused value: its type, where it is, and what to do about it.
 
     A container that appears twice on the path is a reference cycle, and is reported as the real

@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from phoenix import _tags
-from phoenix._codec.classes import Refusal
+from phoenix._codec.classes import UnsendableValue
 from phoenix.errors import ProtocolError
 
 _pickle_allowed = False
@@ -26,11 +26,11 @@ def allow_pickle(allowed: bool) -> None:
 def pickled(value: object, advice: str) -> bytes:
     """Pickle `value`. If pickle is not allowed, refuse the value with `advice` for the user."""
     if not _pickle_allowed:
-        raise Refusal(value, f"{advice}, or run with --allow-pickle")
+        raise UnsendableValue(value, f"{advice}, or run with --allow-pickle")
     try:
         return dumps(value)
     except Exception as error:
-        raise Refusal(value, f"pickle cannot take it either ({error})") from error
+        raise UnsendableValue(value, f"pickle cannot take it either ({error})") from error
 
 
 def unpickled(parts: Sequence[bytes]) -> Any:

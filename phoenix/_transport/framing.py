@@ -70,7 +70,7 @@ GOODBYE: Final = _CHUNK_HEAD.pack(_GOODBYE, 0)
 # Making chunks.
 
 
-def receipt(received_bytes: int) -> bytes:
+def ack_chunk(received_bytes: int) -> bytes:
     """The ack chunk, which tells the other end how many of its bytes have been received."""
     return _ACK_CHUNK.pack(_ACK, _ACK_CHUNK.size - _CHUNK_HEAD_BYTES, received_bytes)
 

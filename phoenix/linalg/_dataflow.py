@@ -70,7 +70,7 @@ class _DataflowTask:
     missing: set[Hashable]
 
 
-class Flow(Work):
+class Dataflow(Work):
     """One peer's part in a matrix operation: a priority scheduler of dataflow tasks.
 
     A subclass marks its actions with `task_action`, and schedules its first tasks in `start`.

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from phoenix._space.vpset import VpSet
 from phoenix.linalg._blas import Array
-from phoenix.linalg._flow import Flow, task_action
+from phoenix.linalg._dataflow import Dataflow, task_action
 from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._validation import converted, numbers
 
@@ -30,7 +30,7 @@ def evaluate(formula: Formula, rows: Array, columns: Array) -> Array:
         ) from None
 
 
-class Fill(Flow):
+class Fill(Dataflow):
     """Evaluates a formula into every supertile, each of which reports when it is full."""
 
     def __init__(self, tiles: LocalTiles, formula: Formula) -> None:

@@ -42,7 +42,7 @@ from phoenix._api.messaging import progress
 from phoenix._space.vpset import VpSet
 from phoenix.linalg import _blas as blas
 from phoenix.linalg._blas import Array
-from phoenix.linalg._flow import Action, Flow, Priority, task_action
+from phoenix.linalg._dataflow import Action, Dataflow, Priority, task_action
 from phoenix.linalg._layouts import TileGrid
 from phoenix.linalg._tiles import LocalTiles, snapshot, warm_buffer
 
@@ -55,7 +55,7 @@ LOOK_AHEAD, LOOK_AHEAD_2D = 1, 2
 DIRECT_PEERS = 4
 
 
-class LUFactorization(Flow):
+class LUFactorization(Dataflow):
     """Factors the matrix `source` into `factors`, which may be the same storage.
 
     `rhs` holds a few right-hand sides, or none. They are appended to the last tile column, so the

@@ -12,7 +12,7 @@ from phoenix._tags import stored_as
 from phoenix.linalg import _blas as blas
 from phoenix.linalg import _validation as validation
 from phoenix.linalg._blas import Array
-from phoenix.linalg._flow import Flow, task_action
+from phoenix.linalg._dataflow import Dataflow, task_action
 from phoenix.linalg._matrix import Matrix, new_tiles, tiles_of
 from phoenix.linalg._tiles import LocalTiles
 
@@ -106,7 +106,7 @@ async def hpl_residual(a: Matrix, x: ArrayLike, b: ArrayLike) -> float:
     return float(ratios.max(initial=0)) if is_finite else np.inf
 
 
-class Summa(Flow):
+class Summa(Dataflow):
     """Computes C = A B by SUMMA, the scalable universal matrix multiplication algorithm.
 
     In step k, tile column k of A is broadcast along the bands of C, and tile row k of B is
@@ -189,7 +189,7 @@ class Summa(Flow):
         return blas.flops(len(left) * right.size, self.c.dtype)
 
 
-class BandSums(Flow):
+class BandSums(Dataflow):
     """Sums one term from every supertile along each band, for norms and matrix-vector products.
 
     `term(supertile, j)` returns an array with a row for each row of the supertile in tile column

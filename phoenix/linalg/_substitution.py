@@ -16,11 +16,11 @@ from phoenix._space.vpset import VpSet
 from phoenix.linalg import _blas as blas
 from phoenix.linalg import _condition as condition
 from phoenix.linalg._blas import Array
-from phoenix.linalg._flow import Flow, task_action
+from phoenix.linalg._dataflow import Dataflow, task_action
 from phoenix.linalg._tiles import LocalTiles
 
 
-class Substitution(Flow):
+class Substitution(Dataflow):
     """Solves A X = B, given the LU factors of A and the row swaps of each step.
 
     With `adjoint` it solves with the conjugate transpose of A. With `upper_only` it does only the

@@ -13,8 +13,8 @@ import numpy as np
 from phoenix import _limits
 from phoenix._space.vpset import VpSet
 from phoenix.linalg._blas import Array
+from phoenix.linalg._dataflow import SENIOR, Dataflow, task_action
 from phoenix.linalg._files import MatrixReader, MatrixWriter, create_matrix
-from phoenix.linalg._flow import SENIOR, Flow, task_action
 from phoenix.linalg._layouts import TileGrid
 from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._validation import converted
@@ -57,7 +57,7 @@ def _local_index(
     return _as_slice(np.searchsorted(grid.rows[band], rows)), slice(left - start, right - start)
 
 
-class _Transfer(Flow):
+class _Transfer(Dataflow):
     """Copies `source` to `target` in stripes. A subclass may replace either end with a file.
 
     A stripe passes through `start_stripe` at the driver, `fetch` at each source supertile, `place`
@@ -228,7 +228,7 @@ class Saving(_FileTransfer):
         super().finish_stripe(vp, number, window)
 
 
-class TileGather(Flow):
+class TileGather(Dataflow):
     """Copies a whole matrix to every peer, for `Matrix.to_numpy`.
 
     Each supertile is reported as a result of the call, rather than sent as a message. A peer that

@@ -71,7 +71,7 @@ def frame_samples():
         (BULK, Frame(USER, 3, VpSet.of([1, 5]), b"set", [memoryview(bytes(40))])),
     ]
     streams = [b"".join(map(b"".join, framing.chunks(*each))) for each in frames]
-    ending = framing.receipt(7) + framing.GOODBYE
+    ending = framing.ack_chunk(7) + framing.GOODBYE
     return [b"\x06" + stream for stream in [*streams, b"".join(streams) + ending]]
 
 

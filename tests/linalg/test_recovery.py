@@ -9,7 +9,7 @@ import pytest
 from phoenix import _limits
 from phoenix._runtime.current import PEER
 from phoenix.linalg import Matrix, lu_factor, lu_solve, matmul, solve
-from phoenix.linalg._flow import Flow
+from phoenix.linalg._dataflow import Dataflow
 from phoenix.linalg._lu import LUFactorization
 from phoenix.linalg._products import Summa
 from phoenix.linalg._substitution import Substitution
@@ -27,7 +27,7 @@ def crash_in(monkeypatch):
     monkeypatch.setattr(_limits, "STRIPE_BYTES", 1)
 
     def run(kind, main, resumes=True, **settings):
-        tasks, starts, run_next, begin = [], [], Flow._run_next, Flow.begin
+        tasks, starts, run_next, begin = [], [], Dataflow._run_next, Dataflow.begin
 
         def count(flow):
             tasks.extend([None] * (type(flow) is kind))
@@ -37,8 +37,8 @@ def crash_in(monkeypatch):
             starts.extend([call.generation] * (type(flow) is kind and bool(vps)))
             begin(flow, call, vps)
 
-        monkeypatch.setattr(Flow, "_run_next", count)
-        monkeypatch.setattr(Flow, "begin", note)
+        monkeypatch.setattr(Dataflow, "_run_next", count)
+        monkeypatch.setattr(Dataflow, "begin", note)
         settings |= {"flops_per_s": 1e6, "checkpoint_every_s": 1e-3}
         killing_when(lambda: False, **settings).run(main)
         most = 0.8 * len(tasks)

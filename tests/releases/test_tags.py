@@ -15,7 +15,7 @@ from phoenix import _tags
 from phoenix._codec import classes, fingerprint, pickling
 from phoenix._codec.exceptions import pack_exception, unpack_exception
 from phoenix._codec.packed import pack, unpack
-from phoenix.linalg._flow import Flow
+from phoenix.linalg._dataflow import Dataflow
 from tests.releases import stored_values
 from tests.support import surface
 from tests.support.simulated import simulate
@@ -79,7 +79,7 @@ def test_the_tags_are_as_listed():
 
 
 def test_the_tags_of_actions_are_as_listed():
-    assert {" ".join(sorted(kind._methods)) for kind in Flow.__subclasses__()} == ACTIONS
+    assert {" ".join(sorted(kind._methods)) for kind in Dataflow.__subclasses__()} == ACTIONS
 
 
 def test_every_public_definition_has_a_tag():

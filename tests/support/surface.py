@@ -18,8 +18,8 @@ import phoenix
 from phoenix import linalg
 from phoenix._cli import main as command
 from phoenix._cli import options
-from phoenix._cli.bench import RESULT_VARIABLE
-from phoenix._cli.contact import Job
+from phoenix._cli.commands.bench import RESULT_VARIABLE
+from phoenix._cli.contact import JobHandle
 from phoenix._codec import classes
 from phoenix._comm.collectives import ALGORITHMS
 from phoenix._observe.survey import relayed_link
@@ -126,7 +126,7 @@ def status_keys():
     """Of a real job that has a checkpoint, and a peer that does not answer."""
     with tempfile.TemporaryDirectory() as folder, Jobs(folder) as jobs:
         start_counter(jobs, 2, "--recover", "--checkpoint-every", 0.1)
-        job = Job(str(jobs.job_file))
+        job = JobHandle(str(jobs.job_file))
         answers = [wait_until(lambda: _once_saved(job.ask("health")), "a checkpoint")]
         os.kill(answers[0]["peers"][1]["pid"], signal.SIGSTOP)
         answers += [job.ask("health"), {"relayed": [relayed_link(0, 1, [2])]}]

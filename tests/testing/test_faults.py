@@ -11,7 +11,7 @@ from phoenix._protocol.election import Election
 from phoenix._protocol.leader import replicas
 from phoenix._ranks.resident import Resident
 from phoenix._runtime.current import PEER
-from phoenix.linalg._flow import Flow
+from phoenix.linalg._dataflow import Dataflow
 from phoenix.testing._simulation import Simulation, Violation
 from phoenix.testing._trials import programs
 from phoenix.testing._trials.fault_trial import Ordeal
@@ -128,6 +128,6 @@ def test_state_that_a_checkpoint_leaves_out_is_caught(monkeypatch):
 
 @pytest.mark.slow
 def test_a_lost_task_is_caught(monkeypatch):
-    monkeypatch.setattr(Flow, "snapshot", lambda self: [])
+    monkeypatch.setattr(Dataflow, "snapshot", lambda self: [])
     monkeypatch.setattr("phoenix.testing._trials.fault_trial._LIMIT_S", 0.2)
     assert is_caught("no silent hang", "lu_by_columns")

@@ -19,7 +19,7 @@ import trio
 
 import phoenix
 from phoenix import _limits
-from phoenix._cli.bench import RESULT_VARIABLE
+from phoenix._cli.commands.bench import RESULT_VARIABLE
 from phoenix._cli.commands.bench_report import fit
 from phoenix._comm.collectives import ALGORITHMS, cost_model
 from phoenix._ranks import Comm, run_ranks

@@ -14,7 +14,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from phoenix._cli.contact import Job, JobEnded, JobUnresponsive
+from phoenix._cli.contact import JobEnded, JobHandle, JobUnresponsive
 from phoenix._observe.screen import screen
 from phoenix._observe.views import Status
 from phoenix._terminal import plain
@@ -24,7 +24,7 @@ _QUIT_KEYS = b"qQ\x04"
 _FIRST_PAUSE_S = 0.3  # rates need two samples, so the second one is taken early
 
 
-def top(job: Job, interval_s: float, once: bool) -> int:
+def top(job: JobHandle, interval_s: float, once: bool) -> int:
     """Show the job until the user quits. With `once`, or without a terminal, print one view."""
     console = Console(highlight=False)
     if once or not console.is_terminal or console.is_dumb_terminal:
@@ -51,7 +51,7 @@ def top(job: Job, interval_s: float, once: bool) -> int:
     return 0
 
 
-def _first_answer(job: Job) -> Status:
+def _first_answer(job: JobHandle) -> Status:
     """Ask until some peer responds, since all of them may be busy holding the GIL."""
     while True:
         try:
@@ -61,7 +61,7 @@ def _first_answer(job: Job) -> Status:
 
 
 def _redraw_until_quit(
-    job: Job, now: Status, interval_s: float, keys: list[int], live: Live
+    job: JobHandle, now: Status, interval_s: float, keys: list[int], live: Live
 ) -> None:
     """Poll and redraw until a quit key is pressed. A failed poll adds a warning to the view."""
     before: Status | None = None

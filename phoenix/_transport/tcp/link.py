@@ -27,7 +27,7 @@ from phoenix._transport.framing import (
     Chunk,
     Decoder,
     Outbox,
-    receipt,
+    ack_chunk,
     short,
     sole_chunk,
 )
@@ -383,7 +383,7 @@ class TcpLink:
         is_due = self.byte_stream.take_ack(bool(self._decoder.partial))
         if not is_due or self.is_one_shot or self.said_goodbye:
             return
-        ack = receipt(self.byte_stream.received)
+        ack = ack_chunk(self.byte_stream.received)
         if self._idle:
             self._coalescer.end_burst()
             self._send_chunk([ack])
@@ -405,7 +405,7 @@ class TcpLink:
         stream = self.byte_stream
         if self._decoder.ended and self.is_open and not (stream.unwritten or self.is_one_shot):
             with suppress(OSError):
-                self._channel.send(receipt(stream.received), SEND_FLAGS)
+                self._channel.send(ack_chunk(stream.received), SEND_FLAGS)
         self.end(None)
 
     def _lose_connection(self, cause: str, in_order: bool) -> None:
