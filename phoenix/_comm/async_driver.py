@@ -272,7 +272,7 @@ class StartedRequest(CoroutineRequest):
         pass
 
     def _finish(self) -> None:
-        self.done = True
+        self.done, self._why = True, str  # `_why` is in a reference cycle with the value
         if self.error is None:
             del self._driver.unsettled[self]
         for waiter in self.waiters:

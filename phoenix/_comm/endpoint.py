@@ -135,13 +135,16 @@ class Endpoint(Generic[Driver, ContextId]):
         """Free the messages that wait for a rank that has finished."""
         for context in self.contexts.values():
             context.matcher.discard()
+        self.contexts.clear()
 
     # Moving and saving. docs/design/checkpoint-format.md gives the saved form.
 
     def export(self) -> tuple[Any, ...]:
         """Give up everything in a sendable form, for a rank that moves. Nothing may be on disk."""
         matchers = {id: context.matcher.export() for id, context in self.contexts.items()}
-        return self.rank, matchers, {id: log.export() for id, log in self._logs().items()}
+        logs = {id: log.export() for id, log in self._logs().items()}
+        self.contexts.clear()
+        return self.rank, matchers, logs
 
     def snapshot(self) -> tuple[Any, ...]:
         """The same form as `export`, but including what is on disk, and giving nothing up."""

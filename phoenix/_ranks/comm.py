@@ -59,14 +59,17 @@ class Comm:
         await self._core.send(obj, self._rank(dest, "dest"), _tag(tag))
 
     async def recv(self, source: Pattern = ANY, tag: Pattern = ANY, status: bool = False) -> Any:
-        """The first matching message; with `status`, `(obj, source, tag)`."""
+        """Await the first matching message. Return it, or `(obj, source, tag)` if `status`."""
         received = await self._core.receive(*self._pattern(source, tag))
         return received if status else received[0]
 
     async def sendrecv(
         self, obj: Any, dest: int | None, source: Pattern | None, tag: int = 0
     ) -> Any:
-        """Send to `dest`, then receive from `source`. None is no neighbour, and receives None."""
+        """Send to `dest`, then receive from `source` and return the value.
+
+        If `dest` is None, nothing is sent. If `source` is None, the result is None.
+        """
         tag = _tag(tag)
         if source is not None and source is not ANY:
             source = self._rank(source, "source")
@@ -77,7 +80,10 @@ class Comm:
     async def probe(
         self, source: Pattern = ANY, tag: Pattern = ANY, wait: bool = True
     ) -> tuple[int, int] | None:
-        """`(source, tag)` of the message that `recv` would take. Without `wait`, None if none."""
+        """Return `(source, tag)` of the message that `recv` would take, without taking it.
+
+        If `wait` is False and no such message has come, return None at once.
+        """
         source, tag = self._pattern(source, tag)
         return await (self._core.probe(source, tag) if wait else self._core.poll(source, tag))
 
@@ -88,61 +94,61 @@ class Comm:
     async def bcast(
         self, obj: Any = None, root: int = 0, *, algorithm: str = "auto", out: Any = None
     ) -> Any:
-        """The root's `obj`."""
+        """Return the root's `obj` on every rank."""
         return await collectives.bcast(self._channel(), obj, root, algorithm, out)
 
     async def scatter(
         self, items: Any = None, root: int = 0, *, algorithm: str = "auto", out: Any = None
     ) -> Any:
-        """This rank's one of the root's `size` items."""
+        """Return `items[self.rank]` of the root, which gives one item for each rank."""
         return await collectives.scatter(self._channel(), items, root, algorithm, out)
 
     async def gather(
         self, obj: Any, root: int = 0, *, algorithm: str = "auto", out: Any = None
     ) -> Any:
-        """Every rank's `obj`, in a list, at the root; None elsewhere."""
+        """Return a list of every rank's `obj` at the root, and None on the other ranks."""
         return await collectives.gather(self._channel(), obj, root, algorithm, out)
 
     async def allgather(self, obj: Any, *, algorithm: str = "auto", out: Any = None) -> Any:
-        """Every rank's `obj`, in a list."""
+        """Return a list of every rank's `obj`, on every rank."""
         return await collectives.allgather(self._channel(), obj, algorithm, out)
 
     async def alltoall(self, items: Any, *, algorithm: str = "auto", out: Any = None) -> Any:
-        """Every rank's `items[self.rank]`, in a list."""
+        """Send `items[r]` to each rank r, and return a list of what each rank sent to this one."""
         return await collectives.alltoall(self._channel(), items, algorithm, out)
 
     async def reduce(
         self, x: Any, op: Op = "sum", root: int = 0, *, algorithm: str = "auto", out: Any = None
     ) -> Any:
-        """Every rank's `x` combined, at the root; None elsewhere."""
+        """Combine every rank's `x` with `op`. The root gets the result, and the others None."""
         return await collectives.reduce(self._channel(), x, op, root, algorithm, out)
 
     async def allreduce(
         self, x: Any, op: Op = "sum", *, algorithm: str = "auto", out: Any = None
     ) -> Any:
-        """Every rank's `x` combined."""
+        """Combine every rank's `x` with `op`, and return the result on every rank."""
         return await collectives.allreduce(self._channel(), x, op, algorithm, out)
 
     async def reduce_scatter(
         self, x: Any, op: Op = "sum", *, algorithm: str = "auto", out: Any = None
     ) -> Any:
-        """This rank's part of every rank's `x` combined."""
+        """Combine every rank's `x` with `op`, and return this rank's part of the result."""
         return await collectives.reduce_scatter(self._channel(), x, op, algorithm, out)
 
     async def scan(
         self, x: Any, op: Op = "sum", *, algorithm: str = "auto", out: Any = None
     ) -> Any:
-        """The `x` of the ranks up to and including this one, combined."""
+        """Combine the `x` of the ranks up to and including this one, and return the result."""
         return await collectives.scan(self._channel(), x, op, algorithm, out)
 
     async def exscan(
         self, x: Any, op: Op = "sum", *, algorithm: str = "auto", out: Any = None
     ) -> Any:
-        """The `x` of the ranks before this one, combined; None on rank 0."""
+        """Combine the `x` of the ranks before this one. Rank 0 gets None."""
         return await collectives.exscan(self._channel(), x, op, algorithm, out)
 
     async def split(self, color: Any, key: Any = 0) -> Any:
-        """A `Comm` of the ranks that gave an equal `color`, ordered by `key` and then by rank.
+        """Return a `Comm` of the ranks that gave an equal `color`, ordered by `key`, then by rank.
 
         A rank whose color is None gets None.
         """

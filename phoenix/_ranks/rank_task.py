@@ -187,8 +187,10 @@ class RankTask:
             self._journal.check_repeated()
         endpoint = self.driver.endpoint
         self._call.report(self.number, (result, endpoint.summaries(), endpoint.balance()))
+        # The task and its driver refer to each other, so their memory is freed by hand.
         endpoint.discard()
         self._set_journal(None)
+        self._rank = None
 
     # Moving.
 

@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -164,3 +166,18 @@ def test_swapped_arguments_and_sum_as_an_op_are_named():
 
     with pytest.raises(UsageError, match="write the name as a string"):
         run_ranks(program, size=1)
+
+
+def test_the_state_of_a_finished_rank_is_freed_without_the_cycle_collector():
+    states = []
+
+    class Holder(phoenix.Rank):
+        async def setup(self):
+            states.append(weakref.ref(self))
+
+    gc.disable()
+    try:
+        run_ranks(Holder, size=2)
+        assert [state() for state in states] == [None, None]
+    finally:
+        gc.enable()
