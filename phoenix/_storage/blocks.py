@@ -1,8 +1,11 @@
-"""A peer's state as blocks, each an encoded tuple, for a move or a checkpoint.
+"""Encodes a peer's state as a list of blocks, and decodes it again, for a move or a checkpoint.
 
-docs/design/checkpoint-format.md gives the layout. A move's blocks borrow the arrays of state that
-the program has given up. A checkpoint's share no memory with the program, and never change, so any
-thread may send or write them.
+A block is one encoded tuple, such as `("store", name, entries)`. docs/design/checkpoint-format.md
+lists the kinds.
+
+The blocks of a move refer to the program's arrays without copying them, which is safe because the
+program has given that state up. The blocks of a checkpoint are copies. They share no memory with
+the program and never change, so any thread may send them or write them to disk.
 """
 
 from __future__ import annotations
@@ -24,15 +27,15 @@ from phoenix.errors import CheckpointError, NotSendableError
 Block: TypeAlias = tuple[bytes, Sequence[memoryview]]
 Entries: TypeAlias = list[tuple[int, Any]]
 
-# Encoding a block keeps other traffic waiting.
+# The most values in one block. Other traffic has to wait while a block is being encoded.
 _MOST_IN_A_BLOCK = 1024
 
 
 @dataclass
 class PartContents:
-    """What a part holds beside store entries."""
+    """What `restore` found in one peer's blocks, apart from store entries and messages."""
 
-    owned: VpSet | None = None  # a move does not say
+    owned: VpSet | None = None  # the vps that the peer owned; only a checkpoint records them
     items: list[Any] = field(default_factory=list)
     reports: list[tuple[int, int, bytes]] = field(default_factory=list)
 
@@ -41,18 +44,21 @@ def size_bytes(block: Block) -> int:
     return len(block[0]) + sum(map(len, block[1]))
 
 
-def encode_state(items: list[Any], stores: dict[str, Entries], need: str) -> Iterator[Block]:
-    """A call's items and the stores' entries. `need` says why they must be sendable."""
-    yield from _batches(items, lambda some: codec.encode(("items", some)))
+def encode_state(items: list[Any], stores: dict[str, Entries], purpose: str) -> Iterator[Block]:
+    """Yield blocks for the open call's items and the stores' entries, emptying those lists.
+
+    `purpose` completes the error for an entry that cannot be encoded: "... must be saved".
+    """
+    yield from _batches(items, lambda batch: codec.encode(("items", batch)))
     for name, entries in stores.items():
-        yield from _batches(entries, partial(_encode_entries, name, need))
+        yield from _batches(entries, partial(_encode_entries, name, purpose))
 
 
 def save_messages(*queues: FrameQueue[Frame]) -> list[Block]:
-    """Copies of the waiting messages in `queues`, for a checkpoint."""
+    """Return blocks with copies of the messages that wait in `queues`, for a checkpoint."""
     waiting = [message for queue in queues for message in queue.map(_plain_message)]
-    # The bytes are copies already.
-    return list(_batches(waiting, lambda some: codec.encode(("messages", some))))
+    # `_plain_message` has already copied the buffers, so these blocks need no further copy.
+    return list(_batches(waiting, lambda batch: codec.encode(("messages", batch))))
 
 
 def save_state(
@@ -61,9 +67,9 @@ def save_state(
     items: list[Any],
     reports: list[tuple[int, int, bytes]],
 ) -> list[Block]:
-    """Copies of all that a checkpoint holds of one peer, apart from its waiting messages."""
+    """Return blocks with a copy of one peer's state for a checkpoint, without its messages."""
     blocks = [codec.encode(("owned", owned))]
-    blocks += _batches(list(reports), lambda some: codec.encode(("reports", some)))
+    blocks += _batches(list(reports), lambda batch: codec.encode(("reports", batch)))
     blocks += map(_copied, encode_state(list(items), stores, "be saved"))
     return blocks
 
@@ -103,6 +109,7 @@ def restore(
 
 
 def plain_outcome(outcome: m.Outcome) -> tuple[Any, ...]:
+    """Convert an outcome to built-in types, so that a checkpoint does not depend on class names."""
     return plain_signature(outcome.signature), outcome.values, outcome.error, outcome.cut_short
 
 
@@ -115,7 +122,12 @@ def _plain_message(frame: Frame) -> tuple[Any, ...]:
 
 
 def _batches(values: list[Any], encode: Callable[[list[Any]], Block]) -> Iterator[Block]:
-    """Empty `values`, so that what has been encoded can be freed."""
+    """Encode `values` in blocks of about `_limits.PIECE_BYTES` each.
+
+    Sizes are not known before encoding, so the first block has one value, and the size of each
+    block sets the count for the next. The list is emptied on the way, so that values can be freed
+    as soon as they are encoded.
+    """
     values.reverse()
     count = 1
     while values:
@@ -125,7 +137,8 @@ def _batches(values: list[Any], encode: Callable[[list[Any]], Block]) -> Iterato
         yield block
 
 
-def _encode_entries(store: str, need: str, entries: Entries) -> Block:
+def _encode_entries(store: str, purpose: str, entries: Entries) -> Block:
+    """Encode some entries of a store. If that fails, find the entry at fault and name it."""
     try:
         return codec.encode(("store", store, entries))
     except NotSendableError:
@@ -134,7 +147,7 @@ def _encode_entries(store: str, need: str, entries: Entries) -> Block:
                 codec.encode(value)
             except NotSendableError as error:
                 raise NotSendableError(
-                    f"the entry of store {store!r} at vp {vp} must {need}: {error}"
+                    f"the entry of store {store!r} at vp {vp} must {purpose}: {error}"
                 ) from None
         raise
 

@@ -1,8 +1,11 @@
-"""A folder of checkpoints, on storage that all peers share. Every method blocks.
+"""Manages the folder that holds a job's checkpoints, on storage that all peers share.
 
-- A checkpoint is written under a draft's name, and renamed once all of it is on the disk.
-- An old one is removed only after a newer one is whole, so a failure never costs the last.
-- Nothing is touched that does not have a checkpoint's name.
+A crash at any moment leaves the last good checkpoint usable:
+
+- A checkpoint is committed by an atomic rename. Its files are written in a sub-folder whose name
+  ends in `.draft`, which loses that suffix only when all of them are synced to the disk.
+- An old checkpoint is removed only after a newer one is committed.
+- Files and folders that are not named like checkpoints are never touched.
 """
 
 import os
@@ -18,56 +21,72 @@ from typing import Any, Final
 
 from phoenix import _limits
 from phoenix._storage import checkpoint_format
-from phoenix._storage.checkpoint_format import NewerFormatError, Receipt
+from phoenix._storage.checkpoint_format import NewerFormatError, PartChecksum
 from phoenix.errors import CheckpointError
 
 _MANIFEST: Final = "manifest"
 _DRAFT: Final = ".draft"
-_ENTRY: Final = re.compile(r"checkpoint-([0-9]{8,})(\.draft)?")
+_CHECKPOINT_NAME: Final = re.compile(r"checkpoint-([0-9]{8,})(\.draft)?")
 
 
 @dataclass
 class Stored:
+    """A committed checkpoint as its manifest describes it. `name` is the name of its sub-folder."""
+
     name: str
     summary: dict[str, Any]
-    parts: dict[str, Receipt]
+    parts: dict[str, PartChecksum]
 
 
 class CheckpointFolder:
-    """Writing raises OSError, and reading CheckpointError."""
+    """Writes, finds and reads the checkpoints in one folder.
+
+    To write a checkpoint, one peer calls `new_name`, each peer calls `write_part`, and then one
+    peer calls `commit` or `discard`. Every method blocks on the disk. The methods that write raise
+    OSError, and those that read raise CheckpointError.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self._damaged: set[str] = set()
+        self._damaged: set[str] = set()  # these do not count among the checkpoints to keep
 
     def new_name(self) -> str:
-        """Begin a checkpoint that is newer than any here."""
+        """Create the draft of a new checkpoint, numbered after all others, and return its name."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        number = max(map(_number, self._entries()), default=0)
+        number = max(map(_number, self._names_newest_first()), default=0)
         while True:
             number += 1
             name = f"checkpoint-{number:08}"
-            with suppress(FileExistsError):  # a shared folder's listing may be stale
+            with suppress(FileExistsError):  # on NFS, the listing may be out of date
                 (self.folder / (name + _DRAFT)).mkdir()
                 return name
 
-    def write_part(self, name: str, part: str, blocks: Iterable[bytes | memoryview]) -> Receipt:
+    def write_part(
+        self, name: str, part: str, blocks: Iterable[bytes | memoryview]
+    ) -> PartChecksum:
+        """Write one file of the draft `name`, and return its size and checksum for `commit`."""
         if not checkpoint_format.PART_NAME.fullmatch(part) or part == _MANIFEST:
             raise ValueError(f"{part!r} cannot name a part of a checkpoint")
         draft = self.folder / (name + _DRAFT)
         if not draft.is_dir():
             raise FileNotFoundError(f"{draft} is not there; do all peers share {self.folder}?")
-        with _durable(draft / part) as file:
+        with _synced_file(draft / part) as file:
             return checkpoint_format.write_blocks(file, blocks)
 
-    def commit(self, name: str, summary: Mapping[str, Any], parts: Mapping[str, Receipt]) -> None:
+    def commit(
+        self, name: str, summary: Mapping[str, Any], parts: Mapping[str, PartChecksum]
+    ) -> None:
+        """Write the manifest, make the draft a real checkpoint, and remove the oldest checkpoints.
+
+        Other peers wrote most of the parts, so this first checks that each is visible here in full.
+        """
         draft = self.folder / (name + _DRAFT)
         for part, (size_bytes, _) in parts.items():
-            # Opening, unlike a bare stat, makes NFS ask its server.
+            # Opening the file makes NFS ask its server for the size, where a stat may be cached.
             with (draft / part).open("rb") as written:
                 if written.seek(0, os.SEEK_END) != size_bytes:
                     raise OSError(f"{draft / part} is not as its peer wrote it")
-        with _durable(draft / _MANIFEST) as file:
+        with _synced_file(draft / _MANIFEST) as file:
             file.write(checkpoint_format.encode_manifest(summary, parts))
         _sync_folder(draft)
         draft.rename(self.folder / name)
@@ -76,13 +95,18 @@ class CheckpointFolder:
             self._prune(name)
 
     def discard(self, name: str) -> None:
-        """Give up a checkpoint that was not committed."""
+        """Remove the draft of a checkpoint that will not be committed."""
         shutil.rmtree(self.folder / (name + _DRAFT), ignore_errors=True)
 
     def newest(self, warn: Callable[[str], None]) -> Stored | None:
-        """The newest checkpoint that passes every checksum. None if none was ever committed."""
+        """Return the newest checkpoint that passes every checksum, or None if none was committed.
+
+        Drafts and damaged checkpoints are skipped, with a call of `warn` for each. If all committed
+        checkpoints are damaged this raises CheckpointError, so that the job does not silently start
+        again from the beginning.
+        """
         try:
-            entries = self._entries()
+            entries = self._names_newest_first()
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -108,11 +132,13 @@ class CheckpointFolder:
         return None
 
     def read_part(self, stored: Stored, part: str) -> Iterator[memoryview]:
-        with self._blamed_on(stored.name, part) as path, path.open("rb") as file:
+        """Yield the blocks of one file of a checkpoint."""
+        with self._reading(stored.name, part) as path, path.open("rb") as file:
             yield from checkpoint_format.read_blocks(file, stored.parts[part])
 
     def _verified(self, name: str) -> Stored:
-        with self._blamed_on(name, _MANIFEST) as path, path.open("rb") as file:
+        """Read every byte of a checkpoint, and raise CheckpointError if any is wrong."""
+        with self._reading(name, _MANIFEST) as path, path.open("rb") as file:
             stored = Stored(
                 name, *checkpoint_format.decode_manifest(file.read(_limits.MANIFEST_BYTES + 1))
             )
@@ -121,27 +147,30 @@ class CheckpointFolder:
         return stored
 
     @contextmanager
-    def _blamed_on(self, name: str, file: str) -> Iterator[Path]:
-        whole = self.folder / name
+    def _reading(self, name: str, file: str) -> Iterator[Path]:
+        """Yield the path of a checkpoint's file, and name that file in any error."""
+        checkpoint = self.folder / name
         try:
-            yield whole / file
+            yield checkpoint / file
         except NewerFormatError as error:
-            raise NewerFormatError(f"{whole} {error}") from None
+            raise NewerFormatError(f"{checkpoint} {error}") from None
         except CheckpointError as error:
-            raise CheckpointError(f"{whole} is damaged: its file {file} {error}") from None
+            raise CheckpointError(f"{checkpoint} is damaged: its file {file} {error}") from None
         except OSError as error:
             cause = f"its file {file} cannot be read ({error.strerror})"
-            raise CheckpointError(f"{whole} is damaged: {cause}") from error
+            raise CheckpointError(f"{checkpoint} is damaged: {cause}") from error
 
-    def _entries(self) -> list[str]:
-        """Newest first."""
-        return sorted(filter(_ENTRY.fullmatch, os.listdir(self.folder)), key=_number, reverse=True)
+    def _names_newest_first(self) -> list[str]:
+        return sorted(
+            filter(_CHECKPOINT_NAME.fullmatch, os.listdir(self.folder)), key=_number, reverse=True
+        )
 
     def _prune(self, newest: str) -> None:
-        older = [name for name in self._entries() if _number(name) < _number(newest)]
-        sound = [name for name in older if not name.endswith(_DRAFT) and name not in self._damaged]
-        for name in set(older) - set(sound[: _limits.KEPT_CHECKPOINTS - 1]):
-            # A draft first, so that one that is half removed does not look damaged.
+        """Remove what is older than `newest`, except for the latest few intact checkpoints."""
+        older = [name for name in self._names_newest_first() if _number(name) < _number(newest)]
+        intact = [name for name in older if not name.endswith(_DRAFT) and name not in self._damaged]
+        for name in set(older) - set(intact[: _limits.KEPT_CHECKPOINTS - 1]):
+            # Rename it to a draft first, so that a half-removed checkpoint does not look damaged.
             draft = self.folder / (name.removesuffix(_DRAFT) + _DRAFT)
             (self.folder / name).rename(draft)
             shutil.rmtree(draft, ignore_errors=True)
@@ -152,22 +181,24 @@ def _number(name: str) -> int:
 
 
 @contextmanager
-def _durable(path: Path) -> Iterator[BufferedWriter]:
+def _synced_file(path: Path) -> Iterator[BufferedWriter]:
+    """Open a file for writing, and sync it to the disk at the end. On an error, remove the file."""
     try:
         with path.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
     except BaseException:
-        with suppress(OSError):  # the program may need the room
+        with suppress(OSError):  # free the space, which the program may need
             path.unlink()
         raise
 
 
 def _sync_folder(folder: Path) -> None:
+    """Sync a folder, so that the files created or renamed in it survive a power failure."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):  # some file systems cannot
+        with suppress(OSError):  # some file systems cannot sync a folder
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,4 +1,9 @@
-"""Checkpoints to and from files, as in docs/design/checkpoint-format.md. All functions block."""
+"""Saves a job's state as the files of a checkpoint, and loads it back.
+
+Each peer's state goes into a file of its own, `part-N`. One more file, `record`, holds an index of
+those parts and the result log. docs/design/checkpoint-format.md gives the layout. Every function
+here blocks on the disk.
+"""
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -17,31 +22,38 @@ from phoenix._storage.checkpoint_folder import CheckpointFolder, Stored
 from phoenix._storage.result_log import ResultLog
 from phoenix.errors import CheckpointError, ProtocolError
 
-_RECORD = "record"
-_COUNT = struct.Struct("<Q")
+_RESULT_LOG_FILE = "record"
+_BUFFER_COUNT = struct.Struct("<Q")
 
 
-def write_part(archive: CheckpointFolder, name: str, part: int, blocks: Iterable[Block]) -> Any:
-    return archive.write_part(name, _file(part), _flat(blocks))
+def write_part(checkpoints: CheckpointFolder, name: str, part: int, blocks: Iterable[Block]) -> Any:
+    """Write one peer's state into the draft `name`, and return the file's size and checksum."""
+    return checkpoints.write_part(name, _part_file(part), _flatten(blocks))
 
 
 def commit(
-    archive: CheckpointFolder,
+    checkpoints: CheckpointFolder,
     name: str,
     manifest: Manifest,
     program: Program,
     outcomes: Iterable[list[m.Outcome]],
-    receipts: dict[int, Any],
+    checksums: dict[int, Any],
 ) -> None:
+    """Write the index and the result log, and commit the draft `name`.
+
+    `outcomes` is the result log in batches. `checksums` has what `write_part` returned for each
+    part.
+    """
+
     def blocks() -> Iterator[Block]:
         index = {number: (part.vps, part.size_bytes) for number, part in manifest.parts.items()}
         signature = plain_signature(manifest.signature)
         yield codec.encode((signature, manifest.is_open, manifest.manual, index))
-        for some in outcomes:
-            yield codec.encode([plain_outcome(outcome) for outcome in some])
+        for batch in outcomes:
+            yield codec.encode([plain_outcome(outcome) for outcome in batch])
 
-    files = {_file(part): receipt for part, receipt in receipts.items()}
-    files[_RECORD] = archive.write_part(name, _RECORD, _flat(blocks()))
+    files = {_part_file(part): checksum for part, checksum in checksums.items()}
+    files[_RESULT_LOG_FILE] = checkpoints.write_part(name, _RESULT_LOG_FILE, _flatten(blocks()))
     summary = {
         "program": program.name,
         "digest": program.digest,
@@ -49,28 +61,34 @@ def commit(
         "number": manifest.number,
         "calls": manifest.call,
     }
-    archive.commit(name, summary, files)
+    checkpoints.commit(name, summary, files)
 
 
 def find(
-    plan: Plan, terms: CheckpointSettings, program: Program, warn: Callable[[str], None]
+    plan: Plan, settings: CheckpointSettings, program: Program, warn: Callable[[str], None]
 ) -> None:
-    """Point `plan` at the job's newest whole checkpoint on disk, if there is one."""
-    if terms.folder is None or not (terms.resume or plan.on_disk):
+    """Point the recovery plan at the job's newest intact checkpoint on disk, if there is one.
+
+    Unless the job was started with `--resume`, only a checkpoint that this run wrote will do.
+    Raises CheckpointError if the checkpoint is of another program, or of other arguments.
+    """
+    if settings.folder is None or not (settings.resume or plan.on_disk):
         return
-    archive = CheckpointFolder(terms.folder)
-    stored = archive.newest(warn)
-    if stored is None or not (terms.resume or stored.name >= Path(plan.on_disk[0]).name):
-        return  # an earlier run's
-    path, summary = str(archive.folder / stored.name), stored.summary
-    with _understood(path):
+    checkpoints = CheckpointFolder(settings.folder)
+    stored = checkpoints.newest(warn)
+    if stored is None or not (settings.resume or stored.name >= Path(plan.on_disk[0]).name):
+        return  # the checkpoint belongs to an earlier run that used the same folder
+    path, summary = str(checkpoints.folder / stored.name), stored.summary
+    with _rejecting_malformed(path):
         saved = Program(summary["program"], summary["digest"][:], tuple(summary["arguments"]))
         if not saved.matches(program):
             raise CheckpointError(
                 f"{path} is a checkpoint of {saved}, and this job runs {program}; resume it with "
                 "the same program and arguments, or give another --checkpoint-dir"
             )
-        signature, is_open, manual, index = codec.decode(*next(_blocks(archive, stored, _RECORD)))
+        signature, is_open, manual, index = codec.decode(
+            *next(_read_values(checkpoints, stored, _RESULT_LOG_FILE))
+        )
         saved_parts = {int(number): Part(*part) for number, part in index.items()}
         sets = [part.vps for part in saved_parts.values()]
         if sum(vps.size for vps in sets) != SPACE or VpSet.union_of(sets) != VpSet.all():
@@ -81,13 +99,13 @@ def find(
     plan.on_disk = [min([path, *plan.on_disk[:1]]), path]
 
 
-def load(plan: Plan, folder: str, me: int) -> tuple[ResultLog, dict[int, list[Block]]]:
-    """The record, and the parts that are this peer's to install."""
+def load(plan: Plan, path: str, me: int) -> tuple[ResultLog, dict[int, list[Block]]]:
+    """Read the result log, and the parts that `plan` assigns to peer `me`, from disk."""
     assert plan.manifest is not None
-    archive, stored = CheckpointFolder(folder), Stored(plan.stored[0], {}, plan.stored[1])
+    checkpoints, stored = CheckpointFolder(path), Stored(plan.stored[0], {}, plan.stored[1])
     result_log = ResultLog()
-    with _understood(str(archive.folder / stored.name)):
-        blocks = _blocks(archive, stored, _RECORD)
+    with _rejecting_malformed(str(checkpoints.folder / stored.name)):
+        blocks = _read_values(checkpoints, stored, _RESULT_LOG_FILE)
         next(blocks)
         for block in blocks:
             for signature, *rest in codec.decode(*block):
@@ -95,32 +113,43 @@ def load(plan: Plan, folder: str, me: int) -> tuple[ResultLog, dict[int, list[Bl
         if result_log.length != plan.manifest.call:
             raise ValueError(f"its record has {result_log.length} calls, not {plan.manifest.call}")
         mine = [part for part, destination in plan.destinations.items() if destination == me]
-        return result_log, {part: list(_blocks(archive, stored, _file(part))) for part in mine}
+        return result_log, {
+            part: list(_read_values(checkpoints, stored, _part_file(part))) for part in mine
+        }
 
 
-def _file(part: int) -> str:
+def _part_file(part: int) -> str:
     return f"part-{part}"
 
 
-def _flat(blocks: Iterable[Block]) -> Iterator[bytes | memoryview]:
+def _flatten(blocks: Iterable[Block]) -> Iterator[bytes | memoryview]:
+    """Turn each encoded value into blocks of the file: first its body, and then each buffer.
+
+    The body is prefixed with the number of buffers, so that `_read_values` can regroup them.
+    """
     for body, buffers in blocks:
-        yield _COUNT.pack(len(buffers)) + body
+        yield _BUFFER_COUNT.pack(len(buffers)) + body
         yield from buffers
 
 
-def _blocks(archive: CheckpointFolder, stored: Stored, file: str) -> Iterator[Block]:
-    flat = archive.read_part(stored, file)
+def _read_values(checkpoints: CheckpointFolder, stored: Stored, file: str) -> Iterator[Block]:
+    """Yield the encoded values in one file of a checkpoint. This undoes `_flatten`."""
+    flat = checkpoints.read_part(stored, file)
     for head in flat:
-        (count,) = _COUNT.unpack_from(head)
+        (count,) = _BUFFER_COUNT.unpack_from(head)
         buffers = [buffer for _, buffer in zip(range(count), flat, strict=False)]
         if len(buffers) != count:
             raise ValueError(f"its file {file} ends inside a value")
-        yield bytes(head[_COUNT.size :]), buffers
+        yield bytes(head[_BUFFER_COUNT.size :]), buffers
 
 
 @contextmanager
-def _understood(path: str) -> Iterator[None]:
-    """Checksums catch damage, so these errors mean that something else wrote the files."""
+def _rejecting_malformed(path: str) -> Iterator[None]:
+    """Turn any error from interpreting a checkpoint's contents into a CheckpointError.
+
+    Accidental damage is caught earlier, by the checksums. So an error here means that something
+    other than Phoenix wrote the files.
+    """
     malformed = (AttributeError, LookupError, OverflowError, StopIteration, TypeError, ValueError)
     try:
         yield

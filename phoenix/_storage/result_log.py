@@ -1,4 +1,8 @@
-"""The outcomes of finished job-wide calls, which a joiner replays."""
+"""The result log: the outcome of every job-wide call that has finished, in order.
+
+Every peer keeps the whole log. A peer that joins late, or that restarts `main` after a crash,
+catches up by replay: each job-wide call returns its logged outcome and does no work.
+"""
 
 import tempfile
 from array import array
@@ -13,23 +17,28 @@ _ENTRY_OVERHEAD_BYTES = 500
 
 
 def size_bytes(outcome: Outcome) -> int:
+    """Estimate how much memory an outcome takes, including Python's overhead for its objects."""
     return _ENTRY_OVERHEAD_BYTES + sum(len(value) + 50 for value in outcome.values)
 
 
 class ResultLog:
-    """The first outcomes stay in memory, and those past the limit go to an unlinked file."""
+    """A list of outcomes, indexed by call number, that spills to disk when it grows large.
+
+    The first `memory_bytes` of outcomes stay in memory. All later ones go to a temporary file,
+    which has no name and so disappears with the process.
+    """
 
     def __init__(self, memory_bytes: int = _limits.RECORD_MEMORY_BYTES) -> None:
         self.length = 0
-        self._memory_bytes = self._room_bytes = memory_bytes
+        self._memory_bytes = self._free_bytes = memory_bytes
         self._in_memory: list[Outcome] = []
         self._file: IO[bytes] | None = None
-        self._offsets = array("Q", [0])
-        self._last: Outcome | None = None  # about to be read, so not fetched back from disk
+        self._offsets = array("Q", [0])  # where each entry in the file starts, and the last ends
+        self._last: Outcome | None = None  # cached, because the program is about to read it
 
     def append(self, outcome: Outcome) -> None:
-        self._room_bytes -= size_bytes(outcome)
-        if self._room_bytes >= 0:
+        self._free_bytes -= size_bytes(outcome)
+        if self._free_bytes >= 0:
             self._in_memory.append(outcome)
         else:
             self._write(pack(outcome))
@@ -48,20 +57,22 @@ class ResultLog:
         return outcome
 
     def batch(self, first: int) -> list[Outcome]:
-        outcomes, room_bytes = [], _limits.RECORD_BATCH_BYTES
+        """Return the outcomes from call `first` on, up to about the size of one message."""
+        outcomes, free_bytes = [], _limits.RECORD_BATCH_BYTES
         for call in range(first, self.length):
             outcomes.append(self[call])
-            room_bytes -= size_bytes(outcomes[-1])
-            if room_bytes <= 0:
+            free_bytes -= size_bytes(outcomes[-1])
+            if free_bytes <= 0:
                 break
         return outcomes
 
     def truncate(self, length: int) -> None:
+        """Keep only the first `length` outcomes, when the job rolls back to a checkpoint."""
         assert length <= self.length
         del self._offsets[max(length - len(self._in_memory), 0) + 1 :]
         del self._in_memory[length:]
         if len(self._offsets) == 1:
-            self._room_bytes = self._memory_bytes - sum(map(size_bytes, self._in_memory))
+            self._free_bytes = self._memory_bytes - sum(map(size_bytes, self._in_memory))
         self.length, self._last = length, None
 
     def close(self) -> None:
@@ -69,6 +80,7 @@ class ResultLog:
             self._file.close()
 
     def _write(self, packed: bytes) -> None:
+        """Append an entry to the file. Raises ResourceError if the limit or the disk is full."""
         if self._offsets[-1] + len(packed) > _limits.RECORD_BYTES:
             raise ResourceError(
                 f"the results of job-wide calls would take over the limit of "
