@@ -1,7 +1,12 @@
-"""Lets a program wrap every operation, as PMPI does.
+"""Hooks, which let a program wrap every Phoenix operation, as PMPI does for MPI.
 
-With no hook, a covered class has its own methods, and the functions on the path of a message pay
-one test of `HOOKS`.
+The profiler and the tracer are built on hooks too. A job without hooks should not pay for them, so
+there are three ways to make something an operation:
+
+- `hook_methods` swaps wrapped methods into a class only while a hook is installed.
+- The functions on the path of a message test `HOOKS` themselves, and only then use
+  `call_with_hooks`.
+- The `operation` decorator always adds a wrapper, and is for calls that are slow anyway.
 """
 
 from __future__ import annotations
@@ -25,10 +30,11 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Site: TypeAlias = tuple[str, int]
 
-# Operations that these packages call are parts of their own.
-_COMPOSERS = ("phoenix.linalg", "phoenix.mpi")
-# Except from these functions, which only pass on a call of the program's.
+# These packages build their operations out of other operations. Hooks see only the outer one.
+_COMPOSITE_PACKAGES = ("phoenix.linalg", "phoenix.mpi")
+# The exceptions: functions in those packages that merely forward one of the program's own calls.
 PASSAGES: set[CodeType] = set()
+# The keywords by which a program may pass an operation its payload.
 _VALUE_NAMES = ("msg", "obj", "items", "x")
 
 
@@ -48,7 +54,7 @@ class Operation:
         self.args, self.kwargs = args, kwargs
         self.site = site  # the program's file and line
         self.owner = owner  # the object whose method this is, if any
-        self.rank = kind.rank(owner) if kind.rank else None  # among all the ranks
+        self.rank = kind.rank(owner) if kind.rank else None  # the caller's rank in the world
         self.result: Any = None
         self._weigh = kind.weigh
 
@@ -63,24 +69,27 @@ class Operation:
 
 @dataclass(frozen=True)
 class Kind:
+    """Describes one kind of operation: its name, and how to find the size and rank of a call."""
+
     name: str
-    weigh: Callable[[Operation], int] | None = None
-    rank: Callable[[Any], int | None] | None = None
+    weigh: Callable[[Operation], int] | None = None  # computes `Operation.bytes`
+    rank: Callable[[Any], int | None] | None = None  # finds the rank, given the method's object
 
 
 Hook: TypeAlias = Callable[[Operation], AbstractContextManager[object]]
 
 HOOKS: list[Hook] = []
-_covered: list[tuple[type, str, Any, Any]] = []  # class, attribute, its own method, the wrapped one
+# For each method that hooks can wrap: its class, its name, the original and the wrapped version.
+_hookable_methods: list[tuple[type, str, Any, Any]] = []
 
 
-class _Thread(threading.local):
-    passes = False  # the next call of an operation is the real one
-    in_hook = False
-    site: Site | None = None
+class _HookThreadState(threading.local):
+    skip_next = False  # the next call is already inside the hooks, so must not be wrapped again
+    in_hook = False  # a hook's own code is running
+    site: Site | None = None  # the call site for the next operation, if it is known already
 
 
-_thread = _Thread()
+_thread = _HookThreadState()
 
 
 @stored_as("phoenix.runtime.hooks:add_hook")
@@ -110,46 +119,58 @@ def remove_hook(hook: Hook) -> None:
     _swap_methods()
 
 
-# For the runtime and the faces.
+# The rest is for Phoenix's own APIs, which use it to declare their operations.
 
 
 def cover(cls: type, kinds: Iterable[tuple[str, Kind]]) -> None:
-    """Make operations of the named methods, blocking or async, that `cls` itself defines."""
+    """Let hooks wrap the named methods of `cls`, which may be blocking or async.
+
+    `cls` must define each method itself, and not inherit it.
+    """
     for attribute, kind in kinds:
-        own = vars(cls)[attribute]
-        if isinstance(own, classmethod):
-            wrapped: Any = classmethod(_wrapped(own.__func__, kind, is_method=True))
+        original = vars(cls)[attribute]
+        if isinstance(original, classmethod):
+            wrapped: Any = classmethod(_wrapped(original.__func__, kind, is_method=True))
         else:
-            wrapped = _wrapped(own, kind, is_method=True)
-        _covered.append((cls, attribute, own, wrapped))
+            wrapped = _wrapped(original, kind, is_method=True)
+        _hookable_methods.append((cls, attribute, original, wrapped))
     _swap_methods()
 
 
 def operation(function: F) -> F:
-    """Make an operation of an async function for which one more frame does not matter."""
+    """Decorate an async function so that hooks wrap it. This adds one frame to every call."""
     is_method = "." in function.__qualname__
     return cast(F, _wrapped(function, Kind(function.__qualname__), is_method))
 
 
 def is_due() -> bool:
-    """For a function that tests `HOOKS` itself: false when `around` calls it back."""
-    if _thread.passes:
-        _thread.passes = False
+    """Say whether a function that has found `HOOKS` non-empty should call `call_with_hooks`.
+
+    `call_with_hooks` calls the same function again from inside the hooks. This returns False for
+    that inner call, which then does the real work.
+    """
+    if _thread.skip_next:
+        _thread.skip_next = False
         return False
     return True
 
 
 async def around(kind: Kind, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Call `function(*args)` inside all the hooks. See `should_wrap` for how the two are used."""
+
     def call_back(*args: Any, **kwargs: Any) -> Awaitable[T]:
         coroutine = function(*args, **kwargs)
-        _thread.passes = bool(HOOKS)
+        _thread.skip_next = bool(HOOKS)
         return coroutine
 
     return cast(T, await _wrapped(call_back, kind, False, is_async=True)(*args))
 
 
 def started_here(start: Callable[[], T]) -> T:
-    """Run `start`, whose first operation is the program's though the library calls it."""
+    """Call `start`, and attribute the first operation that it makes to the program's current line.
+
+    This is for an operation that the program asks for, but that library code begins.
+    """
     _thread.site = _site(sys._getframe(1))
     try:
         return start()
@@ -158,10 +179,10 @@ def started_here(start: Callable[[], T]) -> T:
 
 
 class Steps:
-    """An async iterator, each step of which is an operation."""
+    """Wraps an async iterator, such as `messages()`, so that each step is an operation."""
 
     def __init__(self, name: str, steps: AsyncIterator[Any]) -> None:
-        # Not through `self`: a cycle would keep `steps` alive after its loop is left.
+        # The lambda must not use `self`: that cycle would keep `steps` alive after its loop ends.
         self._next = _wrapped(lambda: anext(steps, None), Kind(name, received_pair), False, True)
 
     def __aiter__(self) -> AsyncIterator[Any]:
@@ -174,7 +195,7 @@ class Steps:
 
 
 def size_of(value: object) -> int:
-    """The bytes of an array or buffer, or else those of the encoded value."""
+    """Return the size in bytes of an array or buffer, or of any other value once it is encoded."""
     if value is None:
         return 0
     if isinstance(size := getattr(value, "nbytes", None), int):
@@ -189,7 +210,10 @@ def size_of(value: object) -> int:
 
 
 def given(place: int) -> Callable[[Operation], int]:
-    """Weighs an operation by the value among its arguments, or without one by its result."""
+    """Return a function that measures an operation's payload, which is argument number `place`.
+
+    The payload may also be passed by keyword. If there is none, the function measures the result.
+    """
 
     def weigh(operation: Operation) -> int:
         named = (operation.kwargs.get(name) for name in _VALUE_NAMES)
@@ -200,42 +224,51 @@ def given(place: int) -> Callable[[Operation], int]:
 
 
 def received_pair(operation: Operation) -> int:
+    """Measure the message in an operation's result, which is a `(vp, message)` pair."""
     return size_of(operation.result[1]) if isinstance(operation.result, tuple) else 0
 
 
 def _swap_methods() -> None:
-    for cls, attribute, own, wrapped in _covered:
-        setattr(cls, attribute, wrapped if HOOKS else own)
+    """Install the wrapped methods if there are any hooks, and the originals if there are none."""
+    for cls, attribute, original, wrapped in _hookable_methods:
+        setattr(cls, attribute, wrapped if HOOKS else original)
 
 
 def _wrapped(
     function: Callable[..., Any], kind: Kind, is_method: bool, is_async: bool = False
 ) -> Callable[..., Any]:
+    """Return a version of `function` that runs inside the hooks.
+
+    The wrapper calls `function` directly if there are no hooks, if a hook is the caller, or if the
+    call is only one step of a larger operation.
+    """
     skip = int(is_method)
 
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Wrapping | None:
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ActiveHooks | None:
         if not HOOKS or _thread.in_hook:
             return None
         caller = sys._getframe(2)
         if caller.f_code in PASSAGES:
             caller = sys._getframe(3)
         site, _thread.site = _thread.site, None
-        if site is None and (caller.f_globals.get("__package__") or "").startswith(_COMPOSERS):
+        if site is None and (caller.f_globals.get("__package__") or "").startswith(
+            _COMPOSITE_PACKAGES
+        ):
             return None
         owner = args[0] if is_method else None
-        return _Wrapping(Operation(kind, owner, args[skip:], kwargs, site or _site(caller)))
+        return _ActiveHooks(Operation(kind, owner, args[skip:], kwargs, site or _site(caller)))
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        if (wrapping := begin(args, kwargs)) is None:
+        if (active := begin(args, kwargs)) is None:
             return function(*args, **kwargs)
-        with wrapping as call:
+        with active as call:
             call.result = function(*args[:skip], *call.args, **call.kwargs)
         return call.result
 
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        if (wrapping := begin(args, kwargs)) is None:
+        if (active := begin(args, kwargs)) is None:
             return await function(*args, **kwargs)
-        with wrapping as call:
+        with active as call:
             call.result = await function(*args[:skip], *call.args, **call.kwargs)
         return call.result
 
@@ -244,8 +277,11 @@ def _wrapped(
     return functools.wraps(function)(awaited if inspect.iscoroutinefunction(function) else blocking)
 
 
-class _Wrapping:
-    """All the hooks, around one operation. Operations that a hook itself calls are not wrapped."""
+class _ActiveHooks:
+    """A context manager that enters and exits all the hooks around one operation.
+
+    Operations that a hook itself calls are not wrapped, or the hook would recurse for ever.
+    """
 
     __slots__ = ("_entered", "_operation")
 
@@ -271,7 +307,7 @@ class _Wrapping:
         return self._operation
 
     def __exit__(self, *raised: Any) -> None:
-        """Never swallows an exception: the runtime relies on seeing its cancellations."""
+        """Exit the hooks, but never swallow an exception: the runtime must see cancellations."""
         _thread.in_hook = True
         try:
             self._entered.__exit__(*raised)
@@ -280,7 +316,9 @@ class _Wrapping:
 
 
 def _site(frame: FrameType | None) -> Site:
-    # Past trio lies only the call of phoenix.run: the operation is a task of its own.
+    """Return the file and line of the program's innermost frame, or `("", 0)` if it has none."""
+    # Stop at trio's frames. Reaching them means that the operation was started as a task of its
+    # own, and the only frame of the program beyond them is its call of phoenix.run.
     while frame is not None and not frame.f_code.co_filename.startswith(LIBRARIES[1]):
         if not frame.f_code.co_filename.startswith(LIBRARIES):
             return frame.f_code.co_filename, frame.f_lineno

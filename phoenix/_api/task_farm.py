@@ -1,11 +1,12 @@
-"""The task farm behind `phoenix.map`.
+"""The task farm behind `phoenix.map`, which balances the items among peers by work stealing.
 
-Every peer has the items, so only their indices travel. An index is always in exactly one place: a
-peer's queue, a grant in flight, or a move. That alone makes each item run once; stealing only
-decides where.
+Every peer has the whole list of items, so only indices are sent. Each index that has yet to run is
+in exactly one place: in a peer's queue, in a message that grants it to another peer, or in a move.
+That invariant alone makes each item run once. Stealing only decides where.
 
-A peer that runs dry asks its lifelines, the peers 1, 2, 4, ... places to either side. One with
-nothing to spare remembers the request until it has, so idle peers never poll.
+The stealing is lifeline-based. A peer that runs out of work (a *thief*) asks a fixed set of
+*victims*, called its lifelines: the peers 1, 2, 4, ... places to either side of it. A victim with
+nothing to spare remembers the request until it has some work, so idle peers never poll.
 """
 
 from __future__ import annotations
@@ -44,32 +45,39 @@ async def map(fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         raise TypeError(f"map takes a function and then the items, not {fn!r:.60} first")
     listed = list(items)
     if not listed:
-        await perform("map", (fn, listed), _Nothing(), 1)
+        await perform("map", (fn, listed), _EmptyMap(), 1)
         return []
-    return await perform("map", (fn, listed), _Farm(fn, listed), len(listed))
+    return await perform("map", (fn, listed), _TaskFarm(fn, listed), len(listed))
 
 
-class _Nothing(Work):
-    """A call all the same, so that a peer whose items are not empty gets an error."""
+class _EmptyMap(Work):
+    """The work of a `map` over no items.
+
+    It is still a job-wide call, so that the job reports a mismatch if another peer does have items.
+    """
 
     def begin(self, call: Call, vps: VpSet) -> None:
         if 0 in vps:
             call.report(0, None)
 
 
-class _Farm(Work):
+class _TaskFarm(Work):
+    """One peer's part in a `map`: it runs the items in its queue, and steals when that is empty."""
+
     def __init__(self, fn: Callable[[Any], Any], items: list[Any]) -> None:
         self._fn = fn
         self._items = items
-        self._queue: list[int] = []  # taken from the end
+        self._queue: list[int] = []  # indices of items to run here, taken from the end
         self._running = False
-        self._is_held = False
-        self._asked: set[int] = set()
-        # For each peer that wants work: a vp of its own, and whom it meant to ask.
+        self._is_held = False  # paused for a checkpoint
+        self._asked: set[int] = set()  # the victims that have not answered yet
+        # For each peer that wants work: the vp to reply to, and the victim that it meant to ask.
+        # The victim may be another peer, if the vp to which the request was sent has moved here.
         self._thieves: dict[int, tuple[int, int]] = {}
         self._changed = Signal()
 
     def begin(self, call: Call, vps: VpSet) -> None:
+        """Queue this peer's first items, which are in proportion to the vps that it holds."""
         count = len(self._items)
         for lo, hi in vps.intervals():
             self._queue += range(count * lo // SPACE, count * hi // SPACE)
@@ -78,7 +86,7 @@ class _Farm(Work):
     async def run(self) -> None:
         failure: Exception | SystemExit | None = None
         async with trio.open_nursery() as nursery:
-            # While an async `fn` waits, this task answers thieves.
+            # This task delivers requests from thieves while an async `fn` is waiting.
             nursery.start_soon(self.call.wait, Signal(), "")
             try:
                 await self._work()
@@ -89,19 +97,20 @@ class _Farm(Work):
             raise failure
 
     async def _work(self) -> None:
+        """Run items until the call ends, which cancels this loop."""
         while True:
             if self._is_held:
                 self.call.rested()
                 await self.call.wait(self._changed, "")
                 continue
             if not self._queue:
-                self._ask()
+                self._request_work()
                 await self.call.wait(self._changed, "map waits for other peers' items")
                 continue
             index = self._queue.pop()
             if not self._queue:
-                # A peer that computes answers only between items, so ask one item early.
-                self._ask()
+                # A busy victim answers only between items, so ask before running the last one.
+                self._request_work()
             self._running = True
             try:
                 result = self._fn(self._items[index])
@@ -113,6 +122,7 @@ class _Farm(Work):
             await self.call.safe_point()
 
     def deliver(self, dest: int | VpSet, message: Any) -> None:
+        """Handle a thief's request for work, or a victim's grant of some."""
         if message[0] == _REQUEST:
             _, thief, reply_to, victim = message
             self._thieves[thief] = reply_to, victim
@@ -120,27 +130,29 @@ class _Farm(Work):
             _, victim, indices = message
             self._asked.discard(victim)
             self._queue[:0] = indices
-        self._share()
+        self._share_with_thieves()
 
     def busy(self) -> VpSet:
+        """Keep all vps here while an item runs, because the function may be using their stores."""
         return self.call.held if self._running else VpSet.empty()
 
     def export(self, vps: VpSet) -> list[Any]:
-        # Answers to earlier requests may go with these vps.
+        """Hand over the queue and the waiting thieves, but only with this peer's last vps."""
+        # Replies to this peer's requests may follow these vps elsewhere, so it must ask again.
         self._asked.clear()
         self._changed.set()
         if self.call.held - vps:
             return []
-        left = self._queue, self._thieves
+        remaining = self._queue, self._thieves
         self._queue, self._thieves = [], {}
-        return [left]
+        return [remaining]
 
     def install(self, vps: VpSet, items: list[Any]) -> None:
         self._asked.clear()
         for indices, thieves in items:
             self._queue[:0] = indices
             self._thieves |= thieves
-        self._share()
+        self._share_with_thieves()
 
     def hold(self, on: bool) -> None:
         self._is_held = on
@@ -150,11 +162,11 @@ class _Farm(Work):
         return not self._running
 
     def snapshot(self) -> list[Any]:
-        """[(indices not yet begun, {})]. After a recovery, idle peers ask anew."""
+        """Save the indices that have not run. Thieves will ask again after a recovery."""
         return [(self._queue, {})]
 
-    def _share(self) -> None:
-        """Divide the queue evenly between this peer and those that want work."""
+    def _share_with_thieves(self) -> None:
+        """Divide the queue evenly between this peer and the thieves that are waiting for work."""
         self._thieves.pop(self.call.me, None)
         while self._thieves:
             count = (len(self._queue) + self._running) // (len(self._thieves) + 1)
@@ -166,9 +178,14 @@ class _Farm(Work):
             del self._queue[:count]
         self._changed.set()
 
-    def _ask(self) -> None:
+    def _request_work(self) -> None:
+        """Ask each lifeline for work, unless an earlier request to it is still unanswered.
+
+        Messages are addressed to vps. So the request goes to a vp that the victim holds, and names
+        a vp that is staying on this peer for the reply.
+        """
         call = self.call
-        # Each is read once, since the network's thread may change it at any moment.
+        # Read each of these once, because the progress thread may change them at any moment.
         staying, ownership = call.held - call.wanted, call.ownership
         if not staying:
             return
@@ -181,7 +198,11 @@ class _Farm(Work):
 
 
 def _lifelines(me: int, peers: list[int]) -> list[int]:
-    """They are mutual, so a joiner's requests wake just the idle peers that should ask it."""
+    """Return the peers 1, 2, 4, ... places before and after `me`, with `peers` taken as a ring.
+
+    The relation is symmetric. So a joiner's requests wake exactly those idle peers that have the
+    joiner as a lifeline, and should ask it for work in turn.
+    """
     place = peers.index(me)
     distances = [1 << power for power in range((len(peers) - 1).bit_length())]
     return [peers[(place + side * step) % len(peers)] for step in distances for side in (1, -1)]

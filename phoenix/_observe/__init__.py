@@ -1,4 +1,10 @@
-"""Seeing inside a job: the trace, the profile, and the views of its status."""
+"""Tools for seeing inside a running job: its status, stacks, metrics, trace and profile.
+
+Some files run in each peer. `peer_observer.py` receives events from the runtime, and passes them to
+the status collector, the tracer and the profiler. The other files run in the `phoenix` command or
+the launcher, and present a job's status as text, as the screen of `phoenix top`, or as Prometheus
+metrics.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +17,26 @@ if TYPE_CHECKING:
 
 
 def observer_for(launch: Launch) -> Observer:
-    """The observer of a peer under a launcher."""
-    from phoenix._observe.lookout import Lookout
+    """Create the observer for a peer that a launcher has started, and set up verbose logging."""
+    from phoenix._observe.peer_observer import PeerObserver
 
     if launch.verbosity:
         logger = logging.getLogger("phoenix")
         logger.setLevel(logging.INFO if launch.verbosity == 1 else logging.DEBUG)
-        logger.addHandler(_ToLauncher(launch.report))
+        logger.addHandler(_LauncherLogHandler(launch.report))
         logger.propagate = False
-    return Lookout(launch)
+    return PeerObserver(launch)
 
 
-class _ToLauncher(logging.Handler):
-    """Every peer logs each event in the same words, and the launcher shows them once."""
+class _LauncherLogHandler(logging.Handler):
+    """Sends log records to the launcher.
+
+    Every peer logs an event in the same words, so the launcher can drop the repeats.
+    """
 
     def __init__(self, report: Report) -> None:
         super().__init__()
         self._report = report
 
-    def emit(self, result_log: logging.LogRecord) -> None:
-        self._report({"event": "say", "text": result_log.getMessage()})
+    def emit(self, record: logging.LogRecord) -> None:
+        self._report({"event": "say", "text": record.getMessage()})

@@ -1,4 +1,4 @@
-"""A job's status as Prometheus metrics. Needs prometheus-client."""
+"""Serves a job's status over HTTP as Prometheus metrics. Needs prometheus-client."""
 
 import socket
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ from phoenix._terminal import plain
 
 _REQUEST_SECONDS = 10.0
 
-# Of each peer: the kind of metric, its name, its key in the status, and its help.
-_OF_PEERS = (
+# The metrics that each peer has: the type, the name, the key in the status, and the help text.
+_PEER_METRICS = (
     (GaugeMetricFamily, "share_ratio", "share", "Its fraction of the vps"),
     (GaugeMetricFamily, "memory_bytes", "memory_bytes", "Resident memory"),
     (GaugeMetricFamily, "mailbox_messages", "mailbox", "Messages that wait to be received"),
@@ -26,7 +26,9 @@ _OF_PEERS = (
 )
 
 
-class _Job(Collector):
+class _JobCollector(Collector):
+    """Fetches the job's status on each scrape. `status` returns None if no peer answers."""
+
     def __init__(self, status: Callable[[], Status | None]) -> None:
         self._status = status
 
@@ -38,6 +40,7 @@ class _Job(Collector):
 
 
 def families(status: Status) -> Iterator[Metric]:
+    """Convert a job's status to Prometheus metric families."""
     about = GaugeMetricFamily("phoenix_job_info", "What the job runs", labels=["program"])
     about.add_metric([plain(status["program"])], 1)
     yield about
@@ -50,7 +53,7 @@ def families(status: Status) -> Iterator[Metric]:
         yield GaugeMetricFamily("phoenix_checkpoint_age_seconds", text, checkpoint["age_s"])
     peers = [peer | {"answers": peer["state"] != "unresponsive"} for peer in status["peers"]]
     answers = GaugeMetricFamily, "responsive", "answers", "Whether it answered in time"
-    for kind, name, key, text in (answers, *_OF_PEERS):
+    for kind, name, key, text in (answers, *_PEER_METRICS):
         family = kind(f"phoenix_peer_{name}", text, labels=["peer", "host"])
         for peer in peers:
             if key in peer:
@@ -59,27 +62,32 @@ def families(status: Status) -> Iterator[Metric]:
 
 
 class Server:
-    """Listens from the start, so that a port in use is refused before any peer runs."""
+    """The HTTP server that Prometheus scrapes.
+
+    It binds its port when it is created, so that a port in use is reported before any peer starts.
+    """
 
     def __init__(self, family: socket.AddressFamily, address: Address) -> None:
         self._registry = CollectorRegistry()
 
-        class Handler(MetricsHandler):
+        class ScrapeHandler(MetricsHandler):
             registry, timeout = self._registry, _REQUEST_SECONDS
 
-        class Listener(ThreadingHTTPServer):
+        class ScrapeListener(ThreadingHTTPServer):
             address_family = family
 
-            def server_bind(self) -> None:  # without HTTPServer's look-up of our own name
+            def server_bind(self) -> None:
+                """Bind without the DNS look-up of this host's name that HTTPServer makes."""
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 self.socket.bind(self.server_address)
 
             def handle_error(self, *_: object) -> None:
-                """A scraper that hangs up is no news for the job's stderr."""
+                """Print nothing, so that a scraper that hangs up does not clutter stderr."""
 
-        self._listener = Listener(address, Handler)
+        self._listener = ScrapeListener(address, ScrapeHandler)
         self.address: Address = self._listener.socket.getsockname()[:2]
 
     def serve(self, status: Callable[[], Status | None]) -> None:
-        self._registry.register(_Job(status))
+        """Answer scrapes for ever, calling `status` for each. Run this on a thread of its own."""
+        self._registry.register(_JobCollector(status))
         self._listener.serve_forever(poll_interval=3600)

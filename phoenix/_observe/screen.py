@@ -1,4 +1,8 @@
-"""One screen of `phoenix top`. It is all `Text`, which rich never reads as markup."""
+"""Lays out one screen of `phoenix top` from a job's status.
+
+Everything is built as rich's `Text` objects and not as strings, so that a host name or an argument
+is never interpreted as markup.
+"""
 
 from bisect import bisect_right
 from collections import Counter
@@ -7,17 +11,18 @@ from typing import Any
 
 from rich.text import Text
 
-from phoenix._observe.text import show_age, show_bytes
-from phoenix._observe.views import Status, headline, safety
+from phoenix._observe.formatting import show_age, show_bytes
+from phoenix._observe.views import Status, headline, recovery_summary
 from phoenix._space.vpset import SPACE
 from phoenix._terminal import plain
 
-# Of the 256 colours, ones that differ from their neighbours here and bear black text.
+# Terminal colours for the peers. Consecutive ones are easy to tell apart, and black text is legible
+# on all of them.
 _COLOURS = (75, 215, 114, 204, 141, 186, 80, 175, 250, 149, 209)
 _MOST_EVENTS = 5
 _GAP = " | "
 
-# Title and width. Narrower forms drop columns from the wider.
+# The title and width of each column. The narrower layouts fit several peers on one line.
 _COLUMNS = {
     "PEER": 4,
     "HOST": 12,
@@ -34,11 +39,20 @@ _NARROWEST = {"PEER": 4, "SHARE": 5, "BUSY": 4, "MEM": 4, "ML": 3}
 
 
 def screen(now: Status, before: Status | None, width: int, height: int | None) -> list[Text]:
-    """Rates are since `before`. Without a `height`, every peer gets a whole line."""
+    """Return the lines of the screen for the status `now`, with rates measured since `before`.
+
+    If the peers do not fit in `height` lines, the table switches to fewer columns with several
+    peers on a line, and finally leaves out the least busy peers. If `height` is None, every peer
+    gets a full line.
+    """
     peers = now["peers"]
     earlier = {peer["id"]: peer for peer in before["peers"]} if before else {}
-    rows = [_Row(peer, earlier.get(peer["id"]), now["call"]) for peer in peers]
-    top = [Text(headline(now), "bold"), Text(_summary(now, rows, width)), _bar(now, width)]
+    rows = [_PeerRow(peer, earlier.get(peer["id"]), now["call"]) for peer in peers]
+    top = [
+        Text(headline(now), "bold"),
+        Text(_summary(now, rows, width)),
+        _ownership_bar(now, width),
+    ]
     events = [
         Text(f"{show_age(event['age_s']):>11}  {plain(event['text'])}", "dim")
         for event in now["events"][::-1][:_MOST_EVENTS]
@@ -53,8 +67,8 @@ def screen(now: Status, before: Status | None, width: int, height: int | None) -
             break
     hidden = []
     if len(rows) > room * across:
-        # Those that hold a job up are the silent and the busy.
-        rows.sort(key=lambda row: (not row.is_silent, -(row.busy or 0)))
+        # Show the unresponsive and the busiest peers, since those are what holds a job up.
+        rows.sort(key=lambda row: (not row.is_unresponsive, -(row.busy or 0)))
         shown = max(room - 1, 1) * across
         hidden = [
             Text(f"and {len(rows) - shown} less busy peers; a larger window shows them", "dim")
@@ -69,10 +83,15 @@ def screen(now: Status, before: Status | None, width: int, height: int | None) -
     return lines
 
 
-class _Row:
+class _PeerRow:
+    """One peer's cells in the table. `earlier` is its previous status, from which rates are taken.
+
+    The row notes which call the peer is in only if that differs from the job's `call`.
+    """
+
     def __init__(self, peer: dict[str, Any], earlier: dict[str, Any] | None, call: str) -> None:
         self.id: int = peer["id"]
-        self.is_silent = peer["state"] == "unresponsive"
+        self.is_unresponsive = peer["state"] == "unresponsive"
         self.is_leaving = peer["leaving"]
         self.busy: float | None = None
         self.cells = {"HOST": plain(peer["host"]), "SHARE": f"{peer['share']:.1%}"}
@@ -82,8 +101,11 @@ class _Row:
         if peer["call"] != call and not self.note:
             self.note = plain(f"in {peer['call']}" if peer["call"] else "between calls")
         memory, mail = peer["memory_bytes"], peer["mailbox"]
-        self.cells |= {"MEMORY": show_bytes(memory), "MEM": _short(memory)}
-        self.cells |= {"MAIL": str(mail) if mail < 10_000 else _short(mail), "ML": _short(mail)}
+        self.cells |= {"MEMORY": show_bytes(memory), "MEM": _abbreviate(memory)}
+        self.cells |= {
+            "MAIL": str(mail) if mail < 10_000 else _abbreviate(mail),
+            "ML": _abbreviate(mail),
+        }
         if earlier and "timed_s" in earlier and peer["timed_s"] > earlier["timed_s"]:
             busy, cpu, sent, received = (
                 max(peer[key] - earlier[key], 0) / (peer["timed_s"] - earlier["timed_s"])
@@ -98,19 +120,20 @@ class _Row:
         text = Text.assemble((f"{self.id:>{columns['PEER']}}", _style(self.id)))
         rest = list(columns)[1:]
         is_wide = "HOST" in columns
-        if self.is_silent:
+        if self.is_unresponsive:
             rest = rest[: rest.index("BUSY")]
         for title in rest:
             style = "italic dim" if self.is_leaving else ""
             text.append(" " + _cell(self.cells.get(title, "-"), title, columns[title]), style)
-        if self.is_silent:
+        if self.is_unresponsive:
             text.append(" unresponsive", "bold red")
         elif is_wide and self.note:
             text.append(f" {self.note}")
         return text
 
 
-def _table(rows: list[_Row], columns: dict[str, int], across: int) -> list[Text]:
+def _table(rows: list[_PeerRow], columns: dict[str, int], across: int) -> list[Text]:
+    """Lay out the rows under a line of titles, in up to `across` blocks side by side."""
     titles = Text(" ".join(_cell(title, title, width) for title, width in columns.items()), "bold")
     down = max(-(-len(rows) // across), 1)
     stacks = [
@@ -128,16 +151,17 @@ def _table(rows: list[_Row], columns: dict[str, int], across: int) -> list[Text]
 def _cell(text: str, title: str, width: int) -> str:
     if title != "HOST":
         return text.rjust(width)
-    # Hosts of one cluster differ at the end of the first part of their names.
+    # Hosts in a cluster have names like node017.example.org, so keep the end of the first label.
     text = text.partition(".")[0]
     return text.ljust(width) if len(text) <= width else f"~{text[1 - width :]}"
 
 
-def _summary(status: Status, rows: list[_Row], width: int) -> str:
+def _summary(status: Status, rows: list[_PeerRow], width: int) -> str:
+    """Return the line of totals for the whole job, shortened to fit `width` if possible."""
     busy = [row.busy for row in rows if row.busy is not None]
     counts = {
         "leaving": sum(row.is_leaving for row in rows),
-        "unresponsive": sum(row.is_silent for row in rows),
+        "unresponsive": sum(row.is_unresponsive for row in rows),
         "relayed links": len(status["relayed"]),
     }
     parts = [f"peers: {len(rows)}"]
@@ -145,15 +169,19 @@ def _summary(status: Status, rows: list[_Row], width: int) -> str:
     parts += [f"{what}: {count}" for what, count in counts.items() if count]
     calls = f"calls done: {status['finished_calls']}"
     recoveries = f"recoveries: {status['recoveries']}" if status["recoveries"] else ""
-    # Signs of trouble are the last to give way.
-    for rest in ([calls, safety(status)], [safety(status)], [recoveries]):
+    # Drop details until the line fits, and keep the signs of trouble longest.
+    for rest in ([calls, recovery_summary(status)], [recovery_summary(status)], [recoveries]):
         if len(line := "; ".join(filter(None, parts + rest))) <= width:
             break
     return line
 
 
-def _bar(status: Status, width: int) -> Text:
-    """Each cell has the colour of the peer that holds most of it, and each run its peer's id."""
+def _ownership_bar(status: Status, width: int) -> Text:
+    """Draw the whole range of vps as one bar that shows which peer holds which part.
+
+    Each character has the colour of the peer that holds most of the vps that it stands for, and
+    each run of one colour is labelled with that peer's id.
+    """
     if not status.get("space"):
         return Text("." * width, "dim")
     starts, holders = zip(*status["space"], strict=True)
@@ -168,7 +196,7 @@ def _bar(status: Status, width: int) -> Text:
     bar = Text()
     for owner, cells in groupby(owners):
         length, name = len(list(cells)), str(owner)
-        # The marks at the ends keep it legible without colour.
+        # The brackets keep the bar legible on a terminal without colour.
         label = f"[{name.center(length - 2, '-')}]" if length >= len(name) + 2 else name
         bar.append((label if len(name) < length else "|").ljust(length), _style(owner))
     return bar
@@ -178,7 +206,8 @@ def _style(peer: int) -> str:
     return f"color(16) on color({_COLOURS[peer % len(_COLOURS)]})"
 
 
-def _short(count: float) -> str:
+def _abbreviate(count: float) -> str:
+    """Format a number in about four characters, such as `12k` or `1.5G`."""
     for unit in ("", "k", "M", "G"):
         if count < 999.5:
             return f"{count:.1f}{unit}" if unit == "G" and count < 9.95 else f"{count:.0f}{unit}"

@@ -1,7 +1,8 @@
-"""Where each of a peer's tasks and threads is.
+"""Takes a snapshot of where each of a peer's tasks and threads is, for `phoenix stacks`.
 
-It is read while the program runs, on whichever thread moves the bytes, so it is a glimpse, and no
-error in reading it may reach the job.
+The program is not paused for this. The snapshot is taken on whichever thread is serving the
+network, so tasks may change while they are read. An error from such a race leads to another
+attempt, and must never reach the job.
 """
 
 from __future__ import annotations
@@ -27,7 +28,11 @@ _ATTEMPTS = 3
 
 
 def stacks(peer: Peer, meter: Meter, trio_thread: int) -> list[dict[str, Any]]:
-    """For each task and thread of the program: its "name", "doing", and "frames" of its own."""
+    """Return an entry for each task and thread of the program.
+
+    An entry has a "name", a phrase for what it is "doing", and the "frames" of its stack that are
+    in the program's own code.
+    """
     for _ in range(_ATTEMPTS):
         try:
             tasks = _tasks(peer, trio_thread) if meter.follows_trio else []
@@ -38,6 +43,11 @@ def stacks(peer: Peer, meter: Meter, trio_thread: int) -> list[dict[str, Any]]:
 
 
 def _tasks(peer: Peer, trio_thread: int) -> list[dict[str, Any]]:
+    """Describe `main` and all the tasks under it, with `main` first.
+
+    A running task has no chain of awaits to follow, so its stack is taken from trio's thread.
+    Phoenix's own tasks are left out unless they are running the program's code.
+    """
     if peer.main_task is None:
         doing = "waits for the job to start" if peer.membership.is_member else "waits to join"
         return [{"name": "main", "doing": doing, "frames": []}]
@@ -48,45 +58,50 @@ def _tasks(peer: Peer, trio_thread: int) -> list[dict[str, Any]]:
         children = [child for each in task.child_nurseries for child in list(each.child_tasks)]
         tasks += children
         frames, doing = list(task.iter_await_frames()), "waits"
-        places = [
-            place for place, (frame, _) in enumerate(running) if frames and frame is frames[0][0]
+        positions = [
+            position
+            for position, (frame, _) in enumerate(running)
+            if frames and frame is frames[0][0]
         ]
-        if places:
-            frames, doing = running[places[0] :], "runs"
+        if positions:
+            frames, doing = running[positions[0] :], "runs"
         elif (sleeper := peer.waiting.sleepers.get(task)) is not None:
-            doing = _words(sleeper.why) or _waits_in(frames)
+            doing = _wait_text(sleeper.why) or _waits_in(frames)
         elif trio_compat.is_runnable(task):
             doing = "is ready to run"
         elif children and trio_compat.waits_for_children(frames):
             doing = "waits for its tasks"
         else:
             doing = _waits_in(frames)
-        own = _own(frames)
-        is_ours = task.name.startswith("phoenix.")
-        if own or not is_ours:
+        own = _program_frames(frames)
+        is_internal = task.name.startswith("phoenix.")
+        if own or not is_internal:
             entries.append(
-                {"name": "task" if is_ours else task.name, "doing": doing, "frames": own}
+                {"name": "task" if is_internal else task.name, "doing": doing, "frames": own}
             )
     return entries[:1] + sorted(entries[1:], key=lambda each: (len(each["name"]), each["name"]))
 
 
 def _threads(meter: Meter, trio_thread: int) -> list[dict[str, Any]]:
+    """Describe the threads, other than trio's and Phoenix's, that are in the program's code."""
     innermost, entries = sys._current_frames(), []
     for thread in threading.enumerate():
         if thread.ident is None or thread.ident == trio_thread or thread.name.startswith("phoenix"):
             continue
-        if own := _own(_walk(innermost.get(thread.ident))):
+        if own := _program_frames(_walk(innermost.get(thread.ident))):
             why = meter.blocked.get(thread.ident)
-            doing = "is outside Phoenix" if why is None else _words(why)
+            doing = "is outside Phoenix" if why is None else _wait_text(why)
             entries.append({"name": f"thread {thread.name}", "doing": doing, "frames": own})
     return entries
 
 
 def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:
+    """Return the stack that ends at `frame`, outermost first, with each frame's line number."""
     return [] if frame is None else list(traceback.walk_stack(frame))[::-1]
 
 
-def _own(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, str, str]]:
+def _program_frames(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, str, str]]:
+    """Return the path, line, function and source of the innermost frames outside the libraries."""
     hidden = (*LIBRARIES, "<frozen ", threading.__file__)
     return [
         (path, line, frame.f_code.co_qualname, linecache.getline(path, line or 0).strip())
@@ -96,7 +111,7 @@ def _own(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, str, s
 
 
 def _waits_in(frames: list[tuple[FrameType, int]]) -> str:
-    """Names the first function of a library that the program's innermost frame has called."""
+    """Say what a task waits in, by naming the library function that the program called last."""
     name = ""
     for frame, _ in reversed(frames):
         if not frame.f_code.co_filename.startswith(LIBRARIES):
@@ -107,5 +122,5 @@ def _waits_in(frames: list[tuple[FrameType, int]]) -> str:
     return f"waits{name}"
 
 
-def _words(why: Why) -> str:
+def _wait_text(why: Why) -> str:
     return (why() if callable(why) else why) or ""

@@ -1,7 +1,9 @@
-"""Answers `phoenix status`, `top` and `stacks`: the peer that is asked asks all the others.
+"""Collects the status of every member, to answer `phoenix status`, `top` and `stacks`.
 
-It uses the job's own links, since a command may have no way to a peer, and waits for nobody longer
-than `_limits.STATUS_SECONDS`. Every method but `_expire` needs the network's lock.
+This is a scatter-gather query. The client asks one member, which asks all the others over the job's
+own links, because the client may not be able to reach them itself. That member answers when
+everyone has replied, or after `_limits.STATUS_SECONDS`, and marks the missing members as
+unresponsive.
 """
 
 from __future__ import annotations
@@ -23,101 +25,117 @@ TOPICS = ("health", "load", "stacks")
 
 
 @dataclass
-class Question(m.Message):
+class StatusRequest(m.Message):
+    """The member that a client has asked sends this to every member, which answers StatusReply."""
+
     number: int
     topic: str
 
 
 @dataclass
-class Reply(m.Message):
+class StatusReply(m.Message):
+    """A member's answer to the StatusRequest with the same `number`."""
+
     number: int
     facts: dict[str, Any]
 
 
 @dataclass
-class _Round:
-    guest: int
+class _PendingQuery:
+    """A client's query that is waiting for replies from the members in `awaited`."""
+
+    client: int
     topic: str
     awaited: set[int]
     timer: threading.Timer
     replies: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
-class Survey:
+class StatusCollector:
+    """Asks the members for their status on behalf of clients, and answers when others ask.
+
+    The caller of every method except `_expire` must hold the peer's lock.
+    """
+
     def __init__(self, peer: Peer, facts: Callable[[str], dict[str, Any]]) -> None:
-        """`facts(topic)` is what this peer has to say about itself."""
+        """`facts(topic)` returns this peer's own answer to a query."""
         self._peer, self._facts = peer, facts
-        self._rounds: dict[int, _Round] = {}
+        self._queries: dict[int, _PendingQuery] = {}
         self._numbers = count()
-        self._silent_since: dict[int, float] = {}
-        peer.dispatcher.on_client(m.Inquiry, self._on_inquiry)
-        peer.dispatcher.on(Question, self._on_question)
-        peer.dispatcher.on(Reply, self._on_reply)
+        self._silent_since: dict[int, float] = {}  # when each member that owes a reply was asked
+        peer.dispatcher.on_client(m.Inquiry, self._on_client_query)
+        peer.dispatcher.on(StatusRequest, self._on_request)
+        peer.dispatcher.on(StatusReply, self._on_reply)
 
     def members_changed(self) -> None:
+        """Stop waiting for replies from peers that are no longer members."""
         members = self._peer.membership.roster.members
         for gone in self._silent_since.keys() - members.keys():
             del self._silent_since[gone]
-        for number, round_ in list(self._rounds.items()):
-            round_.awaited &= members.keys()
-            self._conclude_if_whole(number)
+        for number, query in list(self._queries.items()):
+            query.awaited &= members.keys()
+            self._finish_if_complete(number)
 
     def close(self) -> None:
-        """Answer at once: the replies of this generation will never come."""
+        """Answer all pending queries at once, since a recovery has discarded their replies."""
         self._silent_since.clear()
-        for number in list(self._rounds):
-            self._conclude(number)
+        for number in list(self._queries):
+            self._finish(number)
 
-    def _on_inquiry(self, guest: int, inquiry: m.Inquiry) -> None:
+    def _on_client_query(self, client: int, inquiry: m.Inquiry) -> None:
         peer = self._peer
         if inquiry.topic not in TOPICS:
-            peer.commands.answer(guest, inquiry)
+            peer.commands.answer(client, inquiry)
             return
         number, now = next(self._numbers), monotonic()
-        # One that still owes an old reply is not asked again, or questions would pile up for it.
+        # Skip a member whose earlier reply is overdue, or requests would pile up for it.
         asked = {
             member
             for member in peer.membership.roster.members
             if now - self._silent_since.setdefault(member, now) < _limits.STATUS_SECONDS
         }
         timer = threading.Timer(_limits.STATUS_SECONDS, self._expire, [number])
-        timer.name, timer.daemon = "phoenix survey", True
-        self._rounds[number] = _Round(guest, inquiry.topic, asked, timer)
+        timer.name, timer.daemon = "phoenix status timer", True
+        self._queries[number] = _PendingQuery(client, inquiry.topic, asked, timer)
         timer.start()
         for member in list(asked):
-            peer.dispatcher.tell(member, Question(number, inquiry.topic))
+            peer.dispatcher.tell(member, StatusRequest(number, inquiry.topic))
 
-    def _on_question(self, sender: int, question: Question) -> None:
-        self._peer.dispatcher.tell(sender, Reply(question.number, self._facts(question.topic)))
+    def _on_request(self, sender: int, request: StatusRequest) -> None:
+        self._peer.dispatcher.tell(sender, StatusReply(request.number, self._facts(request.topic)))
 
-    def _on_reply(self, sender: int, reply: Reply) -> None:
+    def _on_reply(self, sender: int, reply: StatusReply) -> None:
         self._silent_since.pop(sender, None)
-        if (round_ := self._rounds.get(reply.number)) is not None:
-            round_.replies[sender] = reply.facts
-            round_.awaited.discard(sender)
-            self._conclude_if_whole(reply.number)
+        if (query := self._queries.get(reply.number)) is not None:
+            query.replies[sender] = reply.facts
+            query.awaited.discard(sender)
+            self._finish_if_complete(reply.number)
 
     def _expire(self, number: int) -> None:
+        """Answer a query whose time is up. This runs on the timer's thread."""
         with self._peer.lock:
             if self._peer.membership.is_live:
-                self._peer.dispatcher.poll(False)  # it may be this process that has stood still
-            self._conclude(number)
+                self._peer.dispatcher.poll(
+                    False
+                )  # if this process was suspended, replies may be waiting
+            self._finish(number)
 
-    def _conclude_if_whole(self, number: int) -> None:
-        if not self._rounds[number].awaited:
-            self._conclude(number)
+    def _finish_if_complete(self, number: int) -> None:
+        if not self._queries[number].awaited:
+            self._finish(number)
 
-    def _conclude(self, number: int) -> None:
-        if (round_ := self._rounds.pop(number, None)) is not None:
-            round_.timer.cancel()
-            self._peer.dispatcher.tell(round_.guest, m.Answer(self._answer(round_)))
+    def _finish(self, number: int) -> None:
+        if (query := self._queries.pop(number, None)) is not None:
+            query.timer.cancel()
+            self._peer.dispatcher.tell(query.client, m.Answer(self._merge_replies(query)))
 
-    def _answer(self, round_: _Round) -> dict[str, Any]:
+    def _merge_replies(self, query: _PendingQuery) -> dict[str, Any]:
+        """Combine this peer's view of the job with the members' replies, for the client."""
         peer, now = self._peer, monotonic()
         answer = peer.commands.status()
-        # The longest-serving come last, and have the longest memory.
+        # The oldest members have seen the most of the job's history, so they are applied last.
         for entry in reversed(answer["peers"]):
-            facts = round_.replies.get(entry["id"])
+            facts = query.replies.get(entry["id"])
             if facts is None and entry["id"] in self._silent_since:
                 entry.update(state="unresponsive", silent_s=now - self._silent_since[entry["id"]])
             elif facts is not None:
@@ -130,14 +148,17 @@ class Survey:
                 ]
         links = {(link["from"], link["to"]): link for link in answer["relayed"]}
         answer["relayed"] = sorted(links.values(), key=lambda link: (link["from"], link["to"]))
-        if round_.topic == "load" and peer.membership.is_active:
+        if query.topic == "load" and peer.membership.is_active:
             ownership = peer.delivery.router.ownership
             answer["space"] = list(zip(ownership.starts, ownership.holders, strict=True))
         return answer
 
 
 def relayed_link(end: int, other: int, via: list[int]) -> dict[str, Any]:
-    """The same whichever end reports it, since one may know of it before the other."""
+    """Describe a relayed link from its lower-numbered end, so that duplicates can be removed.
+
+    Both ends report the link, since either may learn of it before the other.
+    """
     if end > other:
         end, other, via = other, end, via[::-1]
     return {"from": end, "to": other, "via": via}

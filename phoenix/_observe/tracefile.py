@@ -1,6 +1,8 @@
-"""The trace's file: Chrome's JSON trace format, one event a line, and whole after every addition.
+"""Appends events to the trace file, which several processes may share.
 
-Its first line names the job. Any process that finds that line may add to the file, under a lock.
+The file is in Chrome's JSON trace format, with one event on each line. Every append rewrites the
+closing brackets, so the file is valid JSON at any time between appends. The first line names the
+job, and a process appends only if that is its own job. Appends take an `flock` on the file.
 """
 
 import fcntl
@@ -11,31 +13,36 @@ import time
 
 from phoenix import _limits
 
-# Perfetto gives process 0 a meaning of its own.
+# Peer N is process FIRST_PID + N in the trace, because Perfetto treats process 0 specially.
 FIRST_PID = 1000
 OPENING = b'{"traceEvents":['
 
 _END = b"\n]}\n"
+# The events that are left out once the file has reached its size limit.
 _FREQUENT = re.compile(rb',\n\{"ph":"[Xsf]",[^\n]*?"cat":"(?:message|operation|compute|wait)".*\}')
 _LOCK_PATIENCE_S = 2.0
 _LONGEST_LINE_BYTES = 1 << 16
 
 
 class TraceFile:
+    """One process's access to the trace file of the job named `job`."""
+
     def __init__(self, path: str, job: str) -> None:
         self.path = path
-        self.was_begun_here = False
-        # Every later event then starts with a comma.
+        self.was_created_here = False
+        # The header ends with an event, so every later event can start with a comma.
         first = {"ph": "M", "name": "phoenix_job", "pid": FIRST_PID, "args": {"job": job}}
         self._head = OPENING + json.dumps(first).encode()
 
     def add(self, lines: bytes, *, claim: bool) -> bool:
-        """Add events, each after ",\\n", and say whether the file is this job's.
+        """Append events, and return whether the file is this job's and so has taken them.
 
-        With `claim`, one that is not is begun afresh. An OSError leaves the file whole.
+        Each event in `lines` must be preceded by a comma and a newline. If the file is missing or
+        belongs to another job, `claim` says whether to start it afresh. After an OSError the file
+        is still valid.
         """
         try:
-            # Opened each time, so that a network file system shows what others have added.
+            # Open the file each time, so that a network file system shows what others have added.
             fd = os.open(self.path, os.O_RDWR | (os.O_CREAT if claim else 0), 0o666)
         except OSError:
             if claim:
@@ -48,7 +55,7 @@ class TraceFile:
                 is_full = end > _limits.TRACE_FILE_BYTES
                 self._write(fd, _FREQUENT.sub(b"", lines) if is_full else lines, end)
             elif claim:
-                self.was_begun_here = True
+                self.was_created_here = True
                 os.ftruncate(fd, 0)
                 self._write(fd, self._head, 0)
                 self._write(fd, lines, len(self._head))
@@ -59,6 +66,7 @@ class TraceFile:
             os.close(fd)
 
     def _end_of_events(self, fd: int) -> int:
+        """Return the offset at which to append, first removing any half-written last event."""
         size = os.fstat(fd).st_size
         start = max(size - _LONGEST_LINE_BYTES, len(self._head))
         tail = os.pread(fd, size - start, start)
@@ -69,6 +77,7 @@ class TraceFile:
         return end
 
     def _write(self, fd: int, data: bytes, start: int) -> None:
+        """Write `data` and the closing brackets at `start`. On an error, restore the ending."""
         rest, place = memoryview(data + _END), start
         try:
             while rest:
@@ -82,7 +91,7 @@ class TraceFile:
 
 
 def _lock(fd: int) -> None:
-    """Raises BlockingIOError rather than wait for ever: the holder may have been stopped."""
+    """Lock the file, or raise BlockingIOError after a while, as the holder may be suspended."""
     give_up_at = time.monotonic() + _LOCK_PATIENCE_S
     while True:
         try:

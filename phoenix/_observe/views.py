@@ -1,16 +1,18 @@
-"""The text of `phoenix status` and `phoenix stacks`."""
+"""Formats a job's status as the text that `phoenix status` and `phoenix stacks` print."""
 
 import shlex
 from collections import defaultdict
 from typing import Any, TypeAlias
 
-from phoenix._observe.text import show_age, show_seconds, table
+from phoenix._observe.formatting import show_age, show_seconds, table
 from phoenix._terminal import plain
 
+# A job's status as a member reports it. `phoenix status --json` prints the same keys.
 Status: TypeAlias = dict[str, Any]
 
 
 def headline(status: Status) -> str:
+    """Return the first line of every view: the job's command, and what the job is doing."""
     command = shlex.join([status["program"], *status["arguments"]])
     if status["recovering"]:
         return plain(f"{command}: recovering from a crash")
@@ -19,8 +21,8 @@ def headline(status: Status) -> str:
     return plain(f"{command}: in {status['call']}" if status["call"] else f"{command}: running")
 
 
-def safety(status: Status) -> str:
-    """The last checkpoint and the recoveries, or nothing if there have been none."""
+def recovery_summary(status: Status) -> str:
+    """Describe the last checkpoint and the number of recoveries, if there have been any."""
     parts = []
     if checkpoint := status["checkpoint"]:
         parts.append(
@@ -32,6 +34,7 @@ def safety(status: Status) -> str:
 
 
 def status_text(status: Status) -> str:
+    """Return the output of `phoenix status`: a table of the peers, and any relayed links."""
     rows = [("PEER", "HOST", "PID", "ADDRESS", "SHARE", "")]
     for peer in status["peers"]:
         notes = ["leaving"] * peer["leaving"] + ["unresponsive"] * (peer["state"] == "unresponsive")
@@ -44,16 +47,19 @@ def status_text(status: Status) -> str:
         + ", then ".join(f"peer {relay}" for relay in link["via"])
         for link in status["relayed"]
     ]
-    return "\n".join(filter(None, [headline(status), table(rows), *relayed, safety(status)]))
+    return "\n".join(
+        filter(None, [headline(status), table(rows), *relayed, recovery_summary(status)])
+    )
 
 
 def stacks_text(status: Status) -> str:
+    """Return the output of `phoenix stacks`: each peer's tasks and threads, with their stacks."""
     lines = [headline(status)]
     for peer in status["peers"]:
         name = f"peer {peer['id']} ({peer['host']}, pid {peer['pid']})"
         lines += ["", name + (f", in {peer['call']}" if peer.get("call") else "")]
         if "stacks" not in peer:
-            lines += _silence(peer)
+            lines += _why_no_stacks(peer)
             continue
         # Tasks that are at the same place share one copy of the stack.
         places: defaultdict[tuple[Any, ...], list[str]] = defaultdict(list)
@@ -68,7 +74,7 @@ def stacks_text(status: Status) -> str:
     return "\n".join(map(plain, lines))
 
 
-def _silence(peer: dict[str, Any]) -> list[str]:
+def _why_no_stacks(peer: dict[str, Any]) -> list[str]:
     if peer["state"] != "unresponsive":
         return ["  was not asked, as the members were changing; ask again"]
     return [

@@ -7,6 +7,7 @@ import pytest
 from phoenix import _limits
 from phoenix._observe.timeline import Timeline
 from phoenix._observe.tracefile import TraceFile
+from phoenix._transport.frame import USER, Frame
 
 
 def names(path):
@@ -56,7 +57,7 @@ def test_a_full_disk_leaves_the_file_whole(tmp_path, monkeypatch):
 
 def test_events_past_the_limit_are_counted_and_later_arrows_still_meet(monkeypatch):
     monkeypatch.setattr(_limits, "TRACE_PENDING_EVENTS", 3)
-    sender, receiver, frame = Timeline(float), Timeline(float), (1, 0, 0, b"x", ())
+    sender, receiver, frame = Timeline(float), Timeline(float), Frame(USER, 0, 0, b"x")
 
     def drained(timeline, me):
         return [json.loads(each) for each in timeline.drain(me, to_the_end=True)]
@@ -78,9 +79,9 @@ def test_a_full_trace_takes_only_rare_events(tmp_path, monkeypatch):
     path, timeline = tmp_path / "trace.json", Timeline(float)
     file = TraceFile(str(path), "job")
     file.add(b"", claim=True)
-    timeline.turned(0.0, False)
-    timeline.sent(1, (1, 0, 0, b"x", ()))
+    timeline.activity_changed(0.0, False)
+    timeline.sent(1, Frame(USER, 0, 0, b"x"))
     timeline.mark(0, "left")
-    timeline.arrived(1, (1, 0, 0, b"x", ()))
+    timeline.arrived(1, Frame(USER, 0, 0, b"x"))
     file.add(",\n".join(["", *timeline.drain(0, to_the_end=True)]).encode(), claim=False)
     assert [name for name in names(path) if name != "thread_name"] == ["left"]

@@ -1,4 +1,10 @@
-"""The observer of a peer under a launcher: it answers commands, and traces and profiles if told."""
+"""The observer of a peer that runs under a launcher.
+
+The runtime reports events to its `Observer`, whose base class only logs them. This subclass also
+answers `phoenix status`, `top` and `stacks`, and runs the tracer and the profiler if the job was
+started with `--trace` or `--profile`. Those two are imported only when they are used, to keep
+start-up quick.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from phoenix._api import hooks
-from phoenix._observe.survey import Survey
+from phoenix._observe.survey import StatusCollector
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.meter import Meter
 from phoenix._runtime.observer import Observer
@@ -28,7 +34,9 @@ if TYPE_CHECKING:
 _TICK_S = 0.25
 
 
-class _Sleeps(trio.abc.Instrument):
+class _IdleTimeInstrument(trio.abc.Instrument):
+    """Tells the meter when trio sleeps, so that the time is counted as idle."""
+
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
 
@@ -41,42 +49,53 @@ class _Sleeps(trio.abc.Instrument):
             self._meter.wake()
 
 
-class Lookout(Observer):
-    peer: Peer  # of the present generation
+class PeerObserver(Observer):
+    """Passes the runtime's events to the status collector, the tracer and the profiler."""
+
+    peer: Peer  # replaced after each recovery
 
     def __init__(self, launch: Launch) -> None:
         super().__init__()
         self._launch = launch
-        self._survey: Survey | None = None
+        self._status_collector: StatusCollector | None = None
         self._tracer: Tracer | None = None
         self._profiler: Profiler | None = None
-        self._parts: list[Tracer | Profiler] = []
-        self._is_settled = False  # whether to trace and to profile
-        self._traffic: dict[int, tuple[int, int]] = {}  # also of links that have ended
+        self._recorders: list[Tracer | Profiler] = []
+        self._is_configured = False  # it is decided whether to trace and to profile
+        # Bytes sent to and received from each peer, kept even after the link has closed.
+        self._traffic: dict[int, tuple[int, int]] = {}
         self._closing = threading.Event()
-        self._scribe = threading.Thread(target=self._keep_up, name="phoenix scribe", daemon=True)
+        self._flush_thread = threading.Thread(
+            target=self._flush_periodically, name="phoenix observer", daemon=True
+        )
 
     def began(self, peer: Peer) -> None:
         super().began(peer)
         self.peer = peer
         self._trio_thread = threading.get_ident()
-        if self._survey is not None:
-            self._survey.close()
-        self._survey = Survey(peer, self._facts)
-        for part in self._parts:
-            part.began(peer)
+        if self._status_collector is not None:
+            self._status_collector.close()
+        self._status_collector = StatusCollector(peer, self._own_status)
+        for recorder in self._recorders:
+            recorder.began(peer)
         launch = self._launch
-        if launch.founders and not self._is_settled:
+        if launch.founders and not self._is_configured:
             trace = (launch.trace, launch.founders[0].launcher, None) if launch.trace else None
             self.adopt((launch.profile, trace))
 
     def terms(self) -> Any:
+        """Return the job's profile and trace settings, for the leader to send a joiner."""
         return self._profiler is not None, self._tracer.terms() if self._tracer else None
 
     def adopt(self, terms: Any) -> None:
-        if self._is_settled:
+        """Start profiling and tracing as the job's settings say. Only the first call counts.
+
+        A joiner follows the job and not its own flags, and warns if the job lacks what it asked
+        for.
+        """
+        if self._is_configured:
             return
-        self._is_settled = True
+        self._is_configured = True
         profile, trace = terms or (False, None)
         for flag, is_wanted, is_on in (
             ("--profile", self._launch.profile, profile),
@@ -91,21 +110,21 @@ class Lookout(Observer):
             from phoenix._observe.profile import Profiler
 
             self._profiler = Profiler(self, self._sent_bytes)
-            self._parts.append(self._profiler)
-        if self._parts:
-            for part in self._parts:
-                part.began(self.peer)
+            self._recorders.append(self._profiler)
+        if self._recorders:
+            for recorder in self._recorders:
+                recorder.began(self.peer)
             self._start_meter()
             hooks.add_hook(self._timed)
-            self._scribe.start()
+            self._flush_thread.start()
 
     def members_changed(self) -> None:
         self._count_traffic()
         super().members_changed()
-        assert self._survey is not None
-        self._survey.members_changed()
-        for part in self._parts:
-            part.members_changed()
+        assert self._status_collector is not None
+        self._status_collector.members_changed()
+        for recorder in self._recorders:
+            recorder.members_changed()
 
     def note(self, kind: str, **facts: Any) -> None:
         super().note(kind, **facts)
@@ -115,36 +134,38 @@ class Lookout(Observer):
             self._profiler.note(kind, facts["peer"])
 
     def parting(self) -> None:
-        for part in self._parts:
-            part.parting()
+        for recorder in self._recorders:
+            recorder.parting()
 
     def close(self) -> None:
-        if self._parts and not self._closing.is_set():
+        if self._recorders and not self._closing.is_set():
             self._closing.set()
-            self._scribe.join()
+            self._flush_thread.join()
             hooks.remove_hook(self._timed)
-            for part in self._parts:
-                part.close()
+            for recorder in self._recorders:
+                recorder.close()
 
     def _start_tracing(self, path: str, job: str, job_time: float | None) -> None:
         from phoenix._observe.trace import Tracer
 
         self._tracer = tracer = Tracer(self, path, job, is_founder=job_time is None)
         if job_time is not None:
-            tracer.clock.guess(job_time - perf_counter())
-        self._parts.append(tracer)
+            tracer.clock.set_provisional(job_time - perf_counter())
+        self._recorders.append(tracer)
         self.tap = tracer.timeline
-        self.meter.on_turn = tracer.timeline.turned
-        tracer.timeline.turned(perf_counter(), False)
+        self.meter.on_turn = tracer.timeline.activity_changed
+        tracer.timeline.activity_changed(perf_counter(), False)
 
     def _start_meter(self) -> None:
+        """Start to measure busy time, which is too costly to do before someone asks for it."""
         if not self.meter.is_on:
             self.meter.switch_on()
-            sleeps = _Sleeps(self.meter)
-            self.peer.waiting.on_trio_thread(lambda: trio.lowlevel.add_instrument(sleeps))
+            instrument = _IdleTimeInstrument(self.meter)
+            self.peer.waiting.on_trio_thread(lambda: trio.lowlevel.add_instrument(instrument))
 
     @contextmanager
     def _timed(self, call: hooks.Operation) -> Iterator[None]:
+        """The hook that times each of the program's operations for the profile and the trace."""
         start = perf_counter()
         try:
             yield
@@ -155,10 +176,11 @@ class Lookout(Observer):
             if self._tracer is not None:
                 self._tracer.timeline.operation(call, size, start, end)
 
-    def _keep_up(self) -> None:
+    def _flush_periodically(self) -> None:
+        """Send or write what has been recorded, on a thread that does not wait for the program."""
         while not self._closing.wait(_TICK_S):
-            for part in self._parts:
-                part.tick()
+            for recorder in self._recorders:
+                recorder.tick()
 
     def _count_traffic(self) -> None:
         for other, counts in self.peer.transport.stats().traffic.items():
@@ -169,7 +191,8 @@ class Lookout(Observer):
         self._count_traffic()
         return {other: sent for other, (sent, _) in self._traffic.items()}
 
-    def _facts(self, topic: str) -> dict[str, Any]:
+    def _own_status(self, topic: str) -> dict[str, Any]:
+        """Return this peer's answer to a status query on `topic`."""
         peer = self.peer
         signature = peer.calls.signature
         own: dict[str, Any] = {"call": str(signature) if signature else None}
@@ -186,6 +209,7 @@ class Lookout(Observer):
         }
 
     def _load(self) -> dict[str, Any]:
+        """Return the counters that `phoenix top` and the metrics show for this peer."""
         self._start_meter()
         self._count_traffic()
         mailbox = self.peer.mailbox

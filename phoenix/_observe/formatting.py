@@ -1,4 +1,4 @@
-"""Figures and tables for people."""
+"""Formats sizes, durations and tables as plain text for the terminal."""
 
 from collections.abc import Container, Iterable, Sequence
 
@@ -27,7 +27,7 @@ def show_age(seconds: float) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], right: Container[int] = ()) -> str:
-    """Aligned columns of plain text. Those numbered in `right` are flush right."""
+    """Lay out `rows` as a table. `right` has the indexes of the columns to align to the right."""
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(

@@ -1,6 +1,6 @@
 from unittest.mock import Mock
 
-from phoenix._observe.trace import Lines, Tracer
+from phoenix._observe.trace import TraceBatch, Tracer
 
 
 def test_a_joiner_that_leaves_while_it_looks_for_the_file_loses_no_lines(tmp_path):
@@ -11,4 +11,4 @@ def test_a_joiner_that_leaves_while_it_looks_for_the_file_loses_no_lines(tmp_pat
     tracer._batches.append(b"last words")
     tracer._file.add = lambda *_, **__: bool(tracer.parting())
     tracer._write()
-    peer.dispatcher.tell.assert_any_call(0, Lines(b"last words"))
+    peer.dispatcher.tell.assert_any_call(0, TraceBatch(b"last words"))

@@ -3,7 +3,7 @@ import unicodedata
 from hypothesis import given
 from hypothesis import strategies as st
 
-from phoenix._observe.text import show_bytes, show_seconds
+from phoenix._observe.formatting import show_bytes, show_seconds
 from phoenix._terminal import plain
 
 
