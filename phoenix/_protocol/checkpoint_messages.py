@@ -1,4 +1,7 @@
-"""What a checkpoint is, and what peers say to each other to take and keep one."""
+"""The description of a checkpoint, and the messages that take, replicate and write one.
+
+leader/checkpoints.py explains the order in which they are sent.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +12,7 @@ from phoenix._space.vpset import VpSet
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    """A job's settings for checkpoints. A joiner adopts them."""
+    """A job's settings for checkpoints. A joiner adopts them from the leader."""
 
     recover: bool = False
     every_s: float = 30.0
@@ -18,12 +21,13 @@ class CheckpointSettings:
 
     @property
     def saves(self) -> bool:
+        """Whether the job takes checkpoints at all."""
         return self.recover or self.folder is not None
 
 
 @dataclass
 class Part:
-    """What one peer saved."""
+    """The description of the state that one peer saved in a checkpoint."""
 
     vps: VpSet
     size_bytes: int
@@ -31,41 +35,49 @@ class Part:
 
 @dataclass
 class Manifest:
+    """The description of a checkpoint: where in `main` it was taken, and what parts it has."""
+
     number: int
-    call: int  # every member had entered it; the record has that many outcomes
+    call: int  # the call that every member had entered; the result log has this many entries
     signature: Signature
-    is_open: bool
-    manual: bool  # balancing was off
-    parts: dict[int, Part]  # by the peer that saved each; they tile the space
+    is_open: bool  # the call had opened, so the parts hold its progress
+    manual: bool  # the program had claimed vps, so balancing was off
+    parts: dict[int, Part]  # by the peer that saved each; together they cover every vp once
 
 
-# From the lead.
+# From the leader to members.
 
 
 @message
 class Hold(Message):
+    """Pause the work for a checkpoint, and answer with Rest."""
+
     attempt: int
-    number: int
+    number: int  # of the checkpoint
     call: int
     is_open: bool
 
 
 @message
 class Again(Message):
-    """Earlier reports of rest are void."""
+    """Earlier Rest reports are void. Report again for this round."""
 
     round: int
-    stalled: bool
+    stalled: bool  # some work waits for a paused peer, so all work may take another step
 
 
 @message
 class Save(Message):
+    """All members are paused and nothing is in flight. Copy your state, and answer with Saved."""
+
     round: int
-    reports: list[tuple[int, int, bytes]]  # the call's so far, for one peer's part
+    reports: list[tuple[int, int, bytes]]  # the call's results so far, which one peer saves
 
 
 @message
 class Proceed(Message):
+    """The attempt has ended, with or without a checkpoint. Resume the work."""
+
     saved: bool
     to_disk: bool = False
     timed_out: bool = False
@@ -73,6 +85,8 @@ class Proceed(Message):
 
 @message
 class Copy(Message):
+    """Send your replica of a part to the peer `to`."""
+
     number: int
     part: int
     to: int
@@ -80,27 +94,29 @@ class Copy(Message):
 
 @message
 class Kept(Message):
-    """Every part has its spare copies, so earlier checkpoints can go."""
+    """The checkpoint is committed: every part has its replicas, so earlier ones can be freed."""
 
     manifest: Manifest
 
 
 @message
 class File(Message):
-    """Have the checkpoint written to disk."""
+    """To the leader itself: have this checkpoint written to disk, and answer with Filed."""
 
     manifest: Manifest
 
 
 @message
 class OnDisk(Message):
-    names: list[str]  # of the job's first checkpoint there and its newest
+    """These checkpoints of this job are whole on disk."""
+
+    names: list[str]  # of the job's first and newest checkpoints on disk
     number: int | None  # of the newest, if that is news
 
 
 @message
 class Agreed(Message):
-    """Every member knows of this joiner, so it has a vote in a recovery."""
+    """To a joiner: you have a vote in elections from here on. Answer with VoterAck."""
 
 
 @message
@@ -112,38 +128,40 @@ class JoinComplete(Message):
 
 @message
 class Stopping(Message):
-    """No peer would remain. Leavers work on, as far as a checkpoint."""
+    """Every peer is leaving. Keep working until the job's last checkpoint is taken."""
 
 
 @message
 class Resume(Message):
-    """Enough peers have come, so look for the checkpoint to start from."""
+    """To the leader itself: enough peers have come, so look for a checkpoint to resume from."""
 
 
-# To the lead.
+# From a member to the leader.
 
 
 class SavingRequest(Request):
-    pass
+    """A request that the leader passes on to its checkpoint state machine."""
 
 
 @message
 class Due(SavingRequest):
-    pass
+    """The leader's own timer says that it is time for a checkpoint."""
 
 
 @message
 class Rest(SavingRequest):
-    """The sender is held, and nothing runs there."""
+    """The sender is paused for a checkpoint, and none of its work is running."""
 
     round: int
-    at_rest: bool
+    at_rest: bool  # False if the sender's work is blocked at a point where it cannot be saved
     balance: int  # frames sent, less frames received
     stir: int  # rises whenever the sender does anything
 
 
 @message
 class Unable(SavingRequest):
+    """The sender cannot pause or save in this attempt."""
+
     attempt: int
     why: str = ""  # for a warning
     timed_out: bool = False
@@ -151,18 +169,24 @@ class Unable(SavingRequest):
 
 @message
 class Saved(SavingRequest):
+    """The answer to Save."""
+
     round: int
-    part: Part | None  # None: the sender has moved on since its report
+    part: Part | None  # None if the sender has sent or received since its last Rest
 
 
 @message
 class Copied(SavingRequest):
+    """The sender has received a whole replica of a part."""
+
     number: int
     part: int
 
 
 @message
 class Filed(SavingRequest):
+    """The checkpoint is whole on disk, unless `trouble` says why not."""
+
     number: int
     name: str
     trouble: str | None
@@ -170,6 +194,8 @@ class Filed(SavingRequest):
 
 @message
 class Noted(SavingRequest):
+    """The sender has added this joiner to its roster, and will count it in any election."""
+
     joiner: int
 
 
@@ -187,12 +213,12 @@ class CommitAck(SavingRequest):
 
 @message
 class Warned(SavingRequest):
-    """The sender is about to leave."""
+    """The sender has been signalled to leave, and waits briefly to see whether all have."""
 
 
 @message
 class Stuck(SavingRequest):
-    """The sender will never reach the last checkpoint."""
+    """The sender will never reach a point at which the last checkpoint can be taken."""
 
     why: str
 
@@ -202,7 +228,7 @@ class Stuck(SavingRequest):
 
 @message
 class Replica(Message):
-    """The next `blocks` frames of this stream are a copy of a part."""
+    """The next `blocks` frames of this stream are a replica of a part."""
 
     number: int
     part: int
@@ -211,10 +237,14 @@ class Replica(Message):
 
 @message
 class Write(Message):
-    name: str | None  # None: there will be no such file
+    """Write your part into the checkpoint of this name, and answer with Written."""
+
+    name: str | None  # None if the checkpoint will not be written after all
 
 
 @message
 class Written(Message):
+    """The sender's part is on disk, unless `trouble` says why not."""
+
     receipt: Any
     trouble: str | None

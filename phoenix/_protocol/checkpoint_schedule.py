@@ -1,24 +1,28 @@
-"""When to try for a checkpoint, and for how long. Every member reckons so, as any may come to lead.
+"""When the next checkpoint is due, and how long members wait for each other to pause for it.
 
-A hold that times out has kept peers idle, so the next comes later and waits twice as long. Work
-that rests only now and then is thus saved in the end, and holds never take most of a job's time.
+Every member keeps this schedule, because any of them may become the leader. Attempts use
+exponential backoff. An attempt that times out has kept peers idle for nothing, so the next one
+comes later and waits twice as long. Work that can pause only now and then is therefore saved in
+the end, and pauses never take most of a job's time.
 """
 
 from phoenix._protocol import checkpoint_messages as s
 
 LEAST_PATIENCE_S = 1.0
 _FIRST_RETRY_S = 0.05
-# Finding a deadlock takes most of a second without a hold.
+# Deadlock detection needs most of a second with no attempt in it, so retries get this far apart.
 _LONGEST_RETRY_S = 2.0
-# A job that is deadlocked, or quiet, may well be savable. So even checkpoints that succeed leave
-# gaps, which grow to that length and take this share of the time.
+# Checkpoints of a deadlocked or idle job may well succeed. So successful checkpoints also leave
+# gaps for deadlock detection, which grow to this length and take this share of the time.
 _LONGEST_GAP_S, _GAP_SHARE = 1.0, 0.1
 
 
 class CheckpointSchedule:
+    """One member's timers for checkpoints. The caller passes in the time."""
+
     def __init__(self, every_s: float, now: float) -> None:
         self.due_at = now + every_s
-        self.failures = 0  # in a row
+        self.failures = 0  # attempts that have failed in a row
         self._every_s = every_s
         self._patience_s = max(LEAST_PATIENCE_S, every_s / 10)
         self._began_at = self._gap_at = now
@@ -26,17 +30,24 @@ class CheckpointSchedule:
         self._held_at: float | None = None
 
     def is_due(self, now: float) -> bool:
+        """Whether a checkpoint has fallen due. If so, the next is due one interval later."""
         if now < self.due_at:
             return False
         self.due_at = now + self._every_s
         return True
 
     def is_overdue(self, now: float, attempt: int) -> bool:
+        """Whether `attempt` has paused this peer for too long. The first call starts its timer."""
         if attempt != self._attempt or self._held_at is None:
             self._attempt, self._held_at = attempt, now
         return now >= self._held_at + self._patience_s
 
     def ended(self, now: float, proceed: s.Proceed, *, hurry: bool) -> None:
+        """Set the time of the next attempt, after one has ended with `proceed`.
+
+        The work then runs for at least twice as long as it was paused, unless the job is in a
+        `hurry` to take its last checkpoint.
+        """
         held_s = 0.0 if self._held_at is None else now - self._held_at
         self._held_at = None
         if proceed.saved:

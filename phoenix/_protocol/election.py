@@ -1,16 +1,28 @@
-"""How the survivors of a loss agree on who goes on.
+"""The election that follows a loss: how the survivors agree on who goes on.
 
-A peer that learns of a loss halts its generation for good. The longest-serving peer that is not
-known to be lost is the candidate: Halt to all, Report from all, then Plan or Verdict to all.
+This is a view change, as in Viewstamped Replication, and a generation of the job is a view. Like
+the leader's state machine it does no I/O: each method returns the messages to send.
 
-- A loss is never forgotten. Each message carries the sender's losses, and its receiver adopts
-  them, unless it has lost the sender. Any news starts a new ballot. So those who report in one
-  ballot have all given up everybody else, and will report to no other side.
+A peer that learns of a loss halts its generation for good. The candidate is the longest-serving
+member that is not known to be lost, so there is no contest for the role.
+
+1. Every other peer sends the candidate an Alarm with the losses that it knows of.
+2. The candidate starts a ballot by sending Halt to all members that it has not lost.
+3. Each answers with a Report of the checkpoints and replicas that it holds.
+4. When all have reported, the candidate sends them a Plan for the next generation, or a Verdict if
+   they are no majority or lack some part of the checkpoint.
+
+Three rules keep two sides of a split from both going on (split brain):
+
+- A loss is never forgotten. Each message carries its sender's losses, and the receiver adopts them
+  unless it has already lost the sender. Any news starts a new ballot. So the peers that report in
+  one ballot have all given up on everybody else, and will never report to another side. That is
+  why one round trip is enough, where Paxos needs two.
 - A side goes on only if it outnumbers the other members that are not known to have exited, or
-  equals them and has the longest-serving. Two sides cannot both do so, provided that each counts
-  all of the other's voters.
-- Hence a joiner has no vote until every member has noted it, and a leaver has none once it is
-  dismissed. Neither takes part in an election.
+  equals them and includes the longest-serving. Two sides cannot both pass this test, provided that
+  each counts all of the other's voters.
+- To ensure that, a joiner has no vote until every member has noted it, and a leaver has no vote
+  once it is dismissed. Neither takes part in an election.
 """
 
 from collections.abc import Iterable
@@ -24,8 +36,10 @@ from phoenix._protocol.roster import Member
 
 @dataclass(frozen=True)
 class Loss:
+    """Why a peer is taken to be gone."""
+
     cause: str
-    exited: bool  # false: it may still run, out of reach
+    exited: bool  # False if the peer may still be running, out of reach
 
 
 Losses: TypeAlias = dict[int, Loss]
@@ -33,26 +47,32 @@ Losses: TypeAlias = dict[int, Loss]
 
 @m.message
 class Alarm(m.Message):
+    """To the candidate: the sender has halted because of these losses."""
+
     generation: int
     losses: Losses
 
 
 @m.message
 class Halt(m.Message):
+    """From the candidate: stop the present generation, and report for this ballot."""
+
     ballot: int
     losses: Losses
 
 
 @m.message
 class Report(m.Message):
+    """To the candidate: the sender's vote in a ballot, with the checkpoints that it holds."""
+
     ballot: int
     losses: Losses
-    stock: Inventory
+    inventory: Inventory
 
 
 @m.message
 class Shunned(m.Message):
-    """The sender has given the receiver up, and will not report to it."""
+    """The sender counts the receiver as lost, and will never report to it."""
 
 
 @m.message
@@ -62,7 +82,7 @@ class Expelled(m.Message):
 
 @m.message
 class Verdict(m.Message):
-    """The receiver's side cannot go on."""
+    """From the candidate: the receiver's side cannot go on, and must exit for this cause."""
 
     outcome: str
     cause: str
@@ -74,27 +94,30 @@ class Finished(m.Message):
 
 
 class Election:
-    def __init__(self, stock: Inventory, members: Iterable[Member]) -> None:
-        self.me = stock.member.id
+    """One peer's state in one election, as the candidate or as a follower."""
+
+    def __init__(self, inventory: Inventory, members: Iterable[Member]) -> None:
+        self.me = inventory.member.id
         self.members = {member.id: member for member in members}
         self.losses: Losses = {}
         self.ballot = 0
-        self.reports: dict[
-            int, Inventory
-        ] = {}  # of the present ballot, if this peer is the candidate
-        self._stock = stock
-        self._heard: set[int] = set()
+        self.reports: dict[int, Inventory] = {}  # of the present ballot; only the candidate has any
+        self._inventory = inventory
+        self._heard: set[int] = set()  # peers whose election messages were accepted
 
     @property
     def alive(self) -> tuple[int, ...]:
+        """The members that are not known to be lost. The first is the candidate."""
         return tuple(peer for peer in self.members if peer not in self.losses)
 
     @property
     def is_complete(self) -> bool:
+        """Whether this peer is the candidate, and has every report of the present ballot."""
         return len(self.reports) == len(self.alive)
 
     @property
     def has_majority(self) -> bool:
+        """Whether this peer's side is entitled to go on."""
         counted = self._counted()
         margin = 2 * len(self.alive) - len(counted)
         return margin > 0 or (margin == 0 and counted[0] not in self.losses)
@@ -103,8 +126,9 @@ class Election:
         return peer in self.losses and self.losses[peer].exited
 
     def begin(self, losses: Losses) -> list[m.Effect]:
+        """Enter the election, with the losses that this peer already knows of."""
         self._adopt(losses)
-        effects = self._act()
+        effects = self._alarm_or_start_ballot()
         senior = self.losses.get(next(iter(self.members)))
         if senior is not None and not senior.exited and self.alive[0] != self.me:
             # Others may be out of reach too. Trying them in turn would take a timeout for each.
@@ -112,9 +136,11 @@ class Election:
         return effects
 
     def lose(self, peer: int, loss: Loss) -> list[m.Effect]:
-        return self._act() if self._adopt({peer: loss}) else []
+        """Take news from the transport that `peer` is lost."""
+        return self._alarm_or_start_ballot() if self._adopt({peer: loss}) else []
 
     def handle(self, sender: int, message: Alarm | Halt | Report | Shunned) -> list[m.Effect]:
+        """Take an election message from another member, and return the messages to send."""
         if sender in self.losses:
             return [((sender,), Shunned())] if isinstance(message, Alarm | Halt) else []
         if isinstance(message, Shunned):
@@ -125,20 +151,22 @@ class Election:
         self._heard.add(sender)
         has_news = self._adopt(message.losses)
         if isinstance(message, Halt):
-            return [((sender,), Report(message.ballot, dict(self.losses), self._stock))]
+            return [((sender,), Report(message.ballot, dict(self.losses), self._inventory))]
         if has_news:
-            return self._act()
+            return self._alarm_or_start_ballot()
         if isinstance(message, Report) and message.ballot == self.ballot:
-            self.reports[sender] = message.stock
+            self.reports[sender] = message.inventory
         return []
 
     def announce(self, decision: Plan | Verdict) -> list[m.Effect]:
+        """Send the candidate's decision to its side. The candidate acts on it last."""
         return [((*self._others(), self.me), decision)]
 
     def causes(self) -> str:
         return "; ".join(loss.cause for loss in self.losses.values())
 
     def minority(self) -> Verdict:
+        """The decision for a side that has no majority."""
         return Verdict(
             "expelled",
             f"this peer stops, as its side has no majority ({len(self.alive)} of "
@@ -146,15 +174,23 @@ class Election:
         )
 
     def _counted(self) -> list[int]:
+        """The members among which a majority is needed, longest-serving first."""
         return [peer for peer in self.members if not self.has_exited(peer)]
 
     def _is_of_another_side(self, theirs: Losses) -> bool:
-        """A split can heal while links time out. To believe both sides would leave neither."""
+        """Whether a peer with the losses `theirs` was on the other side of a split.
+
+        A split can heal after only some of its links have timed out. Accusations from both sides
+        then arrive, and believing them all would leave no majority. The sign of the other side is
+        that it accuses a peer that this one has heard from in this election, and has not lost a
+        peer that this one cannot reach.
+        """
         accused = {peer for peer, loss in theirs.items() if not loss.exited}
         silent = {peer for peer, loss in self.losses.items() if not loss.exited}
         return bool(accused & self._heard - self.losses.keys() and silent - theirs.keys())
 
     def _adopt(self, losses: Losses) -> bool:
+        """Merge `losses` into this peer's, and say whether any was news. A known exit is news."""
         news = {
             peer: loss
             for peer, loss in losses.items()
@@ -164,15 +200,16 @@ class Election:
         self.losses |= news
         return bool(news)
 
-    def _act(self) -> list[m.Effect]:
+    def _alarm_or_start_ballot(self) -> list[m.Effect]:
+        """React to news of a loss: tell the candidate, or as the candidate start a new ballot."""
         if self.alive[0] != self.me:
             return [(self.alive[:1], self._alarm())]
         self.ballot += 1
-        self.reports = {self.me: self._stock}
+        self.reports = {self.me: self._inventory}
         return [(self._others(), Halt(self.ballot, dict(self.losses)))]
 
     def _alarm(self) -> Alarm:
-        return Alarm(self._stock.generation, dict(self.losses))
+        return Alarm(self._inventory.generation, dict(self.losses))
 
     def _others(self) -> tuple[int, ...]:
         return tuple(peer for peer in self.alive if peer != self.me)

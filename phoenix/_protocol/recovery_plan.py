@@ -1,4 +1,7 @@
-"""Where a new generation starts: from which checkpoint, and with which part on which peer."""
+"""The plan that a new generation starts from: its members, its checkpoint, and who restores what.
+
+The candidate of an election (election.py) drafts the plan from the survivors' inventories.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,39 +15,42 @@ from phoenix._space.vpset import SPACE
 
 @dataclass
 class Inventory:
-    """What a halted peer has and knows."""
+    """What one halted peer knows of the job, and which replicas it holds."""
 
     member: Member
     generation: int
     next_id: int
     started: bool
-    manifest: Manifest | None = None  # of the newest checkpoint known to be whole in memory
-    copies: list[tuple[int, int]] = field(default_factory=list)  # number, part
+    manifest: Manifest | None = None  # of the newest checkpoint that it knows to be committed
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (checkpoint number, part)
     on_disk: list[str] = field(default_factory=list)
     futile: bool = False  # the program could not be replayed
 
 
 @dataclass
 class Plan(m.Message):
+    """The result of a successful election, which the candidate sends to every member."""
+
     generation: int
     members: list[Member]  # longest-serving first
     next_id: int
-    started: bool  # false: still wait for --min-peers
+    started: bool  # False if the job still waits for --min-peers
     on_disk: list[str]
-    futile: bool
-    manifest: Manifest | None = None  # None: from the beginning
-    holders: dict[int, set[int]] = field(default_factory=dict)  # by part, of copies in memory
+    futile: bool  # the program cannot be replayed, so the job takes no more checkpoints
+    manifest: Manifest | None = None  # None means that the job starts from the beginning
+    holders: dict[int, set[int]] = field(default_factory=dict)  # for each part, who has a replica
     stored: Any = None  # set if the checkpoint is read from disk
-    destinations: dict[int, int] = field(default_factory=dict)  # by part
-    news: str = ""
+    destinations: dict[int, int] = field(default_factory=dict)  # for each part, who restores it
+    news: str = ""  # the line that launchers print
 
     @property
     def serial(self) -> int:
-        """For the roster: above any of an earlier generation, on either side of a split."""
+        """The roster's first serial number. It exceeds those of all earlier generations."""
         return self.generation << 32
 
     @property
     def ownership(self) -> Ownership:
+        """Who owns each vp at the start: the peer that restores the part that holds it."""
         assert self.manifest is not None
         ownership = Ownership.equal([self.members[0].id])
         for number, part in self.manifest.parts.items():
@@ -52,7 +58,7 @@ class Plan(m.Message):
         return ownership
 
     def gone(self) -> str | None:
-        """What the checkpoint in memory lacks, if anything."""
+        """Say which parts of the checkpoint no survivor holds, or return None if all are held."""
         parts = [part for part, holders in self.holders.items() if not holders]
         if self.manifest is None or not parts:
             return None
@@ -64,6 +70,7 @@ class Plan(m.Message):
         )
 
     def describe(self, causes: str, terms: CheckpointSettings) -> str:
+        """The line that tells the user what was lost, and where the job goes on from."""
         peers = f"{len(self.members)} peer{'s' * (len(self.members) > 1)}"
         origin = "the beginning"
         if self.manifest is not None:
@@ -76,10 +83,16 @@ class Plan(m.Message):
         return f"resumed on {peers}, from {origin}"
 
     def read_from_disk(self, manifest: Manifest, stored: Any) -> None:
+        """Use a checkpoint on disk in place of the one in memory."""
         self.manifest, self.stored, self.holders = manifest, stored, {}
 
     def share_out(self) -> None:
-        """Give each part, whole, to a peer that has it at hand. Balancing does the rest."""
+        """Choose the peer that restores each part, so that no bytes need to move first.
+
+        A survivor restores its own part. Any other part goes, whole, to the least loaded peer that
+        holds a replica, or to the least loaded of all if it is read from disk. Ordinary balancing
+        evens out the shares later.
+        """
         parts = self.manifest.parts if self.manifest else {}
         load = {member.id: 0 for member in self.members}
         own = {part for part in parts if part in self.holders.get(part, load)}
@@ -89,24 +102,29 @@ class Plan(m.Message):
             load[self.destinations[part]] += parts[part].vps.size
 
 
-def draft(stocks: list[Inventory]) -> Plan:
-    """The plan that goes on from memory. `stocks` come longest-serving first."""
-    generation = max(stock.generation for stock in stocks)
+def draft(inventories: list[Inventory]) -> Plan:
+    """Make a plan that uses the newest committed checkpoint in the survivors' memory.
+
+    `inventories` come longest-serving first. The caller checks `Plan.gone`, and may turn to the
+    disk.
+    """
+    generation = max(each.generation for each in inventories)
     plan = Plan(
         generation + 1,
-        [stock.member for stock in stocks],
-        max(stock.next_id for stock in stocks),
-        any(stock.started for stock in stocks),
-        max((stock.on_disk for stock in stocks), key=lambda names: names[-1:]),
-        any(stock.futile for stock in stocks),
+        [each.member for each in inventories],
+        max(each.next_id for each in inventories),
+        any(each.started for each in inventories),
+        max((each.on_disk for each in inventories), key=lambda names: names[-1:]),
+        any(each.futile for each in inventories),
     )
     # A peer that missed the last plan may remember a checkpoint which that plan gave up.
-    known = [each.manifest for each in stocks if each.manifest and each.generation == generation]
+    current = [each for each in inventories if each.generation == generation]
+    known = [each.manifest for each in current if each.manifest]
     if known and not plan.futile:
         plan.manifest = manifest = max(known, key=lambda each: each.number)
         plan.holders = {part: set() for part in manifest.parts}
-        for stock in stocks:
-            for number, part in stock.copies:
+        for each in inventories:
+            for number, part in each.copies:
                 if number == manifest.number:
-                    plan.holders[part].add(stock.member.id)
+                    plan.holders[part].add(each.member.id)
     return plan

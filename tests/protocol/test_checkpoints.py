@@ -1,4 +1,4 @@
-"""Transcripts: how the lead cuts a checkpoint, and keeps its copies."""
+"""The leader takes a checkpoint, replicates it, and gives joiners their votes."""
 
 from phoenix import _codec as codec
 from phoenix._protocol import checkpoint_messages as s
@@ -58,6 +58,20 @@ def deliver_copies(leader, effects):
     ]
 
 
+def with_a_checkpoint(peers):
+    leader = in_gather(peers)
+    leader.handle(0, s.Due())
+    deliver_copies(leader, cut(leader))
+    all_say(leader, s.CommitAck(1))
+    return leader
+
+
+def admit(leader, number, host="host"):
+    """Admit a joiner, and return what the leader says once every member has noted it."""
+    leader.admit(member(number, host), GATHER)
+    return all_say(leader, s.Noted(number))
+
+
 def test_peers_save_only_when_all_rest_and_nothing_is_in_flight():
     leader = in_gather(2)
     leader.handle(1, m.Reported(0, [(7, 5, b"x"), (9, 2, b"y")]))
@@ -110,15 +124,11 @@ def test_the_last_checkpoint_is_kept_until_every_copy_of_the_next_has_landed():
 
 
 def test_a_leaver_that_holds_no_vps_still_waits_for_its_copies_to_be_replaced():
-    leader = in_gather(2)
-    leader.handle(0, s.Due())
-    deliver_copies(leader, cut(leader))
-    leader.admit(member(2), GATHER)
-    leader.admit(member(3), GATHER)
-    for peer in (0, 1, 2):
-        leader.handle(peer, s.Noted(2))
-        leader.handle(peer, s.Noted(3))
-    leader.saving.kept.holders[0] = {0, 3}
+    leader = with_a_checkpoint(2)
+    for joiner in (2, 3):
+        admit(leader, joiner)
+        leader.handle(joiner, s.VoterAck())
+    leader.saving.committed.holders[0] = {0, 3}
     effects = leader.handle(3, m.WantsOut())
     assert m.Dismissed not in kinds(effects)
     leader.moves.orders.clear()
@@ -130,6 +140,64 @@ def test_a_joiner_has_no_vote_until_every_member_knows_of_it():
     leader.admit(member(2), GATHER)
     assert leader.handle(0, s.Noted(2)) == []
     assert leader.handle(1, s.Noted(2)) == [((2,), s.Agreed())]
+
+
+def alone_with_a_checkpoint():
+    leader = in_gather(1, s.CheckpointSettings(recover=True, folder="folder"))
+    leader.handle(0, s.Due())
+    assert s.Kept in kinds(cut(leader))
+    return leader
+
+
+def test_a_second_peer_gets_its_vote_only_when_it_holds_the_checkpoint():
+    leader = alone_with_a_checkpoint()
+    effects = admit(leader, 1)
+    assert effects == [((0,), s.Copy(1, 0, 1))]
+    assert deliver_copies(leader, effects) == [((1,), s.Agreed())]
+    assert leader.handle(1, s.VoterAck()) == [((0, 1), s.JoinComplete(1))]
+
+
+def test_the_first_peer_of_a_second_host_gets_its_vote_only_when_it_holds_every_part():
+    leader = with_a_checkpoint(2)
+    first, second = admit(leader, 2, "other")
+    assert deliver_copies(leader, [first]) == []
+    assert deliver_copies(leader, [second]) == [((2,), s.Agreed())]
+
+
+def test_a_joiner_that_the_job_does_not_depend_on_waits_for_no_replica():
+    assert admit(with_a_checkpoint(2), 2) == [((2,), s.Agreed())]
+
+
+def test_a_second_peer_waits_for_no_replica_if_there_is_no_checkpoint():
+    assert admit(in_gather(1), 1) == [((1,), s.Agreed())]
+
+
+def test_a_joiner_is_sent_the_checkpoint_that_is_about_to_be_committed():
+    leader = with_a_checkpoint(2)
+    leader.handle(0, s.Due())
+    effects = cut(leader)
+    assert admit(leader, 2, "other") == []
+    copies = [copy for _, copy in only(s.Copy, deliver_copies(leader, effects))]
+    assert copies == [s.Copy(2, 0, 2), s.Copy(2, 1, 2)]
+
+
+def test_joiners_get_their_votes_one_at_a_time_and_no_checkpoint_begins_meanwhile():
+    leader = in_gather(1)
+    assert admit(leader, 1) + admit(leader, 2) == [((1,), s.Agreed())]
+    assert leader.handle(0, s.Due()) == []
+    assert kinds(leader.handle(1, s.VoterAck())) == [s.JoinComplete, s.Agreed]
+    leader.moves.orders.clear()
+    assert s.Hold in kinds(leader.handle(2, s.VoterAck()))
+
+
+def test_a_leaver_stays_until_those_that_stay_know_which_checkpoint_is_committed():
+    leader = with_a_checkpoint(3)
+    leader.handle(0, s.Due())
+    effects = cut(leader) + leader.handle(2, m.WantsOut())
+    leader.moves = Moves(Ownership.equal([0, 1]))
+    assert kinds(deliver_copies(leader, effects)) == [s.Kept]
+    assert leader.handle(0, s.CommitAck(2)) + leader.handle(1, s.CommitAck(1)) == []
+    assert leader.handle(1, s.CommitAck(2)) == [((2,), m.Dismissed())]
 
 
 def test_a_successor_finishes_the_copies_that_its_predecessor_ordered():
@@ -151,28 +219,28 @@ def test_when_all_are_warned_nothing_moves_and_the_job_stops_once_the_files_are_
     assert (abort.status, "was written to folder/one" in abort.cause) == (75, True)
 
 
-def spares(parts, size_bytes):
+def placement(parts, size_bytes):
     shares = dict.fromkeys(range(parts), s.Part(VpSet.empty(), size_bytes))
     return ReplicaPlacement(
         s.Manifest(1, 0, GATHER, True, False, shares), {part: {part} for part in shares}
     )
 
 
-def test_spare_copies_go_to_another_host_and_are_spread_evenly():
+def test_replicas_go_to_another_host_and_are_spread_evenly():
     members = [member(number, "ab"[number // 2]) for number in range(4)]
-    copies = {copy.part: copy.to for _, copy in spares(4, SMALL_PART_BYTES).mend(members)}
+    copies = {copy.part: copy.to for _, copy in placement(4, SMALL_PART_BYTES).replicate(members)}
     assert sorted(copies.values()) == [0, 1, 2, 3]
     assert all(members[part].host != members[to].host for part, to in copies.items())
 
 
 def test_a_second_host_gets_copies_as_soon_as_it_has_a_member():
-    kept = spares(2, SMALL_PART_BYTES)
-    assert len(kept.mend([member(0), member(1)])) == 2
-    assert [copy.to for _, copy in kept.mend([member(0), member(1), member(2, "b")])] == [2, 2]
+    kept = placement(2, SMALL_PART_BYTES)
+    assert len(kept.replicate([member(0), member(1)])) == 2
+    assert [copy.to for _, copy in kept.replicate([member(0), member(1), member(2, "b")])] == [2, 2]
 
 
-def test_a_small_part_gets_two_spares():
-    assert len(spares(4, 1).mend([member(number) for number in range(4)])) == 8
+def test_a_small_part_gets_three_replicas():
+    assert len(placement(4, 1).replicate([member(number) for number in range(4)])) == 8
 
 
 def test_a_hold_that_times_out_is_tried_later_and_for_longer():
@@ -184,7 +252,7 @@ def test_a_hold_that_times_out_is_tried_later_and_for_longer():
 
 
 def test_a_report_of_rest_that_crosses_the_order_to_save_voids_it():
-    """Its sender will compare its counts with that report, which the lead had not added up."""
+    """Its sender will compare its counts with that report, which the leader had not added up."""
     leader = in_gather(2)
     leader.handle(0, s.Due())
     assert s.Save in kinds(all_say(leader, rest(leader)))
@@ -195,13 +263,11 @@ def test_a_report_of_rest_that_crosses_the_order_to_save_voids_it():
 
 def test_a_dismissed_leaver_is_never_asked_for_a_copy():
     """It would exit in mid-stream, and the job would wait for that copy for ever."""
-    leader = in_gather(4)
-    leader.handle(0, s.Due())
-    deliver_copies(leader, cut(leader))
+    leader = with_a_checkpoint(4)
     effects = leader.handle(3, m.WantsOut())
     leader.moves = Moves(Ownership.equal([0, 1, 2]))
     assert ((3,), m.Dismissed()) in deliver_copies(leader, effects)
-    second = max(leader.saving.kept.holders[3] - {3})
+    second = max(leader.saving.committed.holders[3] - {3})
     sources = {
         copy.part: peers for peers, copy in only(s.Copy, leader.handle(second, m.WantsOut()))
     }

@@ -1,4 +1,4 @@
-"""Transcripts: what the lead hears, and what it says."""
+"""What the leader sends in answer to given sequences of requests."""
 
 import pytest
 
@@ -76,7 +76,7 @@ def test_no_joiner_is_admitted_between_a_calls_decision_and_its_close():
     assert leader.admit(member(2), ONCE) is None
 
 
-def test_a_successor_gets_the_requests_that_crossed_the_change_of_lead():
+def test_a_successor_gets_the_requests_that_crossed_the_change_of_leader():
     leader = started(3)
     assert kinds(leader.handle(0, m.WantsOut())) == [m.Leaving, m.NewLeader]
     assert leader.handle(1, m.WantsOut()) == []
@@ -114,7 +114,7 @@ def test_a_peer_that_woke_since_its_report_voids_the_probe():
     assert kinds(leader.handle(0, idle())) == [m.Probe]
 
 
-def verdicts(speeds, rates):
+def weight_changes(speeds, rates):
     hints = {0: 1.0, 1: 1.0}
     for rate in rates:
         speeds.observe(0, m.Speed(0, 1.0, 1.0), hints)
@@ -122,13 +122,13 @@ def verdicts(speeds, rates):
 
 
 def test_noise_does_not_change_the_weights():
-    assert not any(verdicts(Speeds(), [0.5, 1.0, 2.0, 0.5, 0.85, 0.85, 1.15, 1.15]))
+    assert not any(weight_changes(Speeds(), [0.5, 1.0, 2.0, 0.5, 0.85, 0.85, 1.15, 1.15]))
 
 
 def test_a_steadily_slow_peer_is_weighted_once_and_can_recover():
     speeds = Speeds()
-    assert sum(verdicts(speeds, [0.5] * 10)) == 1
+    assert sum(weight_changes(speeds, [0.5] * 10)) == 1
     assert speeds.measured[1] / speeds.measured[0] == pytest.approx(0.5)
-    assert not any(verdicts(speeds, [1.0, 1.0, 1.0, 0.5]))
-    assert sum(verdicts(speeds, [1.0] * 10)) == 1
+    assert not any(weight_changes(speeds, [1.0, 1.0, 1.0, 0.5]))
+    assert sum(weight_changes(speeds, [1.0] * 10)) == 1
     assert speeds.measured[1] == pytest.approx(speeds.measured[0])

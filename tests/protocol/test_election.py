@@ -1,4 +1,4 @@
-"""Transcripts: who goes on after a loss, and from what."""
+"""Who goes on after a loss, and from which checkpoint."""
 
 from collections import deque
 
@@ -20,12 +20,12 @@ def member(number):
     return Member(number, ("host", number), "host", number, "launcher")
 
 
-def stock(number, generation=0, **known):
+def inventory(number, generation=0, **known):
     return Inventory(member(number), generation, next_id=9, started=True, **known)
 
 
 def election(me, size):
-    return e.Election(stock(me), map(member, range(size)))
+    return e.Election(inventory(me), map(member, range(size)))
 
 
 def manifest(number, parts=3):
@@ -103,10 +103,10 @@ def test_a_follower_alarms_the_next_candidate_when_it_loses_one():
 def test_news_voids_the_reports_of_a_ballot():
     candidate = election(0, 4)
     candidate.begin({3: EXITED})
-    candidate.handle(1, e.Report(1, {3: EXITED}, stock(1)))
+    candidate.handle(1, e.Report(1, {3: EXITED}, inventory(1)))
     assert candidate.lose(2, SILENT) == [((1,), e.Halt(2, {3: EXITED, 2: SILENT}))]
     assert not candidate.is_complete
-    candidate.handle(1, e.Report(2, {3: EXITED, 2: SILENT}, stock(1)))
+    candidate.handle(1, e.Report(2, {3: EXITED, 2: SILENT}, inventory(1)))
     assert candidate.is_complete
 
 
@@ -137,8 +137,8 @@ def test_each_part_is_installed_where_a_copy_lies():
     kept = manifest(5)
     plan = draft(
         [
-            stock(1, manifest=kept, copies=[(5, 1)]),
-            stock(2, manifest=kept, copies=[(5, 2), (5, 0), (5, 1), (6, 2)]),
+            inventory(1, manifest=kept, copies=[(5, 1)]),
+            inventory(2, manifest=kept, copies=[(5, 2), (5, 0), (5, 1), (6, 2)]),
         ]
     )
     plan.share_out()
@@ -146,18 +146,20 @@ def test_each_part_is_installed_where_a_copy_lies():
 
 
 def test_a_checkpoint_that_only_one_survivor_knows_to_be_whole_is_used():
-    behind = stock(1, manifest=manifest(4, 2), copies=[(4, 1), (5, 1)])
-    plan = draft([behind, stock(2, manifest=manifest(5, 2), copies=[(5, 0)])])
+    behind = inventory(1, manifest=manifest(4, 2), copies=[(4, 1), (5, 1)])
+    plan = draft([behind, inventory(2, manifest=manifest(5, 2), copies=[(5, 0)])])
     assert (plan.manifest.number, plan.gone()) == (5, None)
 
 
 def test_a_checkpoint_that_a_later_generation_gave_up_is_not_used():
-    plan = draft([stock(1, manifest=manifest(4, 1), copies=[(4, 0)]), stock(2, generation=1)])
+    plan = draft(
+        [inventory(1, manifest=manifest(4, 1), copies=[(4, 0)]), inventory(2, generation=1)]
+    )
     assert (plan.generation, plan.manifest) == (2, None)
 
 
 def test_a_missing_part_is_named():
-    plan = draft([stock(2, manifest=manifest(5), copies=[(5, 2), (5, 1)])])
+    plan = draft([inventory(2, manifest=manifest(5), copies=[(5, 2), (5, 1)])])
     assert plan.gone() == (
         "every copy of what peer 0 saved in checkpoint 5 (the state of 33% of the vps) is lost"
     )

@@ -1,14 +1,36 @@
-"""The lead's account of checkpoints.
+"""The leader's side of checkpoints: taking them, replicating them, and giving joiners a vote.
 
-A checkpoint is cut inside one job-wide call that every member has entered: Hold to all; Rest from
-all; Save to all; Saved from all; Proceed to all. Spare copies and files follow in the background.
+Taking a checkpoint
+-------------------
+This is a blocking coordinated checkpoint. All members pause until no message is in flight, so the
+states that they save form a consistent cut, and no channel contents need to be logged. The cut is
+always inside a job-wide call that every member has entered, because a replay of `main` can find
+that place again.
 
-- Save goes out when every peer has reported rest, their counts of frames cancel, and no vp is
-  moving. A peer saves only if its counts are still those that it last reported, and a report that
-  crosses Save voids the round. So nothing is in flight across the cut.
-- Works are told of a stall only when two rounds of reports in a row agree.
-- A hold never outlasts its call, and gives way to a join or a leave.
-- A leaver is dismissed only when no copy or file still depends on it, and is asked for none after.
+1. The leader sends Hold. Each member pauses its work and answers with Rest, which carries the
+   number of frames that it has sent less the number that it has received.
+2. When all members are at rest, those numbers sum to zero and no vp is moving, the leader sends
+   Save. A member saves only if its counts are still those that it last reported, and a Rest that
+   crosses the Save voids the round. Together these ensure that nothing is in flight across the cut.
+3. Each member copies its state and answers with Saved. The leader sends Proceed, and work resumes.
+4. In the background, parts are replicated to other members and written to disk. When every replica
+   has landed, the leader commits the checkpoint by sending Kept, and members free the previous one.
+
+A hold never outlasts its call, and is abandoned when a peer joins or starts to leave.
+
+Changing the members
+--------------------
+The job must survive the loss of any one member at any moment, also while the members change.
+
+- A joiner starts as a non-voter, like a learner in Raft. It gets its vote (Agreed) once every
+  member has noted it, so that all sides of a later split count it. If it will be the job's second
+  peer, or the first peer on a second host, it must also hold the whole checkpoint first: from the
+  moment it is announced, the job promises to survive on that peer alone.
+- The joiner acknowledges its vote, and only then do the others announce it (JoinComplete) and
+  count on its replicas. A non-voter starts over in a recovery, and its replicas are lost with it.
+  Joiners go through these steps one at a time, and no checkpoint is begun meanwhile.
+- A leaver is dismissed only when no replica or file depends on it, and every member that stays
+  knows which checkpoint is committed. After that it is never asked for a copy.
 """
 
 from dataclasses import dataclass, field
@@ -19,122 +41,168 @@ from phoenix._protocol.leader.calls import Tally
 from phoenix._protocol.leader.migration import Moves
 from phoenix._protocol.leader.replicas import ReplicaPlacement
 from phoenix._protocol.recovery_plan import Plan
-from phoenix._protocol.roster import Roster
+from phoenix._protocol.roster import Member, Roster
 
 ONCE = "once"  # a checkpoint inside this call saves none of its progress
-_FRUITLESS_ROUNDS = 2
+_MOST_ROUNDS_WITHOUT_PROGRESS = 2
 
 
 @dataclass
-class Cut:
-    attempt: int
-    rests: dict[int, s.Rest] = field(default_factory=dict)
-    manifest: s.Manifest | None = None  # set while the peers save
-    seen: dict[int, tuple[int, int]] = field(default_factory=dict)  # in the round before
-    stir: int = -1
-    fruitless: int = 0
+class CheckpointAttempt:
+    """One try at pausing all members and having them save, from Hold to Proceed."""
+
+    number: int  # that of its first round
+    rests: dict[int, s.Rest] = field(default_factory=dict)  # by member, in the present round
+    manifest: s.Manifest | None = None  # set while the members save
+    # Each member's frame balance and activity counter in the round before.
+    previous: dict[int, tuple[int, int]] = field(default_factory=dict)
+    activity: int = -1  # the sum of the activity counters at the last stall
+    rounds_without_progress: int = 0
 
 
 @dataclass
 class Checkpoints:
+    """The part of the leader's state that exists only in a job that takes checkpoints."""
+
     terms: s.CheckpointSettings
-    number: int = 1  # of the next
-    kept: ReplicaPlacement | None = None
+    number: int = 1  # of the next checkpoint
+    committed: ReplicaPlacement | None = None  # the checkpoint that a recovery would use
+    pending: ReplicaPlacement | None = None  # a newer one, whose replicas are still being sent
+    unaware_of_commit: set[int] = field(default_factory=set)  # members that owe a CommitAck
     on_disk: list[str] = field(default_factory=list)
+    writing: bool = False  # a checkpoint is being written to disk
     must_resume: bool = False
-    futile: bool = False  # the program cannot be replayed, so none are taken
-    midway: int = -1  # a call that was restored open, and so cannot be cut before it opens
+    futile: bool = False  # the program cannot be replayed, so no checkpoints are taken
+
     due: bool = False
-    shunned: int = -1  # a call in which the last attempt failed
-    round: int = 0  # also numbers the attempts
-    cut: Cut | None = None
-    pending: ReplicaPlacement | None = None
-    writing: bool = False
-    unagreed: dict[int, set[int]] = field(default_factory=dict)  # by joiner: who may not know of it
-    warned: set[int] = field(default_factory=set)
-    is_last: bool = False  # no peer would remain
-    has_last: bool = False  # and that checkpoint is cut, so nobody proceeds
-    last_words: str | None = None  # set when the job can stop
+    attempt: CheckpointAttempt | None = None
+    round: int = 0  # counts the rounds of Rest reports, through all attempts
+    restored_open_call: int = -1  # it has saved progress, so it cannot be cut until it reopens
+    failed_call: int = -1  # an attempt failed in this call, so wait until one is due again
+
+    # The non-voters in order of admission, each with the members that have not yet noted it.
+    unagreed: dict[int, set[int]] = field(default_factory=dict)
+    new_voter: int | None = None  # a joiner that was sent its vote, and has not acknowledged it
+
+    about_to_leave: set[int] = field(default_factory=set)
+    is_last: bool = False  # no peer would remain, so the next checkpoint ends the job
+    has_last: bool = False  # that checkpoint is saved, and nobody proceeds from it
+    stop_message: str | None = None  # says what was written; set when the job can stop
 
     @staticmethod
     def after(plan: Plan, terms: s.CheckpointSettings) -> "Checkpoints":
-        saving = Checkpoints(terms, on_disk=plan.on_disk, futile=plan.futile)
+        """The state in which the leader of a new generation starts."""
+        checkpoints = Checkpoints(terms, on_disk=plan.on_disk, futile=plan.futile)
         if (manifest := plan.manifest) is not None:
-            saving.number = manifest.number + 1
-            saving.midway = manifest.call if manifest.is_open else -1
+            checkpoints.number = manifest.number + 1
+            checkpoints.restored_open_call = manifest.call if manifest.is_open else -1
             if plan.stored is None:
-                saving.kept = ReplicaPlacement(
-                    manifest, {part: {*at} for part, at in plan.holders.items()}
-                )
-        return saving
-
-    @property
-    def needs_leavers(self) -> bool:
-        return bool(self.writing or self.unagreed or self.cut or self._copies_are_coming)
+                holders = {part: set(peers) for part, peers in plan.holders.items()}
+                checkpoints.committed = ReplicaPlacement(manifest, holders)
+        return checkpoints
 
     @property
     def is_protected(self) -> bool:
-        holders = self.kept.holders.values() if self.kept else ()
-        return not self.unagreed and all(len(peers) > 1 for peers in holders)
+        holders = self.committed.holders.values() if self.committed else ()
+        return not self._is_anyone_joining and all(len(peers) > 1 for peers in holders)
 
     @property
     def is_saving(self) -> bool:
-        return self.cut is not None and self.cut.manifest is not None
+        return self.attempt is not None and self.attempt.manifest is not None
 
     @property
-    def _copies_are_coming(self) -> bool:
-        return any(spares and spares.coming for spares in (self.kept, self.pending))
+    def _is_replicating(self) -> bool:
+        return any(each and each.in_flight for each in (self.committed, self.pending))
 
-    def wants(self, roster: Roster, tally: Tally) -> bool:
-        """Whether to hold the peers, all of which have entered the call."""
-        if not self.due or self.futile or roster.leaving or tally.number == self.shunned:
+    @property
+    def _is_anyone_joining(self) -> bool:
+        return bool(self.unagreed) or self.new_voter is not None
+
+    def handle(
+        self, sender: int, request: s.SavingRequest, roster: Roster, tally: Tally
+    ) -> list[m.Effect]:
+        """Take one member's request. Those that belong to an earlier round are ignored."""
+        attempt = self.attempt
+        match request:
+            case s.Due() if attempt is None:
+                self.due, self.failed_call = True, -1
+            case s.Rest() if attempt is not None and request.round == self.round:
+                if self.is_saving:
+                    return self._start_round(attempt, roster, stalled=False)
+                attempt.rests[sender] = request
+            case s.Unable(number, why) if attempt is not None and number == attempt.number:
+                self.failed_call = tally.number
+                effects = self.release(roster, timed_out=request.timed_out)
+                return effects + (_warn(roster, f"no checkpoint was taken: {why}") if why else [])
+            case s.Saved() if attempt is not None and request.round == self.round:
+                return self._note_saved_part(attempt, sender, request.part, roster)
+            case s.Copied(number, part):
+                for placement in (self.committed, self.pending):
+                    if placement is not None and placement.manifest.number == number:
+                        placement.copied(part, sender)
+                return self._commit_if_replicated(roster) + self._promote_joiner(roster)
+            case s.CommitAck(number) if self.committed and self.committed.manifest.number == number:
+                self.unaware_of_commit.discard(sender)
+            case s.Filed():
+                return self._note_file(request, roster)
+            case s.Noted(joiner) if joiner in self.unagreed:
+                self.unagreed[joiner].discard(sender)
+                return self._promote_joiner(roster)
+            case s.VoterAck() if sender == self.new_voter:
+                self.new_voter = None
+                return [(tuple(roster.members), s.JoinComplete(sender)), *self.replicate(roster)]
+            case s.Warned():
+                self.about_to_leave.add(sender)
+            case s.Stuck(why) if not self.has_last:
+                self.stop_message = not_written(why, self.on_disk)
+        return []
+
+    # Taking a checkpoint.
+
+    def should_hold(self, roster: Roster, tally: Tally) -> bool:
+        """Whether to start an attempt, given that every member has entered the present call."""
+        if not self.due or self.futile or roster.leaving or tally.number == self.failed_call:
             return False
-        if tally.senior is None:
-            if tally.name == m.RETURN or tally.number == self.midway:
+        if tally.senior is None:  # the call has not opened
+            if tally.name == m.RETURN or tally.number == self.restored_open_call:
                 return False
         elif tally.name == ONCE and not self.is_last:
             return False
         if self.is_last or not self.terms.recover:
             return not self.writing
-        has_a_use = len(roster.members) > 1 or self.terms.folder is not None
-        return has_a_use and not self._copies_are_coming
+        # A checkpoint in the memory of a lone peer would die with that peer.
+        is_useful = len(roster.members) > 1 or self.terms.folder is not None
+        return is_useful and not self._is_replicating and not self._is_anyone_joining
 
     def hold(self, roster: Roster, tally: Tally) -> list[m.Effect]:
+        """Start an attempt."""
         self.round += 1
-        self.cut = Cut(self.round)
+        self.attempt = CheckpointAttempt(self.round)
         hold = s.Hold(self.round, self.number, tally.number, tally.senior is not None)
         return [(tuple(roster.members), hold)]
 
     def release(self, roster: Roster, *, timed_out: bool = False) -> list[m.Effect]:
-        """Give up the hold, if there is one. The checkpoint stays due."""
-        if self.cut is None:
+        """Abandon the attempt, if there is one. The checkpoint stays due."""
+        if self.attempt is None:
             return []
-        self.cut = None
+        self.attempt = None
         self.round += 1
         return [(tuple(roster.members), s.Proceed(saved=False, timed_out=timed_out))]
 
     def advance(self, roster: Roster, tally: Tally, moves: Moves) -> list[m.Effect]:
-        cut = self.cut
-        assert cut is not None
+        """Order the members to save, if the Rest reports of this round show a consistent cut."""
+        attempt = self.attempt
+        assert attempt is not None
         assert tally.signature is not None
-        if self.is_saving or moves.orders or moves.switches or len(cut.rests) < len(roster.members):
+        if self.is_saving or moves.orders or moves.switches:
             return []
-        rests = cut.rests.values()
-        if sum(rest.balance for rest in rests):
+        rests = attempt.rests.values()
+        if len(rests) < len(roster.members) or sum(rest.balance for rest in rests):
             return []
         if not all(rest.at_rest for rest in rests):
-            seen = {peer: (rest.balance, rest.stir) for peer, rest in cut.rests.items()}
-            if seen != cut.seen:  # reports of different ages can cancel while frames are in flight
-                cut.seen = seen
-                return self._again(cut, roster, stalled=False)
-            stir = sum(rest.stir for rest in rests)
-            cut.stir, cut.fruitless = stir, cut.fruitless + 1 if stir == cut.stir else 0
-            if cut.fruitless < _FRUITLESS_ROUNDS:
-                return self._again(cut, roster, stalled=True)
-            self.shunned = tally.number
-            return self.release(roster)
+            return self._break_stall(attempt, roster, tally)
         is_open = tally.senior is not None
-        cut.manifest = s.Manifest(
+        attempt.manifest = s.Manifest(
             self.number, tally.number, tally.signature, is_open, moves.manual, {}
         )
         others = tuple(peer for peer in roster.members if peer != roster.leader)
@@ -143,87 +211,58 @@ class Checkpoints:
             ((roster.leader,), s.Save(self.round, tally.so_far())),
         ]
 
-    def handle(
-        self, sender: int, request: s.SavingRequest, roster: Roster, tally: Tally
-    ) -> list[m.Effect]:
-        cut = self.cut
-        match request:
-            case s.Due() if cut is None:
-                self.due, self.shunned = True, -1
-            case s.Rest() if cut is not None and request.round == self.round:
-                if self.is_saving:
-                    return self._again(cut, roster, stalled=False)
-                cut.rests[sender] = request
-            case s.Unable(attempt, why) if cut is not None and attempt == cut.attempt:
-                self.shunned = tally.number
-                effects = self.release(roster, timed_out=request.timed_out)
-                return effects + (_warn(roster, f"no checkpoint was taken: {why}") if why else [])
-            case s.Saved() if cut is not None and request.round == self.round:
-                return self._note_part(cut, sender, request.part, roster)
-            case s.Copied(number, part):
-                for spares in (self.kept, self.pending):
-                    if spares is not None and spares.manifest.number == number:
-                        spares.copied(part, sender)
-                return self._keep_if_whole(roster)
-            case s.Filed():
-                return self._note_file(request, roster)
-            case s.Noted(joiner) if joiner in self.unagreed:
-                self.unagreed[joiner].discard(sender)
-                return self._agree(roster)
-            case s.VoterAck():
-                return [(tuple(roster.members), s.JoinComplete(sender))]
-            case s.Warned():
-                self.warned.add(sender)
-            case s.Stuck(why) if not self.has_last:
-                self.last_words = not_written(why, self.on_disk)
-        return []
-
     def stop(self) -> None:
-        """No peer would remain, so the next checkpoint is the last."""
-        self.is_last, self.due, self.shunned = True, True, -1
+        """Make the next checkpoint the job's last, because every peer is about to leave."""
+        self.is_last, self.due, self.failed_call = True, True, -1
         if self.futile:
-            self.last_words = not_written("the program cannot be replayed", self.on_disk)
+            self.stop_message = not_written("the program cannot be replayed", self.on_disk)
 
-    def admitted(self, joiner: int, roster: Roster) -> list[m.Effect]:
-        self.unagreed[joiner] = roster.members.keys() - {joiner}
-        effects: list[m.Effect] = [((joiner,), s.OnDisk(self.on_disk, None))]
-        return effects + ([((joiner,), s.Kept(self.kept.manifest))] if self.kept else [])
+    def _break_stall(
+        self, attempt: CheckpointAttempt, roster: Roster, tally: Tally
+    ) -> list[m.Effect]:
+        """Handle a round in which some work waits for a paused peer, and so cannot come to rest.
 
-    def dismissed(self, peer: int) -> None:
-        for spares in (self.kept, self.pending):
-            if spares is not None:
-                spares.forget(peer)
+        Reports of different ages can sum to zero while frames are in flight, so the stall is
+        believed only when two rounds in a row agree, as in Mattern's four-counter method. All work
+        may then take another step. If repeated steps change nothing, the attempt is abandoned.
+        """
+        counts = {peer: (rest.balance, rest.stir) for peer, rest in attempt.rests.items()}
+        if counts != attempt.previous:
+            attempt.previous = counts
+            return self._start_round(attempt, roster, stalled=False)
+        activity = sum(rest.stir for rest in attempt.rests.values())
+        if activity == attempt.activity:
+            attempt.rounds_without_progress += 1
+        else:
+            attempt.activity, attempt.rounds_without_progress = activity, 0
+        if attempt.rounds_without_progress < _MOST_ROUNDS_WITHOUT_PROGRESS:
+            return self._start_round(attempt, roster, stalled=True)
+        self.failed_call = tally.number
+        return self.release(roster)
 
-    def forget(self, peer: int, roster: Roster) -> list[m.Effect]:
-        self.warned.discard(peer)
-        for unaware in self.unagreed.values():
-            unaware.discard(peer)
-        return self._agree(roster)
-
-    def mend(self, roster: Roster) -> list[m.Effect]:
-        spares = self.pending or self.kept
-        keepers = [roster.members[peer] for peer in roster.staying() if peer not in self.unagreed]
-        if spares is None or self.is_last:
-            return []
-        return spares.mend(keepers) + self._keep_if_whole(roster)
-
-    def _again(self, cut: Cut, roster: Roster, *, stalled: bool) -> list[m.Effect]:
+    def _start_round(
+        self, attempt: CheckpointAttempt, roster: Roster, *, stalled: bool
+    ) -> list[m.Effect]:
         self.round += 1
-        cut.rests, cut.manifest = {}, None
+        attempt.rests, attempt.manifest = {}, None
         return [(tuple(roster.members), s.Again(self.round, stalled))]
 
-    def _note_part(
-        self, cut: Cut, peer: int, part: s.Part | None, roster: Roster
+    def _note_saved_part(
+        self, attempt: CheckpointAttempt, peer: int, part: s.Part | None, roster: Roster
     ) -> list[m.Effect]:
-        manifest = cut.manifest
+        """Record one member's part. After the last, resume work and start to replicate and write.
+
+        If the previous checkpoint is still being written, this one stays in memory only.
+        """
+        manifest = attempt.manifest
         assert manifest is not None
         if part is None:
-            return self._again(cut, roster, stalled=False)
+            return self._start_round(attempt, roster, stalled=False)
         manifest.parts[peer] = part
         if len(manifest.parts) < len(roster.members):
             return []
         manifest.parts = {peer: manifest.parts[peer] for peer in roster.members}
-        self.cut, self.due, self.number = None, False, self.number + 1
+        self.attempt, self.due, self.number = None, False, self.number + 1
         to_disk = self.terms.folder is not None and not self.writing
         self.writing |= to_disk
         file: list[m.Effect] = [((roster.leader,), s.File(manifest))] if to_disk else []
@@ -233,35 +272,104 @@ class Checkpoints:
         self.due = self.is_last
         if self.terms.recover:
             self.pending = ReplicaPlacement(manifest, {peer: {peer} for peer in manifest.parts})
-        return [(tuple(roster.members), s.Proceed(True, to_disk)), *file, *self.mend(roster)]
-
-    def _keep_if_whole(self, roster: Roster) -> list[m.Effect]:
-        if self.pending is None or self.pending.coming:
-            return []
-        self.kept, self.pending = self.pending, None
-        return [(tuple(roster.members), s.Kept(self.kept.manifest))]
+        return [(tuple(roster.members), s.Proceed(True, to_disk)), *file, *self.replicate(roster)]
 
     def _note_file(self, filed: s.Filed, roster: Roster) -> list[m.Effect]:
         self.writing = False
         if filed.trouble is None:
             self.on_disk = [*(self.on_disk[:1] or [filed.name]), filed.name]
             if self.has_last:
-                self.last_words = f"a checkpoint was written to {filed.name}; go on with --resume"
+                self.stop_message = f"a checkpoint was written to {filed.name}; go on with --resume"
             return [(tuple(roster.members), s.OnDisk(self.on_disk, filed.number))]
         trouble = f"{self.terms.folder} cannot be written: {filed.trouble}"
         if self.has_last:
-            self.last_words = not_written(trouble, self.on_disk)
+            self.stop_message = not_written(trouble, self.on_disk)
             return []
         return _warn(roster, f"a checkpoint is not on disk, as {trouble}; the job goes on")
 
-    def _agree(self, roster: Roster) -> list[m.Effect]:
-        agreed = tuple(joiner for joiner, unaware in self.unagreed.items() if not unaware)
-        for joiner in agreed:
-            del self.unagreed[joiner]
-        return [(agreed, s.Agreed()), *self.mend(roster)] if agreed else []
+    # Replicating it.
+
+    def replicate(self, roster: Roster) -> list[m.Effect]:
+        """Order the replicas that the newest checkpoint lacks, and take the steps that follow."""
+        effects: list[m.Effect] = []
+        newest = self.pending or self.committed
+        if newest is not None and not self.is_last:
+            effects = newest.replicate(self._staying_voters(roster))
+            effects += self._commit_if_replicated(roster)
+        return effects + self._promote_joiner(roster)
+
+    def _commit_if_replicated(self, roster: Roster) -> list[m.Effect]:
+        if self.pending is None or self.pending.in_flight:
+            return []
+        self.committed, self.pending = self.pending, None
+        self.unaware_of_commit = set(roster.members)
+        return [(tuple(roster.members), s.Kept(self.committed.manifest))]
+
+    def _staying_voters(self, roster: Roster) -> list[Member]:
+        """The members whose replicas are sure to be there in a recovery."""
+        return [
+            roster.members[peer]
+            for peer in roster.staying()
+            if peer not in self.unagreed and peer != self.new_voter
+        ]
+
+    # Changing the members.
+
+    def admitted(self, joiner: int, roster: Roster) -> list[m.Effect]:
+        """Record a new non-voter, and tell it which checkpoints exist."""
+        self.unagreed[joiner] = roster.members.keys() - {joiner}
+        effects: list[m.Effect] = [((joiner,), s.OnDisk(self.on_disk, None))]
+        return effects + ([((joiner,), s.Kept(self.committed.manifest))] if self.committed else [])
+
+    def needs_leavers(self, roster: Roster) -> bool:
+        """Whether it is too early to dismiss any leaver.
+
+        A leaver's replicas are replaced only in the newest checkpoint. If the leader died before
+        any survivor had heard of that one's commit, they would go back to the one before, and
+        would need the leaver's replicas of it.
+        """
+        is_busy = self.writing or self.attempt or self._is_replicating or self._is_anyone_joining
+        return bool(is_busy or self.unaware_of_commit - roster.leaving)
+
+    def dismissed(self, peer: int) -> None:
+        for placement in (self.committed, self.pending):
+            if placement is not None:
+                placement.forget(peer)
+
+    def forget(self, peer: int, roster: Roster) -> list[m.Effect]:
+        """Stop waiting for answers from a peer that has left."""
+        self.about_to_leave.discard(peer)
+        self.unaware_of_commit.discard(peer)
+        for unaware in self.unagreed.values():
+            unaware.discard(peer)
+        return self._promote_joiner(roster)
+
+    def _promote_joiner(self, roster: Roster) -> list[m.Effect]:
+        """Give the first non-voter its vote, or order the replicas that it must hold before that."""
+        if self.new_voter is not None or not self.unagreed:
+            return []
+        joiner, unaware = next(iter(self.unagreed.items()))
+        if unaware:
+            return []
+        if self._must_hold_everything(joiner, roster):
+            if self.pending is not None:
+                return []  # the committed checkpoint is about to be replaced
+            if self.committed is not None and not self.committed.holds_everything(joiner):
+                return [] if self.is_last else self.committed.copy_everything_to(joiner)
+        del self.unagreed[joiner]
+        self.new_voter = joiner
+        return [((joiner,), s.Agreed())]
+
+    def _must_hold_everything(self, joiner: int, roster: Roster) -> bool:
+        """Whether the loss of one other peer, or of one other host, would leave only `joiner`."""
+        voters = self._staying_voters(roster)
+        hosts = {voter.host for voter in voters}
+        adds_a_second_host = len(hosts) == 1 and roster.members[joiner].host not in hosts
+        return joiner not in roster.leaving and (len(voters) < 2 or adds_a_second_host)
 
 
 def not_written(why: str, on_disk: list[str]) -> str:
+    """The end of the last line that a stopping job prints, if it could not write a checkpoint."""
     earlier = f"; --resume will go on from the earlier {on_disk[-1]}" if on_disk else ""
     return f"no checkpoint was written, as {why}{earlier}"
 

@@ -1,11 +1,25 @@
-"""The lead: the one place where joins, leaves, moves and job-wide calls are put in order.
+"""The leader's state machine, which puts joins, leaves, moves and job-wide calls in one order.
 
-- The lead is the longest-serving peer that is not leaving. All it knows is in this object, which
-  is sendable, so a lead that wants to leave first passes it on.
-- Each member hears one unbroken log: a successor speaks only after every member has acknowledged
-  the last word of the lead before it.
-- A leaver is dismissed when it holds nothing and no message can still be on its way to it, and it
-  has left when all that it sent has arrived.
+The leader is the longest-serving member that is not leaving. It acts as a sequencer: members send
+it requests, and it answers with messages that every member receives in the same order. As in
+etcd's raft, this code does no I/O and reads no clock. Each method takes one input and returns
+effects, which are messages with their receivers, and the runtime sends them.
+
+The leader's state is not replicated. If the leader crashes, the job either ends or goes back to a
+checkpoint under a new leader (see election.py). If the leader wants to leave, it first transfers
+the leadership:
+
+1. It sends NewLeader to all members, and from then on only queues the requests that it receives.
+2. Each member answers with Following, and sends its later requests to the successor.
+3. When all have answered, the old leader sends its whole `Coordinator` to the successor, which
+   handles the queued requests. So every member has received the old leader's last message before
+   the successor sends its first, and members see one unbroken log.
+
+Any other member leaves in three steps. Its vps are moved away. It is dismissed once it holds
+nothing and no message can still be on its way to it. It has left once everything that it sent has
+arrived.
+
+The other modules of this package each keep one part of the leader's state.
 """
 
 from dataclasses import dataclass, field
@@ -29,34 +43,37 @@ STOPPING = "every peer is leaving, so the job stops unfinished"
 
 @dataclass
 class Coordinator:
+    """Everything that the leader knows. It is a sendable value, so that it can be transferred."""
+
     roster: Roster
     min_peers: int
     absent: set[int]  # founders that have not reported in
-    next_id: int
-    changed: list[Member] = field(default_factory=list)  # founders, as they reported in
+    next_id: int  # for the next joiner
+    reported_in: list[Member] = field(default_factory=list)  # founders, as they reported in
     moves: Moves | None = None  # None until the job starts
     tally: Tally = field(default_factory=Tally)
     quiet: Quiet = field(default_factory=Quiet)
     speeds: Speeds = field(default_factory=Speeds)
-    novices: set[int] = field(default_factory=set)  # joiners yet to enter a call
+    new_joiners: set[int] = field(default_factory=set)  # joiners that have not entered a call
     departures: Departures = field(default_factory=Departures)
-    unfollowing: set[int] | None = None  # set while the lead is passed on
-    backlog: list[tuple[int, m.Request]] = field(default_factory=list)
+    not_yet_following: set[int] | None = None  # during a transfer: who has yet to send Following
+    backlog: list[tuple[int, m.Request]] = field(default_factory=list)  # queued in a transfer
     door_held: bool = False  # no call opens, so that a joiner can catch up
-    over: bool = False
+    over: bool = False  # the job, or this generation of it, has ended
     saving: Checkpoints | None = None  # set if the job takes checkpoints
 
     @staticmethod
     def found(
         founders: list[Member], min_peers: int, terms: s.CheckpointSettings | None = None
     ) -> "Coordinator":
+        """Make the leader's state for a new job or generation, which the first founder leads."""
         members = {member.id: member for member in founders}
         roster = Roster(members, leader=founders[0].id)
         saving = Checkpoints(terms, must_resume=terms.resume) if terms and terms.saves else None
         return Coordinator(roster, min_peers, set(members), max(members) + 1, saving=saving)
 
     def follow(self, plan: Plan) -> list[m.Effect]:
-        """Have the members that were just found go on from `plan`, once they have all replayed."""
+        """Set up a new generation to continue from `plan`, once all its members have replayed."""
         assert self.saving is not None
         self.saving = Checkpoints.after(plan, self.saving.terms)
         self.next_id, self.roster.serial = plan.next_id, plan.serial
@@ -65,31 +82,33 @@ class Coordinator:
         if plan.manifest is not None:
             self.moves = Moves(plan.ownership, plan.manifest.manual)
             self.tally.number = plan.manifest.call
-        return self.saving.mend(self.roster)
+        return self.saving.replicate(self.roster)
 
     @property
     def retiring(self) -> bool:
-        return self.unfollowing is not None
+        """Whether the leadership is being transferred to another member."""
+        return self.not_yet_following is not None
 
     def handle(self, sender: int, request: m.Request) -> list[m.Effect]:
+        """Take one request from a member, and return the messages to send."""
         if self.over or sender not in self.roster.members:
             return []
         if isinstance(request, m.Lost):
             lost_a_member = request.peer in self.roster.members
             return self._abort("error", 1, request.cause) if lost_a_member else []
-        if self.unfollowing is not None:
+        if self.not_yet_following is not None:
             if not isinstance(request, m.Following):
                 self.backlog.append((sender, request))
                 return []
-            self.unfollowing.remove(sender)
-            return [] if self.unfollowing else [((self.roster.leader,), m.Succession(self))]
+            self.not_yet_following.remove(sender)
+            return [] if self.not_yet_following else [((self.roster.leader,), m.Succession(self))]
         if isinstance(request, m.Show):
             return self._show(request.event, self.roster.members[sender].launcher)
         return self._advance(self._apply(sender, request))
 
     def take_over(self) -> list[m.Effect]:
-        """Go on, at the successor, from where the last lead stopped."""
-        self.unfollowing, self.door_held = None, False
+        """Continue, on the successor, from where the previous leader stopped."""
+        self.not_yet_following, self.door_held = None, False
         backlog, self.backlog = self.backlog, []
         effects = self._advance([self._to_all(m.Greeting())])
         for sender, request in backlog:
@@ -101,11 +120,18 @@ class Coordinator:
         return self.next_id - 1
 
     def hold_door(self, held: bool) -> list[m.Effect]:
+        """Stop or resume the opening of job-wide calls, so that a joiner can catch up."""
         self.door_held = held
         return [] if self.retiring or self.over else self._advance([])
 
     def admit(self, member: Member, signature: m.Signature | None) -> list[m.Effect] | None:
-        """Answer a joiner that has the whole record. None: ask again after the next event."""
+        """Answer a joiner that has replayed the whole result log and asks to become a member.
+
+        `signature` is the call that the joiner has entered, if any. The answer is Welcome, or Over
+        if the joiner's `main` has returned before the job's, or NotYet if a call is open that the
+        joiner must enter first, or Refused if it has entered a different call. None means that this
+        is a bad moment to change the members, and the caller should try again after the next event.
+        """
         tally, saving = self.tally, self.saving
         if self.over or self.retiring or self.absent or tally.outcome is not None:
             return None
@@ -124,7 +150,7 @@ class Coordinator:
         if signature is not None:
             tally.enter(member.id, signature, str(member))
         elif self.moves is not None:
-            self.novices.add(member.id)
+            self.new_joiners.add(member.id)
         welcome = m.Welcome(
             list(self.roster.members.values()),
             sorted(self.roster.leaving),
@@ -138,9 +164,10 @@ class Coordinator:
         return self._advance(effects + self._rebalance())
 
     def _apply(self, sender: int, request: m.Request) -> list[m.Effect]:
+        """Record what `request` says. `_advance` then takes the steps that it has made possible."""
         match request:
             case m.Present(member):
-                return self._note_presence(member)
+                return self._note_founder(member)
             case m.WantsOut():
                 return self._note_leaver(sender)
             case s.SavingRequest():
@@ -171,7 +198,7 @@ class Coordinator:
                 if cause := self.tally.disagreement(signature, who):
                     return self._abort("mismatch", 1, cause)
                 self.tally.enter(sender, signature, who)
-                self.novices.discard(sender)
+                self.new_joiners.discard(sender)
             case m.Reported() if self.tally.outcome is None:
                 self.tally.report(request)
             case m.Failed(_, error):
@@ -197,23 +224,25 @@ class Coordinator:
                 if fenced and peer in self.roster.members:
                     return [((peer,), m.Released(move))]
             case m.Speed(call) if call == self.tally.number and not moves.orders:
-                if self.speeds.observe(sender, request, self._hints()):
+                if self.speeds.observe(sender, request, self._staying_weights()):
                     return self._rebalance()
         return []
 
-    def _note_presence(self, member: Member) -> list[m.Effect]:
+    def _note_founder(self, member: Member) -> list[m.Effect]:
+        """Record that a founder has reported in. After the last one, tell everyone the members."""
         self.absent.discard(member.id)
         if member != self.roster.members[member.id] or member.id == self.roster.leader:
             self.roster.members[member.id] = member
-            self.changed.append(member)
+            self.reported_in.append(member)
         if self.absent:
             return []
-        effects = [self._to_all(m.Assembled(self.changed))]
-        if self.moves is not None:  # from a checkpoint
+        effects = [self._to_all(m.Assembled(self.reported_in))]
+        if self.moves is not None:  # the ownership came from a checkpoint
             effects += [self._to_all(m.Started(self.moves.ownership)), *self._rebalance()]
         return effects
 
     def _note_leaver(self, peer: int) -> list[m.Effect]:
+        """Mark `peer` as leaving, and start to move its vps and replicas to those that stay."""
         roster, saving = self.roster, self.saving
         if saving is not None and saving.is_last:
             return []
@@ -221,22 +250,27 @@ class Coordinator:
         effects = [self._to_all(m.Leaving(peer)), *self._rebalance()]
         if saving is not None and roster.staying():
             effects += [] if saving.is_saving else saving.release(roster)
-            effects += saving.mend(roster)
+            effects += saving.replicate(roster)
         return effects
 
     def _advance(self, effects: list[m.Effect]) -> list[m.Effect]:
-        """Add to `effects` whatever has become possible."""
+        """Add to `effects` every step that has become possible. This runs after each input.
+
+        The steps come in order of priority: stopping the job, seeing leavers out, starting the job,
+        advancing the job-wide call, and last quiescence detection, which is meaningful only when
+        nothing else is happening.
+        """
         if self.absent or self.over:
             return effects
         if (saving := self.saving) is not None:
             effects += self._stop_if_none_would_remain(saving)
-            if saving.last_words is not None:
-                cause = f"{STOPPING}; {saving.last_words}"
+            if saving.stop_message is not None:
+                cause = f"{STOPPING}; {saving.stop_message}"
                 return effects + self._abort("stopped", STOPPED_STATUS, cause)
             if saving.has_last:
                 return effects
         if self.roster.leaving:
-            effects += self._see_off_leavers()
+            effects += self._advance_leavers()
             if self.over or self.retiring:
                 return effects
         if self.moves is None:
@@ -249,35 +283,37 @@ class Coordinator:
         if self.over or self.door_held or self.moves.switches:
             return effects
         if self.quiet.confirmed:
-            return self._advance(self._conclude_from_quiet())
+            return self._advance(self._conclude_from_quiescence())
         return effects + self.quiet.probe(self.roster.members)
 
     def _stop_if_none_would_remain(self, saving: Checkpoints) -> list[m.Effect]:
+        """If every peer is about to leave, keep them all at work until a checkpoint is on disk."""
         roster = self.roster
         if saving.is_last or saving.terms.folder is None or self.moves is None:
             return []
-        if len(roster.leaving | saving.warned) < len(roster.members):
+        if len(roster.leaving | saving.about_to_leave) < len(roster.members):
             return []
         saving.stop()
-        roster.leaving = set(self.departures.dismissed)  # the rest work on as if they stayed
+        roster.leaving = set(self.departures.dismissed)  # the others work on as if they stayed
         self.moves.wishes.clear()
         return [self._to_all(s.Stopping())]
 
-    def _see_off_leavers(self) -> list[m.Effect]:
+    def _advance_leavers(self) -> list[m.Effect]:
+        """Transfer the leadership if the leader is leaving, or else remove and dismiss leavers."""
         roster = self.roster
         if len(roster.leaving) == len(roster.members):
             cause = f"{STOPPING}; no checkpoint was written"
             return self._abort("stopped", STOPPED_STATUS, cause)
         if roster.leader in roster.leaving:
             roster.leader = roster.staying()[0]
-            self.unfollowing = set(roster.members)
+            self.not_yet_following = set(roster.members)
             return [self._to_all(m.NewLeader(roster.leader))]
         effects: list[m.Effect] = []
         while (leaver := self.departures.next_to_go(roster.members.keys())) is not None:
             effects.append(self._to_all(m.Left(leaver)))
             self._remove(leaver)
             effects += self.saving.forget(leaver, roster) if self.saving else []
-        if self.saving is not None and self.saving.needs_leavers:
+        if self.saving is not None and self.saving.needs_leavers(roster):
             return effects
         for peer in sorted(roster.leaving - self.departures.dismissed):
             if self.moves is None or not self.moves.involves(peer):
@@ -290,23 +326,34 @@ class Coordinator:
     def _remove(self, peer: int) -> None:
         self.roster.remove(peer)
         self.departures.forget(peer)
-        self.novices.discard(peer)
+        self.new_joiners.discard(peer)
         self.tally.entered.discard(peer)
         self.quiet.forget(peer)
         if self.moves is not None:
             self.moves.forget(peer)
 
     def _start(self) -> list[m.Effect]:
-        hints = self._hints()
-        if len(hints) < self.min_peers:
+        """Share out the vps, once `min_peers` members are there.
+
+        A job that resumes from disk starts with an election instead, so it waits until every joiner
+        has a vote.
+        """
+        weights = self._staying_weights()
+        if len(weights) < self.min_peers:
             return []
         if self.saving is not None and self.saving.must_resume:
             self.over = not self.saving.unagreed
             return [((self.roster.leader,), s.Resume())] if self.over else []
-        self.moves = Moves(Ownership.equal(list(hints), list(hints.values())))
+        self.moves = Moves(Ownership.equal(list(weights), list(weights.values())))
         return [self._to_all(m.Started(self.moves.ownership))]
 
     def _advance_call(self, moves: Moves) -> list[m.Effect]:
+        """Take the next step of the present job-wide call: close it, checkpoint it, or open it.
+
+        No vp may be between two peers when a call opens or closes, so moves that are under way are
+        recalled first. At other times, moves are planned as usual. `messages()` and the return from
+        `main` never open, and end by quiescence instead.
+        """
         tally = self.tally
         all_entered = len(tally.entered) == len(self.roster.members)
         if all_entered and tally.outcome is not None:
@@ -319,16 +366,17 @@ class Coordinator:
             closed = self._to_all(m.Closed(tally.outcome))
             return [closed] if self.over else [closed, *self._plan(moves)]
         saving = self.saving
-        if saving is not None and saving.cut is not None:
+        if saving is not None and saving.attempt is not None:
             # Peers that are held in messages() can still trade vps, and a claim may need them to.
             may_move = tally.name == m.MESSAGES and not saving.is_saving
             effects = self._plan(moves) if may_move else []
             return effects + saving.advance(self.roster, tally, moves)
-        wanted = saving if saving and all_entered and saving.wants(self.roster, tally) else None
-        if wanted and (tally.senior is not None or tally.ends_when_quiet):
+        is_due = saving is not None and all_entered and saving.should_hold(self.roster, tally)
+        checkpoint = saving if is_due else None
+        if checkpoint and (tally.senior is not None or tally.ends_when_quiet):
             if moves.orders and tally.senior is not None:
-                return moves.recall_all(at_once=wanted.is_last)
-            return wanted.hold(self.roster, tally)
+                return moves.recall_all(at_once=checkpoint.is_last)
+            return checkpoint.hold(self.roster, tally)
         if not all_entered or tally.senior is not None or tally.ends_when_quiet or self.door_held:
             return self._plan(moves)
         effects = []
@@ -338,16 +386,23 @@ class Coordinator:
             effects = self._plan(moves)
         if moves.orders:
             return effects + moves.recall_all(at_once=False)
-        if wanted:
-            return effects + wanted.hold(self.roster, tally)
+        if checkpoint:
+            return effects + checkpoint.hold(self.roster, tally)
         tally.senior = self.roster.leader
         opened = self._to_all(m.Opened(tally.senior))
         return [*effects, opened, *self._plan(moves)]
 
     def _plan(self, moves: Moves) -> list[m.Effect]:
+        """Order the moves that can start, between peers that are at the same place in `main`."""
         return moves.plan(self.roster, partial(self.tally.destination_for, self.roster))
 
-    def _conclude_from_quiet(self) -> list[m.Effect]:
+    def _conclude_from_quiescence(self) -> list[m.Effect]:
+        """Decide what it means that every peer is idle and no message is in flight.
+
+        If all peers are ready for the call to end, it ends. If the only peers outside the call are
+        joiners that wait for a message from before their time, they are evicted. Anything else is a
+        deadlock.
+        """
         reports = self.quiet.reports
         resting = self.quiet.all_resting
         self.quiet = Quiet(round=self.quiet.round)
@@ -362,24 +417,25 @@ class Coordinator:
                 text += "; messages to unowned vps wait for a claim"
             return self._show({"event": "log", "text": text})
         behind = self.roster.members.keys() - self.tally.entered
-        never_took_part = {peer for peer in self.novices if not reports[peer].has_received}
+        never_took_part = {peer for peer in self.new_joiners if not reports[peer].has_received}
         if self.tally.entered and behind and behind <= never_took_part:
-            self.novices -= behind
+            self.new_joiners -= behind
             cause = f"it waits for a message, and the job has gone on to {self.tally.signature}"
             return [(tuple(sorted(behind)), m.Evicted(cause, self.tally.name == m.RETURN))]
         return self._abort("deadlock", 1, deadlock_report(reports, self.roster))
 
-    def _hints(self) -> dict[int, float]:
+    def _staying_weights(self) -> dict[int, float]:
         return {peer: self.roster.members[peer].weight for peer in self.roster.staying()}
 
     def _rebalance(self) -> list[m.Effect]:
-        hints = self._hints()
-        if self.moves is None or not hints:
+        weights = self._staying_weights()
+        if self.moves is None or not weights:
             return []
         self.speeds.restart()
-        return self.moves.rebalance(self.speeds.weights(hints))
+        return self.moves.rebalance(self.speeds.weights(weights))
 
     def _show(self, event: dict[str, object], shown_at: str | None = None) -> list[m.Effect]:
+        """Pass a log or progress event to one member of each launcher, except `shown_at`."""
         return [(self.roster.one_for_each_launcher(but=shown_at), m.Shown(event))]
 
     def _abort(self, reason: str, status: int, cause: str) -> list[m.Effect]:

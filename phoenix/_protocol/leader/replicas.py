@@ -1,9 +1,11 @@
-"""The lead's account of who has a copy of each part of a checkpoint.
+"""Replica placement: the leader's record of which peers hold each part of a checkpoint.
 
-- A part needs two copies on peers that stay, on two hosts if the job has two. A small one needs
-  three, since they cost little.
-- A checkpoint replaces the one before only when all its parts have their copies.
-- The same rule makes the first copies, and mends them after a join, a leave or a recovery.
+A part is the state that one peer saved. Each part needs two replicas on peers that are not leaving,
+and they must be on two hosts if the job has two. A small part needs three replicas, because they
+cost little. The peer that saved a part holds the first replica.
+
+The same rule places the first replicas of a new checkpoint, and re-replicates an existing
+checkpoint after a join, a leave or a recovery.
 """
 
 from collections import Counter
@@ -18,23 +20,33 @@ SMALL_PART_BYTES = 16 << 20
 
 @dataclass
 class ReplicaPlacement:
+    """Where the replicas of one checkpoint are, and which are still being sent."""
+
     manifest: s.Manifest
-    holders: dict[int, set[int]]  # by part
-    coming: set[tuple[int, int]] = field(default_factory=set)  # part, peer
+    holders: dict[int, set[int]]  # for each part, the peers that have a whole replica
+    in_flight: set[tuple[int, int]] = field(default_factory=set)  # (part, receiving peer)
 
     def copied(self, part: int, peer: int) -> None:
-        self.coming.discard((part, peer))
+        self.in_flight.discard((part, peer))
         self.holders[part].add(peer)
 
     def forget(self, peer: int) -> None:
         for holders in self.holders.values():
             holders.discard(peer)
 
-    def mend(self, keepers: list[Member]) -> list[m.Effect]:
-        """Order the copies that are missing among `keepers`."""
-        hosts = {member.id: member.host for member in keepers}
+    def holds_everything(self, peer: int) -> bool:
+        return all(peer in holders for holders in self.holders.values())
+
+    def replicate(self, candidates: list[Member]) -> list[m.Effect]:
+        """Order the copies that give every part enough replicas among `candidates`.
+
+        Replicas on other peers do not count, but can be copied from. A new replica goes to a host
+        that has none of that part if possible, and then to the peer with the fewest replicas.
+        Ties go to the next peer after the one that saved the part, which spreads them in a ring.
+        """
+        hosts = {member.id: member.host for member in candidates}
         expected = {part: holders & hosts.keys() for part, holders in self.holders.items()}
-        for part, peer in self.coming:
+        for part, peer in self.in_flight:
             if peer in hosts:
                 expected[part].add(peer)
         load = Counter(peer for peers in expected.values() for peer in peers)
@@ -50,7 +62,18 @@ class ReplicaPlacement:
                 )
                 have.add(to)
                 load[to] += 1
-                self.coming.add((part, to))
-                source = part if part in self.holders[part] else min(self.holders[part])
-                effects.append(((source,), s.Copy(self.manifest.number, part, to)))
+                effects.append(self._order_copy(part, to))
         return effects
+
+    def copy_everything_to(self, peer: int) -> list[m.Effect]:
+        """Order a copy of each part that `peer` neither holds nor is being sent."""
+        return [
+            self._order_copy(part, peer)
+            for part, holders in self.holders.items()
+            if peer not in holders and (part, peer) not in self.in_flight
+        ]
+
+    def _order_copy(self, part: int, to: int) -> m.Effect:
+        self.in_flight.add((part, to))
+        source = part if part in self.holders[part] else min(self.holders[part])
+        return (source,), s.Copy(self.manifest.number, part, to)
