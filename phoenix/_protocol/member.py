@@ -106,16 +106,6 @@ class Membership:
         return self.state is MemberState.REPLAYING
 
     @property
-    def is_protected(self) -> bool:
-        """When this holds for every member, the job survives the crash of any one."""
-        if not (self.settings.recover and self.is_live and self.is_active and self.has_vote):
-            return False
-        if self.roster.leader != self.me:
-            return True
-        leader = self.coordinator
-        return leader is not None and leader.saving is not None and leader.saving.is_protected
-
-    @property
     def name(self) -> str:
         """This peer, as messages for people name it."""
         return self.roster.name(self.me) if self.is_member else "a joiner"

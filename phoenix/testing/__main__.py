@@ -1,4 +1,4 @@
-"""`python -m phoenix.testing`: try the guarantees on many seeds."""
+"""`python -m phoenix.testing`: runs the project's seeded trials of the guarantees."""
 
 import argparse
 import sys
@@ -14,14 +14,14 @@ def _plain(seed: int) -> Counter[str]:
 
 
 def _with_faults(seed: int) -> Counter[str]:
-    from phoenix.testing._trials.fault_trial import Ordeal  # it needs SciPy
+    from phoenix.testing._trials.fault_trial import FaultTrial  # it needs SciPy
 
-    ordeal = Ordeal(seed)
-    ordeal.run()
-    simulation = ordeal.simulation
-    counts = Counter(f"x {fault.kind}" for fault in ordeal.havoc.history)
+    fault_trial = FaultTrial(seed)
+    fault_trial.run()
+    simulation = fault_trial.simulation
+    counts = Counter(f"x {kind}" for kind, _ in fault_trial.injector.injected)
     counts.update(joins=simulation.joins, leaves=simulation.leaves)
-    counts.update({"recoveries": simulation.recoveries, f"ended with {ordeal.outcome}": 1})
+    counts.update({"recoveries": simulation.recoveries, f"ended with {fault_trial.outcome}": 1})
     return counts
 
 

@@ -1,4 +1,4 @@
-"""Runs trio in virtual time, repeatably."""
+"""Runs trio on a virtual clock and with a seeded scheduler, so that a run can be repeated."""
 
 from collections.abc import Awaitable, Callable
 
@@ -13,7 +13,10 @@ _LONGEST_TURN_S = 1e-4
 
 
 class _BusyTime(trio.abc.Instrument):
-    """Trio's virtual clock moves only when all tasks sleep, so one that polls would stop it."""
+    """Advances the virtual clock while tasks poll.
+
+    Trio's virtual clock moves only when all tasks sleep, so a task that polls would stop time.
+    """
 
     def __init__(self, clock: trio.testing.MockClock) -> None:
         self._clock = clock

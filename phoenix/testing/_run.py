@@ -1,4 +1,4 @@
-"""`phoenix.testing.run`: a simulation as users see it."""
+"""`phoenix.testing.run`, the public entry to the simulation."""
 
 import sys
 import warnings

@@ -37,6 +37,43 @@ def test_a_job_outlives_all_its_founders_and_its_file_and_status_stay_right(jobs
     finish(jobs, first, second)
 
 
+LARGE_STATE = """
+import numpy as np
+
+VPS = [(2 * index + 1) << 60 for index in range(8)]
+
+async def should_stop():
+    await trio.sleep(0.02)
+    return Path("stop").exists()
+
+async def main():
+    store = phoenix.Store("state")
+    await phoenix.gather(lambda vps: store.update({v: np.ones(1 << 20) for v in VPS if v in vps}))
+    while not await phoenix.once(should_stop):
+        pass
+    sums = await phoenix.gather(lambda vps: sum(array.sum() for _, array in store.items(vps)))
+    await phoenix.once(print, "right" if sum(sums) == 8 << 20 else "wrong")
+
+phoenix.run(main)
+"""
+
+
+def test_a_job_that_shrank_to_one_peer_survives_its_loss_as_soon_as_another_has_joined(jobs):
+    """The 64 MiB take long enough to copy that an early announcement would lose them."""
+    flags = "-vv", "--recover", "--checkpoint-every", 1, "--job-file", jobs.job_file
+    first = jobs.start("-n", 2, *flags, jobs.program(LARGE_STATE))
+    leaver, survivor = jobs.wait_for_members(2)
+    first.wait_for("checkpoint 1 is whole")
+    os.kill(leaver["pid"], signal.SIGTERM)
+    first.wait_for(rf"pid {leaver['pid']}\) left")
+    second = join(jobs)
+    first.wait_for(r"peer 2 \(.*\) joined")
+    os.kill(survivor["pid"], signal.SIGKILL)
+    second.wait_for("recovered on 1 peer, from checkpoint")
+    (jobs.folder / "stop").touch()
+    assert (second.wait(), second.stdout) == (0, "right\n"), second
+
+
 def test_sigterm_to_all_writes_a_checkpoint_that_only_the_same_program_resumes(jobs):
     folder = ("--checkpoint-dir", "saved")
     first = start_counter(jobs, 3, *folder)

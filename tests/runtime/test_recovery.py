@@ -198,11 +198,10 @@ def test_an_earlier_runs_checkpoint_is_no_fall_back(tmp_path):
     assert job.notices[1].endswith("from the beginning")
 
 
-def test_leaves_hand_on_the_spare_copies():
+def test_leavers_hand_on_their_replicas():
     async def replace_all(job):
         for life in job.lives:
             life.peer.checkpointer._schedule.due_at = 30
-        await eventually(lambda: all(life.membership.is_protected for life in job.lives))
         job.join(), job.join()
         await eventually(lambda: all(peer.membership.is_active for peer in job.everyone))
         job.leave(job.everyone[0]), job.leave(job.everyone[1])

@@ -1,6 +1,7 @@
 """The seeded trials with faults pass on the real runtime, and fail when recovery is broken."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import trio
@@ -9,38 +10,40 @@ import phoenix
 from phoenix import _codec as codec
 from phoenix._protocol.election import Election
 from phoenix._protocol.leader import replicas
+from phoenix._protocol.leader.checkpoints import Checkpoints
 from phoenix._ranks.resident import Resident
 from phoenix._runtime.current import PEER
 from phoenix.linalg._dataflow import Dataflow
-from phoenix.testing._simulation import Simulation, Violation
+from phoenix.testing._cluster import GuaranteeViolation
+from phoenix.testing._simulation import Simulation
 from phoenix.testing._trials import programs
-from phoenix.testing._trials.fault_trial import Ordeal
+from phoenix.testing._trials.fault_trial import FaultTrial
 from tests.support.simulated import with_faults
 
 
-def ordeals(seeds):
-    done = [Ordeal(seed) for seed in seeds]
-    for ordeal in done:
-        ordeal.run()
+def run_trials(seeds):
+    done = [FaultTrial(seed) for seed in seeds]
+    for trial in done:
+        trial.run()
     return done
 
 
 def test_seeds():
-    assert sum(ordeal.simulation.recoveries for ordeal in ordeals(range(12))) >= 5
+    assert sum(trial.simulation.recoveries for trial in run_trials(range(12))) >= 5
 
 
 @pytest.mark.slow
 def test_more_seeds():
-    done = ordeals(range(20, 220))
-    assert Counter(ordeal.outcome for ordeal in done)["the right answer"] > 140
-    kinds = {fault.kind for ordeal in done for fault in ordeal.havoc.history}
-    assert kinds == {"kill", "vanish", "partition", "heal", "reset"}
+    done = run_trials(range(20, 220))
+    assert Counter(trial.outcome for trial in done)["the right answer"] > 140
+    kinds = {event.kind for trial in done for event in trial.simulation.history.events}
+    assert kinds >= {"kill", "vanish", "partition", "heal", "reset"}
 
 
 def test_a_seed_fixes_the_whole_run():
     def story(seed):
-        [ordeal] = ordeals([seed])
-        return ordeal.simulation.seconds, ordeal.simulation.traffic, ordeal.havoc.history
+        [trial] = run_trials([seed])
+        return trial.simulation.seconds, trial.simulation.traffic, trial.simulation.history.events
 
     assert story(5) == story(5) != story(6)
 
@@ -87,17 +90,17 @@ def test_a_brief_partition_harms_nobody():
 
 def test_both_sides_going_on_is_caught(monkeypatch):
     monkeypatch.setattr(Election, "has_majority", True)
-    with pytest.raises(Violation, match="majority: peer"):
+    with pytest.raises(GuaranteeViolation, match="majority: peer"):
         split_in_two(1, 1e3, seed=0)
 
 
 def is_caught(words, program=None):
-    for ordeal in map(Ordeal, range(1000)):
+    for trial in map(FaultTrial, range(1000)):
         try:
-            if program is None or ordeal.names == [program]:
-                ordeal.run()
-        except (Violation, phoenix.PhoenixError) as error:
-            assert f"--faults --first {ordeal.seed} " in error.__notes__[-1]
+            if program is None or trial.names == [program]:
+                trial.run()
+        except (GuaranteeViolation, phoenix.PhoenixError) as error:
+            assert f"--faults --first {trial.seed} " in error.__notes__[-1]
             if words in str(error):
                 return True
     return False
@@ -109,9 +112,37 @@ def test_stopping_in_spite_of_a_majority_is_caught(monkeypatch):
 
 
 @pytest.mark.slow
-def test_missing_spare_copies_are_caught(monkeypatch):
-    monkeypatch.setattr(replicas.ReplicaPlacement, "mend", lambda self, keepers: [])
+def test_missing_replicas_are_caught(monkeypatch):
+    monkeypatch.setattr(replicas.ReplicaPlacement, "replicate", lambda self, candidates: [])
     assert is_caught("should have survived: ")
+
+
+@pytest.mark.slow
+def test_replicas_that_ignore_hosts_are_caught(monkeypatch):
+    replicate = replicas.ReplicaPlacement.replicate
+
+    def on_any_host(placement, candidates):
+        return replicate(placement, [replace(each, host="") for each in candidates])
+
+    monkeypatch.setattr(replicas.ReplicaPlacement, "replicate", on_any_host)
+    assert is_caught("replicas were due on two hosts")
+
+
+@pytest.mark.slow
+def test_a_joiner_that_is_announced_without_its_replicas_is_caught(monkeypatch):
+    monkeypatch.setattr(Checkpoints, "_must_hold_everything", lambda self, joiner, roster: False)
+    assert is_caught("replicas were due")
+
+
+@pytest.mark.slow
+def test_a_leaver_that_never_leaves_is_caught(monkeypatch):
+    monkeypatch.setattr(Checkpoints, "needs_leavers", lambda self, roster: True)
+    assert is_caught("have not left")
+
+
+def test_checkpoints_that_stop_are_caught(monkeypatch):
+    monkeypatch.setattr(replicas.ReplicaPlacement, "copied", lambda self, part, peer: None)
+    assert is_caught("no checkpoint has been taken")
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ from phoenix._protocol.router import Router
 from phoenix._runtime.delivery import Delivery, Mailbox
 from phoenix._runtime.idle import IdleReporter
 from phoenix._runtime.migration import Migration
-from phoenix.testing._simulation import Simulation, Violation
+from phoenix.testing._cluster import GuaranteeViolation
+from phoenix.testing._simulation import Simulation
 from phoenix.testing._transport import SimulatedSend
 from phoenix.testing._trials.audit import Audit
 from phoenix.testing._trials.plain_trial import trial
@@ -47,7 +48,7 @@ def is_caught(words):
     for seed in range(300):
         try:
             trial(seed)
-        except Violation as violation:
+        except GuaranteeViolation as violation:
             assert f"--first {seed} " in violation.__notes__[-1]
             if words in str(violation):
                 return True
@@ -71,7 +72,7 @@ def test_a_wrong_broadcast_split_is_caught(monkeypatch, change):
     assert is_caught("broadcast: ")
 
 
-def test_a_donor_that_keeps_its_vps_is_caught(monkeypatch):
+def test_a_source_that_keeps_its_vps_is_caught(monkeypatch):
     seal = Holdings.seal
 
     def seal_and_keep(self, give, vps, place):
@@ -121,14 +122,14 @@ def test_broadcasts_that_race_with_joins_leaves_and_claims_tile_their_targets(
 ):
     simulation = Simulation(peers, churn=True, seed=seed, limit_s=30)
     audit = Audit(simulation)
-    audit.settled = False
+    audit.nothing_moves = False
     unclaimed = list(claims)
 
     async def broadcast_all():
         for target in targets:
-            number = audit.post(target)
+            number = audit.sending(target)
             await phoenix.P_broadcast(target, number)
-            audit.posted(number)
+            audit.sent(number)
             await trio.sleep(1e-4)
 
     async def main():
@@ -143,5 +144,5 @@ def test_broadcasts_that_race_with_joins_leaves_and_claims_tile_their_targets(
             await phoenix.once(phoenix.P_set_assigned_vps, VpSet.all())
 
     simulation.run(main)
-    assert len(audit.letters) >= len(targets)
+    assert len(audit.messages) >= len(targets)
     assert audit.missing(before_phase=1) == []

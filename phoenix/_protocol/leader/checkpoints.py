@@ -102,11 +102,6 @@ class Checkpoints:
         return checkpoints
 
     @property
-    def is_protected(self) -> bool:
-        holders = self.committed.holders.values() if self.committed else ()
-        return not self._is_anyone_joining and all(len(peers) > 1 for peers in holders)
-
-    @property
     def is_saving(self) -> bool:
         return self.attempt is not None and self.attempt.manifest is not None
 
@@ -197,7 +192,7 @@ class Checkpoints:
         if self.is_saving or moves.orders or moves.switches:
             return []
         rests = attempt.rests.values()
-        if len(rests) < len(roster.members) or sum(rest.balance for rest in rests):
+        if len(rests) < len(roster.members) or sum(rest.balance for rest in rests) != 0:
             return []
         if not all(rest.at_rest for rest in rests):
             return self._break_stall(attempt, roster, tally)
@@ -345,7 +340,7 @@ class Checkpoints:
         return self._promote_joiner(roster)
 
     def _promote_joiner(self, roster: Roster) -> list[m.Effect]:
-        """Give the first non-voter its vote, or order the replicas that it must hold before that."""
+        """Give the first non-voter its vote, or order the replicas that it needs first."""
         if self.new_voter is not None or not self.unagreed:
             return []
         joiner, unaware = next(iter(self.unagreed.items()))

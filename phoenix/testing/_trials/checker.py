@@ -1,99 +1,195 @@
-"""Whether the faults of a trial excuse a job that ended unfinished.
+"""Decides whether a job had to survive the faults of its trial.
 
-It works on plain data, from outside the job, and shares no code with elections or spare copies.
-Peers go by the numbers of their processes.
+The checker is a model of the documented promise (docs/guarantees.md, "After a crash", and
+docs/reference/recovery.md). Its only input is the job's history: the faults, and what an operator
+could see. It shares no code with elections or replication, and never asks a peer how many votes or
+replicas it has.
+
+A job may end unfinished only if its faults exceeded one of the rules that the constants below
+state. Where an outsider cannot know something, such as whether a joiner had its vote yet, the
+checker assumes the worst for that one process and for no other.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import permutations
 
-COPIES = 3  # of small state
+from phoenix.testing._history import JobEvent, JobHistory, NetworkPartition, ReplicaPromise
 
+# A job stops when every peer that has not crashed is leaving.
+NOBODY_LEFT = "nobody left"
+# Only a majority of the members may recover. Peers that are known to have exited are left out of
+# the count, and a tie goes to the side with the longest-serving member.
+NO_MAJORITY = "no majority"
+# A partition that heals just as its links time out can leave no side with a majority.
+HALF_HEALED = "a half-healed split"
+# Each part of a checkpoint is kept by two peers, or by three if it is small, and on two hosts if
+# the job has two. A job that loses all of them at once, and has no checkpoint on disk, fails.
+NO_COPY = "no copy"
 
-@dataclass
-class Burst:
-    """The faults since the job was last whole."""
-
-    views: list[list[int]] = field(default_factory=list)  # the members, as any of them saw it
-    killed: set[int] = field(default_factory=set)
-    vanished: set[int] = field(default_factory=set)
-    voteless: set[int] = field(default_factory=set)  # half way in, or out
-    sides: list[set[int]] = field(default_factory=list)  # of partitions that links could notice
-    is_ragged: bool = False  # a partition healed when only some of its links had timed out
-    copies: int = COPIES  # fewer, if the burst began while some were on their way
-
-
-@dataclass
-class Fate:
-    """How one process ended."""
-
-    outcome: str
-    is_stayer: bool = True  # not told to leave, nor a joiner that was still on its way in
-    is_dismissed: bool = False
-    members: Sequence[int] = ()  # as it last saw them
+# Replicas are replaced straight after a recovery. That takes a few round trips, and this is many
+# times as long as the slowest simulated links need for them.
+REREPLICATION_S = 0.05
 
 
-def excuse(cause: str, burst: Burst, fates: Sequence[Fate]) -> str | None:
-    """One of "no copy", "no majority" and "nobody left"; or None, if the job had to survive."""
-    outcomes = {fate.outcome for fate in fates}
-    if "failed" in outcomes:
-        return "no copy" if "every copy" in cause and _took_every_copy(burst, fates) else None
-    stayers = {fate.outcome for fate in fates if fate.is_stayer}
-    if "stopped" in outcomes or "expelled" not in stayers:
-        return "nobody left" if stayers <= {"crashed", "expelled", "late"} else None
-    return "no majority" if _left_no_majority(burst, fates) else None
+class BrokenPromise(AssertionError):
+    """The job did something that the documentation rules out, given its faults."""
 
 
-def _took_every_copy(burst: Burst, fates: Sequence[Fate]) -> bool:
-    """Whether those who missed a copy had lost as many members as there were copies."""
-    # A split that heals as its links time out can divide the members along another line.
-    expelled = _ended("expelled", fates) if burst.sides else set()
-    places = {_place(burst, number) for number in _ended("failed", fates)}
-    for view in burst.views:
-        groups = _groups(burst, view, expelled)
-        fewest = min(len(groups.get(place, ())) for place in places)
-        if len(view) - fewest >= min(burst.copies, len(view)):
-            return True
-    return False
+@dataclass(frozen=True)
+class TrialFacts:
+    """What the checker needs to know beside the history."""
+
+    dead_after_s: float
+    replicas: int  # of each part: 3 if the parts are small, and otherwise 2
+    # The folder holds a checkpoint other than the job's first. The peers may have crashed before
+    # they had heard that the first was whole, and then cannot tell it from an earlier run's.
+    is_on_disk: bool = False
 
 
-def _left_no_majority(burst: Burst, fates: Sequence[Fate]) -> bool:
-    """Whether no group of members was entitled to go on."""
-    # Leavers that were dismissed during the burst, unknown to those who then counted on them.
-    dismissed = {
-        number
-        for expelled in _ended("expelled", fates)
-        for number in fates[expelled].members
-        if fates[number].is_dismissed
-    }
-    return burst.is_ragged or any(
-        not any(
-            _is_majority(burst, each, view) for each in _groups(burst, view, dismissed).values()
+def check(events: Iterable[JobEvent], facts: TrialFacts) -> str | None:
+    """Return None if the job finished, or else the rule that excuses it. Raise if none does."""
+    history = JobHistory(REREPLICATION_S)
+    for event in events:
+        history.record(event)
+    if "finished" in history.outcomes.values():
+        expelled = [each.process for each in _exits("expelled", history)]
+        if expelled and not any(partition.timed_out for partition in history.partitions):
+            raise BrokenPromise(f"processes {expelled} were expelled, though there was no split")
+        return None
+    if failures := _exits("failed", history):
+        if any("every copy" not in each.cause for each in failures):
+            raise BrokenPromise("no fault excuses this error")
+        # Once one side has exited, the other may count as a majority and fail in its turn.
+        first_side = [each.process for each in failures if each.cause == failures[0].cause]
+        _check_lost_replicas(history, facts, first_side)
+        return NO_COPY
+    if not history.stayers():
+        return NOBODY_LEFT
+    return _check_majority(history, facts)
+
+
+def _check_lost_replicas(history: JobHistory, facts: TrialFacts, survivors: list[int]) -> None:
+    """Raise unless, since each moment at which replicas were promised, enough members were lost."""
+    if facts.is_on_disk:
+        raise BrokenPromise("a checkpoint was on disk")
+    if not any(event.kind == "checkpoint whole" for event in history.events):
+        raise BrokenPromise("before the first checkpoint, a job starts again from the beginning")
+    for promise in history.promises:
+        # A leaver's replicas are replaced among the others before it goes.
+        holders = [each for each in promise.members if each not in history.leavers]
+        replicas = min(facts.replicas if promise.is_full else 2, len(holders))
+        lost = _lost_since(promise, history, survivors)
+        since = f"since {history.events[promise.position]}"
+        if len(lost) < max(replicas, 1):
+            raise BrokenPromise(f"{replicas} replicas were due {since}, and only {lost} were lost")
+        if len(_hosts(holders, history)) > 1 and len(_hosts(lost, history)) == 1:
+            raise BrokenPromise(f"replicas were due on two hosts {since}, and only one was lost")
+
+
+def _lost_since(promise: ReplicaPromise, history: JobHistory, survivors: list[int]) -> list[int]:
+    """The members that crashed, or that a partition took away from `survivors`."""
+    partitions = _noticed_partitions(history, since=promise.position)
+
+    def was_cut_off(member: int) -> bool:
+        return member not in survivors and any(
+            any(history.separates(partition, member, each) for each in survivors)
+            or any(member in link for link in partition.timed_out)
+            for partition in partitions
+            if history.ended.get(member, partition.began + 1) > partition.began
         )
-        for view in burst.views
+
+    members = promise.members + promise.later_members
+    return [each for each in members if history.crashed(each) or was_cut_off(each)]
+
+
+def _check_majority(history: JobHistory, facts: TrialFacts) -> str:
+    """Raise if some side was entitled to go on. Otherwise name the rule that let the job stop."""
+    partitions = _noticed_partitions(history, since=history.agreed_at)
+    half_healed = [each for each in partitions if _is_half_healed(each, history, facts)]
+    clean = [each for each in partitions if each not in half_healed]
+    # After a half-healed split, either end of a link that timed out may be given up by all.
+    accused = {process for each in half_healed for link in each.timed_out for process in link}
+    if side := _entitled_side(history, clean, accused):
+        raise BrokenPromise(f"processes {side} were a majority")
+    is_for_lack_of_links = half_healed and _entitled_side(history, partitions, set())
+    return HALF_HEALED if is_for_lack_of_links else NO_MAJORITY
+
+
+def _entitled_side(
+    history: JobHistory, partitions: list[NetworkPartition], accused: set[int]
+) -> list[int] | None:
+    """Members that no partition came between, and that were sure to be a majority.
+
+    Only members that stay are sure to have a vote. A joiner or a leaver that they can reach either
+    votes with them or is known to be out, so it never counts against them.
+    """
+    voters = [each for each in history.stayers() if each not in accused]
+    for voter in voters:
+        side = [
+            each
+            for each in voters
+            if not any(history.separates(partition, voter, each) for partition in partitions)
+        ]
+        counted = [
+            each
+            for each in (*history.members, *history.joiners)
+            if each in side or _may_count_against(each, side, history, partitions, accused)
+        ]
+        margin = 2 * len(side) - len(counted)
+        if margin > 0 or (margin == 0 and counted[0] in side):
+            return side
+    return None
+
+
+def _may_count_against(
+    process: int,
+    side: list[int],
+    history: JobHistory,
+    partitions: list[NetworkPartition],
+    accused: set[int],
+) -> bool:
+    """Whether `side` may take `process` for a member that is out of reach but may still run."""
+    if history.outcomes.get(process) == "left":
+        older = {each for each in side if history.started[each] < history.ended[process]}
+        if older and older <= history.seen_gone[process]:
+            return False
+    # News of an exit comes from the process's host, and does not cross a partition.
+    if history.hosts[process] in history.vanished_hosts or process in accused:
+        return True
+    # A joiner that was cut off from its start cannot have been noted by the other side.
+    since = history.joiners.get(process, 0)
+    return any(
+        history.separates(partition, process, side[0]) and partition.began > since
+        for partition in partitions
     )
 
 
-def _is_majority(burst: Burst, group: list[int], view: list[int]) -> bool:
-    # News of an exit does not cross a partition.
-    counted = [number for number in view if burst.sides or number not in burst.killed]
-    margin = 2 * len(group) - len(counted)
-    return margin > 0 or (margin == 0 and counted[0] in group)
+def _noticed_partitions(history: JobHistory, since: int) -> list[NetworkPartition]:
+    """A partition that heals before any link has timed out is only a delay, and excuses nothing."""
+    return [each for each in history.partitions if each.timed_out and each.healed > since]
 
 
-def _groups(burst: Burst, view: list[int], absent: set[int]) -> dict[tuple[bool, ...], list[int]]:
-    """The members that still count, by their place."""
-    groups: dict[tuple[bool, ...], list[int]] = {}
-    for number in view:
-        if number not in burst.killed | burst.vanished | burst.voteless | absent:
-            groups.setdefault(_place(burst, number), []).append(number)
-    return groups
+def _is_half_healed(partition: NetworkPartition, history: JobHistory, facts: TrialFacts) -> bool:
+    """Whether the partition healed while some member still trusted a link across it.
+
+    That member then receives the other side's accusations against its own side, and must believe
+    them. In a job of two members there is no third one to accuse.
+    """
+    members = [*history.members, *history.joiners]
+    return (
+        partition.lasted_s < facts.dead_after_s
+        and len(members) > 2
+        and any(
+            history.separates(partition, *pair) and pair not in partition.timed_out
+            for pair in permutations(members, 2)
+        )
+    )
 
 
-def _place(burst: Burst, number: int) -> tuple[bool, ...]:
-    """Equal for processes that no partition came between."""
-    return tuple(number in side for side in burst.sides)
+def _hosts(processes: list[int], history: JobHistory) -> set[int]:
+    return {history.hosts[each] for each in processes}
 
 
-def _ended(outcome: str, fates: Sequence[Fate]) -> set[int]:
-    return {number for number, fate in enumerate(fates) if fate.outcome == outcome}
+def _exits(outcome: str, history: JobHistory) -> list[JobEvent]:
+    return [each for each in history.events if each.kind == "exit" and each.text == outcome]

@@ -1,113 +1,84 @@
-"""Faults without mercy, and the record of them that the judge needs.
+"""Injects the faults of a fault trial: kills, lost hosts, partitions and connection resets.
 
-Faults come in *bursts*. One lasts until the job is whole again, and may strike its recovery.
+Unlike `CrashInjector`, it does not wait for the job to recover. Faults may overlap, hit a recovery,
+and exceed what the job promises to survive. The checker decides afterwards whether they did.
 """
 
-from __future__ import annotations
-
 from random import Random
-from typing import TYPE_CHECKING
 
 import trio
 
-from phoenix.testing._faults import Faults
-from phoenix.testing._trials.checker import COPIES, Burst
+from phoenix.testing._cluster import SimulatedCluster, SimulatedPeer
+from phoenix.testing._faults import CrashInjector
 
-if TYPE_CHECKING:
-    from phoenix.testing._simulation import SimulatedPeer, Simulation
+_WEIGHTS = {"kill": 10, "kill host": 2, "vanish": 2, "partition": 4, "reset": 2}
+# In units of --dead-after: no link times out; some do; all just do; all do; it never heals.
+_PARTITION_LENGTHS = [0.1, 0.8, 1.1, 3, None]
 
-_KINDS = {"kill": 10, "vanish": 2, "partition": 4, "reset": 2}
 
+class FaultInjector(CrashInjector):
+    """Causes up to six faults of all kinds, and logs them in `injected` for a failure's report."""
 
-class Havoc(Faults):
-    def __init__(self, simulation: Simulation, random: Random) -> None:
-        super().__init__(simulation, random)
-        self._left = random.choice([1, 1, 2, 2, 3, 4, 6])
-        # Or most faults would come before there is anything to lose.
-        self._checkpoints_first = random.choice([0, 1, 1, 1, 2, 2, 3])
-        self.burst = Burst()
+    def __init__(self, cluster: SimulatedCluster, random: Random) -> None:
+        super().__init__(cluster, random)
+        self.injected: list[tuple[str, str]] = []  # each fault's kind, and the message before it
+        self.is_paused = False
+        self._faults_left = random.choice([1, 1, 2, 2, 3, 4, 6])
+        # Without this wait, most faults would come before the job has anything to lose.
+        self._awaited_checkpoint = random.choice([0, 1, 1, 1, 2, 2, 3])
+        self._events_read = 0
 
     def on_message(self, kind: str, involved: list[SimulatedPeer]) -> None:
-        if self._checkpoints_first:
-            manifest = involved[1].membership.replicas.manifest
-            if manifest is None or manifest.number < self._checkpoints_first:
-                return
-            self._checkpoints_first = 0
-            self.strike_again_within(frames=80)
+        events = self._cluster.history.events
+        news, self._events_read = events[self._events_read :], len(events)
+        for event in news:
+            if event.kind == "checkpoint whole" and 0 < self._awaited_checkpoint <= event.number:
+                self._awaited_checkpoint = 0
+                self.inject_again_within(frames=80)
+            # A job is at its weakest just after its members have changed.
+            is_join = event.kind == "joined" and event.process >= self._cluster.peers
+            if (is_join or event.text == "left") and self._random.random() < 0.3:
+                self.inject_again_within(frames=3)
         super().on_message(kind, involved)
 
-    def strike(self, involved: list[SimulatedPeer]) -> None:
-        simulation, random = self._simulation, self._random
-        running = simulation.running()
-        staying = [
-            peer for peer in running if peer.membership.is_member and not peer.membership.is_leaving
-        ]
-        if self._checkpoints_first or not self._left or len(running) < 2:
+    def inject(self, involved: list[SimulatedPeer], trigger: str) -> None:
+        cluster, random = self._cluster, self._random
+        running = cluster.running()
+        if self.is_paused or not self._faults_left:
             return
-        if len(staying) < 2 and random.random() < 0.9:
+        if len(running) == 1:
+            cluster.join()
+        if self._awaited_checkpoint or len(running) < 2:
             return
-        self._left -= 1
-        if self.is_whole() and simulation.fabric.side is None:
-            self.burst = Burst()
-        burst = self.burst
-        if not (burst.killed or burst.vanished or burst.sides):
-            burst.copies = copies_landed(simulation)
-        self._note_views()
-        [kind] = random.choices(list(_KINDS), list(_KINDS.values()))
+        if len(cluster.history.stayers()) < 2 and random.random() < 0.9:
+            return
+        [kind] = random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
         victim = random.choice([peer for peer in involved if peer in running] or running)
         if random.random() < 0.2:
-            victim = running[0]
-        others = [peer for peer in running if peer is not victim]
+            victim = running[0]  # most often the leader
+        elsewhere = [peer for peer in running if peer not in cluster.host_mates(victim)]
+        if kind == "partition" and cluster.network.side is not None:
+            return
+        if not elsewhere and kind != "reset":
+            kind = "kill"  # any other fault would hit all of a job on one host, or none of it
+        self._faults_left -= 1
+        self.injected.append((kind, trigger))
         if kind == "reset":
-            self.note(kind, [victim, other := random.choice(others)])
-            simulation.reset(victim, other)
+            cluster.reset(victim, random.choice([peer for peer in running if peer is not victim]))
             return
         if kind == "partition":
-            self._split([victim, *random.sample(others, random.choice([0, len(running) // 2 - 1]))])
+            companions = min(random.choice([0, len(running) // 2 - 1]), len(elsewhere) - 1)
+            self._partition([victim, *random.sample(elsewhere, companions)])
         else:
-            (burst.killed if kind == "kill" else burst.vanished).add(victim.number)
-            self.kill(victim, silently=kind == "vanish")
+            for peer in cluster.host_mates(victim) if kind == "kill host" else [victim]:
+                cluster.crash(peer, silently=kind == "vanish")
             if random.random() < 0.4:
-                simulation.join()
+                cluster.join()
         if random.random() < 0.35:
-            self.strike_again_within(frames=60)
+            self.inject_again_within(frames=60)
 
-    def _split(self, side: list[SimulatedPeer]) -> None:
-        simulation, fabric = self._simulation, self._simulation.fabric
-        if fabric.side is not None:
-            return
-        self.note("partition", side)
-        simulation.partition(side)
-        # Unnoticed; noticed by some links only; noticed; and for ever.
-        lasts = self._random.choice([0.1, 0.8, 1.1, 3, None])
-        if lasts is None or lasts > 0.5:
-            self.burst.sides.append({peer.number for peer in side})
-        self.burst.is_ragged |= lasts == 0.8
-        if lasts is not None:
-            fabric.at(trio.current_time() + lasts * fabric.dead_after_s, self._heal)
-
-    def _heal(self) -> None:
-        self._after = ""
-        self.note("heal", [])
-        self._simulation.heal()
-
-    def _note_views(self) -> None:
-        for peer in self._simulation.running():
-            roster = peer.membership.roster
-            if peer.membership.is_dismissed or not peer.membership.has_vote:
-                self.burst.voteless.add(peer.number)
-            staying = [
-                each.pid for each in roster.members.values() if each.id not in roster.leaving
-            ]
-            for view in ([each.pid for each in roster.members.values()], staying):
-                if view and view not in self.burst.views:
-                    self.burst.views.append(view)
-
-
-def copies_landed(simulation: Simulation) -> int:
-    """The fewest copies of any part that is still being copied."""
-    for peer in simulation.running():
-        leader = peer.membership.coordinator
-        if leader and leader.saving and (kept := leader.saving.kept) and kept.coming:
-            return min(len(kept.holders[part]) for part, _ in kept.coming)
-    return COPIES
+    def _partition(self, side: list[SimulatedPeer]) -> None:
+        cluster, network = self._cluster, self._cluster.network
+        cluster.partition(side)
+        if (length := self._random.choice(_PARTITION_LENGTHS)) is not None:
+            network.at(trio.current_time() + length * network.dead_after_s, cluster.heal)

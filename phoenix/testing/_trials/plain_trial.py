@@ -1,9 +1,10 @@
-"""One seed's trial of the guarantees."""
+"""A plain trial: one seed's workload, run under churn while an audit checks the guarantees."""
 
 from random import Random
 
 from phoenix.errors import DeadlockError, JobError
-from phoenix.testing._simulation import Simulation, Violation
+from phoenix.testing._cluster import GuaranteeViolation
+from phoenix.testing._simulation import Simulation
 from phoenix.testing._trials.audit import Audit
 from phoenix.testing._trials.workload import DeliberateError, Workload
 
@@ -34,6 +35,6 @@ def _run(simulation: Simulation, workload: Workload) -> None:
             raise
     else:
         if workload.fault:
-            raise Violation(f"no silent hang: the job finished in spite of a {workload.fault}")
+            raise GuaranteeViolation(f"no silent hang: the job finished after a {workload.fault}")
     if simulation.refusals and not workload.fault:
-        raise Violation(f"a joiner was refused: {simulation.refusals[0]}")
+        raise GuaranteeViolation(f"a joiner was refused: {simulation.refusals[0]}")

@@ -1,4 +1,4 @@
-"""Small programs whose results do not depend on what befalls the job, for trials with faults."""
+"""The programs of the fault trials. Each has one right result, whatever happens to its job."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -20,7 +20,7 @@ _STEPS = 8
 
 
 def mix(*numbers: int) -> int:
-    """Shows a number that is lost, repeated or out of order."""
+    """Hash the numbers, so that the result changes if one is lost, repeated or out of order."""
     mixed = 0
     for number in numbers:
         mixed = (mixed * 1_000_003 + number + 1) % (2**61 - 1)
@@ -32,7 +32,7 @@ async def _entries(store: Store[Any]) -> dict[int, Any]:
 
 
 async def relay() -> Any:
-    """Tokens hop between vps. Others wait through a call, and must keep their order."""
+    """Tokens hop between vps. Other messages wait through a call, and must keep their order."""
     visits: Store[int] = Store("visits")
     queues: Store[list[int]] = Store("queues")
 
@@ -56,7 +56,7 @@ async def relay() -> Any:
 
 
 async def sweep() -> Any:
-    """Each item of a map also sends, so one that counts twice shows."""
+    """Each item of a `map` also sends a message, which shows any item that is counted twice."""
     runs: Store[int] = Store("runs")
 
     async def square(item: int) -> int:
@@ -71,6 +71,8 @@ async def sweep() -> Any:
 
 
 class _Stepper(Rank):
+    """A rank that takes a fixed number of steps, and calls `exchange` in each."""
+
     async def setup(self) -> None:
         self.value, self.steps = self.comm.rank, 0
         await self.prepare()
@@ -92,7 +94,7 @@ class _Stepper(Rank):
 
 
 class Lockstep(_Stepper):
-    """A ring and a sub-communicator, and an attribute that is rebuilt."""
+    """Ranks that use a ring and a sub-communicator, and rebuild a transient attribute."""
 
     transient = ("weight",)
 
@@ -110,7 +112,7 @@ class Lockstep(_Stepper):
 
 
 class Leapfrog(_Stepper):
-    """Each of a pair ends its step only in the middle of the other's."""
+    """Pairs of ranks, in which each ends its step only in the middle of the other's."""
 
     async def prepare(self) -> None:
         if self.comm.rank % 2:
@@ -123,7 +125,7 @@ class Leapfrog(_Stepper):
 
 
 class Overlap(_Stepper):
-    """A receive and a reduction are open at every boundary."""
+    """Ranks that have a receive and a reduction open at the end of every step."""
 
     async def prepare(self) -> None:
         self.incoming = self.comm.start(self.comm.recv, status=True)
@@ -158,8 +160,8 @@ class Dealer(Rank):
         return hands and sorted(number for hand in hands for number in hand)
 
 
-class Reporter(_Stepper):
-    """Its steps send to vps, so none may run twice in the history that survives."""
+class VpSender(_Stepper):
+    """Ranks whose steps send to vps, so no step may run twice in the history that survives."""
 
     async def exchange(self) -> None:
         await messaging.P_send(vp_of(self.comm.rank), None)
@@ -177,7 +179,7 @@ def _ranks(program: Any, size: int) -> Callable[[], Awaitable[Any]]:
 
 async def reporters() -> Any:
     steps: Store[int] = Store("steps")
-    values = await run_ranks(Reporter, size=3)
+    values = await run_ranks(VpSender, size=3)
     async for vp, _ in messages():
         steps[vp] = steps.get(vp, 0) + 1
     return values, await _entries(steps)

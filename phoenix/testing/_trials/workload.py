@@ -1,4 +1,4 @@
-"""A program, drawn from a seed, that uses every part of the runtime under an `Audit`."""
+"""The program of a plain trial. It is drawn from a seed, and reports every message to an audit."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
@@ -21,17 +21,19 @@ _PAYLOAD_ITEMS = 1100  # just enough to travel beside the header
 
 
 class DeliberateError(Exception):
-    pass
+    """An error that the workload raises on purpose."""
 
 
 class Workload:
+    """Two randomly chosen phases, and in some trials a final error, crash or deadlock."""
+
     def __init__(self, simulation: Simulation, audit: Audit, churn: bool) -> None:
         self._simulation, self._audit = simulation, audit
         self._random = random = Random(simulation.seed)
         self._vps = [0, SPACE - 1, SPACE // 2, *(random.randrange(SPACE) for _ in range(4))]
         self._counts: Store[int] = Store("counts")
         self._claims = random.random() < 0.3
-        audit.settled = not (churn or self._claims)
+        audit.nothing_moves = not (churn or self._claims)
         choices = [self._exchange, self._exchange, self._leave_early, self._calls, self._long_pause]
         self._phases: list[Callable[[], Awaitable[None]]] = random.choices(choices, k=2)
         self.fault = random.choice(["error", "crash", "deadlock"] + [""] * 17)
@@ -52,6 +54,7 @@ class Workload:
             await messaging.P_recv()
 
     async def _exchange(self) -> None:
+        """Send and forward messages until the job is quiescent. All of them must arrive."""
         await self._send_some(hops=2)
         async for dest, message in messages():
             await self._handle(dest, message)
@@ -59,6 +62,7 @@ class Workload:
             await once(self._audit.expect_all_delivered, PEER.get().calls.finished)
 
     async def _leave_early(self) -> None:
+        """Break out of `messages()`, which drops earlier messages but not later ones."""
         await self._send_some(hops=3)
         phase = PEER.get().calls.finished
         async for dest, message in messages():
@@ -69,6 +73,8 @@ class Workload:
         await self._send_some(hops=0)
 
     async def _calls(self) -> None:
+        """Check that the parts of a `gather` cover every vp once, and that an error reaches all."""
+
         async def part(vps: VpSet) -> VpSet:
             await self._send_some(hops=1, most=2)
             await messaging.safe_point()
@@ -85,13 +91,13 @@ class Workload:
             self._audit.expect("gather", "a result", "its part's exception")
 
     async def _long_pause(self) -> None:
-        """One peer stays far from any safe point. Sends to it, and leaves, must not wait."""
+        """Keep one peer away from safe points. Sends to it, and leaves, must not wait for it."""
 
         async def pause() -> None:
             await self._send_some(hops=1)
             staying = [peer for peer in self._members() if not peer.membership.is_leaving]
             leavers = [peer for peer in staying if peer is not PEER.get()][:1]
-            if len(staying) < 2 or self._audit.settled:
+            if len(staying) < 2 or self._audit.nothing_moves:
                 leavers = []
             for leaver in leavers:
                 self._simulation.leave(leaver)
@@ -108,6 +114,7 @@ class Workload:
             await once(pause)
 
     async def _receive_the_rest(self) -> None:
+        """Receive whatever is still waiting, after claiming the vps that nobody owns."""
         calls = PEER.get().calls
         while True:
             if self._claims:
@@ -132,7 +139,7 @@ class Workload:
     async def _send(self, hops: int) -> None:
         random, audit = self._random, self._audit
         dest = random.choice(self._vps) if random.random() < 0.8 else self._some_vps()
-        number = audit.post(dest)
+        number = audit.sending(dest)
         payload = np.full(_PAYLOAD_ITEMS if random.random() < 0.25 else 1, number)
         patience_s = random.choice([0, 3e-6]) if random.random() < 0.15 else np.inf
         is_member = PEER.get().membership.is_active
@@ -142,7 +149,7 @@ class Workload:
                     await messaging.P_send(dest, (number, hops, payload))
                 else:
                     await messaging.P_broadcast(dest, (number, hops, payload))
-            audit.posted(number)
+            audit.sent(number)
         payload[:] = -1
 
     def _note(self, dest: int | VpSet, message: Any) -> None:
