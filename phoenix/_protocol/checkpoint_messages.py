@@ -50,7 +50,7 @@ class Manifest:
 
 @message
 class Hold(Message):
-    """Pause the work for a checkpoint, and answer with Rest."""
+    """Pause the work for a checkpoint, and answer with Paused."""
 
     attempt: int
     number: int  # of the checkpoint
@@ -59,8 +59,8 @@ class Hold(Message):
 
 
 @message
-class Again(Message):
-    """Earlier Rest reports are void. Report again for this round."""
+class RepeatRound(Message):
+    """Earlier Paused reports are void. Report again for this round."""
 
     round: int
     stalled: bool  # some work waits for a paused peer, so all work may take another step
@@ -84,7 +84,7 @@ class Proceed(Message):
 
 
 @message
-class Copy(Message):
+class SendReplica(Message):
     """Send your replica of a part to the peer `to`."""
 
     number: int
@@ -93,15 +93,15 @@ class Copy(Message):
 
 
 @message
-class Kept(Message):
+class Committed(Message):
     """The checkpoint is committed: every part has its replicas, so earlier ones can be freed."""
 
     manifest: Manifest
 
 
 @message
-class File(Message):
-    """To the leader itself: have this checkpoint written to disk, and answer with Filed."""
+class WriteCheckpoint(Message):
+    """To the leader itself: have this checkpoint written, and answer with CheckpointWritten."""
 
     manifest: Manifest
 
@@ -115,7 +115,7 @@ class OnDisk(Message):
 
 
 @message
-class Agreed(Message):
+class VoteGranted(Message):
     """To a joiner: you have a vote in elections from here on. Answer with VoterAck."""
 
 
@@ -139,27 +139,27 @@ class Resume(Message):
 # From a member to the leader.
 
 
-class SavingRequest(Request):
+class CheckpointRequest(Request):
     """A request that the leader passes on to its checkpoint state machine."""
 
 
 @message
-class Due(SavingRequest):
+class CheckpointDue(CheckpointRequest):
     """The leader's own timer says that it is time for a checkpoint."""
 
 
 @message
-class Rest(SavingRequest):
+class Paused(CheckpointRequest):
     """The sender is paused for a checkpoint, and none of its work is running."""
 
     round: int
     at_rest: bool  # False if the sender's work is blocked at a point where it cannot be saved
     balance: int  # frames sent, less frames received
-    stir: int  # rises whenever the sender does anything
+    activity: int  # rises whenever the sender does anything
 
 
 @message
-class Unable(SavingRequest):
+class CannotCheckpoint(CheckpointRequest):
     """The sender cannot pause or save in this attempt."""
 
     attempt: int
@@ -168,15 +168,15 @@ class Unable(SavingRequest):
 
 
 @message
-class Saved(SavingRequest):
+class Saved(CheckpointRequest):
     """The answer to Save."""
 
     round: int
-    part: Part | None  # None if the sender has sent or received since its last Rest
+    part: Part | None  # None if the sender has sent or received since its last Paused
 
 
 @message
-class Copied(SavingRequest):
+class ReplicaStored(CheckpointRequest):
     """The sender has received a whole replica of a part."""
 
     number: int
@@ -184,7 +184,7 @@ class Copied(SavingRequest):
 
 
 @message
-class Filed(SavingRequest):
+class CheckpointWritten(CheckpointRequest):
     """The checkpoint is whole on disk, unless `trouble` says why not."""
 
     number: int
@@ -193,31 +193,31 @@ class Filed(SavingRequest):
 
 
 @message
-class Noted(SavingRequest):
+class JoinerNoted(CheckpointRequest):
     """The sender has added this joiner to its roster, and will count it in any election."""
 
     joiner: int
 
 
 @message
-class VoterAck(SavingRequest):
+class VoterAck(CheckpointRequest):
     """The sender, a joiner, has received its vote."""
 
 
 @message
-class CommitAck(SavingRequest):
+class CommitAck(CheckpointRequest):
     """The sender knows that this checkpoint is committed."""
 
     number: int
 
 
 @message
-class Warned(SavingRequest):
+class AboutToLeave(CheckpointRequest):
     """The sender has been signalled to leave, and waits briefly to see whether all have."""
 
 
 @message
-class Stuck(SavingRequest):
+class CannotReachCheckpoint(CheckpointRequest):
     """The sender will never reach a point at which the last checkpoint can be taken."""
 
     why: str
@@ -227,7 +227,7 @@ class Stuck(SavingRequest):
 
 
 @message
-class Replica(Message):
+class ReplicaHeader(Message):
     """The next `blocks` frames of this stream are a replica of a part."""
 
     number: int
@@ -236,14 +236,14 @@ class Replica(Message):
 
 
 @message
-class Write(Message):
-    """Write your part into the checkpoint of this name, and answer with Written."""
+class WritePart(Message):
+    """Write your part into the checkpoint of this name, and answer with PartWritten."""
 
     name: str | None  # None if the checkpoint will not be written after all
 
 
 @message
-class Written(Message):
+class PartWritten(Message):
     """The sender's part is on disk, unless `trouble` says why not."""
 
     receipt: Any

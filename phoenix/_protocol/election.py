@@ -6,11 +6,11 @@ the leader's state machine it does no I/O: each method returns the messages to s
 A peer that learns of a loss halts its generation for good. The candidate is the longest-serving
 member that is not known to be lost, so there is no contest for the role.
 
-1. Every other peer sends the candidate an Alarm with the losses that it knows of.
-2. The candidate starts a ballot by sending Halt to all members that it has not lost.
-3. Each answers with a Report of the checkpoints and replicas that it holds.
-4. When all have reported, the candidate sends them a Plan for the next generation, or a Verdict if
-   they are no majority or lack some part of the checkpoint.
+1. Every other peer sends the candidate a LossReport with the losses that it knows of.
+2. The candidate starts a ballot by sending StartViewChange to all members that it has not lost.
+3. Each answers with a ViewChangeVote, which lists the checkpoints and replicas that it holds.
+4. When all have reported, the candidate sends them a RecoveryPlan for the next generation. It sends
+   ViewChangeFailed instead if they are no majority, or lack some part of the checkpoint.
 
 Three rules keep two sides of a split from both going on (split brain):
 
@@ -30,7 +30,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from phoenix._protocol import messages as m
-from phoenix._protocol.recovery_plan import Inventory, Plan
+from phoenix._protocol.recovery_plan import Inventory, RecoveryPlan
 from phoenix._protocol.roster import Member
 
 
@@ -46,7 +46,7 @@ Losses: TypeAlias = dict[int, Loss]
 
 
 @m.message
-class Alarm(m.Message):
+class LossReport(m.Message):
     """To the candidate: the sender has halted because of these losses."""
 
     generation: int
@@ -54,7 +54,7 @@ class Alarm(m.Message):
 
 
 @m.message
-class Halt(m.Message):
+class StartViewChange(m.Message):
     """From the candidate: stop the present generation, and report for this ballot."""
 
     ballot: int
@@ -62,7 +62,7 @@ class Halt(m.Message):
 
 
 @m.message
-class Report(m.Message):
+class ViewChangeVote(m.Message):
     """To the candidate: the sender's vote in a ballot, with the checkpoints that it holds."""
 
     ballot: int
@@ -71,7 +71,7 @@ class Report(m.Message):
 
 
 @m.message
-class Shunned(m.Message):
+class VoteRefused(m.Message):
     """The sender counts the receiver as lost, and will never report to it."""
 
 
@@ -81,7 +81,7 @@ class Expelled(m.Message):
 
 
 @m.message
-class Verdict(m.Message):
+class ViewChangeFailed(m.Message):
     """From the candidate: the receiver's side cannot go on, and must exit for this cause."""
 
     outcome: str
@@ -89,7 +89,7 @@ class Verdict(m.Message):
 
 
 @m.message
-class Finished(m.Message):
+class JobFinished(m.Message):
     """The job has finished, so there is nothing to recover."""
 
 
@@ -139,35 +139,41 @@ class Election:
         """Take news from the transport that `peer` is lost."""
         return self._alarm_or_start_ballot() if self._adopt({peer: loss}) else []
 
-    def handle(self, sender: int, message: Alarm | Halt | Report | Shunned) -> list[m.Effect]:
+    def handle(
+        self, sender: int, message: LossReport | StartViewChange | ViewChangeVote | VoteRefused
+    ) -> list[m.Effect]:
         """Take an election message from another member, and return the messages to send."""
         if sender in self.losses:
-            return [((sender,), Shunned())] if isinstance(message, Alarm | Halt) else []
-        if isinstance(message, Shunned):
+            return (
+                [((sender,), VoteRefused())]
+                if isinstance(message, LossReport | StartViewChange)
+                else []
+            )
+        if isinstance(message, VoteRefused):
             return self.lose(sender, Loss(f"{self.members[sender]} has given us up", exited=False))
         if self._is_of_another_side(message.losses):
             loss = Loss(f"{self.members[sender]} is on the other side of a split", exited=False)
-            return [((sender,), Shunned()), *self.lose(sender, loss)]
+            return [((sender,), VoteRefused()), *self.lose(sender, loss)]
         self._heard.add(sender)
         has_news = self._adopt(message.losses)
-        if isinstance(message, Halt):
-            return [((sender,), Report(message.ballot, dict(self.losses), self._inventory))]
+        if isinstance(message, StartViewChange):
+            return [((sender,), ViewChangeVote(message.ballot, dict(self.losses), self._inventory))]
         if has_news:
             return self._alarm_or_start_ballot()
-        if isinstance(message, Report) and message.ballot == self.ballot:
+        if isinstance(message, ViewChangeVote) and message.ballot == self.ballot:
             self.reports[sender] = message.inventory
         return []
 
-    def announce(self, decision: Plan | Verdict) -> list[m.Effect]:
+    def announce(self, decision: RecoveryPlan | ViewChangeFailed) -> list[m.Effect]:
         """Send the candidate's decision to its side. The candidate acts on it last."""
         return [((*self._others(), self.me), decision)]
 
     def causes(self) -> str:
         return "; ".join(loss.cause for loss in self.losses.values())
 
-    def minority(self) -> Verdict:
+    def no_majority(self) -> ViewChangeFailed:
         """The decision for a side that has no majority."""
-        return Verdict(
+        return ViewChangeFailed(
             "expelled",
             f"this peer stops, as its side has no majority ({len(self.alive)} of "
             f"{len(self._counted())} members) and the others may be going on: {self.causes()}",
@@ -206,10 +212,10 @@ class Election:
             return [(self.alive[:1], self._alarm())]
         self.ballot += 1
         self.reports = {self.me: self._inventory}
-        return [(self._others(), Halt(self.ballot, dict(self.losses)))]
+        return [(self._others(), StartViewChange(self.ballot, dict(self.losses)))]
 
-    def _alarm(self) -> Alarm:
-        return Alarm(self._inventory.generation, dict(self.losses))
+    def _alarm(self) -> LossReport:
+        return LossReport(self._inventory.generation, dict(self.losses))
 
     def _others(self) -> tuple[int, ...]:
         return tuple(peer for peer in self.alive if peer != self.me)

@@ -39,7 +39,7 @@ from phoenix._protocol.lifecycle import (
     Trigger,
     Unlink,
 )
-from phoenix._protocol.recovery_plan import Inventory, Plan
+from phoenix._protocol.recovery_plan import Inventory, RecoveryPlan
 from phoenix._protocol.replica_store import ReplicaStore
 from phoenix._protocol.roster import Member, Roster
 from phoenix.errors import InternalError, JoinError
@@ -65,7 +65,7 @@ class Membership:
         self.has_vote = False  # every member knows of it, so it counts in an election
         self.known_addresses: list[Address] = []  # where to apply, if it has to join again
         self.election: e.Election | None = None  # set while ELECTING
-        self.plan: Plan | None = None  # set while RESTORING
+        self.plan: RecoveryPlan | None = None  # set while RESTORING
         self._identity, self._min_peers = identity, min_peers
         self._ending_as_leaver = Ending("left")
         self._next_id = 0  # the job has given out every lower id
@@ -191,12 +191,14 @@ class Membership:
     def _admitted(self) -> Action:
         return TellLauncher({"event": "member", "id": self.me, "recover": self.settings.recover})
 
-    def _lead_if_first(self, plan: Plan | None) -> list[Action]:
+    def _lead_if_first(self, plan: RecoveryPlan | None) -> list[Action]:
         if self.me != self.roster.leader:
             return []
         members = self.roster.members
-        self.coordinator = Coordinator.found(list(members.values()), self._min_peers, self.settings)
-        actions = _sends(self.coordinator.follow(plan)) if plan else []
+        self.coordinator = Coordinator.for_founders(
+            list(members.values()), self._min_peers, self.settings
+        )
+        actions = _sends(self.coordinator.continue_from(plan)) if plan else []
         if self.settings.recover:  # or a member could die unseen before it reports that it is ready
             actions.append(Send(tuple(members), m.Greeting()))
         return actions
@@ -220,7 +222,7 @@ class Membership:
                 return [Activate(ownership)]
             case m.Joined(member):
                 return self._add(member)
-            case c.Agreed():
+            case c.VoteGranted():
                 self.has_vote = True
                 roster.joining.discard(self.me)
                 ack = self._to_leader(c.VoterAck())
@@ -285,7 +287,7 @@ class Membership:
         actions: list[Action] = [Introduce(member), Notice.MEMBERS_CHANGED]
         if self.settings.saves:
             self._next_id = max(self._next_id, member.id + 1)
-            actions.append(self._to_leader(c.Noted(member.id)))
+            actions.append(self._to_leader(c.JoinerNoted(member.id)))
         return actions
 
     def _watch_seniors(self) -> list[Action]:
@@ -369,7 +371,7 @@ class Membership:
         if not (self.job_is_stopping and self._is_parked) or self.is_dismissed:
             return []
         why = f"{self.name} called leave() where no checkpoint can be cut"
-        return [self._to_leader(c.Stuck(why))]
+        return [self._to_leader(c.CannotReachCheckpoint(why))]
 
     # Ending.
 
@@ -421,14 +423,14 @@ class Membership:
 
     def resign(self, cause: str) -> list[Action]:
         """End at once, and have the others recover without this peer."""
-        alarm = e.Alarm(self.generation, {self.me: e.Loss(cause, exited=True)})
+        alarm = e.LossReport(self.generation, {self.me: e.Loss(cause, exited=True)})
         return self._tell_voters(alarm) + self.end(Ending.of_job_error("expelled", cause))
 
     # A peer that has finished stays until all know it, or the leader's crash would rerun the job.
 
     def announce_finish(self) -> list[Action]:
         leader = self.roster.leader
-        return [] if leader == self.me else [Send((leader,), e.Finished(), in_election=True)]
+        return [] if leader == self.me else [Send((leader,), e.JobFinished(), in_election=True)]
 
     @property
     def finish_is_known(self) -> bool:
@@ -439,7 +441,9 @@ class Membership:
 
     def confirm_finish(self) -> list[Action]:
         """Tell everybody, unless the leader has. The leader itself always does."""
-        return [] if self.roster.leader in self._know_of_finish else self._tell_voters(e.Finished())
+        return (
+            [] if self.roster.leader in self._know_of_finish else self._tell_voters(e.JobFinished())
+        )
 
     # Losses.
 
@@ -523,7 +527,7 @@ class Membership:
         if self.is_live and (leader := self.coordinator) is not None:
             self._next_id = max(self._next_id, leader.next_id)
             # Only the leader can give a joiner its vote, so it knows who will never have one.
-            for joiner in leader.saving.unagreed if leader.saving else ():
+            for joiner in leader.checkpoints.non_voters if leader.checkpoints else ():
                 self._losses[joiner] = e.Loss(f"peer {joiner} had not finished joining", True)
         self._move(Trigger.HALT)
         self.election = e.Election(self._inventory(), self.voters.values())
@@ -531,17 +535,17 @@ class Membership:
 
     def handle_election(self, sender: int, message: m.Message) -> list[Action]:
         """Act on a message that belongs to no generation. It may come in any state."""
-        calls_for_election = isinstance(message, e.Alarm | e.Halt)
+        calls_for_election = isinstance(message, e.LossReport | e.StartViewChange)
         if isinstance(message, Ping):
             return [Send((sender,), Pong(), in_election=True)]
         if isinstance(message, Pong):
             self._unanswered_pings.discard(sender)
-        elif isinstance(message, e.Finished):
+        elif isinstance(message, e.JobFinished):
             self._know_of_finish.add(sender)
             return self.finish() if self.has_returned else []
         elif self.ending is not None:
             if self.ending.outcome == "finished" and calls_for_election:
-                return [Send((sender,), e.Finished(), in_election=True)]
+                return [Send((sender,), e.JobFinished(), in_election=True)]
         elif not self.has_vote:
             return self.halt()
         elif sender not in self.voters:
@@ -549,7 +553,9 @@ class Membership:
         elif isinstance(message, e.Expelled):
             cause = f"this peer was declared dead, and the job goes on with {self.voters[sender]}"
             return self.end(Ending.of_job_error("expelled", cause))
-        elif isinstance(message, e.Alarm | e.Halt | e.Report | e.Shunned):
+        elif isinstance(
+            message, e.LossReport | e.StartViewChange | e.ViewChangeVote | e.VoteRefused
+        ):
             return self._vote(sender, message)
         elif self.election is None or sender not in self.election.losses:
             return self._accept_decision(message)
@@ -576,7 +582,7 @@ class Membership:
         alive, reports = set(self.election.alive), self.election.reports
         return alive - reports.keys() if reports else alive & self._unanswered_pings
 
-    def announce_decision(self, decision: Plan | e.Verdict) -> list[Action]:
+    def announce_decision(self, decision: RecoveryPlan | e.ViewChangeFailed) -> list[Action]:
         """As the candidate with every report, tell all voters how the job goes on."""
         assert self.election is not None
         return self._from_election(self.election.announce(decision))
@@ -595,12 +601,16 @@ class Membership:
             self._replay_has_failed,
         )
 
-    def _vote(self, sender: int, message: e.Alarm | e.Halt | e.Report | e.Shunned) -> list[Action]:
+    def _vote(
+        self,
+        sender: int,
+        message: e.LossReport | e.StartViewChange | e.ViewChangeVote | e.VoteRefused,
+    ) -> list[Action]:
         actions = []
         if self.election is None:
-            if isinstance(message, e.Report | e.Shunned):
+            if isinstance(message, e.ViewChangeVote | e.VoteRefused):
                 return []
-            is_late = isinstance(message, e.Alarm) and message.generation < self.generation
+            is_late = isinstance(message, e.LossReport) and message.generation < self.generation
             if is_late and not message.losses.keys() & self.voters.keys():
                 return []  # the alarm crossed the plan that answered it
             actions = self.halt()
@@ -609,15 +619,15 @@ class Membership:
         return actions
 
     def _accept_decision(self, decision: m.Message) -> list[Action]:
-        if isinstance(decision, e.Verdict):
+        if isinstance(decision, e.ViewChangeFailed):
             return self.end(Ending.of_job_error(decision.outcome, decision.cause))
         if isinstance(decision, m.Abort):
             return self.end(Ending.of_abort(decision))
-        if isinstance(decision, Plan) and self.election is not None:
+        if isinstance(decision, RecoveryPlan) and self.election is not None:
             return self._adopt(decision, self.election)
         return []
 
-    def _adopt(self, plan: Plan, election: e.Election) -> list[Action]:
+    def _adopt(self, plan: RecoveryPlan, election: e.Election) -> list[Action]:
         """Accept the plan, and cut off the peers that it leaves out.
 
         A member of the plan may have been lost since it reported. Then another election follows.
@@ -625,7 +635,7 @@ class Membership:
         self._move(Trigger.ADOPT_PLAN)
         self.plan, self.election, self.generation = plan, None, plan.generation
         self._next_id, self._job_has_started = plan.next_id, plan.started
-        self._replay_has_failed = plan.futile
+        self._replay_has_failed = plan.unreplayable
         self.replicas.keep_only(plan.manifest if plan.stored is None else None)
         self.replicas.note_on_disk(plan.on_disk)
         voters, actions = self.voters, list[Action]()
@@ -634,8 +644,8 @@ class Membership:
             actions += [Send((peer,), e.Expelled(), in_election=True), Unlink(peer, is_dead=True)]
         if may_still_run := [peer for peer in dead if not election.has_exited(peer)]:
             actions.append(TellLauncher({"event": "dead", "ids": may_still_run}))
-        if plan.news:
-            actions.append(TellLauncher({"event": "say", "text": plan.news}))
+        if plan.summary:
+            actions.append(TellLauncher({"event": "say", "text": plan.summary}))
         self._losses = {peer: loss for peer, loss in election.losses.items() if peer in voters}
         return actions + (self.halt() if self._losses else [])
 

@@ -24,11 +24,11 @@ class Inventory:
     manifest: Manifest | None = None  # of the newest checkpoint that it knows to be committed
     copies: list[tuple[int, int]] = field(default_factory=list)  # (checkpoint number, part)
     on_disk: list[str] = field(default_factory=list)
-    futile: bool = False  # the program could not be replayed
+    unreplayable: bool = False  # the program could not be replayed
 
 
 @dataclass
-class Plan(m.Message):
+class RecoveryPlan(m.Message):
     """The result of a successful election, which the candidate sends to every member."""
 
     generation: int
@@ -36,12 +36,12 @@ class Plan(m.Message):
     next_id: int
     started: bool  # False if the job still waits for --min-peers
     on_disk: list[str]
-    futile: bool  # the program cannot be replayed, so the job takes no more checkpoints
+    unreplayable: bool  # the program cannot be replayed, so the job takes no more checkpoints
     manifest: Manifest | None = None  # None means that the job starts from the beginning
     holders: dict[int, set[int]] = field(default_factory=dict)  # for each part, who has a replica
     stored: Any = None  # set if the checkpoint is read from disk
     destinations: dict[int, int] = field(default_factory=dict)  # for each part, who restores it
-    news: str = ""  # the line that launchers print
+    summary: str = ""  # the line that launchers print
 
     @property
     def serial(self) -> int:
@@ -57,7 +57,7 @@ class Plan(m.Message):
             ownership = ownership.assign(part.vps, self.destinations[number])
         return ownership
 
-    def gone(self) -> str | None:
+    def lost_parts(self) -> str | None:
         """Say which parts of the checkpoint no survivor holds, or return None if all are held."""
         parts = [part for part, holders in self.holders.items() if not holders]
         if self.manifest is None or not parts:
@@ -69,24 +69,24 @@ class Plan(m.Message):
             f"(the state of {share:.0%} of the vps) is lost"
         )
 
-    def describe(self, causes: str, terms: CheckpointSettings) -> str:
+    def describe(self, causes: str, settings: CheckpointSettings) -> str:
         """The line that tells the user what was lost, and where the job goes on from."""
         peers = f"{len(self.members)} peer{'s' * (len(self.members) > 1)}"
         origin = "the beginning"
         if self.manifest is not None:
             origin = self.on_disk[-1] if self.stored else f"checkpoint {self.manifest.number}"
-        if not (terms.resume and self.generation == 1):
+        if not (settings.resume and self.generation == 1):
             recovered = f"recovered on {peers}, from {origin}"
             return f"{causes}; {recovered}" if causes else recovered
         if self.manifest is None:
-            return f"{terms.folder} holds no checkpoint, so the job starts afresh"
+            return f"{settings.folder} holds no checkpoint, so the job starts afresh"
         return f"resumed on {peers}, from {origin}"
 
     def read_from_disk(self, manifest: Manifest, stored: Any) -> None:
         """Use a checkpoint on disk in place of the one in memory."""
         self.manifest, self.stored, self.holders = manifest, stored, {}
 
-    def share_out(self) -> None:
+    def assign_parts(self) -> None:
         """Choose the peer that restores each part, so that no bytes need to move first.
 
         A survivor restores its own part. Any other part goes, whole, to the least loaded peer that
@@ -102,25 +102,25 @@ class Plan(m.Message):
             load[self.destinations[part]] += parts[part].vps.size
 
 
-def draft(inventories: list[Inventory]) -> Plan:
+def draft_plan(inventories: list[Inventory]) -> RecoveryPlan:
     """Make a plan that uses the newest committed checkpoint in the survivors' memory.
 
-    `inventories` come longest-serving first. The caller checks `Plan.gone`, and may turn to the
+    `inventories` come longest-serving first. If the plan has lost parts, the caller may turn to the
     disk.
     """
     generation = max(each.generation for each in inventories)
-    plan = Plan(
+    plan = RecoveryPlan(
         generation + 1,
         [each.member for each in inventories],
         max(each.next_id for each in inventories),
         any(each.started for each in inventories),
         max((each.on_disk for each in inventories), key=lambda names: names[-1:]),
-        any(each.futile for each in inventories),
+        any(each.unreplayable for each in inventories),
     )
     # A peer that missed the last plan may remember a checkpoint which that plan gave up.
     current = [each for each in inventories if each.generation == generation]
     known = [each.manifest for each in current if each.manifest]
-    if known and not plan.futile:
+    if known and not plan.unreplayable:
         plan.manifest = manifest = max(known, key=lambda each: each.number)
         plan.holders = {part: set() for part in manifest.parts}
         for each in inventories:

@@ -15,7 +15,7 @@ import trio
 
 from phoenix._protocol import checkpoint_messages as c
 from phoenix._protocol import messages as m
-from phoenix._protocol.election import Election, Verdict
+from phoenix._protocol.election import Election, ViewChangeFailed
 from phoenix._protocol.leader.checkpoints import not_written
 from phoenix._protocol.leader.coordinator import STOPPED_STATUS, STOPPING
 from phoenix._protocol.lifecycle import (
@@ -29,7 +29,7 @@ from phoenix._protocol.lifecycle import (
     Unlink,
 )
 from phoenix._protocol.member import Membership
-from phoenix._protocol.recovery_plan import Plan, draft
+from phoenix._protocol.recovery_plan import RecoveryPlan, draft_plan
 from phoenix._protocol.roster import Member
 from phoenix._runtime import trio_compat
 from phoenix._runtime.dispatcher import Dispatcher
@@ -99,7 +99,7 @@ class Supervisor:
             is_running = membership.state is MemberState.RUNNING and not membership.is_leaving
             if membership.settings.folder is None or not is_running:
                 return False
-            self.dispatcher.request(c.Warned())
+            self.dispatcher.request(c.AboutToLeave())
             return True
 
     def leave(self) -> None:
@@ -296,18 +296,22 @@ class Supervisor:
             if not election.is_complete:
                 return
             ballot, causes = election.ballot, election.causes()
-            verdict = None if election.has_majority else election.minority()
-            plan = draft([election.reports[peer] for peer in election.alive])
+            verdict = None if election.has_majority else election.no_majority()
+            plan = draft_plan([election.reports[peer] for peer in election.alive])
         verdict = verdict or await self._complete(plan, causes)
         with self.lock:
             is_on = self.membership.election is election and self.ending is None
             if is_on and election.ballot == ballot:
                 self.dispatcher.apply(self.membership.announce_decision(verdict or plan))
 
-    async def _complete(self, plan: Plan, causes: str) -> Verdict | None:
+    async def _complete(self, plan: RecoveryPlan, causes: str) -> ViewChangeFailed | None:
         """Finish a plan, from the disk if the replicas do not serve, or say why there is none."""
-        settings, gone, trouble = self.membership.settings, plan.gone(), None
-        if settings.folder is not None and not plan.futile and (gone or plan.manifest is None):
+        settings, gone, trouble = self.membership.settings, plan.lost_parts(), None
+        if (
+            settings.folder is not None
+            and not plan.unreplayable
+            and (gone or plan.manifest is None)
+        ):
             from phoenix._storage import checkpoint_io
 
             def warn(text: str) -> None:
@@ -321,14 +325,16 @@ class Supervisor:
         if gone and plan.stored is None:
             advice = "with --checkpoint-dir, a job survives any number of crashes at once"
             trouble = trouble or ("no checkpoint is on disk yet" if settings.folder else advice)
-            return Verdict("failed", f"the job cannot recover: {gone}, since {causes}; {trouble}")
+            return ViewChangeFailed(
+                "failed", f"the job cannot recover: {gone}, since {causes}; {trouble}"
+            )
         if trouble is not None:
-            return Verdict("failed", f"{causes}; {trouble}" if causes else trouble)
-        plan.share_out()
-        plan.news = plan.describe(causes, settings)
+            return ViewChangeFailed("failed", f"{causes}; {trouble}" if causes else trouble)
+        plan.assign_parts()
+        plan.summary = plan.describe(causes, settings)
         return None
 
-    async def _restore(self, plan: Plan) -> bool:
+    async def _restore(self, plan: RecoveryPlan) -> bool:
         """Load this peer's share of the plan's checkpoint, and begin the new generation.
 
         The answer is False if another loss has overtaken the plan meanwhile.

@@ -14,7 +14,7 @@ from typing import Any
 from phoenix import _codec as codec
 from phoenix._protocol import messages as m
 from phoenix._protocol.checkpoint_messages import CheckpointSettings, Manifest, Part
-from phoenix._protocol.recovery_plan import Plan
+from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Program
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._storage.blocks import Block, plain_outcome, plain_signature
@@ -65,7 +65,7 @@ def commit(
 
 
 def find(
-    plan: Plan, settings: CheckpointSettings, program: Program, warn: Callable[[str], None]
+    plan: RecoveryPlan, settings: CheckpointSettings, program: Program, warn: Callable[[str], None]
 ) -> None:
     """Point the recovery plan at the job's newest intact checkpoint on disk, if there is one.
 
@@ -99,7 +99,7 @@ def find(
     plan.on_disk = [min([path, *plan.on_disk[:1]]), path]
 
 
-def load(plan: Plan, path: str, me: int) -> tuple[ResultLog, dict[int, list[Block]]]:
+def load(plan: RecoveryPlan, path: str, me: int) -> tuple[ResultLog, dict[int, list[Block]]]:
     """Read the result log, and the parts that `plan` assigns to peer `me`, from disk."""
     assert plan.manifest is not None
     checkpoints, stored = CheckpointFolder(path), Stored(plan.stored[0], {}, plan.stored[1])

@@ -18,7 +18,7 @@ from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._protocol.checkpoint_messages import CheckpointSettings, Manifest, Part
 from phoenix._protocol.messages import Outcome, Signature
-from phoenix._protocol.recovery_plan import Plan
+from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Program
 from phoenix._space.vpset import VpSet
 from phoenix._storage import checkpoint_format, checkpoint_io
@@ -183,13 +183,13 @@ def decode_resumption(data):
     archive = VouchingArchive(
         checkpoint_format.decode_manifest(manifest)[0], blocks[1:], blocks[:1]
     )
-    plan = Plan(1, [Member(0, ("", 0), "", 0, "")], 1, True, [], False)
+    plan = RecoveryPlan(1, [Member(0, ("", 0), "", 0, "")], 1, True, [], False)
     with (
         mock.patch.object(checkpoint_io, "CheckpointFolder", lambda folder: archive),
         warnings.catch_warnings(action="ignore"),
     ):
         checkpoint_io.find(plan, CheckpointSettings(folder="folder", resume=True), PROGRAM, print)
-        plan.share_out()
+        plan.assign_parts()
         record, _ = checkpoint_io.load(plan, "folder", 0)
     record.close()
     assert set(plan.ownership.holders) == {0}

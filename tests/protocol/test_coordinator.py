@@ -19,7 +19,7 @@ def member(number):
 
 
 def started(peers):
-    leader = Coordinator.found([member(number) for number in range(peers)], min_peers=1)
+    leader = Coordinator.for_founders([member(number) for number in range(peers)], min_peers=1)
     for number in range(peers):
         leader.handle(number, m.Present(member(number)))
     return leader
@@ -40,7 +40,7 @@ def idle(balance=0):
 
 
 def test_the_start_waits_for_every_founder_and_for_min_peers():
-    leader = Coordinator.found([member(0), member(1)], min_peers=3)
+    leader = Coordinator.for_founders([member(0), member(1)], min_peers=3)
     assert leader.handle(0, m.Present(member(0))) == []
     assert kinds(leader.handle(1, m.Present(member(1)))) == [m.Assembled]
     assert kinds(leader.admit(member(2), None)) == [m.Joined, m.Welcome, m.Started]

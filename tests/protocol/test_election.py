@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from phoenix._protocol import election as e
 from phoenix._protocol import messages as m
 from phoenix._protocol.checkpoint_messages import Manifest, Part
-from phoenix._protocol.recovery_plan import Inventory, draft
+from phoenix._protocol.recovery_plan import Inventory, draft_plan
 from phoenix._protocol.roster import Member
 from phoenix._space.vpset import VpSet
 
@@ -96,70 +96,70 @@ def test_two_sides_never_go_on_whoever_accuses_whom(data, size, random):
 
 def test_a_follower_alarms_the_next_candidate_when_it_loses_one():
     follower = election(3, 4)
-    assert follower.begin({2: EXITED}) == [((0,), e.Alarm(0, {2: EXITED}))]
-    assert follower.lose(0, EXITED) == [((1,), e.Alarm(0, {2: EXITED, 0: EXITED}))]
+    assert follower.begin({2: EXITED}) == [((0,), e.LossReport(0, {2: EXITED}))]
+    assert follower.lose(0, EXITED) == [((1,), e.LossReport(0, {2: EXITED, 0: EXITED}))]
 
 
 def test_news_voids_the_reports_of_a_ballot():
     candidate = election(0, 4)
     candidate.begin({3: EXITED})
-    candidate.handle(1, e.Report(1, {3: EXITED}, inventory(1)))
-    assert candidate.lose(2, SILENT) == [((1,), e.Halt(2, {3: EXITED, 2: SILENT}))]
+    candidate.handle(1, e.ViewChangeVote(1, {3: EXITED}, inventory(1)))
+    assert candidate.lose(2, SILENT) == [((1,), e.StartViewChange(2, {3: EXITED, 2: SILENT}))]
     assert not candidate.is_complete
-    candidate.handle(1, e.Report(2, {3: EXITED, 2: SILENT}, inventory(1)))
+    candidate.handle(1, e.ViewChangeVote(2, {3: EXITED, 2: SILENT}, inventory(1)))
     assert candidate.is_complete
 
 
 def test_a_peer_that_was_given_up_is_told_so_and_not_believed():
     follower = election(2, 3)
     follower.begin({1: SILENT})
-    assert follower.handle(1, e.Halt(1, {0: SILENT})) == [((1,), e.Shunned())]
+    assert follower.handle(1, e.StartViewChange(1, {0: SILENT})) == [((1,), e.VoteRefused())]
     assert follower.alive == (0, 2)
 
 
 def test_a_split_that_heals_as_links_time_out_does_not_cost_the_candidate_its_own_side():
     candidate = election(0, 4)
     candidate.begin({1: SILENT})
-    candidate.handle(3, e.Alarm(0, {1: SILENT}))
-    assert candidate.handle(2, e.Alarm(0, {3: SILENT}))[0] == ((2,), e.Shunned())
+    candidate.handle(3, e.LossReport(0, {1: SILENT}))
+    assert candidate.handle(2, e.LossReport(0, {3: SILENT}))[0] == ((2,), e.VoteRefused())
     assert (candidate.alive, candidate.has_majority) == ((0, 3), True)
 
 
 def test_a_follower_is_believed_when_it_loses_a_peer_in_mid_election():
     candidate = election(0, 5)
     candidate.begin({1: SILENT})
-    candidate.handle(3, e.Alarm(0, {1: SILENT}))
-    candidate.handle(2, e.Alarm(0, {1: SILENT, 3: SILENT}))
+    candidate.handle(3, e.LossReport(0, {1: SILENT}))
+    candidate.handle(2, e.LossReport(0, {1: SILENT, 3: SILENT}))
     assert candidate.alive == (0, 2, 4)
 
 
 def test_each_part_is_installed_where_a_copy_lies():
     kept = manifest(5)
-    plan = draft(
+    plan = draft_plan(
         [
             inventory(1, manifest=kept, copies=[(5, 1)]),
             inventory(2, manifest=kept, copies=[(5, 2), (5, 0), (5, 1), (6, 2)]),
         ]
     )
-    plan.share_out()
-    assert (plan.gone(), plan.destinations) == (None, {0: 2, 1: 1, 2: 2})
+    plan.assign_parts()
+    assert (plan.lost_parts(), plan.destinations) == (None, {0: 2, 1: 1, 2: 2})
 
 
 def test_a_checkpoint_that_only_one_survivor_knows_to_be_whole_is_used():
     behind = inventory(1, manifest=manifest(4, 2), copies=[(4, 1), (5, 1)])
-    plan = draft([behind, inventory(2, manifest=manifest(5, 2), copies=[(5, 0)])])
-    assert (plan.manifest.number, plan.gone()) == (5, None)
+    plan = draft_plan([behind, inventory(2, manifest=manifest(5, 2), copies=[(5, 0)])])
+    assert (plan.manifest.number, plan.lost_parts()) == (5, None)
 
 
 def test_a_checkpoint_that_a_later_generation_gave_up_is_not_used():
-    plan = draft(
+    plan = draft_plan(
         [inventory(1, manifest=manifest(4, 1), copies=[(4, 0)]), inventory(2, generation=1)]
     )
     assert (plan.generation, plan.manifest) == (2, None)
 
 
 def test_a_missing_part_is_named():
-    plan = draft([inventory(2, manifest=manifest(5), copies=[(5, 2), (5, 1)])])
-    assert plan.gone() == (
+    plan = draft_plan([inventory(2, manifest=manifest(5), copies=[(5, 2), (5, 1)])])
+    assert plan.lost_parts() == (
         "every copy of what peer 0 saved in checkpoint 5 (the state of 33% of the vps) is lost"
     )

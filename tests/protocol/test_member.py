@@ -21,7 +21,7 @@ from phoenix._protocol.lifecycle import (
     Unlink,
 )
 from phoenix._protocol.member import Membership
-from phoenix._protocol.recovery_plan import draft
+from phoenix._protocol.recovery_plan import draft_plan
 from phoenix._protocol.roster import Member
 from phoenix._space.ownership import Ownership
 from phoenix.errors import InternalError
@@ -102,7 +102,7 @@ class Job:
 
     def _decide(self, number):
         peer = self.peers[number]
-        plan = draft([peer.election.reports[each] for each in peer.election.alive])
+        plan = draft_plan([peer.election.reports[each] for each in peer.election.alive])
         self.apply(number, peer.announce_decision(plan))
 
 
@@ -237,7 +237,7 @@ def test_a_member_that_was_given_up_is_told_so_and_ends():
 def test_a_joiner_without_a_vote_joins_again_instead_of_voting():
     peer = joiner(recover=True)
     peer.leave()
-    assert peer.handle_election(1, e.Halt(1, {})) == [Notice.HALTED]
+    assert peer.handle_election(1, e.StartViewChange(1, {})) == [Notice.HALTED]
     assert (peer.state, peer.ending) == (S.REJOINING, None)
     fresh = peer.rejoined()
     assert (fresh.state, fresh.me, fresh.is_leaving) == (S.JOINING, -1, True)
@@ -246,8 +246,8 @@ def test_a_joiner_without_a_vote_joins_again_instead_of_voting():
 
 def test_a_joiner_with_a_vote_takes_part_in_the_election():
     peer = joiner(recover=True)
-    peer.handle(0, c.Agreed())
-    assert sent(peer.link_lost(0, "gone", exited=True)) == [((1,), e.Alarm)]
+    peer.handle(0, c.VoteGranted())
+    assert sent(peer.link_lost(0, "gone", exited=True)) == [((1,), e.LossReport)]
     assert peer.state is S.ELECTING
 
 

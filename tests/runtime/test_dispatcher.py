@@ -63,8 +63,8 @@ def test_early_blocks_of_a_move_stay_out_of_a_replica_that_began_after_them():
 
 def test_a_replica_that_overtakes_the_welcome_waits_until_there_is_a_leader_to_tell():
     peer = Joiner()
-    peer.dispatcher.on(c.Replica, lambda *_: peer.heard.append(peer.membership.roster.leader))
-    peer.receive(message_frame(c.Replica(1, 0, 1)))
+    peer.dispatcher.on(c.ReplicaHeader, lambda *_: peer.heard.append(peer.membership.roster.leader))
+    peer.receive(message_frame(c.ReplicaHeader(1, 0, 1)))
     peer.receive(Frame(REPLICA, 0, 0, b"block"))
     assert peer.heard == []
     assert peer.admit().heard == [0, (REPLICA, b"block")]

@@ -10,7 +10,7 @@ from phoenix import P_get_assigned_vps, P_recv, P_send, P_set_assigned_vps, VpSe
 from phoenix import _codec as codec
 from phoenix._protocol import checkpoint_messages, election
 from phoenix._protocol import messages as m
-from phoenix._protocol.recovery_plan import Plan
+from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._runtime.current import PEER
 from phoenix._runtime.dispatcher import Dispatcher
 from phoenix._storage import blocks
@@ -93,15 +93,15 @@ def kill_on(monkeypatch, job, kind, who, when=lambda message: True):
             checkpoint_messages.Save,
             checkpoint_messages.Saved,
             checkpoint_messages.Proceed,
-            checkpoint_messages.Replica,
-            checkpoint_messages.Kept,
+            checkpoint_messages.ReplicaHeader,
+            checkpoint_messages.Committed,
         ),
         *(
             m.Begin,
             m.Moved,
             m.Joined,
             m.Welcome,
-            checkpoint_messages.Agreed,
+            checkpoint_messages.VoteGranted,
             m.NewLeader,
             m.Succession,
         ),
@@ -126,7 +126,9 @@ def test_a_crash_in_a_checkpoint_a_join_or_a_leave_is_survived(monkeypatch, kind
 
 
 @pytest.mark.parametrize("who", ["sender", "receiver"])
-@pytest.mark.parametrize("kind", [election.Halt, election.Report, Plan, m.Started])
+@pytest.mark.parametrize(
+    "kind", [election.StartViewChange, election.ViewChangeVote, RecoveryPlan, m.Started]
+)
 def test_a_crash_in_a_recovery_is_survived(monkeypatch, kind, who):
     job, runs = after_a_checkpoint(kill(0), peers=4), Counter()
     struck = kill_on(monkeypatch, job, kind, who, lambda _: job.lives[0].ending)

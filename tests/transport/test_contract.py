@@ -6,12 +6,12 @@ from random import Random
 import pytest
 import trio
 import trio.testing
+from phoenix.testing._fabric import Fabric
 
 from phoenix import _limits
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import BULK, CALL, CONTROL, DATA, TO_SENIOR, USER, DirectFrame, Frame
 from phoenix._transport.interface import Dropped
-from phoenix.testing._fabric import Fabric
 from phoenix.testing._transport import SimulatedTransport
 from tests.support.frames import plain
 from tests.support.tcp import Owner, ends, note, until, web

@@ -7,14 +7,14 @@ states that they save form a consistent cut, and no channel contents need to be 
 always inside a job-wide call that every member has entered, because a replay of `main` can find
 that place again.
 
-1. The leader sends Hold. Each member pauses its work and answers with Rest, which carries the
+1. The leader sends Hold. Each member pauses its work and answers with Paused, which carries the
    number of frames that it has sent less the number that it has received.
 2. When all members are at rest, those numbers sum to zero and no vp is moving, the leader sends
-   Save. A member saves only if its counts are still those that it last reported, and a Rest that
+   Save. A member saves only if its counts are still those that it last reported, and a report that
    crosses the Save voids the round. Together these ensure that nothing is in flight across the cut.
 3. Each member copies its state and answers with Saved. The leader sends Proceed, and work resumes.
 4. In the background, parts are replicated to other members and written to disk. When every replica
-   has landed, the leader commits the checkpoint by sending Kept, and members free the previous one.
+   has landed, the leader sends Committed, and members free the previous checkpoint.
 
 A hold never outlasts its call, and is abandoned when a peer joins or starts to leave.
 
@@ -22,7 +22,7 @@ Changing the members
 --------------------
 The job must survive the loss of any one member at any moment, also while the members change.
 
-- A joiner starts as a non-voter, like a learner in Raft. It gets its vote (Agreed) once every
+- A joiner starts as a non-voter, like a learner in Raft. It gets its vote (VoteGranted) once every
   member has noted it, so that all sides of a later split count it. If it will be the job's second
   peer, or the first peer on a second host, it must also hold the whole checkpoint first: from the
   moment it is announced, the job promises to survive on that peer alone.
@@ -40,7 +40,7 @@ from phoenix._protocol import messages as m
 from phoenix._protocol.leader.calls import Tally
 from phoenix._protocol.leader.migration import Moves
 from phoenix._protocol.leader.replicas import ReplicaPlacement
-from phoenix._protocol.recovery_plan import Plan
+from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Roster
 
 ONCE = "once"  # a checkpoint inside this call saves none of its progress
@@ -52,7 +52,7 @@ class CheckpointAttempt:
     """One try at pausing all members and having them save, from Hold to Proceed."""
 
     number: int  # that of its first round
-    rests: dict[int, s.Rest] = field(default_factory=dict)  # by member, in the present round
+    reports: dict[int, s.Paused] = field(default_factory=dict)  # by member, in the present round
     manifest: s.Manifest | None = None  # set while the members save
     # Each member's frame balance and activity counter in the round before.
     previous: dict[int, tuple[int, int]] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class CheckpointAttempt:
 class Checkpoints:
     """The part of the leader's state that exists only in a job that takes checkpoints."""
 
-    terms: s.CheckpointSettings
+    settings: s.CheckpointSettings
     number: int = 1  # of the next checkpoint
     committed: ReplicaPlacement | None = None  # the checkpoint that a recovery would use
     pending: ReplicaPlacement | None = None  # a newer one, whose replicas are still being sent
@@ -72,16 +72,16 @@ class Checkpoints:
     on_disk: list[str] = field(default_factory=list)
     writing: bool = False  # a checkpoint is being written to disk
     must_resume: bool = False
-    futile: bool = False  # the program cannot be replayed, so no checkpoints are taken
+    unreplayable: bool = False  # the program cannot be replayed, so no checkpoints are taken
 
     due: bool = False
     attempt: CheckpointAttempt | None = None
-    round: int = 0  # counts the rounds of Rest reports, through all attempts
+    round: int = 0  # counts the rounds of Paused reports, through all attempts
     restored_open_call: int = -1  # it has saved progress, so it cannot be cut until it reopens
     failed_call: int = -1  # an attempt failed in this call, so wait until one is due again
 
     # The non-voters in order of admission, each with the members that have not yet noted it.
-    unagreed: dict[int, set[int]] = field(default_factory=dict)
+    non_voters: dict[int, set[int]] = field(default_factory=dict)
     new_voter: int | None = None  # a joiner that was sent its vote, and has not acknowledged it
 
     about_to_leave: set[int] = field(default_factory=set)
@@ -90,9 +90,9 @@ class Checkpoints:
     stop_message: str | None = None  # says what was written; set when the job can stop
 
     @staticmethod
-    def after(plan: Plan, terms: s.CheckpointSettings) -> "Checkpoints":
+    def after(plan: RecoveryPlan, settings: s.CheckpointSettings) -> "Checkpoints":
         """The state in which the leader of a new generation starts."""
-        checkpoints = Checkpoints(terms, on_disk=plan.on_disk, futile=plan.futile)
+        checkpoints = Checkpoints(settings, on_disk=plan.on_disk, unreplayable=plan.unreplayable)
         if (manifest := plan.manifest) is not None:
             checkpoints.number = manifest.number + 1
             checkpoints.restored_open_call = manifest.call if manifest.is_open else -1
@@ -111,44 +111,46 @@ class Checkpoints:
 
     @property
     def _is_anyone_joining(self) -> bool:
-        return bool(self.unagreed) or self.new_voter is not None
+        return bool(self.non_voters) or self.new_voter is not None
 
     def handle(
-        self, sender: int, request: s.SavingRequest, roster: Roster, tally: Tally
+        self, sender: int, request: s.CheckpointRequest, roster: Roster, tally: Tally
     ) -> list[m.Effect]:
         """Take one member's request. Those that belong to an earlier round are ignored."""
         attempt = self.attempt
         match request:
-            case s.Due() if attempt is None:
+            case s.CheckpointDue() if attempt is None:
                 self.due, self.failed_call = True, -1
-            case s.Rest() if attempt is not None and request.round == self.round:
+            case s.Paused() if attempt is not None and request.round == self.round:
                 if self.is_saving:
                     return self._start_round(attempt, roster, stalled=False)
-                attempt.rests[sender] = request
-            case s.Unable(number, why) if attempt is not None and number == attempt.number:
+                attempt.reports[sender] = request
+            case s.CannotCheckpoint(number, why) if (
+                attempt is not None and number == attempt.number
+            ):
                 self.failed_call = tally.number
                 effects = self.release(roster, timed_out=request.timed_out)
                 return effects + (_warn(roster, f"no checkpoint was taken: {why}") if why else [])
             case s.Saved() if attempt is not None and request.round == self.round:
                 return self._note_saved_part(attempt, sender, request.part, roster)
-            case s.Copied(number, part):
+            case s.ReplicaStored(number, part):
                 for placement in (self.committed, self.pending):
                     if placement is not None and placement.manifest.number == number:
                         placement.copied(part, sender)
                 return self._commit_if_replicated(roster) + self._promote_joiner(roster)
             case s.CommitAck(number) if self.committed and self.committed.manifest.number == number:
                 self.unaware_of_commit.discard(sender)
-            case s.Filed():
+            case s.CheckpointWritten():
                 return self._note_file(request, roster)
-            case s.Noted(joiner) if joiner in self.unagreed:
-                self.unagreed[joiner].discard(sender)
+            case s.JoinerNoted(joiner) if joiner in self.non_voters:
+                self.non_voters[joiner].discard(sender)
                 return self._promote_joiner(roster)
             case s.VoterAck() if sender == self.new_voter:
                 self.new_voter = None
                 return [(tuple(roster.members), s.JoinComplete(sender)), *self.replicate(roster)]
-            case s.Warned():
+            case s.AboutToLeave():
                 self.about_to_leave.add(sender)
-            case s.Stuck(why) if not self.has_last:
+            case s.CannotReachCheckpoint(why) if not self.has_last:
                 self.stop_message = not_written(why, self.on_disk)
         return []
 
@@ -156,17 +158,17 @@ class Checkpoints:
 
     def should_hold(self, roster: Roster, tally: Tally) -> bool:
         """Whether to start an attempt, given that every member has entered the present call."""
-        if not self.due or self.futile or roster.leaving or tally.number == self.failed_call:
+        if not self.due or self.unreplayable or roster.leaving or tally.number == self.failed_call:
             return False
         if tally.senior is None:  # the call has not opened
             if tally.name == m.RETURN or tally.number == self.restored_open_call:
                 return False
         elif tally.name == ONCE and not self.is_last:
             return False
-        if self.is_last or not self.terms.recover:
+        if self.is_last or not self.settings.recover:
             return not self.writing
         # A checkpoint in the memory of a lone peer would die with that peer.
-        is_useful = len(roster.members) > 1 or self.terms.folder is not None
+        is_useful = len(roster.members) > 1 or self.settings.folder is not None
         return is_useful and not self._is_replicating and not self._is_anyone_joining
 
     def hold(self, roster: Roster, tally: Tally) -> list[m.Effect]:
@@ -185,16 +187,16 @@ class Checkpoints:
         return [(tuple(roster.members), s.Proceed(saved=False, timed_out=timed_out))]
 
     def advance(self, roster: Roster, tally: Tally, moves: Moves) -> list[m.Effect]:
-        """Order the members to save, if the Rest reports of this round show a consistent cut."""
+        """Order the members to save, if the Paused reports of this round show a consistent cut."""
         attempt = self.attempt
         assert attempt is not None
         assert tally.signature is not None
         if self.is_saving or moves.orders or moves.switches:
             return []
-        rests = attempt.rests.values()
-        if len(rests) < len(roster.members) or sum(rest.balance for rest in rests) != 0:
+        reports = attempt.reports.values()
+        if len(reports) < len(roster.members) or sum(each.balance for each in reports) != 0:
             return []
-        if not all(rest.at_rest for rest in rests):
+        if not all(each.at_rest for each in reports):
             return self._break_stall(attempt, roster, tally)
         is_open = tally.senior is not None
         attempt.manifest = s.Manifest(
@@ -209,7 +211,7 @@ class Checkpoints:
     def stop(self) -> None:
         """Make the next checkpoint the job's last, because every peer is about to leave."""
         self.is_last, self.due, self.failed_call = True, True, -1
-        if self.futile:
+        if self.unreplayable:
             self.stop_message = not_written("the program cannot be replayed", self.on_disk)
 
     def _break_stall(
@@ -221,11 +223,11 @@ class Checkpoints:
         believed only when two rounds in a row agree, as in Mattern's four-counter method. All work
         may then take another step. If repeated steps change nothing, the attempt is abandoned.
         """
-        counts = {peer: (rest.balance, rest.stir) for peer, rest in attempt.rests.items()}
+        counts = {peer: (each.balance, each.activity) for peer, each in attempt.reports.items()}
         if counts != attempt.previous:
             attempt.previous = counts
             return self._start_round(attempt, roster, stalled=False)
-        activity = sum(rest.stir for rest in attempt.rests.values())
+        activity = sum(each.activity for each in attempt.reports.values())
         if activity == attempt.activity:
             attempt.rounds_without_progress += 1
         else:
@@ -239,8 +241,8 @@ class Checkpoints:
         self, attempt: CheckpointAttempt, roster: Roster, *, stalled: bool
     ) -> list[m.Effect]:
         self.round += 1
-        attempt.rests, attempt.manifest = {}, None
-        return [(tuple(roster.members), s.Again(self.round, stalled))]
+        attempt.reports, attempt.manifest = {}, None
+        return [(tuple(roster.members), s.RepeatRound(self.round, stalled))]
 
     def _note_saved_part(
         self, attempt: CheckpointAttempt, peer: int, part: s.Part | None, roster: Roster
@@ -258,25 +260,25 @@ class Checkpoints:
             return []
         manifest.parts = {peer: manifest.parts[peer] for peer in roster.members}
         self.attempt, self.due, self.number = None, False, self.number + 1
-        to_disk = self.terms.folder is not None and not self.writing
+        to_disk = self.settings.folder is not None and not self.writing
         self.writing |= to_disk
-        file: list[m.Effect] = [((roster.leader,), s.File(manifest))] if to_disk else []
+        file: list[m.Effect] = [((roster.leader,), s.WriteCheckpoint(manifest))] if to_disk else []
         if self.is_last and to_disk:
             self.has_last = True
             return file
         self.due = self.is_last
-        if self.terms.recover:
+        if self.settings.recover:
             self.pending = ReplicaPlacement(manifest, {peer: {peer} for peer in manifest.parts})
         return [(tuple(roster.members), s.Proceed(True, to_disk)), *file, *self.replicate(roster)]
 
-    def _note_file(self, filed: s.Filed, roster: Roster) -> list[m.Effect]:
+    def _note_file(self, filed: s.CheckpointWritten, roster: Roster) -> list[m.Effect]:
         self.writing = False
         if filed.trouble is None:
             self.on_disk = [*(self.on_disk[:1] or [filed.name]), filed.name]
             if self.has_last:
                 self.stop_message = f"a checkpoint was written to {filed.name}; go on with --resume"
             return [(tuple(roster.members), s.OnDisk(self.on_disk, filed.number))]
-        trouble = f"{self.terms.folder} cannot be written: {filed.trouble}"
+        trouble = f"{self.settings.folder} cannot be written: {filed.trouble}"
         if self.has_last:
             self.stop_message = not_written(trouble, self.on_disk)
             return []
@@ -298,23 +300,25 @@ class Checkpoints:
             return []
         self.committed, self.pending = self.pending, None
         self.unaware_of_commit = set(roster.members)
-        return [(tuple(roster.members), s.Kept(self.committed.manifest))]
+        return [(tuple(roster.members), s.Committed(self.committed.manifest))]
 
     def _staying_voters(self, roster: Roster) -> list[Member]:
         """The members whose replicas are sure to be there in a recovery."""
         return [
             roster.members[peer]
             for peer in roster.staying()
-            if peer not in self.unagreed and peer != self.new_voter
+            if peer not in self.non_voters and peer != self.new_voter
         ]
 
     # Changing the members.
 
     def admitted(self, joiner: int, roster: Roster) -> list[m.Effect]:
         """Record a new non-voter, and tell it which checkpoints exist."""
-        self.unagreed[joiner] = roster.members.keys() - {joiner}
+        self.non_voters[joiner] = roster.members.keys() - {joiner}
         effects: list[m.Effect] = [((joiner,), s.OnDisk(self.on_disk, None))]
-        return effects + ([((joiner,), s.Kept(self.committed.manifest))] if self.committed else [])
+        return effects + (
+            [((joiner,), s.Committed(self.committed.manifest))] if self.committed else []
+        )
 
     def needs_leavers(self, roster: Roster) -> bool:
         """Whether it is too early to dismiss any leaver.
@@ -335,15 +339,15 @@ class Checkpoints:
         """Stop waiting for answers from a peer that has left."""
         self.about_to_leave.discard(peer)
         self.unaware_of_commit.discard(peer)
-        for unaware in self.unagreed.values():
+        for unaware in self.non_voters.values():
             unaware.discard(peer)
         return self._promote_joiner(roster)
 
     def _promote_joiner(self, roster: Roster) -> list[m.Effect]:
         """Give the first non-voter its vote, or order the replicas that it needs first."""
-        if self.new_voter is not None or not self.unagreed:
+        if self.new_voter is not None or not self.non_voters:
             return []
-        joiner, unaware = next(iter(self.unagreed.items()))
+        joiner, unaware = next(iter(self.non_voters.items()))
         if unaware:
             return []
         if self._must_hold_everything(joiner, roster):
@@ -351,9 +355,9 @@ class Checkpoints:
                 return []  # the committed checkpoint is about to be replaced
             if self.committed is not None and not self.committed.holds_everything(joiner):
                 return [] if self.is_last else self.committed.copy_everything_to(joiner)
-        del self.unagreed[joiner]
+        del self.non_voters[joiner]
         self.new_voter = joiner
-        return [((joiner,), s.Agreed())]
+        return [((joiner,), s.VoteGranted())]
 
     def _must_hold_everything(self, joiner: int, roster: Roster) -> bool:
         """Whether the loss of one other peer, or of one other host, would leave only `joiner`."""

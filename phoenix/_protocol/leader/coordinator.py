@@ -33,7 +33,7 @@ from phoenix._protocol.leader.departures import Departures
 from phoenix._protocol.leader.migration import Moves
 from phoenix._protocol.leader.quiescence import Quiet, deadlock_report
 from phoenix._protocol.leader.speeds import Speeds
-from phoenix._protocol.recovery_plan import Plan
+from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Roster
 from phoenix._space.ownership import Ownership
 
@@ -58,34 +58,40 @@ class Coordinator:
     departures: Departures = field(default_factory=Departures)
     not_yet_following: set[int] | None = None  # during a transfer: who has yet to send Following
     backlog: list[tuple[int, m.Request]] = field(default_factory=list)  # queued in a transfer
-    door_held: bool = False  # no call opens, so that a joiner can catch up
+    waits_for_joiner: bool = False  # no call opens, so that a joiner can catch up
     over: bool = False  # the job, or this generation of it, has ended
-    saving: Checkpoints | None = None  # set if the job takes checkpoints
+    checkpoints: Checkpoints | None = None  # set if the job takes checkpoints
 
     @staticmethod
-    def found(
-        founders: list[Member], min_peers: int, terms: s.CheckpointSettings | None = None
+    def for_founders(
+        founders: list[Member], min_peers: int, settings: s.CheckpointSettings | None = None
     ) -> "Coordinator":
         """Make the leader's state for a new job or generation, which the first founder leads."""
         members = {member.id: member for member in founders}
         roster = Roster(members, leader=founders[0].id)
-        saving = Checkpoints(terms, must_resume=terms.resume) if terms and terms.saves else None
-        return Coordinator(roster, min_peers, set(members), max(members) + 1, saving=saving)
+        checkpoints = (
+            Checkpoints(settings, must_resume=settings.resume)
+            if settings and settings.saves
+            else None
+        )
+        return Coordinator(
+            roster, min_peers, set(members), max(members) + 1, checkpoints=checkpoints
+        )
 
-    def follow(self, plan: Plan) -> list[m.Effect]:
+    def continue_from(self, plan: RecoveryPlan) -> list[m.Effect]:
         """Set up a new generation to continue from `plan`, once all its members have replayed."""
-        assert self.saving is not None
-        self.saving = Checkpoints.after(plan, self.saving.terms)
+        assert self.checkpoints is not None
+        self.checkpoints = Checkpoints.after(plan, self.checkpoints.settings)
         self.next_id, self.roster.serial = plan.next_id, plan.serial
         if plan.started:
             self.min_peers = 1
         if plan.manifest is not None:
             self.moves = Moves(plan.ownership, plan.manifest.manual)
             self.tally.number = plan.manifest.call
-        return self.saving.replicate(self.roster)
+        return self.checkpoints.replicate(self.roster)
 
     @property
-    def retiring(self) -> bool:
+    def is_transferring(self) -> bool:
         """Whether the leadership is being transferred to another member."""
         return self.not_yet_following is not None
 
@@ -108,7 +114,7 @@ class Coordinator:
 
     def take_over(self) -> list[m.Effect]:
         """Continue, on the successor, from where the previous leader stopped."""
-        self.not_yet_following, self.door_held = None, False
+        self.not_yet_following, self.waits_for_joiner = None, False
         backlog, self.backlog = self.backlog, []
         effects = self._advance([self._to_all(m.Greeting())])
         for sender, request in backlog:
@@ -119,10 +125,10 @@ class Coordinator:
         self.next_id += 1
         return self.next_id - 1
 
-    def hold_door(self, held: bool) -> list[m.Effect]:
+    def wait_for_joiner(self, held: bool) -> list[m.Effect]:
         """Stop or resume the opening of job-wide calls, so that a joiner can catch up."""
-        self.door_held = held
-        return [] if self.retiring or self.over else self._advance([])
+        self.waits_for_joiner = held
+        return [] if self.is_transferring or self.over else self._advance([])
 
     def admit(self, member: Member, signature: m.Signature | None) -> list[m.Effect] | None:
         """Answer a joiner that has replayed the whole result log and asks to become a member.
@@ -132,10 +138,10 @@ class Coordinator:
         joiner must enter first, or Refused if it has entered a different call. None means that this
         is a bad moment to change the members, and the caller should try again after the next event.
         """
-        tally, saving = self.tally, self.saving
-        if self.over or self.retiring or self.absent or tally.outcome is not None:
+        tally, checkpoints = self.tally, self.checkpoints
+        if self.over or self.is_transferring or self.absent or tally.outcome is not None:
             return None
-        if saving is not None and (saving.is_saving or saving.is_last):
+        if checkpoints is not None and (checkpoints.is_saving or checkpoints.is_last):
             return None
         if signature is not None and signature.name == m.RETURN and tally.name != m.RETURN:
             return [((member.id,), m.Over())]
@@ -143,10 +149,10 @@ class Coordinator:
             return [((member.id,), m.NotYet())]
         if signature and (cause := tally.disagreement(signature, f"the joining {member}")):
             return [((member.id,), m.Refused(cause))]
-        effects = saving.release(self.roster) if saving else []
+        effects = checkpoints.release(self.roster) if checkpoints else []
         effects.append(self._to_all(m.Joined(member)))
         self.roster.add(member)
-        self.door_held = False
+        self.waits_for_joiner = False
         if signature is not None:
             tally.enter(member.id, signature, str(member))
         elif self.moves is not None:
@@ -160,7 +166,7 @@ class Coordinator:
             self.next_id,
         )
         effects.append(((member.id,), welcome))
-        effects += saving.admitted(member.id, self.roster) if saving else []
+        effects += checkpoints.admitted(member.id, self.roster) if checkpoints else []
         return self._advance(effects + self._rebalance())
 
     def _apply(self, sender: int, request: m.Request) -> list[m.Effect]:
@@ -170,9 +176,9 @@ class Coordinator:
                 return self._note_founder(member)
             case m.WantsOut():
                 return self._note_leaver(sender)
-            case s.SavingRequest():
-                assert self.saving is not None
-                return self.saving.handle(sender, request, self.roster, self.tally)
+            case s.CheckpointRequest():
+                assert self.checkpoints is not None
+                return self.checkpoints.handle(sender, request, self.roster, self.tally)
             case m.Farewell(flushing):
                 self.departures.note_farewell(sender, flushing)
             case m.Flushed(leaver):
@@ -243,14 +249,14 @@ class Coordinator:
 
     def _note_leaver(self, peer: int) -> list[m.Effect]:
         """Mark `peer` as leaving, and start to move its vps and replicas to those that stay."""
-        roster, saving = self.roster, self.saving
-        if saving is not None and saving.is_last:
+        roster, checkpoints = self.roster, self.checkpoints
+        if checkpoints is not None and checkpoints.is_last:
             return []
         roster.leaving.add(peer)
         effects = [self._to_all(m.Leaving(peer)), *self._rebalance()]
-        if saving is not None and roster.staying():
-            effects += [] if saving.is_saving else saving.release(roster)
-            effects += saving.replicate(roster)
+        if checkpoints is not None and roster.staying():
+            effects += [] if checkpoints.is_saving else checkpoints.release(roster)
+            effects += checkpoints.replicate(roster)
         return effects
 
     def _advance(self, effects: list[m.Effect]) -> list[m.Effect]:
@@ -262,38 +268,38 @@ class Coordinator:
         """
         if self.absent or self.over:
             return effects
-        if (saving := self.saving) is not None:
-            effects += self._stop_if_none_would_remain(saving)
-            if saving.stop_message is not None:
-                cause = f"{STOPPING}; {saving.stop_message}"
+        if (checkpoints := self.checkpoints) is not None:
+            effects += self._stop_if_none_would_remain(checkpoints)
+            if checkpoints.stop_message is not None:
+                cause = f"{STOPPING}; {checkpoints.stop_message}"
                 return effects + self._abort("stopped", STOPPED_STATUS, cause)
-            if saving.has_last:
+            if checkpoints.has_last:
                 return effects
         if self.roster.leaving:
             effects += self._advance_leavers()
-            if self.over or self.retiring:
+            if self.over or self.is_transferring:
                 return effects
         if self.moves is None:
             return effects + self._start()
-        if saving is not None and self.tally.outcome is not None:
-            effects += saving.release(self.roster)
+        if checkpoints is not None and self.tally.outcome is not None:
+            effects += checkpoints.release(self.roster)
         effects += self._advance_call(self.moves)
         if effects:
             self.quiet.disturb()
-        if self.over or self.door_held or self.moves.switches:
+        if self.over or self.waits_for_joiner or self.moves.switches:
             return effects
         if self.quiet.confirmed:
             return self._advance(self._conclude_from_quiescence())
         return effects + self.quiet.probe(self.roster.members)
 
-    def _stop_if_none_would_remain(self, saving: Checkpoints) -> list[m.Effect]:
+    def _stop_if_none_would_remain(self, checkpoints: Checkpoints) -> list[m.Effect]:
         """If every peer is about to leave, keep them all at work until a checkpoint is on disk."""
         roster = self.roster
-        if saving.is_last or saving.terms.folder is None or self.moves is None:
+        if checkpoints.is_last or checkpoints.settings.folder is None or self.moves is None:
             return []
-        if len(roster.leaving | saving.about_to_leave) < len(roster.members):
+        if len(roster.leaving | checkpoints.about_to_leave) < len(roster.members):
             return []
-        saving.stop()
+        checkpoints.stop()
         roster.leaving = set(self.departures.dismissed)  # the others work on as if they stayed
         self.moves.wishes.clear()
         return [self._to_all(s.Stopping())]
@@ -312,14 +318,14 @@ class Coordinator:
         while (leaver := self.departures.next_to_go(roster.members.keys())) is not None:
             effects.append(self._to_all(m.Left(leaver)))
             self._remove(leaver)
-            effects += self.saving.forget(leaver, roster) if self.saving else []
-        if self.saving is not None and self.saving.needs_leavers(roster):
+            effects += self.checkpoints.forget(leaver, roster) if self.checkpoints else []
+        if self.checkpoints is not None and self.checkpoints.needs_leavers(roster):
             return effects
         for peer in sorted(roster.leaving - self.departures.dismissed):
             if self.moves is None or not self.moves.involves(peer):
                 self.departures.dismissed.add(peer)
-                if self.saving is not None:
-                    self.saving.dismissed(peer)
+                if self.checkpoints is not None:
+                    self.checkpoints.dismissed(peer)
                 effects.append(((peer,), m.Dismissed()))
         return effects
 
@@ -341,8 +347,8 @@ class Coordinator:
         weights = self._staying_weights()
         if len(weights) < self.min_peers:
             return []
-        if self.saving is not None and self.saving.must_resume:
-            self.over = not self.saving.unagreed
+        if self.checkpoints is not None and self.checkpoints.must_resume:
+            self.over = not self.checkpoints.non_voters
             return [((self.roster.leader,), s.Resume())] if self.over else []
         self.moves = Moves(Ownership.equal(list(weights), list(weights.values())))
         return [self._to_all(m.Started(self.moves.ownership))]
@@ -365,19 +371,26 @@ class Coordinator:
             self.speeds = Speeds(self.speeds.measured)
             closed = self._to_all(m.Closed(tally.outcome))
             return [closed] if self.over else [closed, *self._plan(moves)]
-        saving = self.saving
-        if saving is not None and saving.attempt is not None:
+        checkpoints = self.checkpoints
+        if checkpoints is not None and checkpoints.attempt is not None:
             # Peers that are held in messages() can still trade vps, and a claim may need them to.
-            may_move = tally.name == m.MESSAGES and not saving.is_saving
+            may_move = tally.name == m.MESSAGES and not checkpoints.is_saving
             effects = self._plan(moves) if may_move else []
-            return effects + saving.advance(self.roster, tally, moves)
-        is_due = saving is not None and all_entered and saving.should_hold(self.roster, tally)
-        checkpoint = saving if is_due else None
+            return effects + checkpoints.advance(self.roster, tally, moves)
+        is_due = (
+            checkpoints is not None and all_entered and checkpoints.should_hold(self.roster, tally)
+        )
+        checkpoint = checkpoints if is_due else None
         if checkpoint and (tally.senior is not None or tally.ends_when_quiet):
             if moves.orders and tally.senior is not None:
                 return moves.recall_all(at_once=checkpoint.is_last)
             return checkpoint.hold(self.roster, tally)
-        if not all_entered or tally.senior is not None or tally.ends_when_quiet or self.door_held:
+        if (
+            not all_entered
+            or tally.senior is not None
+            or tally.ends_when_quiet
+            or self.waits_for_joiner
+        ):
             return self._plan(moves)
         effects = []
         if not tally.opening:

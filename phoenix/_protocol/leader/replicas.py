@@ -76,4 +76,4 @@ class ReplicaPlacement:
     def _order_copy(self, part: int, to: int) -> m.Effect:
         self.in_flight.add((part, to))
         source = part if part in self.holders[part] else min(self.holders[part])
-        return (source,), s.Copy(self.manifest.number, part, to)
+        return (source,), s.SendReplica(self.manifest.number, part, to)

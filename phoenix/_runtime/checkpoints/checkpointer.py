@@ -59,7 +59,7 @@ class Checkpointer:
         self._writer, self._observer = writer, observer
         self._woken = trio.Event()
         self._schedule: CheckpointSchedule | None = None
-        self._incoming: dict[int, tuple[c.Replica, list[Block]]] = {}  # replicas, by sender
+        self._incoming: dict[int, tuple[c.ReplicaHeader, list[Block]]] = {}  # replicas, by sender
         # The attempt that is under way.
         self._hold: c.Hold | None = None
         self._round = 0
@@ -72,14 +72,14 @@ class Checkpointer:
         self._pinned_at = math.inf
         self._pause_s = _FIRST_PAUSE_S
         dispatcher.on(c.Hold, self._on_hold)
-        dispatcher.on(c.Again, self._on_again)
+        dispatcher.on(c.RepeatRound, self._on_again)
         dispatcher.on(c.Save, self._on_save)
         dispatcher.on(c.Proceed, self._on_proceed)
-        dispatcher.on(c.Write, self._on_write)
-        dispatcher.on(c.Copy, self._on_copy)
-        dispatcher.on(c.Replica, self._on_replica)
+        dispatcher.on(c.WritePart, self._on_write)
+        dispatcher.on(c.SendReplica, self._on_copy)
+        dispatcher.on(c.ReplicaHeader, self._on_replica)
         dispatcher.on(REPLICA, self._on_replica_block)
-        dispatcher.on(c.Kept, self._on_kept)
+        dispatcher.on(c.Committed, self._on_committed)
 
     async def run(self) -> None:
         while True:
@@ -102,7 +102,7 @@ class Checkpointer:
         """Tell the leader that this attempt cannot succeed. `why`, if given, becomes a warning."""
         if self._hold is not None and not self._has_answered:
             self._has_answered = True
-            self._dispatcher.request(c.Unable(self.attempt, why, timed_out))
+            self._dispatcher.request(c.CannotCheckpoint(self.attempt, why, timed_out))
 
     # The leader's messages.
 
@@ -110,9 +110,9 @@ class Checkpointer:
         self._hold, self.attempt, self._pinned_at = hold, hold.attempt, math.inf
         self._observer.note("checkpoint began", number=hold.number)
         self._waiting.request_safe_point()
-        self._on_again(leader, c.Again(hold.attempt, stalled=False))
+        self._on_again(leader, c.RepeatRound(hold.attempt, stalled=False))
 
-    def _on_again(self, _: int, again: c.Again) -> None:
+    def _on_again(self, _: int, again: c.RepeatRound) -> None:
         self._round, self._is_stalled, self._pause_s = again.round, again.stalled, _FIRST_PAUSE_S
         self._reported = self._save = None
         self._own_part, self._has_answered = [], False
@@ -136,16 +136,16 @@ class Checkpointer:
         self._waiting.request_safe_point()
         self.wake()
 
-    def _on_write(self, leader: int, write: c.Write) -> None:
+    def _on_write(self, leader: int, write: c.WritePart) -> None:
         self._writer.write_part(leader, write.name, self._own_part)
 
     # Replicas.
 
-    def _on_copy(self, _: int, copy: c.Copy) -> None:
+    def _on_copy(self, _: int, copy: c.SendReplica) -> None:
         blocks = self._membership.replicas.copies[copy.number, copy.part]
         self._dispatcher.stream(copy.to, _replica_frames(copy, blocks))
 
-    def _on_replica(self, sender: int, replica: c.Replica) -> None:
+    def _on_replica(self, sender: int, replica: c.ReplicaHeader) -> None:
         self._incoming[sender] = replica, []
 
     def _on_replica_block(self, sender: int, frame: Frame) -> None:
@@ -154,12 +154,12 @@ class Checkpointer:
         if len(blocks) == replica.blocks:
             del self._incoming[sender]
             self._membership.replicas.add(replica.number, replica.part, blocks)
-            self._dispatcher.request(c.Copied(replica.number, replica.part))
+            self._dispatcher.request(c.ReplicaStored(replica.number, replica.part))
 
-    def _on_kept(self, _: int, kept: c.Kept) -> None:
-        self._membership.replicas.keep_only(kept.manifest)
-        self._observer.note("checkpoint done", number=kept.manifest.number)
-        self._dispatcher.request(c.CommitAck(kept.manifest.number))
+    def _on_committed(self, _: int, committed: c.Committed) -> None:
+        self._membership.replicas.keep_only(committed.manifest)
+        self._observer.note("checkpoint done", number=committed.manifest.number)
+        self._dispatcher.request(c.CommitAck(committed.manifest.number))
 
     # On trio's thread.
 
@@ -178,7 +178,7 @@ class Checkpointer:
             self._proceed = None
         if self._hold is None:
             if schedule.is_due(now) and membership.roster.leader == membership.me:
-                self._dispatcher.request(c.Due())
+                self._dispatcher.request(c.CheckpointDue())
             return schedule.due_at
         if self._has_answered:
             return math.inf
@@ -219,7 +219,7 @@ class Checkpointer:
             if (at_rest, sent, received, reports) != self._reported:
                 self._reported, self._pause_s = (at_rest, sent, received, reports), _FIRST_PAUSE_S
                 activity = self._waiting.wakings + sent
-                self._dispatcher.request(c.Rest(self._round, at_rest, sent - received, activity))
+                self._dispatcher.request(c.Paused(self._round, at_rest, sent - received, activity))
 
     def _is_at_the_hold(self, hold: c.Hold) -> bool:
         """Whether this peer is in the call that is being cut, and no vps are coming or going."""
@@ -279,7 +279,7 @@ class Checkpointer:
                 self._dispatcher.request(c.Saved(save.round, part))
 
 
-def _replica_frames(copy: c.Copy, blocks: list[Block]) -> Iterator[Frame]:
-    yield message_frame(c.Replica(copy.number, copy.part, len(blocks)))
+def _replica_frames(copy: c.SendReplica, blocks: list[Block]) -> Iterator[Frame]:
+    yield message_frame(c.ReplicaHeader(copy.number, copy.part, len(blocks)))
     for body, buffers in blocks:
         yield Frame(REPLICA, 0, 0, body, buffers)

@@ -52,11 +52,13 @@ class CheckpointWriter:
         self._unwritten: list[Block] = []  # this peer's part, once the work has gone on
         self._new_tasks: list[Callable[[], Awaitable[None]]] = []
         self._has_new_tasks = trio.Event()
-        self._answers: dict[int, c.Written] = {}  # on the leader, by peer
+        self._answers: dict[int, c.PartWritten] = {}  # on the leader, by peer
         self._awaited_answers = 0
         self._all_answered = trio.Event()
-        dispatcher.on(c.File, lambda _, file: self._start(partial(self._commit, file.manifest)))
-        dispatcher.on(c.Written, self._on_written)
+        dispatcher.on(
+            c.WriteCheckpoint, lambda _, file: self._start(partial(self._commit, file.manifest))
+        )
+        dispatcher.on(c.PartWritten, self._on_written)
         dispatcher.on(c.OnDisk, self._on_disk)
 
     @cached_property
@@ -97,7 +99,7 @@ class CheckpointWriter:
         self._new_tasks.append(task)
         self._waiting.on_trio_thread(lambda: self._has_new_tasks.set())
 
-    def _on_written(self, sender: int, written: c.Written) -> None:
+    def _on_written(self, sender: int, written: c.PartWritten) -> None:
         self._answers[sender] = written
         if len(self._answers) == self._awaited_answers:
             self._waiting.on_trio_thread(self._all_answered.set)
@@ -119,7 +121,7 @@ class CheckpointWriter:
         from phoenix._storage import checkpoint_io
 
         write = partial(checkpoint_io.write_part, self._folder, name, self._membership.me, blocks)
-        written = c.Written(*await self._attempt(write))
+        written = c.PartWritten(*await self._attempt(write))
         with self._lock:
             self._dispatcher.tell(leader, written)
 
@@ -132,7 +134,7 @@ class CheckpointWriter:
         with self._lock:
             self._answers, self._awaited_answers = {}, len(manifest.parts)
             self._all_answered = trio.Event()
-            self._dispatcher.emit([(tuple(manifest.parts), c.Write(name))])
+            self._dispatcher.emit([(tuple(manifest.parts), c.WritePart(name))])
         if trouble is None:
             await self._await_parts(name)
             trouble = next(filter(None, (each.trouble for each in self._answers.values())), None)
@@ -145,7 +147,7 @@ class CheckpointWriter:
             await self._attempt(partial(folder.discard, name))
         with self._lock:
             path = str(folder.folder / (name or ""))
-            self._dispatcher.request(c.Filed(manifest.number, path, trouble))
+            self._dispatcher.request(c.CheckpointWritten(manifest.number, path, trouble))
 
     async def _await_parts(self, name: str) -> None:
         try:

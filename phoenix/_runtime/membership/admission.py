@@ -69,8 +69,8 @@ class Admission:
     def tick(self) -> None:
         """Stop making the next call wait for a joiner."""
         coordinator = self._membership.coordinator
-        if coordinator is not None and coordinator.door_held:
-            self._dispatcher.emit(coordinator.hold_door(False))
+        if coordinator is not None and coordinator.waits_for_joiner:
+            self._dispatcher.emit(coordinator.wait_for_joiner(False))
 
     def _on_application(self, client: int, application: m.Apply) -> None:
         """Refuse it, redirect it, give it an id to apply again with, or dial it back."""
@@ -82,7 +82,7 @@ class Admission:
                 "same program with the same arguments, or leave both out"
             )
             tell(client, m.Refused(cause))
-        elif coordinator is None or coordinator.retiring:
+        elif coordinator is None or coordinator.is_transferring:
             tell(client, self._redirection())
         elif member.id < 0 or application.generation != membership.generation:
             tell(client, m.Named(coordinator.new_id(), membership.generation))
@@ -101,7 +101,7 @@ class Admission:
         """This runs when no message is queued, so the result log agrees with the coordinator."""
         for applicant in list(self._applicants.values()):
             coordinator = self._membership.coordinator
-            if coordinator is None or coordinator.retiring:
+            if coordinator is None or coordinator.is_transferring:
                 del self._applicants[applicant.member.id]
                 self._dispatcher.tell(applicant.member.id, self._redirection())
             elif applicant.question and self._answer(coordinator, applicant, applicant.question):
@@ -118,7 +118,7 @@ class Admission:
             if question.known_calls + len(outcomes) == log.length:
                 applicant.misses += 1
                 if applicant.misses % _MISSES == 0:
-                    effects = coordinator.hold_door(True)
+                    effects = coordinator.wait_for_joiner(True)
                     self._dispatcher.emit(effects)
                     return bool(effects)
             return False
