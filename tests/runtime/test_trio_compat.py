@@ -9,7 +9,8 @@ import trio
 import phoenix
 from phoenix._runtime import trio_compat
 from phoenix.errors import DeadlockError
-from phoenix.testing._simulation import Simulation, Violation
+from phoenix.testing._cluster import GuaranteeViolation
+from phoenix.testing._simulation import Simulation
 from tests.support.relay import RIGHT, relay
 
 
@@ -43,7 +44,7 @@ def test_with_another_trio_a_job_warns_and_runs_without_deadlock_reports(monkeyp
     job = Simulation(2, limit_s=60)
     assert job.run(waits_with_a_timeout) == RIGHT
     assert job.notices == [trio_compat.NO_DEADLOCK_REPORTS]
-    with pytest.raises(Violation, match="still run"):
+    with pytest.raises(GuaranteeViolation, match="still run"):
         Simulation(2, limit_s=5).run(lambda: phoenix.P_recv())
 
 

@@ -6,13 +6,12 @@ from random import Random
 import pytest
 import trio
 import trio.testing
-from phoenix.testing._fabric import Fabric
 
 from phoenix import _limits
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import BULK, CALL, CONTROL, DATA, TO_SENIOR, USER, DirectFrame, Frame
 from phoenix._transport.interface import Dropped
-from phoenix.testing._transport import SimulatedTransport
+from phoenix.testing._transport import SimulatedNetwork, SimulatedTransport
 from tests.support.frames import plain
 from tests.support.tcp import Owner, ends, note, until, web
 
@@ -36,13 +35,13 @@ async def relayed():
 
 @asynccontextmanager
 async def simulated():
-    fabric = Fabric(Random(0), 0.001, 1e9, True)
+    network = SimulatedNetwork(Random(0), 0.001, 1e9, erratic=True, dead_after_s=30)
     addresses = [("a", 1), ("b", 1)]
-    a, b = (Owner(SimulatedTransport(fabric, at), n, at) for n, at in enumerate(addresses))
+    a, b = (Owner(SimulatedTransport(network, at), n, at) for n, at in enumerate(addresses))
     a.call("introduce", b.number, b.address)
     b.call("introduce", a.number, a.address)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(fabric.run)
+        nursery.start_soon(network.run)
         yield a, b
         nursery.cancel_scope.cancel()
 
