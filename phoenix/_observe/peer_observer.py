@@ -153,7 +153,7 @@ class PeerObserver(Observer):
             tracer.clock.set_provisional(job_time - perf_counter())
         self._recorders.append(tracer)
         self.tap = tracer.timeline
-        self.meter.on_turn = tracer.timeline.activity_changed
+        self.meter.report_turns(tracer.timeline.activity_changed)
         tracer.timeline.activity_changed(perf_counter(), False)
 
     def _start_meter(self) -> None:

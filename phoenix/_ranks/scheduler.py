@@ -52,9 +52,9 @@ class RankScheduler(Work):
 
     async def run(self) -> None:
         observer = current("run_ranks").observer
-        observer.backlog = self._count_unexpected
+        observer.count_backlog_with(self._count_unexpected)
         with closing(self._demultiplexer.spill_store), ExitStack() as stack:
-            stack.callback(setattr, observer, "backlog", int)
+            stack.callback(observer.count_backlog_with, lambda: 0)
             async with trio.open_nursery() as nursery:
                 while self._failure is None:
                     while self._unstarted:

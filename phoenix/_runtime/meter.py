@@ -19,10 +19,18 @@ class Meter:
         self.is_on = False
         self.follows_trio = True
         self.blocked: dict[int, str | Callable[[], str]] = {}  # by thread, what it waits for
-        self.on_turn: Callable[[float, bool], None] | None = None  # when, and whether to rest
+        self._on_turn: Callable[[float, bool], None] | None = None
         self._began = perf_counter()
         self._rested_s = 0.0
         self._resting_since: float | None = None
+
+    def follow_threads(self) -> None:
+        """Say that the program runs on threads of its own, and not on trio."""
+        self.follows_trio = False
+
+    def report_turns(self, on_turn: Callable[[float, bool], None]) -> None:
+        """Call `on_turn(time, is_resting)` whenever the program starts or stops resting."""
+        self._on_turn = on_turn
 
     def switch_on(self) -> None:
         self.is_on = True
@@ -40,8 +48,8 @@ class Meter:
     def rest(self) -> None:
         if self._resting_since is None:
             self._resting_since = now = perf_counter()
-            if self.on_turn is not None:
-                self.on_turn(now, True)
+            if self._on_turn is not None:
+                self._on_turn(now, True)
 
     def wake(self) -> None:
         since = self._resting_since
@@ -49,8 +57,8 @@ class Meter:
             now = perf_counter()
             self._resting_since = None
             self._rested_s += now - since
-            if self.on_turn is not None:
-                self.on_turn(now, False)
+            if self._on_turn is not None:
+                self._on_turn(now, False)
 
     def block(self, why: str | Callable[[], str]) -> None:
         """The calling thread, which is not trio's, begins to wait."""

@@ -66,6 +66,10 @@ class Observer:
         """A generation begins. Called on trio's thread, before any frame reaches the new `Peer`."""
         self._membership, self._is_founder = peer.membership, bool(peer.launch.founders)
 
+    def count_backlog_with(self, count: Callable[[], int]) -> None:
+        """Say how to count the messages that ranks have yet to receive, for `phoenix top`."""
+        self.backlog = count
+
     def terms(self) -> Any:
         """What a joiner's observer must `adopt`, as a sendable value."""
         return None

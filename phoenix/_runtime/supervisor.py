@@ -7,6 +7,7 @@ the disk work that an election needs. A job without checkpoints has just one gen
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from threading import RLock, get_ident
 from typing import Any
@@ -84,7 +85,7 @@ class Supervisor:
                 self.peer.joiner.end_if_leaving()
             await self._take_part(main)
         if self.ending.outcome == "finished":
-            self.ending.error = self.peer.exit
+            return replace(self.ending, error=self.peer.exit)
         return self.ending
 
     # For other threads, such as the one that acts on SIGTERM.

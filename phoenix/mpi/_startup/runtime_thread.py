@@ -90,7 +90,7 @@ class RuntimeThread:
 
     def start(self) -> BlockingDriver:
         """Block until every rank has joined the job."""
-        self._launch.observer.meter.follows_trio = False
+        self._launch.observer.meter.follow_threads()
         self._thread.start()
         self._started.wait()
         if self._error is not None:
@@ -176,7 +176,7 @@ class RuntimeThread:
             driver = self._driver = BlockingDriver(
                 peer.transport, peer.lock, peer.dispatcher.poll, members, peer.me, self._api, job
             )
-            peer.observer.backlog = driver.endpoint.count_unexpected
+            peer.observer.count_backlog_with(driver.endpoint.count_unexpected)
             peer.dispatcher.on(DirectFrame, driver.on_frame)
             peer.dispatcher.on(SendsWritten, lambda *_: driver.on_written())
             for sender, frame in early:
