@@ -1,7 +1,7 @@
 """The programs that observing.py times: latency|switched_off TURNS
 
 What hooks cost when they are off is less than the difference between two jobs. So one job takes
-turns between the real message path and a copy with every test for a hook, tap or meter cut out.
+turns between the real message path and a copy with every test for a hook, tracer or meter cut out.
 """
 
 import ast
@@ -20,7 +20,7 @@ from phoenix import P_get_assigned_vps, P_recv, P_send
 
 PING = b"8 bytes!"
 TRIPS = 50  # in a turn
-OBSERVING = re.compile(r"\b(HOOKS|_tap|_meter|is_timed)\b")
+OBSERVING = re.compile(r"\b(HOOKS|_message_recorder|_meter|is_timed)\b")
 
 
 class Cut(ast.NodeTransformer):

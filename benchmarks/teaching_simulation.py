@@ -14,7 +14,7 @@ from teaching_job import example, timed_factor
 
 import phoenix
 from phoenix import VpSet
-from phoenix._protocol import broadcast
+from phoenix._protocol import router as routing
 from phoenix._protocol.router import Router
 from phoenix._runtime.current import current
 from phoenix.testing._simulation import Simulation
@@ -67,7 +67,7 @@ def spread_by_halving(router, target):
 
 SPLITS = {
     "boundary": ExitStack,
-    "midpoint": lambda: patch.object(broadcast, "split", split_at_midpoint),
+    "midpoint": lambda: patch.object(routing, "split_broadcast", split_at_midpoint),
     "halving": lambda: patch.object(Router, "spread", spread_by_halving),
 }
 

@@ -172,7 +172,7 @@ class _Messages:
     def __aiter__(self) -> AsyncIterator[tuple[Any, Any]]:
         # Only the loop refers to this object, so it is freed when the loop is left.
         loop = _MessageLoop(current_using_state("messages"))
-        return hooks.Steps("messages", loop) if hooks.HOOKS else loop
+        return hooks.HookedIterator("messages", loop) if hooks.HOOKS else loop
 
     def __iter__(self) -> NoReturn:
         raise TypeError("messages() is for a loop: async for dest, msg in phoenix.messages()")

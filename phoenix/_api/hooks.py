@@ -33,7 +33,7 @@ Site: TypeAlias = tuple[str, int]
 # These packages build their operations out of other operations. Hooks see only the outer one.
 _COMPOSITE_PACKAGES = ("phoenix.linalg", "phoenix.mpi")
 # The exceptions: functions in those packages that merely forward one of the program's own calls.
-PASSAGES: set[CodeType] = set()
+FORWARDING_CODE: set[CodeType] = set()
 # The keywords by which a program may pass an operation its payload.
 _VALUE_NAMES = ("msg", "obj", "items", "x")
 
@@ -48,7 +48,12 @@ class Operation:
     __slots__ = ("_weigh", "args", "kwargs", "name", "owner", "rank", "result", "site")
 
     def __init__(
-        self, kind: Kind, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+        self,
+        kind: OperationKind,
+        owner: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        site: Site,
     ) -> None:
         self.name = kind.name  # "P_send", "once", "Comm.allreduce", "MPI.Comm.Send", ...
         self.args, self.kwargs = args, kwargs
@@ -68,7 +73,7 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Kind:
+class OperationKind:
     """Describes one kind of operation: its name, and how to find the size and rank of a call."""
 
     name: str
@@ -122,7 +127,7 @@ def remove_hook(hook: Hook) -> None:
 # The rest is for Phoenix's own APIs, which use it to declare their operations.
 
 
-def cover(cls: type, kinds: Iterable[tuple[str, Kind]]) -> None:
+def hook_methods(cls: type, kinds: Iterable[tuple[str, OperationKind]]) -> None:
     """Let hooks wrap the named methods of `cls`, which may be blocking or async.
 
     `cls` must define each method itself, and not inherit it.
@@ -140,10 +145,10 @@ def cover(cls: type, kinds: Iterable[tuple[str, Kind]]) -> None:
 def operation(function: F) -> F:
     """Decorate an async function so that hooks wrap it. This adds one frame to every call."""
     is_method = "." in function.__qualname__
-    return cast(F, _wrapped(function, Kind(function.__qualname__), is_method))
+    return cast(F, _wrapped(function, OperationKind(function.__qualname__), is_method))
 
 
-def is_due() -> bool:
+def should_wrap() -> bool:
     """Say whether a function that has found `HOOKS` non-empty should call `call_with_hooks`.
 
     `call_with_hooks` calls the same function again from inside the hooks. This returns False for
@@ -155,7 +160,9 @@ def is_due() -> bool:
     return True
 
 
-async def around(kind: Kind, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+async def call_with_hooks(
+    kind: OperationKind, function: Callable[..., Awaitable[T]], *args: Any
+) -> T:
     """Call `function(*args)` inside all the hooks. See `should_wrap` for how the two are used."""
 
     def call_back(*args: Any, **kwargs: Any) -> Awaitable[T]:
@@ -166,7 +173,7 @@ async def around(kind: Kind, function: Callable[..., Awaitable[T]], *args: Any) 
     return cast(T, await _wrapped(call_back, kind, False, is_async=True)(*args))
 
 
-def started_here(start: Callable[[], T]) -> T:
+def call_for_program(start: Callable[[], T]) -> T:
     """Call `start`, and attribute the first operation that it makes to the program's current line.
 
     This is for an operation that the program asks for, but that library code begins.
@@ -178,12 +185,14 @@ def started_here(start: Callable[[], T]) -> T:
         _thread.site = None
 
 
-class Steps:
+class HookedIterator:
     """Wraps an async iterator, such as `messages()`, so that each step is an operation."""
 
     def __init__(self, name: str, steps: AsyncIterator[Any]) -> None:
         # The lambda must not use `self`: that cycle would keep `steps` alive after its loop ends.
-        self._next = _wrapped(lambda: anext(steps, None), Kind(name, received_pair), False, True)
+        self._next = _wrapped(
+            lambda: anext(steps, None), OperationKind(name, size_of_received), False, True
+        )
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self
@@ -209,7 +218,7 @@ def size_of(value: object) -> int:
     return len(body) + sum(map(len, buffers))
 
 
-def given(place: int) -> Callable[[Operation], int]:
+def size_of_argument(place: int) -> Callable[[Operation], int]:
     """Return a function that measures an operation's payload, which is argument number `place`.
 
     The payload may also be passed by keyword. If there is none, the function measures the result.
@@ -223,7 +232,7 @@ def given(place: int) -> Callable[[Operation], int]:
     return weigh
 
 
-def received_pair(operation: Operation) -> int:
+def size_of_received(operation: Operation) -> int:
     """Measure the message in an operation's result, which is a `(vp, message)` pair."""
     return size_of(operation.result[1]) if isinstance(operation.result, tuple) else 0
 
@@ -235,7 +244,7 @@ def _swap_methods() -> None:
 
 
 def _wrapped(
-    function: Callable[..., Any], kind: Kind, is_method: bool, is_async: bool = False
+    function: Callable[..., Any], kind: OperationKind, is_method: bool, is_async: bool = False
 ) -> Callable[..., Any]:
     """Return a version of `function` that runs inside the hooks.
 
@@ -248,7 +257,7 @@ def _wrapped(
         if not HOOKS or _thread.in_hook:
             return None
         caller = sys._getframe(2)
-        if caller.f_code in PASSAGES:
+        if caller.f_code in FORWARDING_CODE:
             caller = sys._getframe(3)
         site, _thread.site = _thread.site, None
         if site is None and (caller.f_globals.get("__package__") or "").startswith(

@@ -22,16 +22,16 @@ _IS_PINNED = ContextVar("phoenix pinned", default=False)
 
 # These three functions check for hooks themselves, and two of them write out `current_using_state`
 # and `Waiting.pace`, since each extra call would show in the latency.
-_SEND = hooks.Kind("P_send", hooks.given(1))
-_BROADCAST = hooks.Kind("P_broadcast", hooks.given(1))
-_RECV = hooks.Kind("P_recv", hooks.received_pair)
+_SEND = hooks.OperationKind("P_send", hooks.size_of_argument(1))
+_BROADCAST = hooks.OperationKind("P_broadcast", hooks.size_of_argument(1))
+_RECV = hooks.OperationKind("P_recv", hooks.size_of_received)
 
 
 @stored_as("phoenix.runtime.api:P_send")
 async def P_send(dest: SupportsIndex, msg: object) -> None:
     """Send `msg` to the vp `dest`. On return the caller may change `msg`."""
-    if HOOKS and hooks.is_due():
-        return await hooks.around(_SEND, P_send, dest, msg)
+    if HOOKS and hooks.should_wrap():
+        return await hooks.call_with_hooks(_SEND, P_send, dest, msg)
     peer = PEER.get(None)
     if peer is None:
         raise outside_a_job("P_send")
@@ -58,8 +58,8 @@ async def P_send(dest: SupportsIndex, msg: object) -> None:
 @stored_as("phoenix.runtime.api:P_broadcast")
 async def P_broadcast(vps: VpSet, msg: object) -> None:
     """Send `msg` to every vp of `vps`. Each owner gets one delivery for its part."""
-    if HOOKS and hooks.is_due():
-        return await hooks.around(_BROADCAST, P_broadcast, vps, msg)
+    if HOOKS and hooks.should_wrap():
+        return await hooks.call_with_hooks(_BROADCAST, P_broadcast, vps, msg)
     peer = current_using_state("P_broadcast")
     _check_set(vps, "P_broadcast")
     await peer.waiting.pace()
@@ -80,8 +80,8 @@ async def P_broadcast(vps: VpSet, msg: object) -> None:
 @stored_as("phoenix.runtime.api:P_recv")
 async def P_recv() -> tuple[Any, Any]:
     """The next `(dest, msg)` for a vp that this peer owns. A broadcast's `dest` is a VpSet."""
-    if HOOKS and hooks.is_due():
-        return await hooks.around(_RECV, P_recv)
+    if HOOKS and hooks.should_wrap():
+        return await hooks.call_with_hooks(_RECV, P_recv)
     peer = PEER.get(None)
     if peer is None:
         raise outside_a_job("P_recv")

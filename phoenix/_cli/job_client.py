@@ -19,7 +19,7 @@ TIMEOUT_S = 5.0
 
 def inquire(address: Address, token: str, topic: str, timeout_s: float = TIMEOUT_S) -> Any:
     """Ask a peer about one topic, such as "status", "health", "load", "stacks" or "program"."""
-    return _ask(address, token, m.Inquiry(topic), timeout_s)
+    return _ask(address, token, m.ClientQuery(topic), timeout_s)
 
 
 def status(address: Address, token: str, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def status(address: Address, token: str, timeout_s: float = TIMEOUT_S) -> dict[s
 
 def request_leave(address: Address, token: str, peer: int, timeout_s: float = TIMEOUT_S) -> None:
     """Ask the job to make `peer` leave. Raises UsageError if that is not a member."""
-    members = _ask(address, token, m.PleaseLeave(peer), timeout_s)
+    members = _ask(address, token, m.LeaveCommand(peer), timeout_s)
     if members is not None:
         raise UsageError(
             f"the job has no peer {peer}; its peers are {', '.join(map(str, members))}"
@@ -52,6 +52,6 @@ def fetch_program(
 def _ask(address: Address, token: str, question: m.Message, timeout_s: float) -> Any:
     frame = ask(address, token, Frame(PROTOCOL, 0, 0, *codec.encode(question)), timeout_s)
     answer = codec.decode(frame.body, frame.buffers)
-    if not isinstance(answer, m.Answer):
+    if not isinstance(answer, m.ClientReply):
         raise ProtocolError(f"the peer at {show_address(address)} gave no answer: {answer!r:.80}")
     return answer.value

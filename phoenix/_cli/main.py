@@ -15,7 +15,7 @@ from phoenix._cli.bootstrap.jobfile import RUNNING, JobFile
 from phoenix._cli.commands import bench
 from phoenix._cli.contact import JobHandle, as_address
 from phoenix._cli.flags import add_flags, flags_given
-from phoenix._observe import views
+from phoenix._observe import status_views
 from phoenix._terminal import plain
 from phoenix.errors import PhoenixError, UsageError
 
@@ -110,13 +110,13 @@ def _seconds(text: str) -> float:
 
 def _status(arguments: argparse.Namespace) -> int:
     status = JobHandle(arguments.job).ask("health")
-    print(json.dumps(status) if arguments.json else views.status_text(status))
+    print(json.dumps(status) if arguments.json else status_views.status_text(status))
     return 0
 
 
 def _stacks(arguments: argparse.Namespace) -> int:
     status = JobHandle(arguments.job).ask("stacks")
-    print(json.dumps(status) if arguments.json else views.stacks_text(status))
+    print(json.dumps(status) if arguments.json else status_views.stacks_text(status))
     return 0
 
 

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from phoenix._address import Address
-from phoenix._observe.views import Status
+from phoenix._observe.status_views import Status
 from phoenix._terminal import plain
 
 _REQUEST_SECONDS = 10.0
@@ -61,7 +61,7 @@ def families(status: Status) -> Iterator[Metric]:
         yield family
 
 
-class Server:
+class MetricsServer:
     """The HTTP server that Prometheus scrapes.
 
     It binds its port when it is created, so that a port in use is reported before any peer starts.

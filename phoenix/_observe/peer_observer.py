@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from phoenix._api import hooks
-from phoenix._observe.survey import StatusCollector
+from phoenix._observe.status_collector import StatusCollector
 from phoenix._runtime.launch import Launch
 from phoenix._runtime.meter import Meter
 from phoenix._runtime.observer import Observer
@@ -133,9 +133,9 @@ class PeerObserver(Observer):
         if self._profiler is not None and "peer" in facts:
             self._profiler.note(kind, facts["peer"])
 
-    def parting(self) -> None:
+    def flush_to_leader(self) -> None:
         for recorder in self._recorders:
-            recorder.parting()
+            recorder.flush_to_leader()
 
     def close(self) -> None:
         if self._recorders and not self._closing.is_set():
@@ -152,7 +152,7 @@ class PeerObserver(Observer):
         if job_time is not None:
             tracer.clock.set_provisional(job_time - perf_counter())
         self._recorders.append(tracer)
-        self.tap = tracer.timeline
+        self.message_recorder = tracer.timeline
         self.meter.report_turns(tracer.timeline.activity_changed)
         tracer.timeline.activity_changed(perf_counter(), False)
 

@@ -79,7 +79,7 @@ class Profiler:
         leader = self._peer.membership.roster.leader
         if self._leader != leader:
             self._leader = leader
-            self.parting()
+            self.flush_to_leader()
 
     def note(self, kind: str, number: int) -> None:
         """On the leader, copy the last profile of a peer that has gone to all other members."""
@@ -88,7 +88,7 @@ class Profiler:
             others = tuple(roster.members.keys() - {peer.me})
             peer.dispatcher.emit([(others, ProfileUpdate({number: self._profiles[number]}))])
 
-    def parting(self) -> None:
+    def flush_to_leader(self) -> None:
         """Send the leader every profile that this peer has, with its own brought up to date."""
         peer = self._peer
         self._refresh_own_profile()

@@ -138,7 +138,7 @@ class Tracer:
             timeline.name_peer(facts["peer"], f"peer {facts['peer']} ({facts['name'].host})")
             timeline.mark(facts["peer"], kind)
 
-    def parting(self) -> None:
+    def flush_to_leader(self) -> None:
         """Send the leader all remaining events, if this peer cannot write them itself."""
         peer = self._peer
         if not (self._can_see_file or self._may_create_file()) and peer.membership.is_member:

@@ -6,7 +6,7 @@ leader/checkpoints.py explains the order in which they are sent.
 from dataclasses import dataclass
 from typing import Any
 
-from phoenix._protocol.messages import Message, Request, Signature, message
+from phoenix._protocol.messages import LeaderRequest, Message, Signature, message
 from phoenix._space.vpset import VpSet
 
 
@@ -139,7 +139,7 @@ class Resume(Message):
 # From a member to the leader.
 
 
-class CheckpointRequest(Request):
+class CheckpointRequest(LeaderRequest):
     """A request that the leader passes on to its checkpoint state machine."""
 
 

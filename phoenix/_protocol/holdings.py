@@ -48,11 +48,11 @@ class Holdings:
     def __init__(self, vps: VpSet) -> None:
         self.held = vps
         self.owned = vps
-        self.orders: dict[int, m.Give] = {}  # by number, what is left of each MoveOrder
-        self.last_chance: list[int] = []  # orders to try once more, and then decline
+        self.orders: dict[int, m.MoveOrder] = {}  # by number, what is left of each MoveOrder
+        self.orders_to_decline: list[int] = []  # orders to try once more, and then decline
         self.claims_made = 0
         self.claims_granted = 0  # the number of the last claim that has taken effect
-        self._grant: m.Granted | None = None  # received, but not yet in effect
+        self._grant: m.ClaimGranted | None = None  # received, but not yet in effect
         # Held vps that are not owned yet, each set with the place at which it will be.
         self._unadopted: list[tuple[int, VpSet]] = []
 
@@ -72,7 +72,7 @@ class Holdings:
         """Whether an order, an adoption or a grant is waiting for a safe point."""
         return bool(self.orders or self._unadopted or self._grant)
 
-    def install(self, begin: m.Begin, owned: VpSet | None = None) -> None:
+    def install(self, begin: m.MoveBegin, owned: VpSet | None = None) -> None:
         """Hold the vps of a move that has arrived, and schedule their adoption.
 
         If `owned` is given, only those vps will be adopted. A checkpoint uses that to restore vps
@@ -84,15 +84,15 @@ class Holdings:
         if begin.adopt and not self.claims_made:
             self._unadopted.append((begin.place, begin.vps if owned is None else owned))
 
-    def claim(self, vps: VpSet) -> m.Claim:
+    def claim(self, vps: VpSet) -> m.ClaimRequest:
         """Stop owning everything outside `vps` at once, and return the request for the rest."""
         self.claims_made += 1
         self.owned &= vps
         self._unadopted.clear()
         self._grant = None
-        return m.Claim(self.claims_made, vps)
+        return m.ClaimRequest(self.claims_made, vps)
 
-    def granted(self, granted: m.Granted) -> None:
+    def granted(self, granted: m.ClaimGranted) -> None:
         """Keep the leader's grant for the next safe point, unless a newer claim has replaced it."""
         if granted.claim == self.claims_made:
             self._grant = granted
@@ -111,7 +111,7 @@ class Holdings:
                 self.owned |= vps
         self._unadopted = [entry for entry in self._unadopted if entry[0] > place]
 
-    def seal(self, give: m.Give, vps: VpSet, place: int) -> m.Begin:
+    def seal(self, give: m.MoveOrder, vps: VpSet, place: int) -> m.MoveBegin:
         """Give up `vps`, which are all or part of the order `give`, and return the MoveBegin.
 
         If some of the vps were still waiting to be adopted here, their state comes from further on
@@ -124,12 +124,12 @@ class Holdings:
                 place = max(place, sealed_at)
         self._unadopted = [(at, rest) for at, part in self._unadopted if (rest := part - vps)]
         if rest := give.vps - vps:
-            self.orders[give.order] = m.Give(give.order, rest, give.destination, give.adopt)
+            self.orders[give.order] = m.MoveOrder(give.order, rest, give.destination, give.adopt)
         else:
             del self.orders[give.order]
-        return m.Begin(give.order, vps, place, give.adopt)
+        return m.MoveBegin(give.order, vps, place, give.adopt)
 
-    def decline(self, order: int) -> m.Declined | None:
+    def decline(self, order: int) -> m.MoveDeclined | None:
         """Drop what is left of an order, and return the message for the leader if anything was."""
         give = self.orders.pop(order, None)
-        return None if give is None else m.Declined(order, give.vps)
+        return None if give is None else m.MoveDeclined(order, give.vps)

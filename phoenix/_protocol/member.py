@@ -84,7 +84,9 @@ class Membership:
         self.job_is_stopping = False  # every peer is leaving, so the next checkpoint is the last
         self.coordinator: Coordinator | None = None  # set while this peer leads
         self._is_parked = False  # the program waits in `leave()` for good
-        self._early_requests: list[tuple[int, m.Request]] = []  # came before the coordinator did
+        self._early_requests: list[
+            tuple[int, m.LeaderRequest]
+        ] = []  # came before the coordinator did
         self._suspects: dict[int, str] = {}  # losses that the leader has been told of
         self._overdue_suspects: dict[int, str] = {}  # and has not acted on for a whole tick
 
@@ -140,12 +142,12 @@ class Membership:
         """A leader has given this joiner an id."""
         self.me = me
 
-    def accept_invitation(self, invited: m.Invited) -> None:
+    def accept_invitation(self, invited: m.JoinInvite) -> None:
         """Take on the job's settings, before this joiner sends any frame to a member."""
         self.settings, self.generation = invited.saving, invited.generation
         self.known_addresses = invited.addresses if self.settings.saves else []
 
-    def accept_welcome(self, leader: int, welcome: m.Welcome) -> list[Action]:
+    def accept_welcome(self, leader: int, welcome: m.JoinAccepted) -> list[Action]:
         """The leader has admitted this joiner."""
         self._move(Trigger.ADMIT)
         actions = self._set_roster(welcome.members, leader)
@@ -174,7 +176,7 @@ class Membership:
 
     def report_ready(self) -> list[Action]:
         """Tell the leader that this peer can start. After a recovery it must first replay."""
-        return [self._to_leader(m.Present(self.describe(self.roster.members[self.me].address)))]
+        return [self._to_leader(m.MemberReady(self.describe(self.roster.members[self.me].address)))]
 
     def rejoined(self) -> "Membership":
         """The state in which a process that is REJOINING starts again, as a new joiner."""
@@ -200,7 +202,7 @@ class Membership:
         )
         actions = _sends(self.coordinator.continue_from(plan)) if plan else []
         if self.settings.recover:  # or a member could die unseen before it reports that it is ready
-            actions.append(Send(tuple(members), m.Greeting()))
+            actions.append(Send(tuple(members), m.OpenLink()))
         return actions
 
     # Messages of the present generation.
@@ -209,18 +211,18 @@ class Membership:
         """Act on a member's message. Only call this for a member, while the generation is live."""
         roster = self.roster
         match message:
-            case m.Lost(peer, cause, exited) if self.settings.recover:
+            case m.MemberLost(peer, cause, exited) if self.settings.recover:
                 if peer in roster.members:
                     return self._declare_dead(peer, e.Loss(cause, exited))
-            case m.Request():
+            case m.LeaderRequest():
                 return self._pass_to_coordinator(sender, message)
-            case m.Assembled(founders):
+            case m.AllMembersReady(founders):
                 roster.members.update((member.id, member) for member in founders)
                 return [Notice.MEMBERS_CHANGED, *self._watch_seniors()]
-            case m.Started(ownership):
+            case m.JobStarted(ownership):
                 self._move(Trigger.START)
                 return [Activate(ownership)]
-            case m.Joined(member):
+            case m.MemberJoined(member):
                 return self._add(member)
             case c.VoteGranted():
                 self.has_vote = True
@@ -230,41 +232,41 @@ class Membership:
             case c.JoinComplete(joiner):
                 roster.joining.discard(joiner)
                 return [Notice.MEMBERS_CHANGED]
-            case m.Leaving(leaver):
+            case m.MemberLeaving(leaver):
                 roster.leaving.add(leaver)
                 return [Notice.ROLES_CHANGED]
-            case m.Left(leaver):
+            case m.MemberLeft(leaver):
                 roster.remove(leaver)
                 if leaver == self.me:
                     return [Notice.MEMBERS_CHANGED, *self.end_as_leaver()]
                 return [Notice.MEMBERS_CHANGED, Unlink(leaver, is_dead=False)]
             case m.NewLeader(leader):
-                following = self._to_leader(m.Following())
+                following = self._to_leader(m.NewLeaderAck())
                 roster.leader = leader
-                greeting = self._to_leader(m.Greeting())
+                greeting = self._to_leader(m.OpenLink())
                 return [
                     following,
                     Notice.ROLES_CHANGED,
                     greeting,
                     *self._abort_if_handover_failed(),
                 ]
-            case m.Succession(coordinator):
+            case m.LeadershipTransfer(coordinator):
                 return self._take_over(coordinator)
-            case m.PleaseLeave():
+            case m.LeaveCommand():
                 return self.leave()
-            case m.Evicted(cause, job_is_over):
+            case m.JoinerEvicted(cause, job_is_over):
                 return self.leave_unable_to_catch_up(cause, job_is_over)
-            case m.Dismissed():
+            case m.LeaveGranted():
                 self._move(Trigger.DISMISS)
                 return [Notice.NEEDS_SAFE_POINT]
-            case m.Flush():
-                return [self._to_leader(m.Flushed(sender))]
+            case m.FlushMarker():
+                return [self._to_leader(m.FlushAck(sender))]
             case c.Stopping():
                 self.job_is_stopping = True
                 return [*self._report_if_stuck(), Notice.NEEDS_SAFE_POINT]
             case c.Resume():
                 return self.halt()
-            case m.Shown(event):
+            case m.PublishedEvent(event):
                 return [TellLauncher(event)]
             case m.Abort() if sender == self.me:  # this peer's coordinator has told everybody
                 return self.end(Ending.of_abort(message))
@@ -277,7 +279,7 @@ class Membership:
         # Its own launcher hears directly, or the last words before a failure could be lost.
         actions: list[Action] = [TellLauncher(event)]
         if any(each.launcher != self._identity.launcher for each in self.roster.members.values()):
-            actions.append(self._to_leader(m.Show(event)))
+            actions.append(self._to_leader(m.PublishEvent(event)))
         return actions
 
     def _add(self, member: Member) -> list[Action]:
@@ -297,7 +299,7 @@ class Membership:
             if member.id == self.me:
                 break
             if member.host != members[self.me].host and member.id not in self.roster.leaving:
-                actions.append(Send((member.id,), m.Greeting()))
+                actions.append(Send((member.id,), m.OpenLink()))
         return actions
 
     def _to_leader(self, message: m.Message) -> Action:
@@ -305,14 +307,14 @@ class Membership:
 
     # Leading.
 
-    def _pass_to_coordinator(self, sender: int, request: m.Request) -> list[Action]:
+    def _pass_to_coordinator(self, sender: int, request: m.LeaderRequest) -> list[Action]:
         if self.coordinator is None:
             self._early_requests.append((sender, request))
             return self._abort_if_handover_failed()
         return self._from_coordinator(self.coordinator.handle(sender, request))
 
     def _from_coordinator(self, effects: list[m.Effect]) -> list[Action]:
-        if any(isinstance(message, m.Succession) for _, message in effects):
+        if any(isinstance(message, m.LeadershipTransfer) for _, message in effects):
             self.coordinator = None  # it travels to the next leader in that message
         return _sends(effects)
 
@@ -330,7 +332,7 @@ class Membership:
         The coordinator may then never come. Nobody leaves during a handover, so this is a crash.
         """
         for _, request in self._early_requests if self.roster.leader == self.me else ():
-            if isinstance(request, m.Lost) and request.peer in self.roster.members:
+            if isinstance(request, m.MemberLost) and request.peer in self.roster.members:
                 return self._abort_for_loss(request.cause)
         return []
 
@@ -364,7 +366,7 @@ class Membership:
         return shown + self.leave()
 
     def _ask_to_leave(self) -> list[Action]:
-        return [self._to_leader(m.WantsOut())] if self.is_leaving and self.is_member else []
+        return [self._to_leader(m.LeaveRequest())] if self.is_leaving and self.is_member else []
 
     def _report_if_stuck(self) -> list[Action]:
         """A stopping job works on until its last checkpoint, which a parked peer never reaches."""
@@ -477,7 +479,7 @@ class Membership:
             return self._abort_for_loss(cause)
         # The leader may know better: that the peer has left, or what made it fail.
         self._suspects[peer] = cause
-        return [self._to_leader(m.Lost(peer, cause, exited))]
+        return [self._to_leader(m.MemberLost(peer, cause, exited))]
 
     def tick(self) -> list[Action]:
         """Call this a few times a second. It ends the job over a loss that the leader ignores."""
@@ -566,7 +568,7 @@ class Membership:
         if self.election is not None and sender in self.voters:
             if isinstance(message, m.Abort):
                 return self.end(Ending.of_abort(message))
-            if isinstance(message, m.Closed) and message.outcome.signature.name == m.RETURN:
+            if isinstance(message, m.CallClosed) and message.outcome.signature.name == m.RETURN:
                 return self.finish() if self.has_returned else []
         return []
 

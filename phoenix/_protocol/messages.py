@@ -96,7 +96,7 @@ class Outcome:
 
 
 @message
-class Assembled(Message):
+class AllMembersReady(Message):
     """The leader announces that every founder has sent MemberReady.
 
     The founders are the peers with which the job starts, or restarts after a crash. `founders`
@@ -108,7 +108,7 @@ class Assembled(Message):
 
 
 @message
-class Started(Message):
+class JobStarted(Message):
     """The leader starts the job, once all founders are ready and there are enough members.
 
     Each receiver takes its share of the vps from `ownership` and lets `main` run.
@@ -118,14 +118,14 @@ class Started(Message):
 
 
 @message
-class Joined(Message):
+class MemberJoined(Message):
     """The leader has admitted a joiner. Each existing member adds the joiner to its roster."""
 
     member: Member
 
 
 @message
-class Leaving(Message):
+class MemberLeaving(Message):
     """The leader announces that `peer` has asked to leave. Each member marks it as leaving.
 
     The peer remains a member until MemberLeft.
@@ -135,7 +135,7 @@ class Leaving(Message):
 
 
 @message
-class Left(Message):
+class MemberLeft(Message):
     """The leader announces that `peer` holds nothing and that all it sent has arrived.
 
     The leaver exits. Every other member removes the leaver from its roster and closes their link.
@@ -145,7 +145,7 @@ class Left(Message):
 
 
 @message
-class Moved(Message):
+class MoveCommitted(Message):
     """The leader announces that the state of `vps` has reached `destination`.
 
     Each member updates its ownership map. A member that has ever sent to `source` then sends a
@@ -160,7 +160,7 @@ class Moved(Message):
 
 
 @message
-class Opened(Message):
+class CallOpened(Message):
     """The leader announces that all members have entered the call and no vps are in transit.
 
     Each member starts its part of the work. `senior` is the peer that leads at this moment, and
@@ -171,7 +171,7 @@ class Opened(Message):
 
 
 @message
-class Closed(Message):
+class CallClosed(Message):
     """The leader announces the outcome of the job-wide call in progress.
 
     Each member appends the outcome to its result log and returns it to the program. If the call was
@@ -195,7 +195,7 @@ class NewLeader(Message):
 
 
 @message
-class Give(Message):
+class MoveOrder(Message):
     """The leader orders the holder of `vps` to send them to `destination`.
 
     The holder, called the source, does so at its next safe point. If some of the vps are busy, it
@@ -209,7 +209,7 @@ class Give(Message):
 
 
 @message
-class Recall(Message):
+class CancelMoveOrder(Message):
     """The leader withdraws a MoveOrder, because the plan has changed or a call must open or close.
 
     The source answers MoveDeclined for the vps that it has not yet sent, if there are any.
@@ -220,7 +220,7 @@ class Recall(Message):
 
 
 @message
-class Released(Message):
+class FenceCleared(Message):
     """The leader tells a member that its Fence has reached the destination of `move`.
 
     The member then sends the messages that it has held back, along the new route.
@@ -230,7 +230,7 @@ class Released(Message):
 
 
 @message
-class Granted(Message):
+class ClaimGranted(Message):
     """The leader answers a ClaimRequest, once the claimed vps have all moved to the claimant.
 
     The claimant owns `vps` from its next safe point. They are fewer than it asked for if another
@@ -242,7 +242,7 @@ class Granted(Message):
 
 
 @message
-class Dismissed(Message):
+class LeaveGranted(Message):
     """The leader tells a leaver that it holds no vps and that no message is on its way to it.
 
     The leaver stops `main` at its next safe point, flushes its links and sends LeaverFinished.
@@ -250,7 +250,7 @@ class Dismissed(Message):
 
 
 @message
-class Evicted(Message):
+class JoinerEvicted(Message):
     """The leader tells a recent joiner that it waits for a message which will never come.
 
     This happens when the joiner is blocked in `P_recv` and the rest of the job has gone on to a
@@ -263,7 +263,7 @@ class Evicted(Message):
 
 
 @message
-class Probe(Message):
+class IdleProbe(Message):
     """The leader asks every member whether it has stayed idle since its last IdleReport.
 
     Each member answers IdleProbeReply. See leader/quiescence.py.
@@ -273,7 +273,7 @@ class Probe(Message):
 
 
 @message
-class Shown(Message):
+class PublishedEvent(Message):
     """The leader passes a log line or other event to one member of each launcher.
 
     The receiver gives the event to its launcher, which shows it to the user.
@@ -283,7 +283,7 @@ class Shown(Message):
 
 
 @message
-class Succession(Message):
+class LeadershipTransfer(Message):
     """A retiring leader sends its whole state to its successor, after every NewLeaderAck.
 
     The successor starts to lead, and first handles the requests that came during the change.
@@ -295,12 +295,12 @@ class Succession(Message):
 # From a member to the leader.
 
 
-class Request(Message):
+class LeaderRequest(Message):
     """The base class of the messages that a member sends to the leader's `Coordinator`."""
 
 
 @message
-class Present(Request):
+class MemberReady(LeaderRequest):
     """A founder tells the leader that it is running, and gives its real host and pid.
 
     After a crash, each survivor sends this once it has replayed `main` up to the checkpoint. The
@@ -311,12 +311,12 @@ class Present(Request):
 
 
 @message
-class WantsOut(Request):
+class LeaveRequest(LeaderRequest):
     """A member asks to leave. The leader announces MemberLeaving and moves its vps elsewhere."""
 
 
 @message
-class Farewell(Request):
+class LeaverFinished(LeaderRequest):
     """A leaver tells the leader that it has stopped `main` and will send nothing more.
 
     The leader announces MemberLeft once it also has a FlushAck from each of `receivers`.
@@ -326,7 +326,7 @@ class Farewell(Request):
 
 
 @message
-class Flushed(Request):
+class FlushAck(LeaderRequest):
     """A member tells the leader that the FlushMarker from `leaver` has arrived.
 
     So has everything that the leaver sent to this member. See leader/departures.py.
@@ -336,7 +336,7 @@ class Flushed(Request):
 
 
 @message
-class Following(Request):
+class NewLeaderAck(LeaderRequest):
     """A member acknowledges NewLeader. This is its last request to the retiring leader.
 
     When all members have acknowledged, the retiring leader sends LeadershipTransfer.
@@ -344,7 +344,7 @@ class Following(Request):
 
 
 @message
-class Lost(Request):
+class MemberLost(LeaderRequest):
     """A member tells the leader that it has lost contact with `peer`.
 
     The leader ignores this if the peer has already left. Otherwise the job recovers from a
@@ -357,7 +357,7 @@ class Lost(Request):
 
 
 @message
-class Claim(Request):
+class ClaimRequest(LeaderRequest):
     """A member asks to own exactly `vps`, because its program called `P_set_assigned_vps`.
 
     The leader turns automatic balancing off for good, orders the necessary moves, and then answers
@@ -370,7 +370,7 @@ class Claim(Request):
 
 
 @message
-class Shuffle(Request):
+class MoveRequest(LeaderRequest):
     """A member asks the leader to move `vps` to `destination`, as balancing would.
 
     Only the simulation sends this, to test moves at unexpected moments.
@@ -381,7 +381,7 @@ class Shuffle(Request):
 
 
 @message
-class Arrived(Request):
+class MoveArrived(LeaderRequest):
     """The destination of a move tells the leader that all the state of `vps` has arrived.
 
     The leader updates the ownership map and announces MoveCommitted.
@@ -392,7 +392,7 @@ class Arrived(Request):
 
 
 @message
-class Declined(Request):
+class MoveDeclined(LeaderRequest):
     """The source of a move tells the leader that it keeps `vps`, which it was ordered to send.
 
     This usually answers CancelMoveOrder. The leader may order the same move again later.
@@ -403,7 +403,7 @@ class Declined(Request):
 
 
 @message
-class Switched(Request):
+class RouteSwitched(LeaderRequest):
     """Tells the leader that no message from `sender` is left on the old route of `move`.
 
     If `fenced`, this comes from the move's destination, which has received the sender's Fence, and
@@ -417,7 +417,7 @@ class Switched(Request):
 
 
 @message
-class Entered(Request):
+class CallEntered(LeaderRequest):
     """A member tells the leader that its program has reached job-wide call number `call`.
 
     The leader aborts the job if the signature differs from another member's. It sends CallOpened
@@ -429,7 +429,7 @@ class Entered(Request):
 
 
 @message
-class Reported(Request):
+class CallResults(LeaderRequest):
     """A member sends the leader some results of the open call.
 
     The leader closes the call when the weights of all results add up to the signature's total.
@@ -440,7 +440,7 @@ class Reported(Request):
 
 
 @message
-class Failed(Request):
+class CallFailed(LeaderRequest):
     """A member tells the leader that its part of the open call raised `error`.
 
     The leader closes the call with the first error that it gets, and every peer raises that error.
@@ -451,7 +451,7 @@ class Failed(Request):
 
 
 @message
-class CutShort(Request):
+class CallCutShort(LeaderRequest):
     """A member tells the leader that its program has left a `messages()` loop early.
 
     The leader then ends the loop on all peers, without waiting for quiescence.
@@ -461,7 +461,7 @@ class CutShort(Request):
 
 
 @message
-class Speed(Request):
+class SpeedSample(LeaderRequest):
     """A member tells the leader that `amount` of work in the open call took `seconds`.
 
     The leader rebalances the vps if some peer is steadily slower. See leader/speeds.py.
@@ -473,7 +473,7 @@ class Speed(Request):
 
 
 @message
-class Idle(Request):
+class IdleReport(LeaderRequest):
     """A member tells the leader that it has been idle for a moment.
 
     The leader uses these reports to end `messages()` and the job, and to detect deadlock. See
@@ -489,7 +489,7 @@ class Idle(Request):
 
 
 @message
-class Still(Request):
+class IdleProbeReply(LeaderRequest):
     """A member answers an IdleProbe, and says whether it has done nothing since its IdleReport.
 
     If the member has done anything, the leader discards that report and waits for a new one.
@@ -500,7 +500,7 @@ class Still(Request):
 
 
 @message
-class Show(Request):
+class PublishEvent(LeaderRequest):
     """A member asks the leader to pass a log line or other event to the job's other launchers.
 
     The sender has already given the event to its own launcher. The leader sends PublishedEvent.
@@ -513,7 +513,7 @@ class Show(Request):
 
 
 @message
-class Begin(Message):
+class MoveBegin(Message):
     """The source of a move tells the destination that the state of `vps` follows.
 
     The source has given these vps up, and from here on the destination keeps the messages that
@@ -527,7 +527,7 @@ class Begin(Message):
 
 
 @message
-class End(Message):
+class MoveEnd(Message):
     """The source of a move tells the destination that it has sent all the state of a MoveBegin.
 
     The destination sends MoveArrived to the leader, and installs the state at a safe point.
@@ -549,7 +549,7 @@ class Fence(Message):
 
 
 @message
-class Flush(Message):
+class FlushMarker(Message):
     """A marker that a leaver sends, after its last message, to every peer that it has sent to.
 
     It travels on the same FIFO lane as the program's messages. The receiver sends FlushAck to the
@@ -558,7 +558,7 @@ class Flush(Message):
 
 
 @message
-class Greeting(Message):
+class OpenLink(Message):
     """A member sends this only to open a link, so that each end notices if the other dies.
 
     The receiver does nothing with it.
@@ -566,7 +566,7 @@ class Greeting(Message):
 
 
 @message
-class PleaseLeave(Message):
+class LeaveCommand(Message):
     """The `phoenix leave` command asks any member to make `peer` leave.
 
     That member answers the client and forwards this message to `peer`, which starts to leave.
@@ -592,7 +592,7 @@ class Abort(Message):
 
 
 @message
-class Apply(Message):
+class JoinRequest(Message):
     """A joiner asks any member to let it into the job.
 
     The answer is JoinRefused if the joiner runs another program, and JoinRedirect if the receiver
@@ -607,7 +607,7 @@ class Apply(Message):
 
 
 @message
-class Named(Message):
+class IdAssigned(Message):
     """The leader gives a joiner its id, which is valid until the job next recovers from a crash.
 
     The joiner repeats its JoinRequest under that id, so that the job can reach it even behind a
@@ -619,7 +619,7 @@ class Named(Message):
 
 
 @message
-class Invited(Message):
+class JoinInvite(Message):
     """The leader sends a joiner the job's settings, over a link that the leader has dialled.
 
     Its arrival proves that the job can reach the joiner. The joiner adopts the settings and starts
@@ -635,7 +635,7 @@ class Invited(Message):
 
 
 @message
-class Ask(Message):
+class CatchUpRequest(Message):
     """A joiner asks the leader for more of the result log, or to be admitted if it has it all.
 
     The answer is CatchUpResults while the joiner is behind. After that it is JoinAccepted,
@@ -648,7 +648,7 @@ class Ask(Message):
 
 
 @message
-class History(Message):
+class CatchUpResults(Message):
     """The leader sends a joiner the next outcomes from the result log.
 
     The joiner replays `main`, and each job-wide call returns its logged outcome without doing the
@@ -659,7 +659,7 @@ class History(Message):
 
 
 @message
-class NotYet(Message):
+class JoinDeferred(Message):
     """The leader tells a joiner that a call is open, and that the joiner must enter it first.
 
     The joiner runs `main` up to that call, and then sends another CatchUpRequest.
@@ -667,7 +667,7 @@ class NotYet(Message):
 
 
 @message
-class Welcome(Message):
+class JoinAccepted(Message):
     """The leader admits a joiner, and sends it the current roster and ownership map.
 
     The joiner becomes a member, and receives the leader's log from this point on.
@@ -682,7 +682,7 @@ class Welcome(Message):
 
 
 @message
-class Redirect(Message):
+class JoinRedirect(Message):
     """A member that does not lead, or is retiring as leader, tells a joiner where to apply.
 
     The joiner sends its JoinRequest to each of `addresses` in turn.
@@ -693,14 +693,14 @@ class Redirect(Message):
 
 
 @message
-class Refused(Message):
+class JoinRefused(Message):
     """A member turns a joiner away for good. The joiner raises a JoinError that gives `cause`."""
 
     cause: str
 
 
 @message
-class Over(Message):
+class JoinTooLate(Message):
     """The leader tells a joiner whose `main` has already returned that it has nothing to join.
 
     The joiner exits as one that came too late, without an error.
@@ -708,14 +708,14 @@ class Over(Message):
 
 
 @message
-class Inquiry(Message):
+class ClientQuery(Message):
     """A client, such as `phoenix status`, asks any member about the job, and gets a ClientReply."""
 
     topic: str  # status, program, health, load or stacks
 
 
 @message
-class Answer(Message):
+class ClientReply(Message):
     """A member answers a client's ClientQuery, LeaveCommand or Abort.
 
     `value` is the information that a query asked for. For a command it is None, except that a

@@ -26,7 +26,6 @@ of vps that the program addresses.
 
 from collections import defaultdict
 
-from phoenix._protocol import broadcast
 from phoenix._protocol import messages as m
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
@@ -54,7 +53,7 @@ class Router:
     def spread(self, target: VpSet) -> tuple[VpSet, list[tuple[int, VpSet]]]:
         """Divide a broadcast into the part that stays here and `(next peer, part)` pairs."""
         here = target & self.accepted
-        return here, [] if here == target else broadcast.split(target - here, self.ownership)
+        return here, [] if here == target else split_broadcast(target - here, self.ownership)
 
     def sealed(self, vps: VpSet, destination: int) -> None:
         """Note that this peer has given up `vps`, and forward their frames from here on."""
@@ -72,7 +71,7 @@ class Router:
         """
         self.accepted |= vps
 
-    def moved(self, moved: m.Moved) -> bool:
+    def moved(self, moved: m.MoveCommitted) -> bool:
         """Switch to the new route of a move, and return whether the old route needs a fence.
 
         No fence is needed if this peer has never sent anything to the move's source.
@@ -98,3 +97,19 @@ class Router:
         The sum of this over all members is the number of frames in flight.
         """
         return sum(self.sent.values()) - sum(self.received.values())
+
+
+def split_broadcast(target: VpSet, ownership: Ownership) -> list[tuple[int, VpSet]]:
+    """Choose the next hops of a broadcast: at most two `(next peer, part)` pairs.
+
+    `target` excludes the vps that the caller keeps. Each part covers half of the peers that hold
+    the target, and goes to one of those peers. No peer's share is ever cut in two, so each holder
+    gets one copy, after at most log2(peers) hops.
+    """
+    shares = ownership.partition(target)
+    if len(shares) <= 2:
+        return list(shares.items())
+    holders = list(shares)
+    middle = (len(holders) + 1) // 2
+    first_half = VpSet.union_of(shares[holder] for holder in holders[:middle])
+    return [(holders[0], first_half), (holders[middle], target - first_half)]

@@ -190,7 +190,7 @@ class Comm:
             args = (*map(codec.copy, args[:1]), *args[1:])
             kwargs |= {name: codec.copy(kwargs[name]) for name in kwargs.keys() & _VALUE_NAMES}
         begin = functools.partial(comm._start, method, args, kwargs)
-        request: Request[T] = hooks.started_here(begin) if hooks.HOOKS else begin()
+        request: Request[T] = hooks.call_for_program(begin) if hooks.HOOKS else begin()
         return request
 
     def _start(
@@ -229,13 +229,15 @@ def _cover(weigh: Callable[[hooks.Operation], int] | None, names: str) -> None:
     def world_rank(comm: Comm) -> int:
         return comm._core.driver.rank
 
-    hooks.cover(Comm, [(n, hooks.Kind(f"Comm.{n}", weigh, world_rank)) for n in names.split()])
+    hooks.hook_methods(
+        Comm, [(n, hooks.OperationKind(f"Comm.{n}", weigh, world_rank)) for n in names.split()]
+    )
 
 
 _cover(None, "probe barrier split")
 _cover(lambda call: hooks.size_of(call.result), "recv")
-_cover(hooks.given(0), "send sendrecv bcast scatter gather allgather alltoall")
-_cover(hooks.given(0), "reduce allreduce reduce_scatter scan exscan")
+_cover(hooks.size_of_argument(0), "send sendrecv bcast scatter gather allgather alltoall")
+_cover(hooks.size_of_argument(0), "reduce allreduce reduce_scatter scan exscan")
 
 
 @stored_as("phoenix.ranks.comm:SplitChoice")

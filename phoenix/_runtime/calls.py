@@ -38,8 +38,8 @@ class CallTracker:
         self._lock = dispatcher.lock
         self._membership, self._dispatcher = membership, dispatcher
         self._waiting, self._mailbox = waiting, mailbox
-        dispatcher.on(m.Opened, lambda _, opened: self.note_opened(opened.senior))
-        dispatcher.on(m.Closed, self._on_closed)
+        dispatcher.on(m.CallOpened, lambda _, opened: self.note_opened(opened.senior))
+        dispatcher.on(m.CallClosed, self._on_closed)
 
     @property
     def is_closed(self) -> bool:
@@ -114,7 +114,7 @@ class CallTracker:
         """The program has left `messages()` early, and goes on without waiting for the others."""
         with self._lock:
             if not self.is_closed:
-                self._dispatcher.request(m.CutShort(self.finished))
+                self._dispatcher.request(m.CallCutShort(self.finished))
             self._next_phase(drop_messages=True)
 
     def abandon(self) -> None:
@@ -129,7 +129,7 @@ class CallTracker:
         self.call = None
         self._waiting.request_safe_point()
 
-    def _on_closed(self, _: int, closed: m.Closed) -> None:
+    def _on_closed(self, _: int, closed: m.CallClosed) -> None:
         self.result_log.append(closed.outcome)
         if self.call is not None:
             self._waiting.on_trio_thread(self.call.stop)

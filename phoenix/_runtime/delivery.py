@@ -8,7 +8,7 @@ from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
 from phoenix._protocol.router import Router
 from phoenix._runtime.dispatcher import Dispatcher
-from phoenix._runtime.observer import Tap
+from phoenix._runtime.observer import MessageRecorder
 from phoenix._runtime.waiting import Waiting
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
@@ -107,13 +107,19 @@ class Delivery:
         self._awaiting_state: dict[FrameQueue[Frame], VpSet] = {}
         dispatcher.on(USER, self.arrive)
         dispatcher.on(CALL, self.arrive)
-        dispatcher.on(m.Moved, self._on_moved)
+        dispatcher.on(m.MoveCommitted, self._on_move_committed)
         dispatcher.on(m.Fence, self._on_fence)
-        dispatcher.on(m.Released, self._on_released)
+        dispatcher.on(m.FenceCleared, self._on_fence_cleared)
 
-    def start(self, me: int, generation: int, ownership: Ownership, tap: Tap | None) -> None:
+    def start(
+        self,
+        me: int,
+        generation: int,
+        ownership: Ownership,
+        message_recorder: MessageRecorder | None,
+    ) -> None:
         self.router = Router(me, ownership)
-        self._generation, self._tap = generation, tap
+        self._generation, self._message_recorder = generation, message_recorder
 
     @needs_lock
     def send(self, vp: int, frame: Frame) -> PendingSend | None:
@@ -128,8 +134,8 @@ class Delivery:
             self._keep(detached(frame))
             return None
         router.sent[holder] += 1
-        if self._tap is not None:
-            self._tap.sent(holder, frame)
+        if self._message_recorder is not None:
+            self._message_recorder.sent(holder, frame)
         frame.generation = self._generation
         return self._transport.send(holder, DATA, frame)
 
@@ -139,8 +145,8 @@ class Delivery:
             self._keep(detached(frame))
             return None
         self.router.sent[peer] += 1
-        if self._tap is not None:
-            self._tap.sent(peer, frame)
+        if self._message_recorder is not None:
+            self._message_recorder.sent(peer, frame)
         frame.generation = self._generation
         return self._transport.send(peer, DATA, frame)
 
@@ -173,8 +179,8 @@ class Delivery:
         """Take in a frame from a link: keep it, or forward it if its vp has moved on."""
         router, mailbox, dest = self.router, self.mailbox, frame.dest
         router.received[sender] += 1
-        if self._tap is not None:
-            self._tap.arrived(sender, frame)
+        if self._message_recorder is not None:
+            self._message_recorder.arrived(sender, frame)
         if not isinstance(dest, int):
             self.broadcast(dest, frame, borrowed=False)
         elif frame.phase == mailbox.phase and dest in mailbox.owned:
@@ -219,22 +225,22 @@ class Delivery:
         self.mailbox.put(frame)
         self._waiting.notify()
 
-    def _on_moved(self, _: int, moved: m.Moved) -> None:
+    def _on_move_committed(self, _: int, moved: m.MoveCommitted) -> None:
         """Switch to a move's new path. If frames may be on the old one, send a fence after them."""
         me = self.router.me
         if self.router.moved(moved):
             self._fenced[moved.move] = FrameQueue()
             self._dispatcher.tell(moved.source, m.Fence(moved.move, me, moved.destination), DATA)
         else:
-            self._dispatcher.request(m.Switched(moved.move, me, fenced=False))
+            self._dispatcher.request(m.RouteSwitched(moved.move, me, fenced=False))
 
     def _on_fence(self, _: int, fence: m.Fence) -> None:
         if fence.destination == self.router.me:
-            self._dispatcher.request(m.Switched(fence.move, fence.sender, fenced=True))
+            self._dispatcher.request(m.RouteSwitched(fence.move, fence.sender, fenced=True))
         else:
             self._dispatcher.tell(fence.destination, fence, DATA)
 
-    def _on_released(self, _: int, released: m.Released) -> None:
+    def _on_fence_cleared(self, _: int, released: m.FenceCleared) -> None:
         self.router.released(released.move)
         self.send_all(self._fenced.pop(released.move))
         self._waiting.notify()

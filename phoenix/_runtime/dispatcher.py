@@ -110,7 +110,7 @@ class Dispatcher:
             self._handle_inbox()
 
     @needs_lock
-    def request(self, request: m.Request) -> None:
+    def request(self, request: m.LeaderRequest) -> None:
         """Send a message to the leader."""
         self.tell(self._membership.roster.leader, request)
 
@@ -288,7 +288,7 @@ class Dispatcher:
             self._transport.disconnect(client)
         elif membership.is_live:
             self._on_message(client, message, frame)
-        elif isinstance(message, m.Abort) or message == m.Inquiry("status"):
+        elif isinstance(message, m.Abort) or message == m.ClientQuery("status"):
             # An election can take as long as it takes to give a host up, and these cannot wait.
             self._client_handlers[type(message)](client, message)
         else:
@@ -296,7 +296,7 @@ class Dispatcher:
 
     def _on_message(self, sender: int, message: m.Message, frame: Frame) -> None:
         membership = self._membership
-        if isinstance(message, m.Begin | m.End) and not membership.is_active:
+        if isinstance(message, m.MoveBegin | m.MoveEnd) and not membership.is_active:
             self._deferred.append((sender, frame))  # with the blocks of state between the two
         elif membership.is_member:
             self._inbox.append((sender, message))

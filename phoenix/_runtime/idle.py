@@ -45,7 +45,7 @@ class IdleReporter:
         self._at_last_tick: tuple[int, ...] = ()  # these two are results of `_activity`
         self._at_last_report: tuple[int, ...] = ()
         self._reported_blocked = False
-        dispatcher.on(m.Probe, self._on_probe)
+        dispatcher.on(m.IdleProbe, self._on_probe)
 
     def note_first_receive(self) -> None:
         self.has_received = True
@@ -84,11 +84,11 @@ class IdleReporter:
             self._report(waits)
         return None
 
-    def _on_probe(self, _: int, probe: m.Probe) -> None:
+    def _on_probe(self, _: int, probe: m.IdleProbe) -> None:
         is_unchanged = self._activity() == self._at_last_report
         if not is_unchanged:
             self._waiting.notify()  # forwarding wakes no task, and a new report needs one
-        self._dispatcher.request(m.Still(probe.round, is_unchanged))
+        self._dispatcher.request(m.IdleProbeReply(probe.round, is_unchanged))
 
     def _activity(self) -> tuple[int, ...]:
         """Counters that are equal at two moments only if this peer did nothing between them."""
@@ -111,7 +111,7 @@ class IdleReporter:
         self._at_last_report, self._reported_blocked = self._activity(), waits is not None
         mailbox, call = self._delivery.mailbox, self._calls.result_log.length
         unread, balance = len(mailbox.ready) + len(mailbox.parked), self._delivery.router.balance()
-        idle = m.Idle(call, balance, self._is_resting(), waits, unread, self.has_received)
+        idle = m.IdleReport(call, balance, self._is_resting(), waits, unread, self.has_received)
         self._dispatcher.request(idle)
 
     def _waits(self, main_task: Task) -> list[str] | None:

@@ -32,7 +32,7 @@ class _Arrival:
     """State that is coming, or has come, and is not yet installed."""
 
     source: int
-    begin: m.Begin
+    begin: m.MoveBegin
     later: FrameQueue[Frame]  # messages that came after the vps were sealed
     earlier: FrameQueue[Frame] = field(default_factory=FrameQueue)  # from the source's mailbox
     blocks: list[Block] = field(default_factory=list)
@@ -62,11 +62,11 @@ class Migration:
         self._dispatcher, self._waiting, self._delivery = dispatcher, waiting, delivery
         self._calls, self._observer, self._machine = calls, observer, machine
         self._blocked: dict[int, tuple[VpSet, ...]] = {}  # by order: the sets that let nothing go
-        dispatcher.on(m.Give, self._on_give)
-        dispatcher.on(m.Recall, self._on_recall)
-        dispatcher.on(m.Granted, self._on_granted)
-        dispatcher.on(m.Begin, self._on_begin)
-        dispatcher.on(m.End, self._on_end)
+        dispatcher.on(m.MoveOrder, self._on_move_order)
+        dispatcher.on(m.CancelMoveOrder, self._on_cancel_order)
+        dispatcher.on(m.ClaimGranted, self._on_claim_granted)
+        dispatcher.on(m.MoveBegin, self._on_move_begin)
+        dispatcher.on(m.MoveEnd, self._on_move_end)
         for kind in (STATE, MOVED_USER, MOVED_CALL):
             dispatcher.on(kind, self.collect)
 
@@ -109,8 +109,8 @@ class Migration:
         self.take_arrivals()
         if not self.pins:
             self._serve_orders()
-        while holdings.last_chance:
-            if declined := holdings.decline(holdings.last_chance.pop()):
+        while holdings.orders_to_decline:
+            if declined := holdings.decline(holdings.orders_to_decline.pop()):
                 self._dispatcher.request(declined)
         if holdings.has_news or self.arrivals or self._membership.is_dismissed:
             self._waiting.set_safe_point_due(True)
@@ -136,13 +136,13 @@ class Migration:
 
     # As the source.
 
-    def _on_give(self, _: int, give: m.Give) -> None:
+    def _on_move_order(self, _: int, give: m.MoveOrder) -> None:
         self._holdings.orders[give.order] = give
         self._waiting.request_safe_point()
 
-    def _on_recall(self, _: int, recall: m.Recall) -> None:
+    def _on_cancel_order(self, _: int, recall: m.CancelMoveOrder) -> None:
         if not recall.at_once:
-            self._holdings.last_chance.append(recall.order)
+            self._holdings.orders_to_decline.append(recall.order)
             self._waiting.request_safe_point()
         elif declined := self._holdings.decline(recall.order):
             self._dispatcher.request(declined)
@@ -162,13 +162,13 @@ class Migration:
             if is_for_balance and self._calls.is_ahead:
                 continue
             if is_for_balance and self._membership.has_returned:
-                holdings.last_chance.append(give.order)
+                holdings.orders_to_decline.append(give.order)
                 continue
             items = call.export(vps) if call is not None else []
             if items is not None:
                 self._seal(give, vps, items)
 
-    def _seal(self, give: m.Give, vps: VpSet, items: list[Any]) -> None:
+    def _seal(self, give: m.MoveOrder, vps: VpSet, items: list[Any]) -> None:
         destination = give.destination
         begin = self._holdings.seal(give, vps, self._calls.place)
         self._delivery.router.sealed(vps, destination)
@@ -186,7 +186,7 @@ class Migration:
             while messages:
                 frame = messages.popleft()
                 yield replace(frame, kind=MOVED_USER if frame.kind == USER else MOVED_CALL)
-            yield message_frame(m.End())
+            yield message_frame(m.MoveEnd())
         except Exception as error:
             # Raised into the link, it would close that before the destination could hear the cause.
             self._dispatcher.fail(error)
@@ -194,7 +194,9 @@ class Migration:
     # As the destination.
 
     @needs_lock
-    def add_saved_part(self, part: int, begin: m.Begin, blocks: list[Block], shared: bool) -> None:
+    def add_saved_part(
+        self, part: int, begin: m.MoveBegin, blocks: list[Block], shared: bool
+    ) -> None:
         """Queue a part of a checkpoint to be installed, as if it had moved here."""
         later = self._delivery.hold_until_installed(begin.vps)
         self.arrivals.append(_Arrival(part, begin, later, FrameQueue(), list(blocks), True, shared))
@@ -210,21 +212,21 @@ class Migration:
     def discard(self) -> None:
         self.arrivals.clear()
 
-    def _on_granted(self, _: int, granted: m.Granted) -> None:
+    def _on_claim_granted(self, _: int, granted: m.ClaimGranted) -> None:
         self._holdings.granted(granted)
         self._waiting.request_safe_point()
 
-    def _on_begin(self, source: int, begin: m.Begin) -> None:
+    def _on_move_begin(self, source: int, begin: m.MoveBegin) -> None:
         self._delivery.router.arriving(begin.vps)
         self.arrivals.append(
             _Arrival(source, begin, self._delivery.hold_until_installed(begin.vps))
         )
 
-    def _on_end(self, source: int, _: m.End) -> None:
+    def _on_move_end(self, source: int, _: m.MoveEnd) -> None:
         arrival = self._streaming_from(source)
         arrival.is_complete = True
         self._delivery.router.received[source] += 1  # the whole stream counts as one frame
-        self._dispatcher.request(m.Arrived(arrival.begin.order, arrival.begin.vps))
+        self._dispatcher.request(m.MoveArrived(arrival.begin.order, arrival.begin.vps))
         self._waiting.request_safe_point()
 
     def _streaming_from(self, source: int) -> _Arrival:
@@ -242,7 +244,7 @@ class Migration:
             shared=arrival.is_shared,
         )
         if contents.reports:
-            self._dispatcher.request(m.Reported(begin.place // 3, contents.reports))
+            self._dispatcher.request(m.CallResults(begin.place // 3, contents.reports))
         self._holdings.install(begin, contents.owned)
         self._observer.note("installed", source=arrival.source, vps=begin.vps, order=begin.order)
         self._delivery.release_installed(arrival.earlier, arrival.later)

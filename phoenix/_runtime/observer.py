@@ -39,7 +39,7 @@ _NOTES = {
 }
 
 
-class Tap(Protocol):
+class MessageRecorder(Protocol):
     """Sees the program's messages on their way to and from links."""
 
     def sent(self, peer: int, frame: AnyFrame) -> None: ...
@@ -53,7 +53,7 @@ class Observer:
     _membership: Membership
 
     def __init__(self) -> None:
-        self.tap: Tap | None = None
+        self.message_recorder: MessageRecorder | None = None
         self.meter = Meter()
         self.backlog: Callable[[], int] = int  # counts messages that ranks have yet to receive
         self.events: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED_EVENTS)
@@ -106,7 +106,7 @@ class Observer:
         if LOG.isEnabledFor(level):
             LOG.log(level, "%s", words.format(me=self._membership.me, **facts))
 
-    def parting(self) -> None:
+    def flush_to_leader(self) -> None:
         """What is sent to the leader now is the last that is sure to reach it."""
 
     def close(self) -> None:

@@ -134,7 +134,7 @@ class Peer:
         with self.lock:
             if self.membership.is_active:
                 self.waiting.set_safe_point_due(True)
-                self.dispatcher.request(m.Entered(calls.finished, signature))
+                self.dispatcher.request(m.CallEntered(calls.finished, signature))
                 return
             logged = calls.result_log[calls.finished].signature
         if not logged.matches(signature):
@@ -197,7 +197,9 @@ class Peer:
     @needs_lock
     def activate(self, ownership: Ownership) -> None:
         """The job has started for this peer, with this ownership map."""
-        self.delivery.start(self.me, self.membership.generation, ownership, self.observer.tap)
+        self.delivery.start(
+            self.me, self.membership.generation, ownership, self.observer.message_recorder
+        )
         self.holdings.start_with(self.replay.initial_vps(ownership.held_by(self.me)))
         self.mailbox.own(self.holdings.owned)
         self.checkpointer.wake()
@@ -311,11 +313,11 @@ class Peer:
         await until(lambda: not (membership.is_live and has_fences()), None, safe=False)
         with self.lock:
             if membership.is_live:
-                self.observer.parting()
+                self.observer.flush_to_leader()
                 receivers = list(self.delivery.router.sent) if membership.is_active else []
                 for receiver in receivers:
-                    self.dispatcher.tell(receiver, m.Flush(), DATA)
-                self.dispatcher.request(m.Farewell(receivers))
+                    self.dispatcher.tell(receiver, m.FlushMarker(), DATA)
+                self.dispatcher.request(m.LeaverFinished(receivers))
         await until(lambda: not membership.is_live, None, safe=False)
 
     async def _tick(self, reports_deadlocks: bool) -> None:

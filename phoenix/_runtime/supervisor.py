@@ -159,7 +159,7 @@ class Supervisor:
             case Notice.NEEDS_SAFE_POINT:
                 peer.waiting.request_safe_point()
             case Notice.LAST_CONTACT:
-                observer.parting()
+                observer.flush_to_leader()
             case Notice.HALTED:
                 peer.stop()
                 peer.admission.hang_up()

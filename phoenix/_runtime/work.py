@@ -201,7 +201,7 @@ class Call:
         if self._reports:
             reports, self._reports, self._report_bytes = self._reports, [], 0
             with self._lock:
-                self._dispatcher.request(m.Reported(self.number, reports))
+                self._dispatcher.request(m.CallResults(self.number, reports))
 
     def poll(self) -> None:
         """Move bytes, and deliver the messages that have come. This is not a safe point."""
@@ -255,7 +255,7 @@ class Call:
         self._amount += amount
         self._seconds += seconds
         if self._seconds >= _SPEED_WINDOW_S and self._amount > 0:
-            speed = m.Speed(self.number, self._amount, self._seconds)
+            speed = m.SpeedSample(self.number, self._amount, self._seconds)
             self._amount = self._seconds = 0.0
             units = self.work.units
             if units is None or units >= _UNITS_TO_BALANCE * len(self._membership.roster.members):
@@ -363,4 +363,4 @@ class Call:
             self._scope.cancel()
             with self._lock:
                 packed = pack(pack_exception(error, self._membership.name))
-                self._dispatcher.request(m.Failed(self.number, packed))
+                self._dispatcher.request(m.CallFailed(self.number, packed))

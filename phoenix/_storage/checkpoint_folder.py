@@ -30,7 +30,7 @@ _CHECKPOINT_NAME: Final = re.compile(r"checkpoint-([0-9]{8,})(\.draft)?")
 
 
 @dataclass
-class Stored:
+class StoredCheckpoint:
     """A committed checkpoint as its manifest describes it. `name` is the name of its sub-folder."""
 
     name: str
@@ -98,7 +98,7 @@ class CheckpointFolder:
         """Remove the draft of a checkpoint that will not be committed."""
         shutil.rmtree(self.folder / (name + _DRAFT), ignore_errors=True)
 
-    def newest(self, warn: Callable[[str], None]) -> Stored | None:
+    def newest(self, warn: Callable[[str], None]) -> StoredCheckpoint | None:
         """Return the newest checkpoint that passes every checksum, or None if none was committed.
 
         Drafts and damaged checkpoints are skipped, with a call of `warn` for each. If all committed
@@ -131,15 +131,15 @@ class CheckpointFolder:
             )
         return None
 
-    def read_part(self, stored: Stored, part: str) -> Iterator[memoryview]:
+    def read_part(self, stored: StoredCheckpoint, part: str) -> Iterator[memoryview]:
         """Yield the blocks of one file of a checkpoint."""
         with self._reading(stored.name, part) as path, path.open("rb") as file:
             yield from checkpoint_format.read_blocks(file, stored.parts[part])
 
-    def _verified(self, name: str) -> Stored:
+    def _verified(self, name: str) -> StoredCheckpoint:
         """Read every byte of a checkpoint, and raise CheckpointError if any is wrong."""
         with self._reading(name, _MANIFEST) as path, path.open("rb") as file:
-            stored = Stored(
+            stored = StoredCheckpoint(
                 name, *checkpoint_format.decode_manifest(file.read(_limits.MANIFEST_BYTES + 1))
             )
         for part in stored.parts:

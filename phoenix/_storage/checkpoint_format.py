@@ -79,10 +79,10 @@ def read_blocks(file: BufferedIOBase, expected: PartChecksum) -> Iterator[memory
 
 def encode_manifest(summary: Mapping[str, Any], parts: Mapping[str, PartChecksum]) -> bytes:
     content = {"format": FORMAT, "summary": summary, "parts": parts}
-    return seal(json.dumps(content, sort_keys=True).encode())
+    return with_checksum(json.dumps(content, sort_keys=True).encode())
 
 
-def seal(line: bytes) -> bytes:
+def with_checksum(line: bytes) -> bytes:
     """Return `line` followed by a second line that holds its SHA-256."""
     return b"%s\n%s\n" % (line, hashlib.sha256(line).hexdigest().encode())
 
@@ -90,7 +90,7 @@ def seal(line: bytes) -> bytes:
 def decode_manifest(data: bytes) -> tuple[dict[str, Any], dict[str, PartChecksum]]:
     """Check a manifest, and return its summary and the size and checksum of each part."""
     line = data.partition(b"\n")[0]
-    if len(data) > _limits.MANIFEST_BYTES or data != seal(line):
+    if len(data) > _limits.MANIFEST_BYTES or data != with_checksum(line):
         raise CheckpointError("fails its checksum")
     try:
         content = json.loads(line)

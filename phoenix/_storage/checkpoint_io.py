@@ -18,7 +18,7 @@ from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Program
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._storage.blocks import Block, plain_outcome, plain_signature
-from phoenix._storage.checkpoint_folder import CheckpointFolder, Stored
+from phoenix._storage.checkpoint_folder import CheckpointFolder, StoredCheckpoint
 from phoenix._storage.result_log import ResultLog
 from phoenix.errors import CheckpointError, ProtocolError
 
@@ -102,7 +102,10 @@ def find(
 def load(plan: RecoveryPlan, path: str, me: int) -> tuple[ResultLog, dict[int, list[Block]]]:
     """Read the result log, and the parts that `plan` assigns to peer `me`, from disk."""
     assert plan.manifest is not None
-    checkpoints, stored = CheckpointFolder(path), Stored(plan.stored[0], {}, plan.stored[1])
+    checkpoints, stored = (
+        CheckpointFolder(path),
+        StoredCheckpoint(plan.stored[0], {}, plan.stored[1]),
+    )
     result_log = ResultLog()
     with _rejecting_malformed(str(checkpoints.folder / stored.name)):
         blocks = _read_values(checkpoints, stored, _RESULT_LOG_FILE)
@@ -132,7 +135,9 @@ def _flatten(blocks: Iterable[Block]) -> Iterator[bytes | memoryview]:
         yield from buffers
 
 
-def _read_values(checkpoints: CheckpointFolder, stored: Stored, file: str) -> Iterator[Block]:
+def _read_values(
+    checkpoints: CheckpointFolder, stored: StoredCheckpoint, file: str
+) -> Iterator[Block]:
     """Yield the encoded values in one file of a checkpoint. This undoes `_flatten`."""
     flat = checkpoints.read_part(stored, file)
     for head in flat:

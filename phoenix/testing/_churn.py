@@ -62,4 +62,4 @@ class Churn:
             vps = VpSet.from_intervals(zip(cuts[::2], cuts[1::2], strict=True))
             asker = random.choice(staying)
             with asker.lock:
-                asker.dispatcher.request(m.Shuffle(vps, random.choice(staying).me))
+                asker.dispatcher.request(m.MoveRequest(vps, random.choice(staying).me))

@@ -22,7 +22,7 @@ from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Program
 from phoenix._space.vpset import VpSet
 from phoenix._storage import checkpoint_format, checkpoint_io
-from phoenix._storage.checkpoint_folder import Stored
+from phoenix._storage.checkpoint_folder import StoredCheckpoint
 from phoenix._transport import framing, handshake
 from phoenix._transport.frame import BULK, CALL, DATA, USER, Frame
 from phoenix.errors import CheckpointError, ProtocolError
@@ -141,7 +141,7 @@ SPARSE_FORMATS = ["csr", "csc", "coo", "bsr", "dia", "lil", "dok"]
 def decode_checkpoint(data):
     """A line of manifest, which is sealed here so as to pass its checksum, and then a part."""
     line, _, part = data.partition(b"\n")
-    _, parts = checkpoint_format.decode_manifest(checkpoint_format.seal(line))
+    _, parts = checkpoint_format.decode_manifest(checkpoint_format.with_checksum(line))
     for receipt in parts.values():
         list(checkpoint_format.read_blocks(io.BytesIO(part), receipt))
 
@@ -164,7 +164,7 @@ class VouchingArchive:
         self.folder, self.summary, self.record, self.part = Path("folder"), summary, record, part
 
     def newest(self, warn):
-        return Stored("checkpoint-00000001", self.summary, {})
+        return StoredCheckpoint("checkpoint-00000001", self.summary, {})
 
     def read_part(self, stored, file):
         return (memoryview(bytearray(b)) for b in (self.record if file == "record" else self.part))
@@ -179,7 +179,7 @@ class VouchingArchive:
 def decode_resumption(data):
     """A manifest's summary, one block that stands for every part, and the record's blocks."""
     line, *blocks = data.split(BETWEEN_BLOCKS)
-    manifest = checkpoint_format.seal(b'{"format": 1, "parts": {}, "summary": %s}' % line)
+    manifest = checkpoint_format.with_checksum(b'{"format": 1, "parts": {}, "summary": %s}' % line)
     archive = VouchingArchive(
         checkpoint_format.decode_manifest(manifest)[0], blocks[1:], blocks[:1]
     )

@@ -9,6 +9,6 @@ def test_a_joiner_that_leaves_while_it_looks_for_the_file_loses_no_lines(tmp_pat
     tracer = Tracer(observer, str(tmp_path / "on another host"), "job", is_founder=False)
     tracer.began(peer)
     tracer._batches.append(b"last words")
-    tracer._file.add = lambda *_, **__: bool(tracer.parting())
+    tracer._file.add = lambda *_, **__: bool(tracer.flush_to_leader())
     tracer._write()
     peer.dispatcher.tell.assert_any_call(0, TraceBatch(b"last words"))

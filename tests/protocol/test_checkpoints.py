@@ -5,7 +5,7 @@ from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
 from phoenix._protocol.checkpoint_schedule import CheckpointSchedule
 from phoenix._protocol.leader.coordinator import Coordinator
-from phoenix._protocol.leader.migration import Moves
+from phoenix._protocol.leader.migration import MigrationTracker
 from phoenix._protocol.leader.replicas import SMALL_PART_BYTES, ReplicaPlacement
 from phoenix._protocol.roster import Member
 from phoenix._space.ownership import Ownership
@@ -36,8 +36,8 @@ def all_say(leader, request):
 def in_gather(peers, terms=RECOVER):
     leader = Coordinator.for_founders([member(number) for number in range(peers)], 1, terms)
     for number in range(peers):
-        leader.handle(number, m.Present(member(number)))
-    all_say(leader, m.Entered(0, GATHER))
+        leader.handle(number, m.MemberReady(member(number)))
+    all_say(leader, m.CallEntered(0, GATHER))
     return leader
 
 
@@ -76,7 +76,7 @@ def admit(leader, number, host="host"):
 
 def test_peers_save_only_when_all_rest_and_nothing_is_in_flight():
     leader = in_gather(2)
-    leader.handle(1, m.Reported(0, [(7, 5, b"x"), (9, 2, b"y")]))
+    leader.handle(1, m.CallResults(0, [(7, 5, b"x"), (9, 2, b"y")]))
     assert kinds(leader.handle(0, s.CheckpointDue())) == [s.Hold]
     assert leader.handle(0, rest(leader, balance=1)) == []
     assert leader.handle(1, rest(leader)) == []
@@ -105,19 +105,19 @@ def test_a_hold_that_gets_nowhere_is_given_up_until_the_next_call():
         s.RepeatRound(4, True),
         s.Proceed(saved=False),
     ]
-    assert kinds(leader.handle(0, m.Reported(0, [(0, SPACE, b"")]))) == [m.Closed]
-    assert kinds(leader.handle(0, m.Entered(1, GATHER))) == [s.Hold]
+    assert kinds(leader.handle(0, m.CallResults(0, [(0, SPACE, b"")]))) == [m.CallClosed]
+    assert kinds(leader.handle(0, m.CallEntered(1, GATHER))) == [s.Hold]
 
 
 def test_a_hold_ends_before_its_call_does_and_gives_way_to_a_join_or_a_leave():
     for event in (
-        lambda leader: leader.handle(1, m.Reported(0, [(0, SPACE, b"")])),
-        lambda leader: leader.handle(1, m.WantsOut()),
+        lambda leader: leader.handle(1, m.CallResults(0, [(0, SPACE, b"")])),
+        lambda leader: leader.handle(1, m.LeaveRequest()),
         lambda leader: leader.admit(member(2), GATHER),
     ):
         leader = in_gather(2)
         leader.handle(0, s.CheckpointDue())
-        said = [kind for kind in kinds(event(leader)) if kind is not m.Leaving]
+        said = [kind for kind in kinds(event(leader)) if kind is not m.MemberLeaving]
         assert said[0] is s.Proceed
 
 
@@ -136,10 +136,10 @@ def test_a_leaver_that_holds_no_vps_still_waits_for_its_copies_to_be_replaced():
         admit(leader, joiner)
         leader.handle(joiner, s.VoterAck())
     leader.checkpoints.committed.holders[0] = {0, 3}
-    effects = leader.handle(3, m.WantsOut())
-    assert m.Dismissed not in kinds(effects)
+    effects = leader.handle(3, m.LeaveRequest())
+    assert m.LeaveGranted not in kinds(effects)
     leader.moves.orders.clear()
-    assert ((3,), m.Dismissed()) in deliver_copies(leader, effects)
+    assert ((3,), m.LeaveGranted()) in deliver_copies(leader, effects)
 
 
 def test_a_joiner_has_no_vote_until_every_member_knows_of_it():
@@ -200,18 +200,18 @@ def test_joiners_get_their_votes_one_at_a_time_and_no_checkpoint_begins_meanwhil
 def test_a_leaver_stays_until_those_that_stay_know_which_checkpoint_is_committed():
     leader = with_a_checkpoint(3)
     leader.handle(0, s.CheckpointDue())
-    effects = cut(leader) + leader.handle(2, m.WantsOut())
-    leader.moves = Moves(Ownership.equal([0, 1]))
+    effects = cut(leader) + leader.handle(2, m.LeaveRequest())
+    leader.moves = MigrationTracker(Ownership.equal([0, 1]))
     assert kinds(deliver_copies(leader, effects)) == [s.Committed]
     assert leader.handle(0, s.CommitAck(2)) + leader.handle(1, s.CommitAck(1)) == []
-    assert leader.handle(1, s.CommitAck(2)) == [((2,), m.Dismissed())]
+    assert leader.handle(1, s.CommitAck(2)) == [((2,), m.LeaveGranted())]
 
 
 def test_a_successor_finishes_the_copies_that_its_predecessor_ordered():
     leader = in_gather(3)
     leader.handle(0, s.CheckpointDue())
-    effects = cut(leader) + leader.handle(0, m.WantsOut())
-    [(_, succession)] = all_say(leader, m.Following())
+    effects = cut(leader) + leader.handle(0, m.LeaveRequest())
+    [(_, succession)] = all_say(leader, m.NewLeaderAck())
     leader = codec.copy(succession.coordinator)
     leader.take_over()
     assert s.Committed in kinds(deliver_copies(leader, effects))
@@ -220,7 +220,7 @@ def test_a_successor_finishes_the_copies_that_its_predecessor_ordered():
 def test_when_all_are_warned_nothing_moves_and_the_job_stops_once_the_files_are_whole():
     leader = in_gather(2, s.CheckpointSettings(folder="folder"))
     assert kinds(all_say(leader, s.AboutToLeave())) == [s.Stopping, s.Hold]
-    assert all_say(leader, m.WantsOut()) == []
+    assert all_say(leader, m.LeaveRequest()) == []
     assert kinds(cut(leader)) == [s.WriteCheckpoint]
     [(_, abort)] = only(m.Abort, leader.handle(0, s.CheckpointWritten(1, "folder/one", None)))
     assert (abort.status, "was written to folder/one" in abort.cause) == (75, True)
@@ -271,12 +271,13 @@ def test_a_report_of_rest_that_crosses_the_order_to_save_voids_it():
 def test_a_dismissed_leaver_is_never_asked_for_a_copy():
     """It would exit in mid-stream, and the job would wait for that copy for ever."""
     leader = with_a_checkpoint(4)
-    effects = leader.handle(3, m.WantsOut())
-    leader.moves = Moves(Ownership.equal([0, 1, 2]))
-    assert ((3,), m.Dismissed()) in deliver_copies(leader, effects)
+    effects = leader.handle(3, m.LeaveRequest())
+    leader.moves = MigrationTracker(Ownership.equal([0, 1, 2]))
+    assert ((3,), m.LeaveGranted()) in deliver_copies(leader, effects)
     second = max(leader.checkpoints.committed.holders[3] - {3})
     sources = {
-        copy.part: peers for peers, copy in only(s.SendReplica, leader.handle(second, m.WantsOut()))
+        copy.part: peers
+        for peers, copy in only(s.SendReplica, leader.handle(second, m.LeaveRequest()))
     }
     assert 3 in sources
     assert (3,) not in sources.values()

@@ -5,7 +5,7 @@ import pytest
 from phoenix import _codec as codec
 from phoenix._protocol import messages as m
 from phoenix._protocol.leader.coordinator import Coordinator
-from phoenix._protocol.leader.speeds import Speeds
+from phoenix._protocol.leader.speeds import SpeedEstimator
 from phoenix._protocol.roster import Member
 from phoenix._space.vpset import VpSet
 
@@ -21,7 +21,7 @@ def member(number):
 def started(peers):
     leader = Coordinator.for_founders([member(number) for number in range(peers)], min_peers=1)
     for number in range(peers):
-        leader.handle(number, m.Present(member(number)))
+        leader.handle(number, m.MemberReady(member(number)))
     return leader
 
 
@@ -36,51 +36,55 @@ def all_say(leader, request):
 
 
 def idle(balance=0):
-    return m.Idle(0, balance, resting=True, waits=None, unread=0)
+    return m.IdleReport(0, balance, resting=True, waits=None, unread=0)
 
 
 def test_the_start_waits_for_every_founder_and_for_min_peers():
     leader = Coordinator.for_founders([member(0), member(1)], min_peers=3)
-    assert leader.handle(0, m.Present(member(0))) == []
-    assert kinds(leader.handle(1, m.Present(member(1)))) == [m.Assembled]
-    assert kinds(leader.admit(member(2), None)) == [m.Joined, m.Welcome, m.Started]
+    assert leader.handle(0, m.MemberReady(member(0))) == []
+    assert kinds(leader.handle(1, m.MemberReady(member(1)))) == [m.AllMembersReady]
+    assert kinds(leader.admit(member(2), None)) == [m.MemberJoined, m.JoinAccepted, m.JobStarted]
 
 
 def test_a_vp_does_not_move_again_until_every_sender_has_switched():
     leader = started(3)
-    [(_, give)] = leader.handle(1, m.Claim(1, SOME))
-    [(_, moved)] = leader.handle(1, m.Arrived(give.order, SOME))
-    assert kinds(leader.handle(2, m.Claim(1, SOME))) == [m.Granted]  # peer 1's, of nothing
-    assert leader.handle(0, m.Switched(moved.move, 0, fenced=False)) == []
-    assert leader.handle(1, m.Switched(moved.move, 2, fenced=True)) == [
-        ((2,), m.Released(moved.move))
+    [(_, give)] = leader.handle(1, m.ClaimRequest(1, SOME))
+    [(_, moved)] = leader.handle(1, m.MoveArrived(give.order, SOME))
+    assert kinds(leader.handle(2, m.ClaimRequest(1, SOME))) == [
+        m.ClaimGranted
+    ]  # peer 1's, of nothing
+    assert leader.handle(0, m.RouteSwitched(moved.move, 0, fenced=False)) == []
+    assert leader.handle(1, m.RouteSwitched(moved.move, 2, fenced=True)) == [
+        ((2,), m.FenceCleared(moved.move))
     ]
-    [(source, second)] = leader.handle(1, m.Switched(moved.move, 1, fenced=False))
+    [(source, second)] = leader.handle(1, m.RouteSwitched(moved.move, 1, fenced=False))
     assert (source, second.vps, second.destination) == ((1,), SOME, 2)
 
 
 def test_a_call_opens_only_when_no_vp_is_between_peers():
     leader = started(2)
-    [(_, give)] = leader.handle(1, m.Shuffle(SOME, 1))
-    assert all_say(leader, m.Entered(0, ONCE)) == [((0,), m.Recall(give.order, at_once=False))]
-    assert kinds(leader.handle(0, m.Declined(give.order, SOME))) == [m.Opened, m.Give]
-    assert kinds(leader.handle(0, m.Reported(0, [(0, 1, b"")]))) == [m.Recall]
+    [(_, give)] = leader.handle(1, m.MoveRequest(SOME, 1))
+    assert all_say(leader, m.CallEntered(0, ONCE)) == [
+        ((0,), m.CancelMoveOrder(give.order, at_once=False))
+    ]
+    assert kinds(leader.handle(0, m.MoveDeclined(give.order, SOME))) == [m.CallOpened, m.MoveOrder]
+    assert kinds(leader.handle(0, m.CallResults(0, [(0, 1, b"")]))) == [m.CancelMoveOrder]
 
 
 def test_no_joiner_is_admitted_between_a_calls_decision_and_its_close():
     leader = started(2)
-    all_say(leader, m.Entered(0, ONCE))
-    assert kinds(leader.admit(member(2), None)) == [m.NotYet]
-    leader.handle(1, m.Shuffle(SOME, 1))
-    leader.handle(0, m.Reported(0, [(0, 1, b"")]))
+    all_say(leader, m.CallEntered(0, ONCE))
+    assert kinds(leader.admit(member(2), None)) == [m.JoinDeferred]
+    leader.handle(1, m.MoveRequest(SOME, 1))
+    leader.handle(0, m.CallResults(0, [(0, 1, b"")]))
     assert leader.admit(member(2), ONCE) is None
 
 
 def test_a_successor_gets_the_requests_that_crossed_the_change_of_leader():
     leader = started(3)
-    assert kinds(leader.handle(0, m.WantsOut())) == [m.Leaving, m.NewLeader]
-    assert leader.handle(1, m.WantsOut()) == []
-    [(to, succession)] = all_say(leader, m.Following())
+    assert kinds(leader.handle(0, m.LeaveRequest())) == [m.MemberLeaving, m.NewLeader]
+    assert leader.handle(1, m.LeaveRequest()) == []
+    [(to, succession)] = all_say(leader, m.NewLeaderAck())
     successor = codec.copy(succession).coordinator
     assert to == (1,)
     assert ((0, 1, 2), m.NewLeader(2)) in successor.take_over()
@@ -88,45 +92,47 @@ def test_a_successor_gets_the_requests_that_crossed_the_change_of_leader():
 
 def test_a_leaver_has_left_only_when_all_that_it_sent_has_arrived():
     leader = started(2)
-    [_, (_, give)] = leader.handle(1, m.WantsOut())
-    [(_, moved)] = leader.handle(0, m.Arrived(give.order, give.vps))
-    assert leader.handle(1, m.Switched(moved.move, 1, fenced=False)) == []
-    assert leader.handle(0, m.Switched(moved.move, 0, fenced=False)) == [((1,), m.Dismissed())]
-    assert leader.handle(1, m.Farewell([0])) == []
-    assert leader.handle(0, m.Flushed(1)) == [((0, 1), m.Left(1))]
-    assert leader.handle(0, m.Lost(1, "connection refused")) == []
+    [_, (_, give)] = leader.handle(1, m.LeaveRequest())
+    [(_, moved)] = leader.handle(0, m.MoveArrived(give.order, give.vps))
+    assert leader.handle(1, m.RouteSwitched(moved.move, 1, fenced=False)) == []
+    assert leader.handle(0, m.RouteSwitched(moved.move, 0, fenced=False)) == [
+        ((1,), m.LeaveGranted())
+    ]
+    assert leader.handle(1, m.LeaverFinished([0])) == []
+    assert leader.handle(0, m.FlushAck(1)) == [((0, 1), m.MemberLeft(1))]
+    assert leader.handle(0, m.MemberLost(1, "connection refused")) == []
 
 
 def test_idle_peers_are_not_quiet_while_a_frame_is_in_flight():
     leader = started(2)
-    all_say(leader, m.Entered(0, LOOP))
+    all_say(leader, m.CallEntered(0, LOOP))
     assert leader.handle(0, idle(balance=1)) + leader.handle(1, idle()) == []
     [(_, probe)] = leader.handle(1, idle(balance=-1))
-    assert kinds(all_say(leader, m.Still(probe.round, unchanged=True))) == [m.Closed]
+    assert kinds(all_say(leader, m.IdleProbeReply(probe.round, unchanged=True))) == [m.CallClosed]
 
 
 def test_a_peer_that_woke_since_its_report_voids_the_probe():
     leader = started(2)
-    all_say(leader, m.Entered(0, LOOP))
+    all_say(leader, m.CallEntered(0, LOOP))
     [(_, probe)] = all_say(leader, idle())
-    assert leader.handle(0, m.Still(probe.round, unchanged=False)) == []
-    assert leader.handle(1, m.Still(probe.round, unchanged=True)) == []
-    assert kinds(leader.handle(0, idle())) == [m.Probe]
+    assert leader.handle(0, m.IdleProbeReply(probe.round, unchanged=False)) == []
+    assert leader.handle(1, m.IdleProbeReply(probe.round, unchanged=True)) == []
+    assert kinds(leader.handle(0, idle())) == [m.IdleProbe]
 
 
 def weight_changes(speeds, rates):
     hints = {0: 1.0, 1: 1.0}
     for rate in rates:
-        speeds.observe(0, m.Speed(0, 1.0, 1.0), hints)
-        yield speeds.observe(1, m.Speed(0, rate, 1.0), hints)
+        speeds.observe(0, m.SpeedSample(0, 1.0, 1.0), hints)
+        yield speeds.observe(1, m.SpeedSample(0, rate, 1.0), hints)
 
 
 def test_noise_does_not_change_the_weights():
-    assert not any(weight_changes(Speeds(), [0.5, 1.0, 2.0, 0.5, 0.85, 0.85, 1.15, 1.15]))
+    assert not any(weight_changes(SpeedEstimator(), [0.5, 1.0, 2.0, 0.5, 0.85, 0.85, 1.15, 1.15]))
 
 
 def test_a_steadily_slow_peer_is_weighted_once_and_can_recover():
-    speeds = Speeds()
+    speeds = SpeedEstimator()
     assert sum(weight_changes(speeds, [0.5] * 10)) == 1
     assert speeds.measured[1] / speeds.measured[0] == pytest.approx(0.5)
     assert not any(weight_changes(speeds, [1.0, 1.0, 1.0, 0.5]))

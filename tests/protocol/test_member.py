@@ -110,9 +110,9 @@ def joiner(recover):
     peer = Membership(member(-1))
     peer.take_id(2)
     settings = c.CheckpointSettings(recover)
-    peer.accept_invitation(m.Invited(2, 1, None, settings, 0, [("host", 0)]))
+    peer.accept_invitation(m.JoinInvite(2, 1, None, settings, 0, [("host", 0)]))
     members = [member(0), member(1), member(2)]
-    peer.accept_welcome(0, m.Welcome(members, [], 1, Ownership.equal([0, 1]), None, 3))
+    peer.accept_welcome(0, m.JoinAccepted(members, [], 1, Ownership.equal([0, 1]), None, 3))
     return peer
 
 
@@ -137,7 +137,7 @@ def test_only_an_agreed_plan_leads_from_a_halt_back_to_a_live_state():
 def test_a_transition_that_the_table_lacks_is_an_internal_error():
     peer = Job(2).settle().peers[1]
     with pytest.raises(InternalError, match="RUNNING cannot START"):
-        peer.handle(0, m.Started(Ownership.equal([0])))
+        peer.handle(0, m.JobStarted(Ownership.equal([0])))
 
 
 def test_founders_run_once_all_have_reported_and_enough_have_come():
@@ -153,7 +153,7 @@ def test_a_leaver_is_dismissed_and_ends_when_its_frames_have_arrived(leaver):
     job.apply(leaver, peer.leave())
     assert peer.leave() == []
     assert job.settle().states[leaver] is S.DISMISSED
-    job.apply(leaver, [Send((peer.roster.leader,), m.Farewell([]))])
+    job.apply(leaver, [Send((peer.roster.leader,), m.LeaverFinished([]))])
     job.settle()
     assert (peer.state, peer.ending) == (S.ENDED, Ending("left"))
     stayers = [each for each in job.peers if each is not peer]
@@ -175,7 +175,7 @@ def test_without_recover_a_loss_ends_every_member_with_its_cause(victim):
 
 def test_a_loss_that_the_leader_ignores_for_a_whole_tick_ends_the_job():
     peer = Job(3).settle().peers[1]
-    assert sent(peer.link_lost(2, "gone", exited=False)) == [((0,), m.Lost)]
+    assert sent(peer.link_lost(2, "gone", exited=False)) == [((0,), m.MemberLost)]
     assert peer.tick() == []
     assert sent(peer.tick()) == [((0,), m.Abort)]
     assert peer.state is S.ENDED

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phoenix._protocol import messages as m
-from phoenix._protocol.broadcast import split
-from phoenix._protocol.router import Router
+from phoenix._protocol.router import Router, split_broadcast
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
 from tests.support.spaces import fragmented, ownerships, vp_sets
@@ -19,7 +18,7 @@ from tests.support.spaces import fragmented, ownerships, vp_sets
 OUTSIDER = 99_999
 MOST_COPIES = 50_000
 SOME = VpSet.range(0, 100)
-MOVE = m.Moved(7, SOME, source=0, destination=1)
+MOVE = m.MoveCommitted(7, SOME, source=0, destination=1)
 
 
 def router(me):
@@ -69,7 +68,7 @@ def broadcast(sender, target, view_of):
         spread.depth = max(spread.depth, hops)
         if kept := part & view.held_by(peer):
             spread.deliveries.append((peer, kept))
-        onward = split(part - kept, view)
+        onward = split_broadcast(part - kept, view)
         assert len(onward) <= 2
         for receiver, rest in onward:
             assert rest

@@ -212,13 +212,13 @@ def test_a_replay_that_leaves_a_message_out_is_an_error():
 
 @pytest.mark.parametrize("effect", ["store", "send"])
 def test_a_step_with_effects_outside_its_rank_is_never_replayed(effect, replays):
-    tally = phoenix.Store("tally")
+    current_call = phoenix.Store("tally")
 
     class Meddler(programs.Leapfrog):
         async def exchange(self):
             if effect == "store":
                 vp = phoenix.P_get_assigned_vps().intervals()[0][0]
-                tally[vp] = tally.get(vp, 0) + 1
+                current_call[vp] = current_call.get(vp, 0) + 1
             else:
                 await phoenix.P_send(0, None)
             await super().exchange()
@@ -228,8 +228,8 @@ def test_a_step_with_effects_outside_its_rank_is_never_replayed(effect, replays)
     async def main():
         await phoenix.run_ranks(kind, size=2)
         async for vp, _ in phoenix.messages():
-            tally[vp] = tally.get(vp, 0) + 1
-        return sum(await phoenix.gather(lambda vps: sum(n for _, n in tally.items(vps))))
+            current_call[vp] = current_call.get(vp, 0) + 1
+        return sum(await phoenix.gather(lambda vps: sum(n for _, n in current_call.items(vps))))
 
     job = killing_when(lambda: counts[0] >= 30, victim=1)
     assert job.run(main) == 2 * STEPS

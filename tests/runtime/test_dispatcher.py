@@ -28,7 +28,9 @@ class Joiner:
     def __init__(self):
         self.transport, self.membership = Silent(), Membership(MEMBERS[1])
         self.membership.take_id(1)
-        self.membership.accept_invitation(m.Invited(1, 1, None, c.CheckpointSettings(True), 2, []))
+        self.membership.accept_invitation(
+            m.JoinInvite(1, 1, None, c.CheckpointSettings(True), 2, [])
+        )
         self.actions, self.heard = [], []
         self.dispatcher = Dispatcher(self.transport, self.membership, RLock(), self.carry_out, int)
         for kind in (USER, STATE, REPLICA):
@@ -44,12 +46,12 @@ class Joiner:
 
     def admit(self):
         with self.dispatcher.lock:
-            welcome = m.Welcome(MEMBERS, [], 1, None, None, 2)
+            welcome = m.JoinAccepted(MEMBERS, [], 1, None, None, 2)
             self.dispatcher.apply(self.membership.accept_welcome(0, welcome))
         return self
 
     def start(self):
-        self.receive(message_frame(m.Started(Ownership.equal([0, 1]))))
+        self.receive(message_frame(m.JobStarted(Ownership.equal([0, 1]))))
         return self
 
 
@@ -81,12 +83,12 @@ def test_a_handler_never_runs_inside_another():
     peer = Joiner().admit()
 
     def on_greeting(*_):
-        peer.dispatcher.tell(1, m.Flush())
+        peer.dispatcher.tell(1, m.FlushMarker())
         peer.heard.append("first")
 
-    peer.dispatcher.on(m.Greeting, on_greeting)
-    peer.dispatcher.on(m.Flush, lambda *_: peer.heard.append("second"))
-    peer.receive(message_frame(m.Greeting()))
+    peer.dispatcher.on(m.OpenLink, on_greeting)
+    peer.dispatcher.on(m.FlushMarker, lambda *_: peer.heard.append("second"))
+    peer.receive(message_frame(m.OpenLink()))
     assert peer.heard == ["first", "second"]
 
 
@@ -112,4 +114,4 @@ def test_main_is_stopped_even_if_an_earlier_action_raises():
 
 def test_a_call_without_the_peers_lock_is_caught():
     with pytest.raises(AssertionError, match=r"Dispatcher\.request was called without its lock"):
-        Joiner().admit().dispatcher.request(m.WantsOut())
+        Joiner().admit().dispatcher.request(m.LeaveRequest())

@@ -97,15 +97,15 @@ def kill_on(monkeypatch, job, kind, who, when=lambda message: True):
             checkpoint_messages.Committed,
         ),
         *(
-            m.Begin,
-            m.Moved,
-            m.Joined,
-            m.Welcome,
+            m.MoveBegin,
+            m.MoveCommitted,
+            m.MemberJoined,
+            m.JoinAccepted,
             checkpoint_messages.VoteGranted,
             m.NewLeader,
-            m.Succession,
+            m.LeadershipTransfer,
         ),
-        *(m.Dismissed, m.Farewell, m.Invited, m.History),
+        *(m.LeaveGranted, m.LeaverFinished, m.JoinInvite, m.CatchUpResults),
     ],
 )
 def test_a_crash_in_a_checkpoint_a_join_or_a_leave_is_survived(monkeypatch, kind, who):
@@ -127,7 +127,7 @@ def test_a_crash_in_a_checkpoint_a_join_or_a_leave_is_survived(monkeypatch, kind
 
 @pytest.mark.parametrize("who", ["sender", "receiver"])
 @pytest.mark.parametrize(
-    "kind", [election.StartViewChange, election.ViewChangeVote, RecoveryPlan, m.Started]
+    "kind", [election.StartViewChange, election.ViewChangeVote, RecoveryPlan, m.JobStarted]
 )
 def test_a_crash_in_a_recovery_is_survived(monkeypatch, kind, who):
     job, runs = after_a_checkpoint(kill(0), peers=4), Counter()
@@ -139,7 +139,9 @@ def test_a_crash_in_a_recovery_is_survived(monkeypatch, kind, who):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_leads_crash_as_it_announces_the_end_does_not_rerun_the_job(monkeypatch, seed):
     job = with_faults(lambda job: trio.sleep(0), peers=4, seed=seed)
-    kill_on(monkeypatch, job, m.Closed, "sender", lambda it: it.outcome.signature.name == m.RETURN)
+    kill_on(
+        monkeypatch, job, m.CallClosed, "sender", lambda it: it.outcome.signature.name == m.RETURN
+    )
     assert job.run(relay) == RIGHT
     assert (job.recoveries, outcomes(job)[1:]) == (0, ["finished"] * 3)
 

@@ -6,7 +6,7 @@ import pytest
 
 from phoenix import CheckpointError
 from phoenix._storage.checkpoint_folder import CheckpointFolder
-from phoenix._storage.checkpoint_format import seal
+from phoenix._storage.checkpoint_format import with_checksum
 
 
 @pytest.fixture
@@ -94,7 +94,9 @@ def test_work_is_not_started_afresh_over_damaged_checkpoints(checkpoints):
 
 def test_a_newer_format_is_refused_rather_than_skipped(checkpoints):
     write(checkpoints, 1)
-    (write(checkpoints, 2) / "manifest").write_bytes(seal(json.dumps({"format": 2}).encode()))
+    (write(checkpoints, 2) / "manifest").write_bytes(
+        with_checksum(json.dumps({"format": 2}).encode())
+    )
     with pytest.raises(CheckpointError, match=r"format 2.*upgrade"):
         newest(checkpoints)
 

@@ -22,7 +22,7 @@ from phoenix._cli.commands.bench import RESULT_VARIABLE
 from phoenix._cli.contact import JobHandle
 from phoenix._codec import classes
 from phoenix._comm.collectives import ALGORITHMS
-from phoenix._observe.survey import relayed_link
+from phoenix._observe.status_collector import relayed_link
 from phoenix._runtime.current import PEER
 from phoenix.linalg import Matrix
 from tests.support.jobs import Jobs, wait_until

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import phoenix
 from phoenix import VpSet
-from phoenix._protocol import broadcast
+from phoenix._protocol import router as routing
 from phoenix._protocol.holdings import Holdings
 from phoenix._protocol.router import Router
 from phoenix._runtime.delivery import Delivery, Mailbox
@@ -67,8 +67,8 @@ def test_missing_forwarding_is_caught(monkeypatch):
 
 @pytest.mark.parametrize("change", [lambda parts: parts[:1], lambda parts: parts + parts[1:]])
 def test_a_wrong_broadcast_split_is_caught(monkeypatch, change):
-    split = broadcast.split
-    monkeypatch.setattr(broadcast, "split", lambda *arguments: change(split(*arguments)))
+    split = routing.split_broadcast
+    monkeypatch.setattr(routing, "split_broadcast", lambda *arguments: change(split(*arguments)))
     assert is_caught("broadcast: ")
 
 

@@ -15,8 +15,8 @@ from rich.live import Live
 from rich.text import Text
 
 from phoenix._cli.contact import JobEnded, JobHandle, JobUnresponsive
-from phoenix._observe.screen import screen
-from phoenix._observe.views import Status
+from phoenix._observe.status_views import Status
+from phoenix._observe.top_screen import screen
 from phoenix._terminal import plain
 from phoenix.errors import PhoenixError
 

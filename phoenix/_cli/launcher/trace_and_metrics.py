@@ -72,14 +72,14 @@ class MetricsEndpoint:
 
     def __init__(self, address: Address) -> None:
         try:
-            from phoenix._observe.metrics import Server
+            from phoenix._observe.metrics import MetricsServer
         except ImportError:
             raise UsageError(
                 "--metrics needs prometheus-client; pip install 'phoenix-runtime[metrics]'"
             ) from None
         try:
             family = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0][0]
-            self._server = Server(family, address)
+            self._server = MetricsServer(family, address)
         except OSError as error:
             raise UsageError(
                 f"--metrics: cannot listen at {show_address(address)}: {error.strerror}; "

@@ -31,7 +31,7 @@ from phoenix._comm.request import DONE, BaseRequest, RunQueue
 from phoenix._comm.spill_store import SpillStore
 from phoenix._locks import needs_lock
 from phoenix._runtime.meter import Meter
-from phoenix._runtime.observer import Tap
+from phoenix._runtime.observer import MessageRecorder
 from phoenix._transport.frame import BULK, DATA, DirectFrame, Lane, detached
 from phoenix._transport.framing import SHORT_BODY_BYTES
 from phoenix._transport.interface import PendingSend, Transport
@@ -63,7 +63,7 @@ class JobBinding:
     sent: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     received: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     meter: Meter = field(default_factory=Meter)
-    tap: Tap | None = None
+    message_recorder: MessageRecorder | None = None
     has_a_core: bool = False  # the rank has a processor to itself, so polling harms nobody
     on_change: Callable[[], None] | None = None  # see `ProgressEngine`
 
@@ -107,7 +107,11 @@ class BlockingDriver:
         )
         self._transport = transport
         self._cost_parameters = job.cost_parameters
-        self._sent, self._received, self._tap = job.sent, job.received, job.tap
+        self._sent, self._received, self._message_recorder = (
+            job.sent,
+            job.received,
+            job.message_recorder,
+        )
         self._peers = [None if peer == me else peer for peer in peers]  # by world rank
         self._ranks = {peer: rank for rank, peer in enumerate(peers)}
         # By key: each posted buffer, and what to call when it has been filled.
@@ -213,8 +217,8 @@ class BlockingDriver:
             self.run_ready()
             return None
         self._sent[peer] += 1
-        if self._tap is not None:
-            self._tap.sent(peer, frame)
+        if self._message_recorder is not None:
+            self._message_recorder.sent(peer, frame)
         return self._transport.send(peer, lane, frame)
 
     @needs_lock
@@ -257,8 +261,8 @@ class BlockingDriver:
     @needs_lock
     def on_frame(self, peer: int, frame: DirectFrame) -> None:
         self._received[peer] += 1
-        if self._tap is not None:
-            self._tap.arrived(peer, frame)
+        if self._message_recorder is not None:
+            self._message_recorder.arrived(peer, frame)
         context, ready = self.endpoint.contexts.get(frame.context), self.run_queue.ready
         # The two commonest kinds of frame skip the run queue.
         if context is not None and frame.purpose == EAGER and not frame.buffers:

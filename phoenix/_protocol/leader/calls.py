@@ -20,7 +20,7 @@ from phoenix.errors import InternalError
 
 
 @dataclass
-class Tally:
+class CallProgress:
     """The progress of one job-wide call: who has entered it, and the results so far."""
 
     number: int = 0  # how many calls came before this one
@@ -38,7 +38,7 @@ class Tally:
         return self.signature.name if self.signature else ""
 
     @property
-    def ends_when_quiet(self) -> bool:
+    def ends_at_quiescence(self) -> bool:
         """Whether this call is never opened, and instead ends when the whole job is idle."""
         return self.name in (m.MESSAGES, m.RETURN)
 
@@ -82,7 +82,7 @@ class Tally:
             return destination
         return next((peer for peer in roster.staying() if peer not in entered), destination)
 
-    def report(self, reported: m.Reported) -> None:
+    def report(self, reported: m.CallResults) -> None:
         """Add a member's results, and decide the call if they complete it."""
         assert self.signature is not None
         for key, weight, value in reported.reports:
@@ -93,7 +93,7 @@ class Tally:
         if self.weight == self.signature.total:
             self.decide([self.values[key] for key in sorted(self.values)])
 
-    def so_far(self) -> list[tuple[int, int, bytes]]:
+    def results_so_far(self) -> list[tuple[int, int, bytes]]:
         """Return the results so far as `(key, weight, value)` reports, for a checkpoint to save.
 
         Only the sum of the weights is kept, so the first report carries all of it.

@@ -37,8 +37,8 @@ from dataclasses import dataclass, field
 
 from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol.leader.calls import Tally
-from phoenix._protocol.leader.migration import Moves
+from phoenix._protocol.leader.calls import CallProgress
+from phoenix._protocol.leader.migration import MigrationTracker
 from phoenix._protocol.leader.replicas import ReplicaPlacement
 from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Roster
@@ -114,7 +114,7 @@ class Checkpoints:
         return bool(self.non_voters) or self.new_voter is not None
 
     def handle(
-        self, sender: int, request: s.CheckpointRequest, roster: Roster, tally: Tally
+        self, sender: int, request: s.CheckpointRequest, roster: Roster, current_call: CallProgress
     ) -> list[m.Effect]:
         """Take one member's request. Those that belong to an earlier round are ignored."""
         attempt = self.attempt
@@ -128,7 +128,7 @@ class Checkpoints:
             case s.CannotCheckpoint(number, why) if (
                 attempt is not None and number == attempt.number
             ):
-                self.failed_call = tally.number
+                self.failed_call = current_call.number
                 effects = self.release(roster, timed_out=request.timed_out)
                 return effects + (_warn(roster, f"no checkpoint was taken: {why}") if why else [])
             case s.Saved() if attempt is not None and request.round == self.round:
@@ -156,14 +156,19 @@ class Checkpoints:
 
     # Taking a checkpoint.
 
-    def should_hold(self, roster: Roster, tally: Tally) -> bool:
+    def should_hold(self, roster: Roster, current_call: CallProgress) -> bool:
         """Whether to start an attempt, given that every member has entered the present call."""
-        if not self.due or self.unreplayable or roster.leaving or tally.number == self.failed_call:
+        if (
+            not self.due
+            or self.unreplayable
+            or roster.leaving
+            or current_call.number == self.failed_call
+        ):
             return False
-        if tally.senior is None:  # the call has not opened
-            if tally.name == m.RETURN or tally.number == self.restored_open_call:
+        if current_call.senior is None:  # the call has not opened
+            if current_call.name == m.RETURN or current_call.number == self.restored_open_call:
                 return False
-        elif tally.name == ONCE and not self.is_last:
+        elif current_call.name == ONCE and not self.is_last:
             return False
         if self.is_last or not self.settings.recover:
             return not self.writing
@@ -171,11 +176,11 @@ class Checkpoints:
         is_useful = len(roster.members) > 1 or self.settings.folder is not None
         return is_useful and not self._is_replicating and not self._is_anyone_joining
 
-    def hold(self, roster: Roster, tally: Tally) -> list[m.Effect]:
+    def hold(self, roster: Roster, current_call: CallProgress) -> list[m.Effect]:
         """Start an attempt."""
         self.round += 1
         self.attempt = CheckpointAttempt(self.round)
-        hold = s.Hold(self.round, self.number, tally.number, tally.senior is not None)
+        hold = s.Hold(self.round, self.number, current_call.number, current_call.senior is not None)
         return [(tuple(roster.members), hold)]
 
     def release(self, roster: Roster, *, timed_out: bool = False) -> list[m.Effect]:
@@ -186,26 +191,28 @@ class Checkpoints:
         self.round += 1
         return [(tuple(roster.members), s.Proceed(saved=False, timed_out=timed_out))]
 
-    def advance(self, roster: Roster, tally: Tally, moves: Moves) -> list[m.Effect]:
+    def advance(
+        self, roster: Roster, current_call: CallProgress, moves: MigrationTracker
+    ) -> list[m.Effect]:
         """Order the members to save, if the Paused reports of this round show a consistent cut."""
         attempt = self.attempt
         assert attempt is not None
-        assert tally.signature is not None
+        assert current_call.signature is not None
         if self.is_saving or moves.orders or moves.switches:
             return []
         reports = attempt.reports.values()
         if len(reports) < len(roster.members) or sum(each.balance for each in reports) != 0:
             return []
         if not all(each.at_rest for each in reports):
-            return self._break_stall(attempt, roster, tally)
-        is_open = tally.senior is not None
+            return self._break_stall(attempt, roster, current_call)
+        is_open = current_call.senior is not None
         attempt.manifest = s.Manifest(
-            self.number, tally.number, tally.signature, is_open, moves.manual, {}
+            self.number, current_call.number, current_call.signature, is_open, moves.manual, {}
         )
         others = tuple(peer for peer in roster.members if peer != roster.leader)
         return [
             (others, s.Save(self.round, [])),
-            ((roster.leader,), s.Save(self.round, tally.so_far())),
+            ((roster.leader,), s.Save(self.round, current_call.results_so_far())),
         ]
 
     def stop(self) -> None:
@@ -215,7 +222,7 @@ class Checkpoints:
             self.stop_message = not_written("the program cannot be replayed", self.on_disk)
 
     def _break_stall(
-        self, attempt: CheckpointAttempt, roster: Roster, tally: Tally
+        self, attempt: CheckpointAttempt, roster: Roster, current_call: CallProgress
     ) -> list[m.Effect]:
         """Handle a round in which some work waits for a paused peer, and so cannot come to rest.
 
@@ -234,7 +241,7 @@ class Checkpoints:
             attempt.activity, attempt.rounds_without_progress = activity, 0
         if attempt.rounds_without_progress < _MOST_ROUNDS_WITHOUT_PROGRESS:
             return self._start_round(attempt, roster, stalled=True)
-        self.failed_call = tally.number
+        self.failed_call = current_call.number
         return self.release(roster)
 
     def _start_round(
@@ -374,4 +381,4 @@ def not_written(why: str, on_disk: list[str]) -> str:
 
 
 def _warn(roster: Roster, text: str) -> list[m.Effect]:
-    return [(tuple(roster.members), m.Shown({"event": "say", "text": f"warning: {text}"}))]
+    return [(tuple(roster.members), m.PublishedEvent({"event": "say", "text": f"warning: {text}"}))]

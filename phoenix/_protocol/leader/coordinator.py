@@ -27,12 +27,12 @@ from functools import partial
 
 from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol.leader.calls import Tally
+from phoenix._protocol.leader.calls import CallProgress
 from phoenix._protocol.leader.checkpoints import Checkpoints
-from phoenix._protocol.leader.departures import Departures
-from phoenix._protocol.leader.migration import Moves
-from phoenix._protocol.leader.quiescence import Quiet, deadlock_report
-from phoenix._protocol.leader.speeds import Speeds
+from phoenix._protocol.leader.departures import DepartureTracker
+from phoenix._protocol.leader.migration import MigrationTracker
+from phoenix._protocol.leader.quiescence import QuiescenceDetector, deadlock_report
+from phoenix._protocol.leader.speeds import SpeedEstimator
 from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Roster
 from phoenix._space.ownership import Ownership
@@ -50,14 +50,14 @@ class Coordinator:
     absent: set[int]  # founders that have not reported in
     next_id: int  # for the next joiner
     reported_in: list[Member] = field(default_factory=list)  # founders, as they reported in
-    moves: Moves | None = None  # None until the job starts
-    tally: Tally = field(default_factory=Tally)
-    quiet: Quiet = field(default_factory=Quiet)
-    speeds: Speeds = field(default_factory=Speeds)
+    moves: MigrationTracker | None = None  # None until the job starts
+    current_call: CallProgress = field(default_factory=CallProgress)
+    quiescence: QuiescenceDetector = field(default_factory=QuiescenceDetector)
+    speeds: SpeedEstimator = field(default_factory=SpeedEstimator)
     new_joiners: set[int] = field(default_factory=set)  # joiners that have not entered a call
-    departures: Departures = field(default_factory=Departures)
+    departures: DepartureTracker = field(default_factory=DepartureTracker)
     not_yet_following: set[int] | None = None  # during a transfer: who has yet to send Following
-    backlog: list[tuple[int, m.Request]] = field(default_factory=list)  # queued in a transfer
+    backlog: list[tuple[int, m.LeaderRequest]] = field(default_factory=list)  # queued in a transfer
     waits_for_joiner: bool = False  # no call opens, so that a joiner can catch up
     over: bool = False  # the job, or this generation of it, has ended
     checkpoints: Checkpoints | None = None  # set if the job takes checkpoints
@@ -86,8 +86,8 @@ class Coordinator:
         if plan.started:
             self.min_peers = 1
         if plan.manifest is not None:
-            self.moves = Moves(plan.ownership, plan.manifest.manual)
-            self.tally.number = plan.manifest.call
+            self.moves = MigrationTracker(plan.ownership, plan.manifest.manual)
+            self.current_call.number = plan.manifest.call
         return self.checkpoints.replicate(self.roster)
 
     @property
@@ -95,20 +95,24 @@ class Coordinator:
         """Whether the leadership is being transferred to another member."""
         return self.not_yet_following is not None
 
-    def handle(self, sender: int, request: m.Request) -> list[m.Effect]:
+    def handle(self, sender: int, request: m.LeaderRequest) -> list[m.Effect]:
         """Take one request from a member, and return the messages to send."""
         if self.over or sender not in self.roster.members:
             return []
-        if isinstance(request, m.Lost):
+        if isinstance(request, m.MemberLost):
             lost_a_member = request.peer in self.roster.members
             return self._abort("error", 1, request.cause) if lost_a_member else []
         if self.not_yet_following is not None:
-            if not isinstance(request, m.Following):
+            if not isinstance(request, m.NewLeaderAck):
                 self.backlog.append((sender, request))
                 return []
             self.not_yet_following.remove(sender)
-            return [] if self.not_yet_following else [((self.roster.leader,), m.Succession(self))]
-        if isinstance(request, m.Show):
+            return (
+                []
+                if self.not_yet_following
+                else [((self.roster.leader,), m.LeadershipTransfer(self))]
+            )
+        if isinstance(request, m.PublishEvent):
             return self._show(request.event, self.roster.members[sender].launcher)
         return self._advance(self._apply(sender, request))
 
@@ -116,7 +120,7 @@ class Coordinator:
         """Continue, on the successor, from where the previous leader stopped."""
         self.not_yet_following, self.waits_for_joiner = None, False
         backlog, self.backlog = self.backlog, []
-        effects = self._advance([self._to_all(m.Greeting())])
+        effects = self._advance([self._to_all(m.OpenLink())])
         for sender, request in backlog:
             effects += self.handle(sender, request)
         return effects
@@ -138,98 +142,105 @@ class Coordinator:
         joiner must enter first, or Refused if it has entered a different call. None means that this
         is a bad moment to change the members, and the caller should try again after the next event.
         """
-        tally, checkpoints = self.tally, self.checkpoints
-        if self.over or self.is_transferring or self.absent or tally.outcome is not None:
+        current_call, checkpoints = self.current_call, self.checkpoints
+        if self.over or self.is_transferring or self.absent or current_call.outcome is not None:
             return None
         if checkpoints is not None and (checkpoints.is_saving or checkpoints.is_last):
             return None
-        if signature is not None and signature.name == m.RETURN and tally.name != m.RETURN:
-            return [((member.id,), m.Over())]
-        if signature is None and tally.senior is not None:
-            return [((member.id,), m.NotYet())]
-        if signature and (cause := tally.disagreement(signature, f"the joining {member}")):
-            return [((member.id,), m.Refused(cause))]
+        if signature is not None and signature.name == m.RETURN and current_call.name != m.RETURN:
+            return [((member.id,), m.JoinTooLate())]
+        if signature is None and current_call.senior is not None:
+            return [((member.id,), m.JoinDeferred())]
+        if signature and (cause := current_call.disagreement(signature, f"the joining {member}")):
+            return [((member.id,), m.JoinRefused(cause))]
         effects = checkpoints.release(self.roster) if checkpoints else []
-        effects.append(self._to_all(m.Joined(member)))
+        effects.append(self._to_all(m.MemberJoined(member)))
         self.roster.add(member)
         self.waits_for_joiner = False
         if signature is not None:
-            tally.enter(member.id, signature, str(member))
+            current_call.enter(member.id, signature, str(member))
         elif self.moves is not None:
             self.new_joiners.add(member.id)
-        welcome = m.Welcome(
+        welcome = m.JoinAccepted(
             list(self.roster.members.values()),
             sorted(self.roster.leaving),
             self.roster.serial,
             self.moves.ownership if self.moves else None,
-            tally.senior,
+            current_call.senior,
             self.next_id,
         )
         effects.append(((member.id,), welcome))
         effects += checkpoints.admitted(member.id, self.roster) if checkpoints else []
         return self._advance(effects + self._rebalance())
 
-    def _apply(self, sender: int, request: m.Request) -> list[m.Effect]:
+    def _apply(self, sender: int, request: m.LeaderRequest) -> list[m.Effect]:
         """Record what `request` says. `_advance` then takes the steps that it has made possible."""
         match request:
-            case m.Present(member):
+            case m.MemberReady(member):
                 return self._note_founder(member)
-            case m.WantsOut():
+            case m.LeaveRequest():
                 return self._note_leaver(sender)
             case s.CheckpointRequest():
                 assert self.checkpoints is not None
-                return self.checkpoints.handle(sender, request, self.roster, self.tally)
-            case m.Farewell(flushing):
-                self.departures.note_farewell(sender, flushing)
-            case m.Flushed(leaver):
+                return self.checkpoints.handle(sender, request, self.roster, self.current_call)
+            case m.LeaverFinished(flushing):
+                self.departures.note_finished(sender, flushing)
+            case m.FlushAck(leaver):
                 if leaver in self.roster.members:
                     self.departures.note_flush(leaver, sender)
-            case m.Idle(call):
-                if call == self.tally.number:
-                    self.quiet.report(sender, request)
-            case m.Still():
-                self.quiet.answer(sender, request)
-            case m.Entered(call) | m.Reported(call) | m.Failed(call) | m.CutShort(call):
-                if call == self.tally.number:
+            case m.IdleReport(call):
+                if call == self.current_call.number:
+                    self.quiescence.report(sender, request)
+            case m.IdleProbeReply():
+                self.quiescence.answer(sender, request)
+            case (
+                m.CallEntered(call)
+                | m.CallResults(call)
+                | m.CallFailed(call)
+                | m.CallCutShort(call)
+            ):
+                if call == self.current_call.number:
                     return self._apply_to_call(sender, request)
             case _:
                 assert self.moves is not None
                 return self._apply_to_moves(self.moves, sender, request)
         return []
 
-    def _apply_to_call(self, sender: int, request: m.Request) -> list[m.Effect]:
+    def _apply_to_call(self, sender: int, request: m.LeaderRequest) -> list[m.Effect]:
         match request:
-            case m.Entered(_, signature):
+            case m.CallEntered(_, signature):
                 who = self.roster.name(sender)
-                if cause := self.tally.disagreement(signature, who):
+                if cause := self.current_call.disagreement(signature, who):
                     return self._abort("mismatch", 1, cause)
-                self.tally.enter(sender, signature, who)
+                self.current_call.enter(sender, signature, who)
                 self.new_joiners.discard(sender)
-            case m.Reported() if self.tally.outcome is None:
-                self.tally.report(request)
-            case m.Failed(_, error):
-                self.tally.decide([], error)
-            case m.CutShort():
-                self.tally.decide([], cut_short=True)
+            case m.CallResults() if self.current_call.outcome is None:
+                self.current_call.report(request)
+            case m.CallFailed(_, error):
+                self.current_call.decide([], error)
+            case m.CallCutShort():
+                self.current_call.decide([], cut_short=True)
         return []
 
-    def _apply_to_moves(self, moves: Moves, sender: int, request: m.Request) -> list[m.Effect]:
+    def _apply_to_moves(
+        self, moves: MigrationTracker, sender: int, request: m.LeaderRequest
+    ) -> list[m.Effect]:
         match request:
-            case m.Claim():
-                self.quiet.disturb()
+            case m.ClaimRequest():
+                self.quiescence.cancel_probe()
                 return moves.claim(sender, request)
-            case m.Shuffle(vps, destination) if destination in self.roster.staying():
+            case m.MoveRequest(vps, destination) if destination in self.roster.staying():
                 moves.shuffle(vps, destination)
-            case m.Arrived():
+            case m.MoveArrived():
                 self.speeds.window.clear()
                 return moves.arrived(request, self.roster.members)
-            case m.Declined():
+            case m.MoveDeclined():
                 moves.declined(request)
-            case m.Switched(move, peer, fenced):
+            case m.RouteSwitched(move, peer, fenced):
                 moves.switched(move, peer)
                 if fenced and peer in self.roster.members:
-                    return [((peer,), m.Released(move))]
-            case m.Speed(call) if call == self.tally.number and not moves.orders:
+                    return [((peer,), m.FenceCleared(move))]
+            case m.SpeedSample(call) if call == self.current_call.number and not moves.orders:
                 if self.speeds.observe(sender, request, self._staying_weights()):
                     return self._rebalance()
         return []
@@ -242,9 +253,9 @@ class Coordinator:
             self.reported_in.append(member)
         if self.absent:
             return []
-        effects = [self._to_all(m.Assembled(self.reported_in))]
+        effects = [self._to_all(m.AllMembersReady(self.reported_in))]
         if self.moves is not None:  # the ownership came from a checkpoint
-            effects += [self._to_all(m.Started(self.moves.ownership)), *self._rebalance()]
+            effects += [self._to_all(m.JobStarted(self.moves.ownership)), *self._rebalance()]
         return effects
 
     def _note_leaver(self, peer: int) -> list[m.Effect]:
@@ -253,7 +264,7 @@ class Coordinator:
         if checkpoints is not None and checkpoints.is_last:
             return []
         roster.leaving.add(peer)
-        effects = [self._to_all(m.Leaving(peer)), *self._rebalance()]
+        effects = [self._to_all(m.MemberLeaving(peer)), *self._rebalance()]
         if checkpoints is not None and roster.staying():
             effects += [] if checkpoints.is_saving else checkpoints.release(roster)
             effects += checkpoints.replicate(roster)
@@ -281,16 +292,16 @@ class Coordinator:
                 return effects
         if self.moves is None:
             return effects + self._start()
-        if checkpoints is not None and self.tally.outcome is not None:
+        if checkpoints is not None and self.current_call.outcome is not None:
             effects += checkpoints.release(self.roster)
         effects += self._advance_call(self.moves)
         if effects:
-            self.quiet.disturb()
+            self.quiescence.cancel_probe()
         if self.over or self.waits_for_joiner or self.moves.switches:
             return effects
-        if self.quiet.confirmed:
+        if self.quiescence.confirmed:
             return self._advance(self._conclude_from_quiescence())
-        return effects + self.quiet.probe(self.roster.members)
+        return effects + self.quiescence.probe(self.roster.members)
 
     def _stop_if_none_would_remain(self, checkpoints: Checkpoints) -> list[m.Effect]:
         """If every peer is about to leave, keep them all at work until a checkpoint is on disk."""
@@ -301,7 +312,7 @@ class Coordinator:
             return []
         checkpoints.stop()
         roster.leaving = set(self.departures.dismissed)  # the others work on as if they stayed
-        self.moves.wishes.clear()
+        self.moves.planned_moves.clear()
         return [self._to_all(s.Stopping())]
 
     def _advance_leavers(self) -> list[m.Effect]:
@@ -315,8 +326,8 @@ class Coordinator:
             self.not_yet_following = set(roster.members)
             return [self._to_all(m.NewLeader(roster.leader))]
         effects: list[m.Effect] = []
-        while (leaver := self.departures.next_to_go(roster.members.keys())) is not None:
-            effects.append(self._to_all(m.Left(leaver)))
+        while (leaver := self.departures.next_flushed_leaver(roster.members.keys())) is not None:
+            effects.append(self._to_all(m.MemberLeft(leaver)))
             self._remove(leaver)
             effects += self.checkpoints.forget(leaver, roster) if self.checkpoints else []
         if self.checkpoints is not None and self.checkpoints.needs_leavers(roster):
@@ -326,15 +337,15 @@ class Coordinator:
                 self.departures.dismissed.add(peer)
                 if self.checkpoints is not None:
                     self.checkpoints.dismissed(peer)
-                effects.append(((peer,), m.Dismissed()))
+                effects.append(((peer,), m.LeaveGranted()))
         return effects
 
     def _remove(self, peer: int) -> None:
         self.roster.remove(peer)
         self.departures.forget(peer)
         self.new_joiners.discard(peer)
-        self.tally.entered.discard(peer)
-        self.quiet.forget(peer)
+        self.current_call.entered.discard(peer)
+        self.quiescence.forget(peer)
         if self.moves is not None:
             self.moves.forget(peer)
 
@@ -350,64 +361,66 @@ class Coordinator:
         if self.checkpoints is not None and self.checkpoints.must_resume:
             self.over = not self.checkpoints.non_voters
             return [((self.roster.leader,), s.Resume())] if self.over else []
-        self.moves = Moves(Ownership.equal(list(weights), list(weights.values())))
-        return [self._to_all(m.Started(self.moves.ownership))]
+        self.moves = MigrationTracker(Ownership.equal(list(weights), list(weights.values())))
+        return [self._to_all(m.JobStarted(self.moves.ownership))]
 
-    def _advance_call(self, moves: Moves) -> list[m.Effect]:
+    def _advance_call(self, moves: MigrationTracker) -> list[m.Effect]:
         """Take the next step of the present job-wide call: close it, checkpoint it, or open it.
 
         No vp may be between two peers when a call opens or closes, so moves that are under way are
         recalled first. At other times, moves are planned as usual. `messages()` and the return from
         `main` never open, and end by quiescence instead.
         """
-        tally = self.tally
-        all_entered = len(tally.entered) == len(self.roster.members)
-        if all_entered and tally.outcome is not None:
+        current_call = self.current_call
+        all_entered = len(current_call.entered) == len(self.roster.members)
+        if all_entered and current_call.outcome is not None:
             if moves.orders:
                 return moves.recall_all(at_once=True)
-            self.over = tally.name == m.RETURN
-            self.tally = Tally(tally.number + 1)
-            self.quiet.reports.clear()
-            self.speeds = Speeds(self.speeds.measured)
-            closed = self._to_all(m.Closed(tally.outcome))
+            self.over = current_call.name == m.RETURN
+            self.current_call = CallProgress(current_call.number + 1)
+            self.quiescence.reports.clear()
+            self.speeds = SpeedEstimator(self.speeds.measured)
+            closed = self._to_all(m.CallClosed(current_call.outcome))
             return [closed] if self.over else [closed, *self._plan(moves)]
         checkpoints = self.checkpoints
         if checkpoints is not None and checkpoints.attempt is not None:
             # Peers that are held in messages() can still trade vps, and a claim may need them to.
-            may_move = tally.name == m.MESSAGES and not checkpoints.is_saving
+            may_move = current_call.name == m.MESSAGES and not checkpoints.is_saving
             effects = self._plan(moves) if may_move else []
-            return effects + checkpoints.advance(self.roster, tally, moves)
+            return effects + checkpoints.advance(self.roster, current_call, moves)
         is_due = (
-            checkpoints is not None and all_entered and checkpoints.should_hold(self.roster, tally)
+            checkpoints is not None
+            and all_entered
+            and checkpoints.should_hold(self.roster, current_call)
         )
         checkpoint = checkpoints if is_due else None
-        if checkpoint and (tally.senior is not None or tally.ends_when_quiet):
-            if moves.orders and tally.senior is not None:
+        if checkpoint and (current_call.senior is not None or current_call.ends_at_quiescence):
+            if moves.orders and current_call.senior is not None:
                 return moves.recall_all(at_once=checkpoint.is_last)
-            return checkpoint.hold(self.roster, tally)
+            return checkpoint.hold(self.roster, current_call)
         if (
             not all_entered
-            or tally.senior is not None
-            or tally.ends_when_quiet
+            or current_call.senior is not None
+            or current_call.ends_at_quiescence
             or self.waits_for_joiner
         ):
             return self._plan(moves)
         effects = []
-        if not tally.opening:
+        if not current_call.opening:
             # One round of moves fits in here, or a run of short calls would starve a leaver.
-            tally.opening = True
+            current_call.opening = True
             effects = self._plan(moves)
         if moves.orders:
             return effects + moves.recall_all(at_once=False)
         if checkpoint:
-            return effects + checkpoint.hold(self.roster, tally)
-        tally.senior = self.roster.leader
-        opened = self._to_all(m.Opened(tally.senior))
+            return effects + checkpoint.hold(self.roster, current_call)
+        current_call.senior = self.roster.leader
+        opened = self._to_all(m.CallOpened(current_call.senior))
         return [*effects, opened, *self._plan(moves)]
 
-    def _plan(self, moves: Moves) -> list[m.Effect]:
+    def _plan(self, moves: MigrationTracker) -> list[m.Effect]:
         """Order the moves that can start, between peers that are at the same place in `main`."""
-        return moves.plan(self.roster, partial(self.tally.destination_for, self.roster))
+        return moves.plan(self.roster, partial(self.current_call.destination_for, self.roster))
 
     def _conclude_from_quiescence(self) -> list[m.Effect]:
         """Decide what it means that every peer is idle and no message is in flight.
@@ -416,25 +429,29 @@ class Coordinator:
         joiners that wait for a message from before their time, they are evicted. Anything else is a
         deadlock.
         """
-        reports = self.quiet.reports
-        resting = self.quiet.all_resting
-        self.quiet = Quiet(round=self.quiet.round)
+        reports = self.quiescence.reports
+        resting = self.quiescence.all_resting
+        self.quiescence = QuiescenceDetector(round=self.quiescence.round)
         if resting:
-            self.tally.decide([])
+            self.current_call.decide([])
             unread = sum(idle.unread for idle in reports.values())
-            if self.tally.name != m.RETURN or not unread:
+            if self.current_call.name != m.RETURN or not unread:
                 return []
             counted = "1 message was" if unread == 1 else f"{unread} messages were"
             text = f"warning: {counted} never received"
             if self.moves is not None and self.moves.manual:
                 text += "; messages to unowned vps wait for a claim"
             return self._show({"event": "log", "text": text})
-        behind = self.roster.members.keys() - self.tally.entered
+        behind = self.roster.members.keys() - self.current_call.entered
         never_took_part = {peer for peer in self.new_joiners if not reports[peer].has_received}
-        if self.tally.entered and behind and behind <= never_took_part:
+        if self.current_call.entered and behind and behind <= never_took_part:
             self.new_joiners -= behind
-            cause = f"it waits for a message, and the job has gone on to {self.tally.signature}"
-            return [(tuple(sorted(behind)), m.Evicted(cause, self.tally.name == m.RETURN))]
+            cause = (
+                f"it waits for a message, and the job has gone on to {self.current_call.signature}"
+            )
+            return [
+                (tuple(sorted(behind)), m.JoinerEvicted(cause, self.current_call.name == m.RETURN))
+            ]
         return self._abort("deadlock", 1, deadlock_report(reports, self.roster))
 
     def _staying_weights(self) -> dict[int, float]:
@@ -449,7 +466,7 @@ class Coordinator:
 
     def _show(self, event: dict[str, object], shown_at: str | None = None) -> list[m.Effect]:
         """Pass a log or progress event to one member of each launcher, except `shown_at`."""
-        return [(self.roster.one_for_each_launcher(but=shown_at), m.Shown(event))]
+        return [(self.roster.one_for_each_launcher(but=shown_at), m.PublishedEvent(event))]
 
     def _abort(self, reason: str, status: int, cause: str) -> list[m.Effect]:
         self.over = True

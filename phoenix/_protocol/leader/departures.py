@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Departures:
+class DepartureTracker:
     """The leader's record of how far each leaver has got with flushing its links."""
 
     dismissed: set[int] = field(default_factory=set)  # leavers that were sent LeaveGranted
@@ -20,13 +20,13 @@ class Departures:
     # For each leaver, the peers that have acknowledged its marker.
     flushed: dict[int, set[int]] = field(default_factory=dict)
 
-    def note_farewell(self, leaver: int, receivers: list[int]) -> None:
+    def note_finished(self, leaver: int, receivers: list[int]) -> None:
         self.receivers[leaver] = set(receivers)
 
     def note_flush(self, leaver: int, receiver: int) -> None:
         self.flushed.setdefault(leaver, set()).add(receiver)
 
-    def next_to_go(self, members: Set[int]) -> int | None:
+    def next_flushed_leaver(self, members: Set[int]) -> int | None:
         """Return a leaver whose messages have all arrived, or None if there is no such leaver.
 
         A receiver that is no longer in `members` does not have to acknowledge.

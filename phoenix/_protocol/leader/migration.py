@@ -47,7 +47,7 @@ class PendingSwitch:
 
 
 @dataclass
-class Moves:
+class MigrationTracker:
     """The authoritative ownership map, and every move that is planned or under way.
 
     The methods that return effects return the messages for the coordinator to send.
@@ -56,9 +56,9 @@ class Moves:
     ownership: Ownership
     manual: bool = False  # the program has claimed vps, so automatic balancing is off
     # By destination, the vps that balancing wants to move there.
-    wishes: dict[int, VpSet] = field(default_factory=dict)
+    planned_moves: dict[int, VpSet] = field(default_factory=dict)
     # By claimant, the claims that have not been granted yet.
-    claims: dict[int, m.Claim] = field(default_factory=dict)
+    claims: dict[int, m.ClaimRequest] = field(default_factory=dict)
     orders: dict[int, PendingOrder] = field(default_factory=dict)
     switches: dict[int, PendingSwitch] = field(default_factory=dict)
     serial: int = 0  # the last number given to an order or a switch
@@ -77,27 +77,31 @@ class Moves:
             if order.destination in weights and not order.recalled:
                 expected = expected.assign(order.vps, order.destination)
         target = balance.rebalance(expected, weights)
-        self.wishes = target.partition(self.ownership.reassigned(target) | self._in_motion())
+        self.planned_moves = target.partition(self.ownership.reassigned(target) | self._in_motion())
         return self._recall(
-            lambda order: not order.vps <= self.wishes.get(order.destination, VpSet.empty())
+            lambda order: not order.vps <= self.planned_moves.get(order.destination, VpSet.empty())
         )
 
     def shuffle(self, vps: VpSet, destination: int) -> None:
         """Plan to move `vps` to `destination`, in place of any other plan for them."""
         if not self.manual:
-            self.wishes = {peer: planned - vps for peer, planned in self.wishes.items()}
-            self.wishes[destination] = self.wishes.get(destination, VpSet.empty()) | vps
+            self.planned_moves = {
+                peer: planned - vps for peer, planned in self.planned_moves.items()
+            }
+            self.planned_moves[destination] = (
+                self.planned_moves.get(destination, VpSet.empty()) | vps
+            )
 
-    def claim(self, claimant: int, claim: m.Claim) -> list[m.Effect]:
+    def claim(self, claimant: int, claim: m.ClaimRequest) -> list[m.Effect]:
         """Record a claim, and cancel the orders that conflict with it.
 
         Where claims overlap, the latest wins. The first claim of a job turns balancing off and
         cancels every order, since all of them came from balancing.
         """
         was_manual, self.manual = self.manual, True
-        self.wishes.clear()
+        self.planned_moves.clear()
         for peer, earlier in self.claims.items():
-            self.claims[peer] = m.Claim(earlier.claim, earlier.vps - claim.vps)
+            self.claims[peer] = m.ClaimRequest(earlier.claim, earlier.vps - claim.vps)
         self.claims[claimant] = claim
         return self._recall(
             lambda order: (
@@ -110,7 +114,7 @@ class Moves:
         """Cancel every order, so that a call can open or close with no vps in transit."""
         return self._recall(lambda order: True, at_once=at_once)
 
-    def arrived(self, arrived: m.Arrived, members: Iterable[int]) -> list[m.Effect]:
+    def arrived(self, arrived: m.MoveArrived, members: Iterable[int]) -> list[m.Effect]:
         """Commit a move whose state has arrived: update the map and announce it to `members`."""
         order = self._remove_from_order(arrived.order, arrived.vps)
         self.ownership = self.ownership.assign(arrived.vps, order.destination)
@@ -119,9 +123,11 @@ class Moves:
         self.switches[self.serial] = PendingSwitch(
             order.source, order.destination, arrived.vps, set(everyone)
         )
-        return [(everyone, m.Moved(self.serial, arrived.vps, order.source, order.destination))]
+        return [
+            (everyone, m.MoveCommitted(self.serial, arrived.vps, order.source, order.destination))
+        ]
 
-    def declined(self, declined: m.Declined) -> None:
+    def declined(self, declined: m.MoveDeclined) -> None:
         self._remove_from_order(declined.order, declined.vps)
 
     def switched(self, move: int, sender: int) -> bool:
@@ -160,18 +166,18 @@ class Moves:
         `destination_for(source, destination)` returns the peer that should get the vps, or None to
         put the move off.
         """
-        if not (self.wishes or self.claims or roster.leaving):
+        if not (self.planned_moves or self.claims or roster.leaving):
             return []
         moving = self._in_motion()
         effects = self._plan_claims(roster, moving)
-        for destination, planned in list(self.wishes.items()):
+        for destination, planned in list(self.planned_moves.items()):
             for source, vps in self.ownership.partition(planned - moving).items():
                 if source == destination:
-                    self.wishes[destination] -= vps
+                    self.planned_moves[destination] -= vps
                 elif (chosen := destination_for(source, destination)) is not None:
                     effects.append(self._order(source, chosen, vps, adopt=True))
-            if not self.wishes[destination]:
-                del self.wishes[destination]
+            if not self.planned_moves[destination]:
+                del self.planned_moves[destination]
         if self.manual:
             # Balancing is off, so the leader keeps a leaver's vps until some peer claims them.
             moving = self._in_motion()
@@ -191,7 +197,7 @@ class Moves:
             here = parts.pop(claimant, VpSet.empty())
             if here == claim.vps or claimant in roster.leaving:
                 del self.claims[claimant]
-                effects.append(((claimant,), m.Granted(claim.claim, here)))
+                effects.append(((claimant,), m.ClaimGranted(claim.claim, here)))
             else:
                 for source, vps in parts.items():
                     effects.append(self._order(source, claimant, vps, adopt=False))
@@ -200,7 +206,7 @@ class Moves:
     def _order(self, source: int, destination: int, vps: VpSet, *, adopt: bool) -> m.Effect:
         self.serial += 1
         self.orders[self.serial] = PendingOrder(source, destination, vps)
-        return (source,), m.Give(self.serial, vps, destination, adopt)
+        return (source,), m.MoveOrder(self.serial, vps, destination, adopt)
 
     def _remove_from_order(self, number: int, vps: VpSet) -> PendingOrder:
         """Take arrived or declined vps out of an order, and drop the order if none are left."""
@@ -218,7 +224,7 @@ class Moves:
         for number, order in self.orders.items():
             if not order.recalled and is_stale(order):
                 order.recalled = True
-                effects.append(((order.source,), m.Recall(number, at_once)))
+                effects.append(((order.source,), m.CancelMoveOrder(number, at_once)))
         return effects
 
     def _in_motion(self) -> VpSet:

@@ -27,18 +27,18 @@ _WAITS_SHOWN = 40
 
 
 @dataclass
-class Quiet:
+class QuiescenceDetector:
     """The leader's state for quiescence detection: the idle reports, and the probe that is out."""
 
-    reports: dict[int, m.Idle] = field(default_factory=dict)  # each peer's latest
+    reports: dict[int, m.IdleReport] = field(default_factory=dict)  # each peer's latest
     round: int = 0  # numbers the probes, so that an answer to an old one does not count
     unanswered: set[int] | None = None  # who has yet to answer; None if no probe is out
 
-    def report(self, peer: int, idle: m.Idle) -> None:
+    def report(self, peer: int, idle: m.IdleReport) -> None:
         self.reports[peer] = idle
-        self.disturb()
+        self.cancel_probe()
 
-    def answer(self, peer: int, still: m.Still) -> None:
+    def answer(self, peer: int, still: m.IdleProbeReply) -> None:
         """Count a peer's answer to the probe, or discard its report if it has been active since."""
         if not still.unchanged:
             self.forget(peer)
@@ -47,9 +47,9 @@ class Quiet:
 
     def forget(self, peer: int) -> None:
         self.reports.pop(peer, None)
-        self.disturb()
+        self.cancel_probe()
 
-    def disturb(self) -> None:
+    def cancel_probe(self) -> None:
         """Abandon the probe that is out, because something has happened that may wake a peer."""
         self.unanswered = None
 
@@ -79,10 +79,10 @@ class Quiet:
             return []
         self.round += 1
         self.unanswered = set(members)
-        return [(tuple(members), m.Probe(self.round))]
+        return [(tuple(members), m.IdleProbe(self.round))]
 
 
-def deadlock_report(reports: dict[int, m.Idle], roster: Roster) -> str:
+def deadlock_report(reports: dict[int, m.IdleReport], roster: Roster) -> str:
     """Return the text of the deadlock error, which lists what each peer's tasks wait for."""
     lines = [
         f"  {roster.name(peer)}: {wait}"

@@ -23,7 +23,7 @@ _LEAST_WEIGHT = 0.1
 
 
 @dataclass
-class Speeds:
+class SpeedEstimator:
     """The leader's estimate of how fast each peer works, relative to the others."""
 
     # Each peer's measured weight, on the same scale as the configured weights.
@@ -43,7 +43,7 @@ class Speeds:
         """Discard the samples so far, because the peers' shares are about to change."""
         self.window, self.streak = {}, []
 
-    def observe(self, peer: int, speed: m.Speed, hints: dict[int, float]) -> bool:
+    def observe(self, peer: int, speed: m.SpeedSample, hints: dict[int, float]) -> bool:
         """Add one peer's sample, and return whether the weights have changed.
 
         `hints` has the configured weight of every peer that is staying. At the end of a window, the

@@ -26,7 +26,7 @@ _MISSES = 3
 class _Applicant:
     member: Member
     client: int  # the link on which it applied
-    question: m.Ask | None = None  # not yet answered
+    question: m.CatchUpRequest | None = None  # not yet answered
     misses: int = 0
 
 
@@ -45,8 +45,8 @@ class Admission:
         self._transport, self._result_log = transport, result_log
         self._membership, self._dispatcher, self._launch = membership, dispatcher, launch
         self._applicants: dict[int, _Applicant] = {}
-        dispatcher.on_client(m.Apply, self._on_application)
-        dispatcher.on(m.Ask, self._on_question)
+        dispatcher.on_client(m.JoinRequest, self._on_application)
+        dispatcher.on(m.CatchUpRequest, self._on_question)
         dispatcher.after_messages(self._answer_applicants)
 
     @needs_lock
@@ -56,7 +56,7 @@ class Admission:
                 f"the job cannot dial this peer back at {show_address(applicant.member.address)}: "
                 f"{reason}; give --advertise an address that the other peers can reach"
             )
-            self._dispatcher.tell(applicant.client, m.Refused(cause))
+            self._dispatcher.tell(applicant.client, m.JoinRefused(cause))
 
     @needs_lock
     def hang_up(self) -> None:
@@ -72,7 +72,7 @@ class Admission:
         if coordinator is not None and coordinator.waits_for_joiner:
             self._dispatcher.emit(coordinator.wait_for_joiner(False))
 
-    def _on_application(self, client: int, application: m.Apply) -> None:
+    def _on_application(self, client: int, application: m.JoinRequest) -> None:
         """Refuse it, redirect it, give it an id to apply again with, or dial it back."""
         membership, program, tell = self._membership, self._launch.program, self._dispatcher.tell
         coordinator, member = membership.coordinator, application.member
@@ -81,19 +81,19 @@ class Admission:
                 f"the job runs {program}, and this peer {application.program}; start the "
                 "same program with the same arguments, or leave both out"
             )
-            tell(client, m.Refused(cause))
+            tell(client, m.JoinRefused(cause))
         elif coordinator is None or coordinator.is_transferring:
             tell(client, self._redirection())
         elif member.id < 0 or application.generation != membership.generation:
-            tell(client, m.Named(coordinator.new_id(), membership.generation))
+            tell(client, m.IdAssigned(coordinator.new_id(), membership.generation))
         else:
             self._applicants[member.id] = _Applicant(member, client)
             self._transport.introduce(member.id, member.address)
             addresses = [each.address for each in membership.roster.members.values()]
             job = self._launch.observer.terms(), membership.settings, membership.generation
-            tell(member.id, m.Invited(member.id, application.attempt, *job, addresses))
+            tell(member.id, m.JoinInvite(member.id, application.attempt, *job, addresses))
 
-    def _on_question(self, sender: int, question: m.Ask) -> None:
+    def _on_question(self, sender: int, question: m.CatchUpRequest) -> None:
         if sender in self._applicants:
             self._applicants[sender].question = question
 
@@ -107,14 +107,16 @@ class Admission:
             elif applicant.question and self._answer(coordinator, applicant, applicant.question):
                 return  # the rest wait until this peer has handled the messages that it has caused
 
-    def _answer(self, coordinator: Coordinator, applicant: _Applicant, question: m.Ask) -> bool:
+    def _answer(
+        self, coordinator: Coordinator, applicant: _Applicant, question: m.CatchUpRequest
+    ) -> bool:
         """Send more of the result log, or else let the coordinator decide. Say if it acted."""
         log, joiner = self._result_log, applicant.member.id
         has_started = coordinator.moves is not None
         if question.known_calls < log.length or (has_started and not question.ready):
             outcomes = log.batch(question.known_calls)
             applicant.question = None
-            self._dispatcher.tell(joiner, m.History(outcomes))
+            self._dispatcher.tell(joiner, m.CatchUpResults(outcomes))
             if question.known_calls + len(outcomes) == log.length:
                 applicant.misses += 1
                 if applicant.misses % _MISSES == 0:
@@ -132,7 +134,7 @@ class Admission:
         self._dispatcher.emit(answer)
         return is_admitted
 
-    def _redirection(self) -> m.Redirect:
+    def _redirection(self) -> m.JoinRedirect:
         roster = self._membership.roster
         peers = [roster.leader, *roster.staying()]
-        return m.Redirect([roster.members[each].address for each in peers], peers)
+        return m.JoinRedirect([roster.members[each].address for each in peers], peers)

@@ -29,16 +29,18 @@ class CommandServer:
         self._lock = dispatcher.lock
         self._membership, self._dispatcher = membership, dispatcher
         self._delivery, self._calls, self._launch = delivery, calls, launch
-        dispatcher.on_client(m.Inquiry, self.answer)
-        dispatcher.on_client(m.PleaseLeave, self._on_please_leave)
+        dispatcher.on_client(m.ClientQuery, self.answer)
+        dispatcher.on_client(m.LeaveCommand, self._on_please_leave)
         dispatcher.on_client(m.Abort, self._on_abort)
 
     @needs_lock
-    def answer(self, client: int, inquiry: m.Inquiry) -> None:
+    def answer(self, client: int, inquiry: m.ClientQuery) -> None:
         if inquiry.topic == "status":
-            self._dispatcher.tell(client, m.Answer(self.status()))
+            self._dispatcher.tell(client, m.ClientReply(self.status()))
         elif inquiry.topic == "program":
-            self._dispatcher.tell(client, m.Answer((self._launch.program, self._launch.source)))
+            self._dispatcher.tell(
+                client, m.ClientReply((self._launch.program, self._launch.source))
+            )
 
     @needs_lock
     def status(self) -> dict[str, Any]:
@@ -84,12 +86,14 @@ class CommandServer:
             "events": [{"age_s": now - when, "text": text} for when, text in observer.events],
         }
 
-    def _on_please_leave(self, client: int, request: m.PleaseLeave) -> None:
+    def _on_please_leave(self, client: int, request: m.LeaveCommand) -> None:
         members = self._membership.roster.members
-        self._dispatcher.tell(client, m.Answer(None if request.peer in members else list(members)))
+        self._dispatcher.tell(
+            client, m.ClientReply(None if request.peer in members else list(members))
+        )
         if request.peer in members:
             self._dispatcher.tell(request.peer, request)
 
     def _on_abort(self, client: int, abort: m.Abort) -> None:
-        self._dispatcher.tell(client, m.Answer(None))
+        self._dispatcher.tell(client, m.ClientReply(None))
         self._dispatcher.apply(self._membership.abort(Ending.of_abort(abort), abort, is_first=True))

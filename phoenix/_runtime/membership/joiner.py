@@ -75,7 +75,7 @@ class Joiner:
         self._was_answered = bool(membership.known_addresses)
         self._trouble = ""
         # Catching up.
-        self._unanswered: m.Ask | None = m.Ask(0, ready=False, signature=None)
+        self._unanswered: m.CatchUpRequest | None = m.CatchUpRequest(0, ready=False, signature=None)
         self._put_off_at = -1  # the call that must be entered first
         self._deferred_frames = FrameQueue[Frame]()
         self._deferred_claim: VpSet | None = None
@@ -99,7 +99,9 @@ class Joiner:
                 if signature is None and self._put_off_at == calls.finished:
                     return True
                 if self._unanswered is None and membership.is_live and not membership.is_member:
-                    self._unanswered = m.Ask(calls.finished, ready=True, signature=signature)
+                    self._unanswered = m.CatchUpRequest(
+                        calls.finished, ready=True, signature=signature
+                    )
                     self._send_question()
                 return False
 
@@ -184,19 +186,19 @@ class Joiner:
 
     def _receive(self, sender: int, message: m.Message) -> bool:
         """Handle a message, and say whether it was for the joiner. The others wait."""
-        if isinstance(message, m.Invited):
+        if isinstance(message, m.JoinInvite):
             self._on_invited(sender, message)
         elif sender in (self._client, self._leader):
             self._on_answer(sender, message)
             self.end_if_leaving()
             self._waiting.notify()
-        elif isinstance(message, m.Apply):
+        elif isinstance(message, m.JoinRequest):
             self._transport.disconnect(sender)  # this peer was a member, and is joining again
         else:
             return False
         return True
 
-    def _on_invited(self, leader: int, invited: m.Invited) -> None:
+    def _on_invited(self, leader: int, invited: m.JoinInvite) -> None:
         if invited.attempt == self._attempt and self._client is not None:
             self._membership.accept_invitation(invited)
             self._launch.observer.adopt(invited.terms)
@@ -207,29 +209,29 @@ class Joiner:
     def _on_answer(self, sender: int, answer: m.Message) -> None:
         result_log = self._calls.result_log
         match answer:
-            case m.Named(number, generation):
+            case m.IdAssigned(number, generation):
                 self._named_in = generation
                 self._membership.take_id(number)
                 self._transport.identify(number)
                 self._send_application()
-            case m.Redirect(addresses, peers):
+            case m.JoinRedirect(addresses, peers):
                 self._hang_up()
                 self._ids = dict(zip(addresses[::-1], peers[::-1], strict=True))
                 self._leader, self._suggested, self._was_answered = None, addresses, True
-            case m.Refused(cause):
+            case m.JoinRefused(cause):
                 self._dispatcher.fail(JoinError(cause))
-            case m.Over():
+            case m.JoinTooLate():
                 self._end_late()
-            case m.History(outcomes):
+            case m.CatchUpResults(outcomes):
                 self._unanswered, self.has_history = None, True
                 for outcome in outcomes:
                     result_log.append(outcome)
                 if outcomes:
                     self._deferred_frames.close()
                     self._deferred_claim, self._deferred_logs = None, []
-            case m.NotYet():
+            case m.JoinDeferred():
                 self._unanswered, self._put_off_at = None, result_log.length
-            case m.Welcome():
+            case m.JoinAccepted():
                 self._unanswered = None
                 self._calls.note_opened(answer.senior)
                 self._dispatcher.apply(self._membership.accept_welcome(sender, answer))
@@ -260,7 +262,7 @@ class Joiner:
     def _send_application(self) -> None:
         if self._client is not None:
             member = self._membership.describe(self._address)
-            application = m.Apply(member, self._launch.program, self._attempt, self._named_in)
+            application = m.JoinRequest(member, self._launch.program, self._attempt, self._named_in)
             self._dispatcher.tell(self._client, application)
 
     def _send_question(self) -> None:
@@ -355,7 +357,7 @@ class Replayer:
         place = place_of(manifest.call, OPEN if manifest.is_open else ENTERED)
         while parts:
             part, blocks = parts.popitem()
-            begin = m.Begin(0, manifest.parts[part].vps, place, adopt=True)
+            begin = m.MoveBegin(0, manifest.parts[part].vps, place, adopt=True)
             self._migration.add_saved_part(part, begin, blocks, are_replicas)
         return VpSet.empty()
 

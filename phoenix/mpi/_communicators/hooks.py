@@ -67,14 +67,14 @@ def _world_rank(_: object) -> int | None:
     return lifecycle.engine().rank if lifecycle.has_begun() else None
 
 
-def _hook_kind(shown_as: str, name: str) -> hooks.Kind | None:
+def _hook_kind(shown_as: str, name: str) -> hooks.OperationKind | None:
     """Describe the method `name` for the hooks, or return None if they should not see it."""
     count_bytes = None
     if _WITH_DATA.fullmatch(name.lower()) or name in ("wait", "waitall"):
         count_bytes = _pickle_bytes if name.islower() else _buffer_bytes
     elif not _WITHOUT_DATA.fullmatch(name.lower()):
         return None
-    return hooks.Kind(f"MPI.{shown_as}.{name}", count_bytes, _world_rank)
+    return hooks.OperationKind(f"MPI.{shown_as}.{name}", count_bytes, _world_rank)
 
 
 def cover() -> None:
@@ -84,7 +84,7 @@ def cover() -> None:
         shown_as = "Comm" if issubclass(public, Comm) else public.__name__
         for cls in set(public.__mro__) - done:
             done.add(cls)
-            hooks.cover(
+            hooks.hook_methods(
                 cls,
                 [
                     (name, kind)
@@ -93,4 +93,4 @@ def cover() -> None:
                     and (kind := _hook_kind(shown_as, name))
                 ],
             )
-    hooks.PASSAGES.add(error_handlers._guarded.__code__)
+    hooks.FORWARDING_CODE.add(error_handlers._guarded.__code__)

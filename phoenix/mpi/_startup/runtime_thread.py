@@ -169,7 +169,7 @@ class RuntimeThread:
                 sent=peer.delivery.router.sent,
                 received=peer.delivery.router.received,
                 meter=peer.observer.meter,
-                tap=peer.observer.tap,
+                message_recorder=peer.observer.message_recorder,
                 has_a_core=peer.waiting.spin_s > 0,
                 on_change=self._on_change,
             )

@@ -12,7 +12,7 @@ from typing import Any
 from rich.text import Text
 
 from phoenix._observe.formatting import show_age, show_bytes
-from phoenix._observe.views import Status, headline, recovery_summary
+from phoenix._observe.status_views import Status, headline, recovery_summary
 from phoenix._space.vpset import SPACE
 from phoenix._terminal import plain
 

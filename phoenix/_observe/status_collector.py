@@ -63,7 +63,7 @@ class StatusCollector:
         self._queries: dict[int, _PendingQuery] = {}
         self._numbers = count()
         self._silent_since: dict[int, float] = {}  # when each member that owes a reply was asked
-        peer.dispatcher.on_client(m.Inquiry, self._on_client_query)
+        peer.dispatcher.on_client(m.ClientQuery, self._on_client_query)
         peer.dispatcher.on(StatusRequest, self._on_request)
         peer.dispatcher.on(StatusReply, self._on_reply)
 
@@ -82,7 +82,7 @@ class StatusCollector:
         for number in list(self._queries):
             self._finish(number)
 
-    def _on_client_query(self, client: int, inquiry: m.Inquiry) -> None:
+    def _on_client_query(self, client: int, inquiry: m.ClientQuery) -> None:
         peer = self._peer
         if inquiry.topic not in TOPICS:
             peer.commands.answer(client, inquiry)
@@ -127,7 +127,7 @@ class StatusCollector:
     def _finish(self, number: int) -> None:
         if (query := self._queries.pop(number, None)) is not None:
             query.timer.cancel()
-            self._peer.dispatcher.tell(query.client, m.Answer(self._merge_replies(query)))
+            self._peer.dispatcher.tell(query.client, m.ClientReply(self._merge_replies(query)))
 
     def _merge_replies(self, query: _PendingQuery) -> dict[str, Any]:
         """Combine this peer's view of the job with the members' replies, for the client."""

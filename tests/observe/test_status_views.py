@@ -8,9 +8,9 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
-from phoenix._observe import metrics, views
-from phoenix._observe.screen import screen
-from phoenix._observe.survey import relayed_link
+from phoenix._observe import metrics, status_views
+from phoenix._observe.status_collector import relayed_link
+from phoenix._observe.top_screen import screen
 
 HOSTILE = '[red]"\\\x1b[2J\n'
 
@@ -46,7 +46,7 @@ def shown(count, width, height, word="word"):
 
 
 def test_status_shows_silence_relays_and_checkpoints():
-    lines = views.status_text(status(4)).splitlines()
+    lines = status_views.status_text(status(4)).splitlines()
     assert [line.split()[0] for line in lines if "unresponsive" in line] == ["1"]
     assert lines[-2:] == [
         "relayed: peer 0 to peer 2, by way of peer 1, then peer 3",
@@ -91,7 +91,11 @@ def test_the_silent_and_the_busiest_are_the_ones_shown():
 
 def test_text_from_programs_stays_text():
     answer = status(3, word=HOSTILE)
-    for text in (views.status_text(answer), views.stacks_text(answer), shown(3, 200, 24, HOSTILE)):
+    for text in (
+        status_views.status_text(answer),
+        status_views.stacks_text(answer),
+        shown(3, 200, 24, HOSTILE),
+    ):
         assert "\x1b" not in text and r'[red]"\\x1b[2J\n' in text
 
     class Collector:

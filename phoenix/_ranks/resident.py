@@ -1,1 +1,0 @@
-from phoenix._ranks.rank_task import RankTask as Resident  # noqa: F401
