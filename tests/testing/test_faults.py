@@ -11,7 +11,7 @@ from phoenix import _codec as codec
 from phoenix._protocol.election import Election
 from phoenix._protocol.leader import replicas
 from phoenix._protocol.leader.checkpoints import Checkpoints
-from phoenix._ranks.resident import Resident
+from phoenix._ranks.rank_task import RankTask
 from phoenix._runtime.current import PEER
 from phoenix.linalg._dataflow import Dataflow
 from phoenix.testing._cluster import GuaranteeViolation
@@ -147,13 +147,13 @@ def test_checkpoints_that_stop_are_caught(monkeypatch):
 
 @pytest.mark.slow
 def test_state_that_a_checkpoint_leaves_out_is_caught(monkeypatch):
-    snapshot = Resident.snapshot
+    snapshot = RankTask.snapshot
 
     def stale(resident):
         endpoint, method, steps, packed, *rest = snapshot(resident)
         return endpoint, method, steps, packed | {"value": (codec.encode(0)[0], [])}, *rest
 
-    monkeypatch.setattr(Resident, "snapshot", stale)
+    monkeypatch.setattr(RankTask, "snapshot", stale)
     assert is_caught("a wrong answer", "lockstep")
 
 
