@@ -1,14 +1,10 @@
 """The states of a peer's life in a job, the transitions between them, and what a transition does.
 
-    JOINING --> WAITING --> RUNNING --> DISMISSED --> ENDED
-                   ^           |  ^
-                   |           v  +----------------+
-                   |        ELECTING <--+          |
-                   |           |        |          |
-                   |           v        |          |
-                   +------- RESTORING --+--> REPLAYING
+    Starting or joining:  JOINING -> WAITING -> RUNNING
+    Leaving:              RUNNING -> DISMISSED -> ENDED
+    Recovering:           RUNNING -> ELECTING -> RESTORING -> REPLAYING -> RUNNING
 
-The picture shows the usual paths, and `TRANSITIONS` has them all. `Membership`, in member.py,
+Those are the usual paths, and `TRANSITIONS` has them all. `Membership`, in member.py,
 decides when each transition is made.
 """
 
@@ -156,7 +152,7 @@ class Notice(Enum):
     RECOVERED = auto()  # a generation has begun that goes on from a crash or a checkpoint
     BEGAN_LEAVING = auto()
     NEEDS_SAFE_POINT = auto()  # the program's next safe point has something to do
-    LAST_CONTACT = auto()  # what is sent to the leader now is the last that is sure to reach it
+    LAST_CONTACT = auto()  # the observer's last chance to send its trace and profile to the leader
     HALTED = auto()  # cancel `main`, since a recovery has ended the generation
     ENDED = auto()  # cancel `main`, since the process's part in the job is over
 

@@ -77,8 +77,9 @@ class Membership:
         self._reset_generation()
 
     def _reset_generation(self) -> None:
-        # These facts stay true when the generation halts or the process ends.
+        """Forget what is true of one generation only. A halt or an ending leaves it as it is."""
         self.is_active = False  # the generation has started, so this peer has an ownership map
+        self.is_replaying = False  # `main` has yet to get back to the checkpoint
         self.is_dismissed = False
         self.has_returned = False  # from `main`
         self.job_is_stopping = False  # every peer is leaving, so the next checkpoint is the last
@@ -88,7 +89,7 @@ class Membership:
             tuple[int, m.LeaderRequest]
         ] = []  # came before the coordinator did
         self._suspects: dict[int, str] = {}  # losses that the leader has been told of
-        self._overdue_suspects: dict[int, str] = {}  # and has not acted on for a whole tick
+        self._overdue_suspects: dict[int, str] = {}  # those from before the last tick
 
     def _move(self, trigger: Trigger) -> None:
         if trigger not in TRANSITIONS[self.state]:
@@ -96,6 +97,7 @@ class Membership:
         self.state = TRANSITIONS[self.state][trigger]
         self.is_live = self.state in LIVE_STATES
         self.is_active |= trigger is Trigger.START
+        self.is_replaying = (self.is_replaying or trigger is Trigger.REPLAY) and not self.is_active
         self.is_dismissed |= trigger is Trigger.DISMISS
 
     @property
@@ -104,8 +106,13 @@ class Membership:
         return self.roster.leader >= 0
 
     @property
-    def is_replaying(self) -> bool:
-        return self.state is MemberState.REPLAYING
+    def is_superseded(self) -> bool:
+        """Whether `generation` is already the next one's number, though that has yet to begin.
+
+        A `main` that is computing runs on after its generation has halted, until its next `await`.
+        Whatever it sends meanwhile must be dropped, or it would pass for the next generation's.
+        """
+        return self.plan is not None
 
     @property
     def name(self) -> str:
@@ -165,8 +172,8 @@ class Membership:
         """Go on from the agreed plan, whose checkpoint the runtime has now loaded."""
         plan, self.plan = self.plan, None
         assert plan is not None
-        self._move(Trigger.REPLAY if plan.manifest else Trigger.ADMIT)
         self._reset_generation()
+        self._move(Trigger.REPLAY if plan.manifest else Trigger.ADMIT)
         actions = [*self._set_roster(plan.members, plan.members[0].id), Notice.MEMBERS_CHANGED]
         self.roster.serial = plan.serial
         if self.recoveries or plan.manifest:
@@ -411,9 +418,11 @@ class Membership:
         """End this peer, and see to it that every member hears why.
 
         The leader, and the peer where the trouble began, tell everybody. The others tell only the
-        leader, which keeps the number of messages linear. `is_first` marks a command's abort.
+        leader, which keeps the number of messages linear. `is_first` means that the abort came from
+        the `phoenix` command, so no other member knows yet.
         """
-        if self.state in (MemberState.ELECTING, MemberState.RESTORING):
+        is_recovering = self.state in (MemberState.ELECTING, MemberState.RESTORING)
+        if is_recovering or (is_first and self.state is MemberState.REJOINING):
             return self._tell_voters(abort) + self.end(ending)
         if not self.is_live:
             return self.end(ending)
@@ -442,7 +451,7 @@ class Membership:
         return awaited <= self._know_of_finish | self._losses.keys()
 
     def confirm_finish(self) -> list[Action]:
-        """Tell everybody, unless the leader has. The leader itself always does."""
+        """Tell every voter of the finish, unless the leader has confirmed it to this peer."""
         return (
             [] if self.roster.leader in self._know_of_finish else self._tell_voters(e.JobFinished())
         )

@@ -85,9 +85,9 @@ class CallTracker:
 
     @needs_lock
     def may_move(self) -> bool:
-        """Whether vps may come and go now, which needs `place` to be true.
+        """Whether vps may come and go now, which requires `place` to be up to date.
 
-        It is not true between the leader opening or closing a call and `main` hearing of that.
+        It is stale between the leader opening or closing a call and `main` hearing of that.
         The exception is a `messages()` that closes while the program waits elsewhere, in the loop's
         body or after it. No work is under way then, so `place` is moved on here.
         """

@@ -72,7 +72,7 @@ class Dispatcher:
         # Frames that came too early: other peers may hear that this one is a member, that the job
         # has started, or that a new generation has begun, before this peer does.
         self._deferred: list[tuple[int, Frame]] = []
-        self._deferred_in = membership.state  # the state in which they were last looked at
+        self._deferred_in = membership.state  # they are sorted again when the state is another
         self.forget_handlers()
 
     # Registering. A later handler replaces an earlier one.
@@ -133,7 +133,8 @@ class Dispatcher:
                 frame.generation = generation
                 yield frame
 
-        self._transport.stream(peer, stamped())
+        if not membership.is_superseded:
+            self._transport.stream(peer, stamped())
 
     def _send(
         self, peers: Iterable[int], message: m.Message, lane: Lane, kind: int = PROTOCOL
@@ -142,7 +143,7 @@ class Dispatcher:
         for peer in peers:
             if peer == membership.me and membership.is_member:
                 self._inbox.append((peer, message))
-            else:
+            elif kind == ELECTION or peer < 0 or not membership.is_superseded:
                 frame = frame or Frame(kind, 0, 0, *codec.encode(message), membership.generation)
                 self._transport.send(peer, lane, frame)
 
@@ -155,7 +156,7 @@ class Dispatcher:
         The state has already changed, so one action's error must not skip the rest: the last may
         be the one that stops `main`.
         """
-        errors = []
+        errors: list[BaseException] = []
         was_handling, self._is_handling = self._is_handling, True
         try:
             for action in actions:
@@ -165,10 +166,13 @@ class Dispatcher:
                         self._send(action.peers, action.message, CONTROL, kind)
                     else:
                         self._carry_out(action)
-                except Exception as error:
+                except BaseException as error:
                     errors.append(error)
         finally:
             self._is_handling = was_handling
+        if errors and not isinstance(errors[0], Exception):
+            self._on_halted_event()
+            raise errors[0]  # such as KeyboardInterrupt, which is the interrupted program's
         if errors:
             self.fail(errors[0], even_if_halted=True)
         self._handle_inbox()
@@ -262,7 +266,7 @@ class Dispatcher:
             self._from_peer(sender, frame)
         elif is_newer and not membership.is_member:
             self.apply(membership.halt())  # the job has recovered while this peer was joining
-        elif is_newer or (is_ours and membership.plan is not None):
+        elif is_newer or (is_ours and membership.is_superseded):
             self._deferred.append((sender, frame))
         elif is_ours and frame.kind == PROTOCOL and membership.election is not None:
             self.apply(membership.handle_after_halt(sender, _decode(sender, frame)))
@@ -297,7 +301,8 @@ class Dispatcher:
     def _on_message(self, sender: int, message: m.Message, frame: Frame) -> None:
         membership = self._membership
         if isinstance(message, m.MoveBegin | m.MoveEnd) and not membership.is_active:
-            self._deferred.append((sender, frame))  # with the blocks of state between the two
+            # Blocks of state wait for the job to start, so these must too, to keep their order.
+            self._deferred.append((sender, frame))
         elif membership.is_member:
             self._inbox.append((sender, message))
             self._handle_inbox()

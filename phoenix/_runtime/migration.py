@@ -61,7 +61,9 @@ class Migration:
         self._holdings, self._stores, self._membership = holdings, stores, membership
         self._dispatcher, self._waiting, self._delivery = dispatcher, waiting, delivery
         self._calls, self._observer, self._machine = calls, observer, machine
-        self._blocked: dict[int, tuple[VpSet, ...]] = {}  # by order: the sets that let nothing go
+        # For each order that could move nothing: the ordered, held and busy vps at that time. The
+        # order is skipped until one of those sets changes.
+        self._blocked: dict[int, tuple[VpSet, ...]] = {}
         dispatcher.on(m.MoveOrder, self._on_move_order)
         dispatcher.on(m.CancelMoveOrder, self._on_cancel_order)
         dispatcher.on(m.ClaimGranted, self._on_claim_granted)
@@ -153,11 +155,12 @@ class Migration:
         for give in list(holdings.orders.values()):
             busy = VpSet.empty() if call is None else call.busy()
             sets = give.vps, holdings.held, busy
-            # Every wait of every rank comes here, and these sets have an interval for each rank.
+            # Every wait of every rank comes here, so the set arithmetic must not be repeated.
             if sets == blocked.get(give.order) or not (vps := (give.vps - busy) & holdings.held):
                 self._blocked[give.order] = sets
                 continue
-            # Past a `messages()` that others are still in, balance is not worth mixing phases.
+            # If this peer has left a `messages()` that others are still in, a move that only
+            # balances the load waits until that call closes.
             is_for_balance = give.adopt and not self._membership.is_leaving
             if is_for_balance and self._calls.is_ahead:
                 continue
@@ -188,7 +191,7 @@ class Migration:
                 yield replace(frame, kind=MOVED_USER if frame.kind == USER else MOVED_CALL)
             yield message_frame(m.MoveEnd())
         except Exception as error:
-            # Raised into the link, it would close that before the destination could hear the cause.
+            # If this reached the transport, the link would close before the other end heard why.
             self._dispatcher.fail(error)
 
     # As the destination.

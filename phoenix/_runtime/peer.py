@@ -333,7 +333,7 @@ class Peer:
                 self.eviction.tick()
                 if calls.call is not None:
                     calls.call.flush()
-                # Vps may have stopped being busy in a task that then ended, with no safe point.
+                # A task may have finished with its vps and ended without reaching a safe point.
                 at_safe_point = any(each.at_safe_point for each in waiting.sleepers.values())
                 if at_safe_point and waiting.safe_point_is_due and calls.misuse is None:
                     self.settle(until_closed=True)

@@ -16,7 +16,8 @@ class Shard:
     """One store's entries at one peer, for all the vps that it holds.
 
     The first read in vp order sorts the keys. Later ones only place the keys written since, so a
-    program may write and read parts in turn. Whoever changes `entries` itself must read no part.
+    program may write and read parts in turn. Code that changes `entries` directly must not
+    call `vps_in` or `count_in`, because their index would be stale.
     """
 
     def __init__(self) -> None:

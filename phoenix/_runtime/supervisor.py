@@ -91,9 +91,10 @@ class Supervisor:
     # For other threads, such as the one that acts on SIGTERM.
 
     def forewarn(self) -> bool:
-        """Tell the leader that this peer is about to leave, if it has a use for that. Say if so.
+        """Warn the leader that this peer is about to leave, and return whether that was done.
 
-        With a checkpoint folder, the leader moves nothing if it hears that all peers are leaving.
+        Only a job with a checkpoint folder is warned. If all its peers are leaving, it then writes
+        a checkpoint and moves nothing.
         """
         with self.lock:
             membership = self.membership

@@ -189,7 +189,8 @@ class Waiting:
             if self._meter.is_on and self._meter.follows_trio:
                 is_timed = True
                 self._meter.rest()
-            # Asking trio takes as long as an answer does to come, so one poll goes on old news.
+            # Asking trio whether other tasks can run takes as long as a round trip, so the first
+            # poll uses the previous answer.
             with lock:
                 poll(True, self._was_alone)
             if self.events != seen:

@@ -124,3 +124,33 @@ def test_a_killed_job_resumes_from_its_newest_periodic_checkpoint(jobs):
     (jobs.folder / "stop").touch()
     second = jobs.run("-n", 3, "--checkpoint-dir", "saved", "--resume", "program.py")
     assert second.stdout == "counts agree\n"
+
+
+COMPUTES_THROUGH_THE_ELECTION = """
+from phoenix._runtime.current import PEER
+
+def part(vps):
+    peer = PEER.get()
+    if peer.membership.generation:
+        return "fresh", vps.size
+    if peer.me == 1:
+        Path("computing").touch()
+        while peer.membership.plan is None:  # its progress thread votes meanwhile
+            time.sleep(0.01)
+    elif peer.me == 2:
+        while not Path("computing").exists():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "stale", vps.size
+
+async def main():
+    runs, sizes = zip(*await phoenix.gather(part))
+    await phoenix.once(print, set(runs), sum(sizes) == 2**64)
+
+phoenix.run(main)
+"""
+
+
+def test_what_a_halted_main_reports_after_the_election_does_not_reach_the_next_generation(jobs):
+    job = jobs.start("-n", 3, "--recover", jobs.program(COMPUTES_THROUGH_THE_ELECTION))
+    assert (job.wait(), job.stdout) == (0, "{'fresh'} True\n"), job

@@ -24,6 +24,7 @@ from phoenix._protocol.member import Membership
 from phoenix._protocol.recovery_plan import draft_plan
 from phoenix._protocol.roster import Member
 from phoenix._space.ownership import Ownership
+from phoenix._space.vpset import VpSet
 from phoenix.errors import InternalError
 
 S = MemberState
@@ -258,3 +259,26 @@ def test_a_finished_peer_answers_an_alarm_with_the_finish_so_that_nothing_is_rer
     job.peers[1].finish()
     job.kill(0)
     assert [peer.ending for peer in job.settle().peers[1:]] == [Ending("finished")] * 2
+
+
+def test_a_command_that_stops_the_job_is_passed_on_by_a_joiner_that_is_joining_again():
+    peer, abort = joiner(recover=True), m.Abort("error", 130, "stopped")
+    peer.halt()
+    assert sent(peer.abort(Ending.of_abort(abort), abort, is_first=True)) == [((0, 1), m.Abort)]
+
+
+def test_a_replay_that_is_halted_still_counts_as_one_until_its_main_is_gone():
+    job = Job(2, recover=True).settle()
+    peer = job.peers[0]
+    peer.link_lost(1, "gone", exited=True)
+    plan = draft_plan(list(peer.election.reports.values()))
+    whole = {0: c.Part(VpSet.all(), 0)}
+    plan.manifest = c.Manifest(1, 0, m.Signature("once", b"", ""), False, False, whole)
+    plan.holders = {0: {0}}
+    plan.assign_parts()
+    peer.announce_decision(plan)
+    assert (peer.state, peer.is_superseded) == (S.RESTORING, True)
+    peer.begin_generation()
+    assert (peer.state, peer.is_superseded, peer.is_replaying) == (S.REPLAYING, False, True)
+    peer.halt()
+    assert (peer.state, peer.is_replaying) == (S.ELECTING, True)

@@ -1,5 +1,6 @@
 """Which frames the dispatcher hands on, keeps for later and drops, on a transport with no links."""
 
+from contextlib import nullcontext
 from threading import RLock
 
 import pytest
@@ -99,15 +100,17 @@ def test_a_handlers_error_ends_the_peer():
     assert isinstance(peer.membership.ending.error, ZeroDivisionError)
 
 
-def test_main_is_stopped_even_if_an_earlier_action_raises():
+@pytest.mark.parametrize("error", [BrokenPipeError, KeyboardInterrupt])
+def test_main_is_stopped_even_if_an_earlier_action_raises(error):
     class BrokenObserver(Joiner):
         def carry_out(self, action):
             if action is Notice.LAST_CONTACT:
-                raise BrokenPipeError
+                raise error
             super().carry_out(action)
 
     peer = BrokenObserver().admit()
-    peer.dispatcher.fail(KeyError("first"))
+    with pytest.raises(error) if error is KeyboardInterrupt else nullcontext():
+        peer.dispatcher.fail(KeyError("first"))
     assert peer.actions[-1] is Notice.ENDED
     assert isinstance(peer.membership.ending.error, KeyError)
 

@@ -55,9 +55,7 @@ class CheckpointWriter:
         self._answers: dict[int, c.PartWritten] = {}  # on the leader, by peer
         self._awaited_answers = 0
         self._all_answered = trio.Event()
-        dispatcher.on(
-            c.WriteCheckpoint, lambda _, file: self._start(partial(self._commit, file.manifest))
-        )
+        dispatcher.on(c.WriteCheckpoint, self._on_write_checkpoint)
         dispatcher.on(c.PartWritten, self._on_written)
         dispatcher.on(c.OnDisk, self._on_disk)
 
@@ -99,6 +97,9 @@ class CheckpointWriter:
         self._new_tasks.append(task)
         self._waiting.on_trio_thread(lambda: self._has_new_tasks.set())
 
+    def _on_write_checkpoint(self, _: int, order: c.WriteCheckpoint) -> None:
+        self._start(partial(self._commit, order.manifest, self._membership.generation))
+
     def _on_written(self, sender: int, written: c.PartWritten) -> None:
         self._answers[sender] = written
         if len(self._answers) == self._awaited_answers:
@@ -125,7 +126,7 @@ class CheckpointWriter:
         with self._lock:
             self._dispatcher.tell(leader, written)
 
-    async def _commit(self, manifest: c.Manifest) -> None:
+    async def _commit(self, manifest: c.Manifest, generation: int) -> None:
         """On the leader: have every peer write its part, and then make the checkpoint whole."""
         from phoenix._storage import checkpoint_io
 
@@ -140,7 +141,7 @@ class CheckpointWriter:
             trouble = next(filter(None, (each.trouble for each in self._answers.values())), None)
         if trouble is None:
             receipts = {part: each.receipt for part, each in self._answers.items()}
-            outcomes = self._outcomes(manifest.call, self._membership.generation)
+            outcomes = self._outcomes(manifest.call, generation)
             contents = manifest, self._launch.program, outcomes, receipts
             _, trouble = await self._attempt(partial(checkpoint_io.commit, folder, name, *contents))
         if trouble is not None and name is not None:
