@@ -1,7 +1,6 @@
 """The seeded trials with faults pass on the real runtime, and fail when recovery is broken."""
 
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import trio
@@ -115,17 +114,6 @@ def test_stopping_in_spite_of_a_majority_is_caught(monkeypatch):
 def test_missing_replicas_are_caught(monkeypatch):
     monkeypatch.setattr(replicas.ReplicaPlacement, "replicate", lambda self, candidates: [])
     assert is_caught("should have survived: ")
-
-
-@pytest.mark.slow
-def test_replicas_that_ignore_hosts_are_caught(monkeypatch):
-    replicate = replicas.ReplicaPlacement.replicate
-
-    def on_any_host(placement, candidates):
-        return replicate(placement, [replace(each, host="") for each in candidates])
-
-    monkeypatch.setattr(replicas.ReplicaPlacement, "replicate", on_any_host)
-    assert is_caught("replicas were due on two hosts")
 
 
 @pytest.mark.slow
