@@ -378,7 +378,7 @@ class Decoder:
                     break
                 _, length, self.acknowledged = _ACK_CHUNK.unpack_from(data, at)
                 if _CHUNK_HEAD_BYTES + length != _ACK_CHUNK.size:
-                    raise ProtocolError(f"a receipt claims {length:,} bytes")
+                    raise ProtocolError(f"an ack claims {length:,} bytes")
                 self.has_signal = True
                 at += _ACK_CHUNK.size
             elif at + _CHUNK_HEAD_BYTES <= end:

@@ -47,11 +47,11 @@ class CollectiveRequest(CoroutineRequest):
         """Begin the collective. It goes on by itself, on whichever thread reads its messages."""
         with self.driver.engine.entered():
             self._begin(body)
-        if self.error is not None:
+        if self.done and self.error is not None:
             raise self.error
 
     def run(self, body: CollectiveBody) -> Any:
-        """Run the collective to its end on this thread, with any function of the program's."""
+        """Run the collective to its end. Its steps and any user's reduction run on this thread."""
         driver = self.driver
         lock = driver.engine.entered()
         self._is_stepped_by_caller = True
@@ -174,6 +174,8 @@ class CollectiveRequest(CoroutineRequest):
     def _finish(self) -> None:
         driver = self.driver
         is_open = not driver.engine.is_closed
-        self.error = driver.failures.ended(self.context, self._number, self.error, is_open)
-        # This comes last, because a caller that sees `done` reads the outcome without the lock.
-        self.done, self._why = True, str
+        try:
+            self.error = driver.failures.ended(self.context, self._number, self.error, is_open)
+        finally:
+            # This comes last, because a caller that sees `done` reads the outcome without the lock.
+            self.done, self._why = True, str

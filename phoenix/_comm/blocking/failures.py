@@ -14,6 +14,7 @@ be the one to find it. The rules are:
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
@@ -92,7 +93,7 @@ class CollectiveFailures:
             return
         if notice.kind == _MISMATCHED and self._is_over(context, number):
             return
-        self.failed.setdefault(context.id, {}).setdefault(number, (notice.code, notice.text))
+        self._failures_of(context).setdefault(number, (notice.code, notice.text))
         unraised = self.unraised.get(context.id)
         if notice.kind == _FAILED and unraised is not None and unraised[0] == number:
             del self.unraised[context.id]
@@ -138,10 +139,17 @@ class CollectiveFailures:
             self._tell_all(context, _MISMATCHED, number, (self._api.mismatch_code, text))
 
     def _tell_all(self, context: _Context, kind: int, number: int, failure: _Failure) -> None:
-        self.failed.setdefault(context.id, {})[number] = failure
+        self._failures_of(context)[number] = failure
         for rank in range(context.size):
             if rank != context.rank:
                 self._send(context, rank, FailureNotice(kind, number, context.rank, "", *failure))
+
+    def _failures_of(self, context: _Context) -> dict[int, _Failure]:
+        """The communicator's entry in `failed`, which lasts as long as its context does."""
+        if context.id not in self.failed:
+            self.failed[context.id] = {}
+            weakref.finalize(context, self.failed.pop, context.id, None).atexit = False
+        return self.failed[context.id]
 
     def _failure(self, context: _Context, number: int) -> _Failure | None:
         return self.failed.get(context.id, {}).get(number)
