@@ -3,8 +3,8 @@
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 
 if TYPE_CHECKING:
-    from phoenix._api.calls import gather, messages, once
     from phoenix._api.hooks import Operation, add_hook, remove_hook
+    from phoenix._api.job_wide_calls import gather, messages, once
     from phoenix._api.messaging import (
         P_broadcast,
         P_get_assigned_vps,
@@ -96,7 +96,7 @@ _HOMES = {
     + ["leave", "log", "pinned", "progress", "safe_point"],
     "_api.task_farm": ["map"],
     "_api.hooks": ["Operation", "add_hook", "remove_hook"],
-    "_api.calls": ["gather", "messages", "once"],
+    "_api.job_wide_calls": ["gather", "messages", "once"],
     "_api.run": ["run"],
     "_api.store": ["Store"],
     "_space.keys": ["vp_of"],

@@ -17,7 +17,7 @@ from phoenix import _codec as codec
 from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.roster import Member, Program
 from phoenix._runtime.current import PEER
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.supervisor import Supervisor

@@ -18,7 +18,7 @@ from typing import Any, TypeVar, overload
 import trio
 
 from phoenix._api import hooks
-from phoenix._api.calls import perform
+from phoenix._api.job_wide_calls import perform
 from phoenix._runtime.work import Call, Signal, Work
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._tags import stored_as

@@ -12,7 +12,7 @@ Each of these imports only from those listed after it:
     remote/        peers on other hosts, over ssh
     launcher/      starting peers, supervising them, and choosing the exit status
     options.py     the launcher's settings, parsed from the flags in flags.py
-    contact.py     reaching a running job from outside
+    running_job.py reaching a running job from outside
     bootstrap/     finding a job: addresses, host files, the job file, Slurm and DNS
     job_client.py  single requests to one peer
     signals.py     the signals that launchers and peers handle

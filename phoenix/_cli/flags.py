@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from phoenix._address import Address
 from phoenix._cli.bootstrap.addresses import LOOPBACK, is_wildcard, parse_address
 from phoenix._cli.bootstrap.hostfile import parse_hosts, read_hostfile
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 
 
 def _count(text: str) -> int:

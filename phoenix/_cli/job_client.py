@@ -1,7 +1,7 @@
 """Single requests that a command sends to one peer of a running job.
 
-Any member answers them, even while its program computes. contact.py chooses which peer to ask. This
-module imports the codec and the transport, so a launcher loads it only when it has a request.
+Any member answers them, even while its program computes. running_job.py chooses which peer to ask.
+This module imports the codec and the transport, so a launcher loads it only when it has a request.
 """
 
 from typing import Any

@@ -13,8 +13,8 @@ from phoenix._cli import job_client
 from phoenix._cli.bootstrap.addresses import first_accepting
 from phoenix._cli.bootstrap.jobfile import RUNNING, JobFile
 from phoenix._cli.commands import bench
-from phoenix._cli.contact import JobHandle, as_address
 from phoenix._cli.flags import add_flags, flags_given
+from phoenix._cli.running_job import JobHandle, as_address
 from phoenix._observe import status_views
 from phoenix._terminal import plain
 from phoenix.errors import PhoenixError, UsageError

@@ -15,7 +15,7 @@ from phoenix._cli.bootstrap.hostfile import place_peers
 from phoenix._cli.bootstrap.slurm import current_task, was_requeued
 from phoenix._cli.flags import FLAGS, add_flags
 from phoenix._runtime.cores import usable_cores
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 
 _MIN_LAUNCHER_TIMEOUT_SECONDS = 10.0
 

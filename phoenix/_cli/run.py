@@ -11,8 +11,8 @@ from phoenix._cli.bootstrap.jobfile import JobOver
 from phoenix._cli.bootstrap.slurm import current_task
 from phoenix._cli.launcher.console import Console
 from phoenix._cli.launcher.loop import INTERRUPTED, Launcher
-from phoenix._cli.launcher.plan import make_plan
 from phoenix._cli.launcher.process_group import LocalProcessGroup, ProcessGroup
+from phoenix._cli.launcher.start_or_join import make_plan
 from phoenix._cli.launcher.trace_and_metrics import MetricsEndpoint, check_trace
 from phoenix._cli.options import Options, parse_options
 from phoenix.errors import PhoenixError, UsageError

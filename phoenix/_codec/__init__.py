@@ -6,9 +6,9 @@ value that msgpack lacks is a map with one entry, `{tag: parts}`. docs/design/va
 lists the tags.
 """
 
-from phoenix._codec.copier import copy
 from phoenix._codec.decoder import decode
 from phoenix._codec.encoder import encode, register_type
+from phoenix._codec.local_copy import copy
 from phoenix._codec.pickling import allow_pickle
 
 __all__ = ["allow_pickle", "copy", "decode", "encode", "register_type"]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phoenix import _limits
-from phoenix._codec.classes import Builder
-from phoenix._codec.memory import allocate
+from phoenix._codec.buffer_pool import allocate
 from phoenix._codec.pickling import pickled
+from phoenix._codec.user_classes import Builder
 
 _SIMPLE_DTYPE = re.compile(r"[qQ]|[<>|][biufcSUVmM]\d+(\[\w+\])?")
 # The encoded name of each numeric dtype. longlong is named by its character, because "<i8" would

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from msgpack import Unpacker, unpackb
 
 from phoenix import _limits
-from phoenix._codec.classes import Builder, builders, find_builder
 from phoenix._codec.pickling import unpickled
+from phoenix._codec.user_classes import Builder, builders, find_builder
 from phoenix._space.vpset import VpSet
 from phoenix.errors import ProtocolError
 
@@ -46,9 +46,9 @@ def _new_builder(tag: str) -> Builder:
 
         builders.update(arrays.BUILDERS)
     elif tag in ("generator", "sparse"):
-        from phoenix._codec import scientific
+        from phoenix._codec import generators_and_sparse
 
-        builders.update(scientific.BUILDERS)
+        builders.update(generators_and_sparse.BUILDERS)
     else:
         return find_builder(tag)
     return builders[tag]

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias, TypeVar
 import msgpack
 
 from phoenix import _limits
-from phoenix._codec import classes
-from phoenix._codec.classes import Reducer, UnsendableValue
+from phoenix._codec import user_classes
 from phoenix._codec.pickling import pickled
+from phoenix._codec.user_classes import Reducer, UnsendableValue
 from phoenix._space.vpset import VpSet
 from phoenix._tags import stored_as
 from phoenix.errors import NotSendableError, UsageError
@@ -81,9 +81,9 @@ def register_type(cls: type[T], encode: Callable[[T], Any], decode: Callable[[An
     """
     if not isinstance(cls, type) or not callable(encode) or not callable(decode):
         raise TypeError("register_type takes a class and two functions: (cls, encode, decode)")
-    if cls in _BUILT_IN or classes.class_name(cls) == "numpy:ndarray":
+    if cls in _BUILT_IN or user_classes.class_name(cls) == "numpy:ndarray":
         raise UsageError(f"{type_name(cls)} is sendable already, and its encoding is fixed")
-    _reducers[cls] = classes.register(cls, encode, decode)
+    _reducers[cls] = user_classes.register(cls, encode, decode)
     _leaves.pop(cls, None)
     _registered.add(cls)
 
@@ -159,14 +159,14 @@ def _tree(value: Any, buffers: list[memoryview], depth_left: int) -> Any:
 
 def _learn(cls: type) -> bool:
     """Find and cache the encoding of a class not met before. Return whether it has one."""
-    reducer = classes.dataclass_reducer(cls)
+    reducer = user_classes.dataclass_reducer(cls)
     if reducer is None and cls.__module__.startswith(("numpy", "scipy.sparse")):
-        from phoenix._codec import arrays, scientific
+        from phoenix._codec import arrays, generators_and_sparse
 
         if (leaf := arrays.leaf_for(cls)) is not None:
             _leaves[cls] = leaf
             return True
-        reducer = scientific.reducer_for(cls)
+        reducer = generators_and_sparse.reducer_for(cls)
     if reducer is not None:
         _reducers[cls] = reducer
     return reducer is not None

@@ -11,8 +11,8 @@ from types import MemberDescriptorType
 from typing import Any, TypeAlias
 
 from phoenix import _codec as codec
-from phoenix._codec.classes import class_name, find_class
 from phoenix._codec.fingerprint import describe
+from phoenix._codec.user_classes import class_name, find_class
 from phoenix.errors import RemoteError
 
 # State that built-in exceptions keep outside `args` and `__dict__`.

@@ -16,7 +16,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from phoenix import _limits
-from phoenix._codec import classes, encoder
+from phoenix._codec import encoder, user_classes
 from phoenix._space.vpset import VpSet
 
 _DIGEST_BYTES = 16
@@ -36,7 +36,9 @@ def fingerprint(value: object) -> bytes:
 
 def _digest(value: object, ancestors: tuple[int, ...]) -> bytes:
     """Hash a value's type and content. `ancestors` holds its containers' ids, to stop at cycles."""
-    name = classes.class_name(type(value)).replace("pathlib._local:", "pathlib:")  # Python 3.13
+    name = user_classes.class_name(type(value)).replace(
+        "pathlib._local:", "pathlib:"
+    )  # Python 3.13
     digest = hashlib.blake2b(name.encode(), digest_size=_DIGEST_BYTES)
     if id(value) not in ancestors and len(ancestors) <= _limits.NESTING_DEPTH:
         # A registered encoder may raise. The value is then unsendable, so only its type is hashed.
@@ -68,7 +70,7 @@ def _content(value: Any, ancestors: tuple[int, ...]) -> bytes:
     if isinstance(value, PurePath):
         return str(value).encode(errors="surrogatepass")
     if isinstance(value, _NAMED):
-        return classes.class_name(value).encode()
+        return user_classes.class_name(value).encode()
     if isinstance(value, enum.Enum):
         return str(value.name).encode()
     if numpy := sys.modules.get("numpy"):

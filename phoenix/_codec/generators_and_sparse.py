@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from phoenix._codec.classes import Builder, Reducer
 from phoenix._codec.pickling import pickled
+from phoenix._codec.user_classes import Builder, Reducer
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _LARGEST_ENTROPY_POOL = 1024

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from phoenix._codec.buffer_pool import copy_of
 from phoenix._codec.decoder import decode
 from phoenix._codec.encoder import PLAIN, encode
-from phoenix._codec.memory import copy_of
 from phoenix._space.vpset import VpSet
 
 _IMMUTABLE = PLAIN | {bytes, complex, VpSet}

@@ -8,7 +8,7 @@ import struct
 from typing import Any
 
 from phoenix import _codec as codec
-from phoenix._codec import memory
+from phoenix._codec import buffer_pool
 
 
 def pack(value: object) -> bytes:
@@ -26,6 +26,6 @@ def unpack(packed: bytes) -> Any:
     body = packed[start - body_bytes : start]
     buffers = []
     for size in sizes:
-        buffers.append(memory.copy_of(memoryview(packed)[start : start + size]))
+        buffers.append(buffer_pool.copy_of(memoryview(packed)[start : start + size]))
         start += size
     return codec.decode(body, buffers)

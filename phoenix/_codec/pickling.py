@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from phoenix import _tags
-from phoenix._codec.classes import UnsendableValue
+from phoenix._codec.user_classes import UnsendableValue
 from phoenix.errors import ProtocolError
 
 _pickle_allowed = False

@@ -23,7 +23,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from phoenix._codec.memory import allocate
+from phoenix._codec.buffer_pool import allocate
 from phoenix._comm.endpoint import Context
 from phoenix._comm.matching import Pattern, Receive
 from phoenix._comm.request import BaseRequest

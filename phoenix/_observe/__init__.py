@@ -12,7 +12,7 @@ import logging
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from phoenix._runtime.launch import Launch, Report
+    from phoenix._runtime.launch_settings import Launch, Report
     from phoenix._runtime.observer import Observer
 
 

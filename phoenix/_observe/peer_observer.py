@@ -22,8 +22,8 @@ import trio
 
 from phoenix._api import hooks
 from phoenix._observe.status_collector import StatusCollector
-from phoenix._runtime.launch import Launch
-from phoenix._runtime.meter import Meter
+from phoenix._runtime.busy_meter import Meter
+from phoenix._runtime.launch_settings import Launch
 from phoenix._runtime.observer import Observer
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from phoenix._runtime import trio_compat
+from phoenix._runtime.busy_meter import Meter
 from phoenix._runtime.failure import LIBRARIES
-from phoenix._runtime.meter import Meter
 from phoenix._runtime.waiting import Why
 
 if TYPE_CHECKING:

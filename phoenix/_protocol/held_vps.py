@@ -27,6 +27,11 @@ def place_of(call: int, stage: int) -> int:
     return 3 * call + stage
 
 
+def call_at(place: int) -> int:
+    """The number of the job-wide call that `place` is just before, or inside."""
+    return place // 3
+
+
 def is_open(place: int) -> bool:
     return place % 3 == OPEN
 

@@ -81,7 +81,7 @@ LIVE_STATES: Final = frozenset({_S.JOINING, _S.WAITING, _S.REPLAYING, _S.RUNNING
 class Ending:
     """How a process's time in the job ended. Its launcher hears this as an "ended" event."""
 
-    outcome: str  # one of the outcomes that `_runtime/launch.py` lists
+    outcome: str  # one of the outcomes that `_runtime/launch_settings.py` lists
     status: int = 0  # to exit with
     cause: str = ""
     own: bool = False  # the cause arose in this process
@@ -131,7 +131,7 @@ class Unlink:
 
 
 class TellLauncher:
-    """Report an event, of those that `_runtime/launch.py` lists, to this peer's launcher."""
+    """Report an event to this peer's launcher. `_runtime/launch_settings.py` lists the events."""
 
     def __init__(self, event: dict[str, Any]) -> None:
         self.event = event

@@ -522,7 +522,7 @@ class MoveBegin(Message):
 
     order: int
     vps: VpSet
-    place: int  # how far in `main` the state had got; see holdings.py
+    place: int  # how far in `main` the state had got; see held_vps.py
     adopt: bool
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from phoenix._codec.classes import attributes
+from phoenix._codec.user_classes import attributes
 
 try:
     from numpy.lib.array_utils import byte_bounds

@@ -14,7 +14,7 @@ import trio
 
 from phoenix._comm.async_driver import CONTROL
 from phoenix._ranks import placement
-from phoenix._ranks.cut_search import CutSearch, GiveUpCut, RankStatus, SaveByJournal, TakeSteps
+from phoenix._ranks.consistent_cut import CutSearch, GiveUpCut, RankStatus, SaveByJournal, TakeSteps
 from phoenix._runtime.work import Call
 from phoenix._space.vpset import SPACE, VpSet
 

@@ -21,10 +21,10 @@ from phoenix._comm.async_driver import AsyncDriver, Demultiplexer, StartedReques
 from phoenix._comm.matching import ANY
 from phoenix._ranks import state
 from phoenix._ranks.comm import Comm
-from phoenix._ranks.cut_search import RankStatus
-from phoenix._ranks.journal import Journal
+from phoenix._ranks.consistent_cut import RankStatus
 from phoenix._ranks.quiesce import Quiescer
 from phoenix._ranks.rank import Rank
+from phoenix._ranks.replay_journal import Journal
 from phoenix._runtime.current import watch_this_task
 from phoenix._runtime.work import Call, Signal
 from phoenix.errors import NotSendableError, UsageError

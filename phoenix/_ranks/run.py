@@ -8,7 +8,7 @@ from typing import Any
 
 from phoenix import _limits
 from phoenix._api import hooks
-from phoenix._api.calls import once, perform
+from phoenix._api.job_wide_calls import once, perform
 from phoenix._api.messaging import log
 from phoenix._comm.collectives import cost_model
 from phoenix._comm.endpoint import audit_collectives

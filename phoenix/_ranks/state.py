@@ -15,16 +15,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from phoenix import _codec as codec
-from phoenix._codec.classes import attributes
 from phoenix._codec.exceptions import pack_exception, unpack_exception
+from phoenix._codec.user_classes import attributes
 from phoenix._comm.async_driver import AsyncDriver, StartedRequest
 from phoenix._comm.endpoint import Context
 from phoenix._comm.matching import ANY, Wildcard
 from phoenix._comm.request import BaseRequest, FinishedRequest
+from phoenix._ranks.alias_check import find_sharing
 from phoenix._ranks.comm import Comm
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.request import Request
-from phoenix._ranks.sharing import find_sharing
 from phoenix.errors import NotSendableError, UsageError
 
 # Each attribute's encoded body, and arrays of bytes that borrow its large buffers.

@@ -11,14 +11,15 @@ The parts of a peer. Each is given the collaborators that it needs, and none kno
     delivery       sends the program's messages, and keeps those that arrive in the mailbox
     waiting        how tasks wait, and where safe points happen
     stores         the entries of `phoenix.Store`
-    calls, work    job-wide calls, and the interface of those that have work to move or save
+    call_tracker   where the program is among its job-wide calls
+    work           the interface of job-wide calls that have work to move or save
     migration      moves vps and their state between peers
-    idle           reports for quiescence and deadlock detection
+    idle_reporter  reports for quiescence and deadlock detection
     membership/    joining, admitting joiners, answering commands, evicting silent peers
     checkpoints/   taking checkpoints, keeping replicas, and writing to disk
 
-`launch`, `machine` and `cores` describe where a peer runs, and `observer` and `meter` let it be
-watched.
+`launch_settings`, `machine` and `cores` describe where a peer runs, and `observer` and `busy_meter`
+let it be watched.
 
 One re-entrant lock, "the peer's lock", guards the protocol and every part. Methods whose callers
 must hold it are marked `needs_lock`. Messages are handled on whichever thread polls the transport,

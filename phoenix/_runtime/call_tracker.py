@@ -7,7 +7,7 @@ taking its outcome from the result log.
 
 from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
-from phoenix._protocol.holdings import BETWEEN, ENTERED, OPEN, is_open, place_of
+from phoenix._protocol.held_vps import BETWEEN, ENTERED, OPEN, call_at, is_open, place_of
 from phoenix._protocol.member import Membership
 from phoenix._runtime.delivery import Mailbox
 from phoenix._runtime.dispatcher import Dispatcher
@@ -30,7 +30,7 @@ class CallTracker:
     ) -> None:
         self.result_log = result_log
         self.finished = 0  # calls whose result the program has
-        self.place = 0  # in `main`, as `_protocol/holdings.py` numbers places
+        self.place = 0  # in `main`, as `_protocol/held_vps.py` numbers places
         self.signature: m.Signature | None = None  # of the call that the program is in
         self.senior: int | None = None  # set when the leader has opened that call
         self.call: Call | None = None  # set while this peer does its part
@@ -91,7 +91,7 @@ class CallTracker:
         The exception is a `messages()` that closes while the program waits elsewhere, in the loop's
         body or after it. No work is under way then, so `place` is moved on here.
         """
-        if self.result_log.length > self.place // 3:
+        if self.result_log.length > call_at(self.place):
             if self.signature and not (self.is_closed and self.signature.name == m.MESSAGES):
                 return False
             self.place = place_of(self.result_log.length, BETWEEN)

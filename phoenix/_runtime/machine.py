@@ -11,7 +11,7 @@ import trio
 from phoenix._address import Address
 from phoenix._protocol.lifecycle import Ending
 from phoenix._runtime.cores import within_quota
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 
 Result = TypeVar("Result")
 

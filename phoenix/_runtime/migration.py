@@ -12,9 +12,9 @@ from typing import Any
 
 from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
-from phoenix._protocol.holdings import Holdings, is_open, may_install
+from phoenix._protocol.held_vps import Holdings, call_at, is_open, may_install
 from phoenix._protocol.member import Membership
-from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.call_tracker import CallTracker
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher, message_frame
 from phoenix._runtime.machine import Machine
@@ -22,7 +22,7 @@ from phoenix._runtime.observer import Observer
 from phoenix._runtime.stores import Stores
 from phoenix._runtime.waiting import Waiting
 from phoenix._space.vpset import VpSet
-from phoenix._storage.blocks import Block, encode_state, restore
+from phoenix._storage.state_blocks import Block, encode_state, restore
 from phoenix._transport.frame import CALL, MOVED_CALL, MOVED_USER, STATE, USER, Frame
 from phoenix._transport.frame_queue import FrameQueue
 
@@ -247,7 +247,7 @@ class Migration:
             shared=arrival.is_shared,
         )
         if contents.reports:
-            self._dispatcher.request(m.CallResults(begin.place // 3, contents.reports))
+            self._dispatcher.request(m.CallResults(call_at(begin.place), contents.reports))
         self._holdings.install(begin, contents.owned)
         self._observer.note("installed", source=arrival.source, vps=begin.vps, order=begin.order)
         self._delivery.release_installed(arrival.earlier, arrival.later)

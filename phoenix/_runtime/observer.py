@@ -12,7 +12,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
-from phoenix._runtime.meter import Meter
+from phoenix._runtime.busy_meter import Meter
 
 if TYPE_CHECKING:
     from phoenix._protocol.member import Membership

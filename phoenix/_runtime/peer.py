@@ -13,19 +13,19 @@ import trio
 
 from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
-from phoenix._protocol.holdings import Holdings
+from phoenix._protocol.held_vps import Holdings
 from phoenix._protocol.member import Membership
-from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.call_tracker import CallTracker
 from phoenix._runtime.checkpoints.checkpointer import Checkpointer
 from phoenix._runtime.checkpoints.writer import CheckpointWriter
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher
 from phoenix._runtime.failure import is_cancellation, sole_cause
-from phoenix._runtime.idle import IdleReporter
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.idle_reporter import IdleReporter
+from phoenix._runtime.launch_settings import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.membership.admission import Admission
-from phoenix._runtime.membership.commands import CommandServer
+from phoenix._runtime.membership.command_server import CommandServer
 from phoenix._runtime.membership.eviction import Eviction
 from phoenix._runtime.membership.joiner import Joiner, Replayer, SavedParts
 from phoenix._runtime.migration import Migration

@@ -8,7 +8,7 @@ from typing import Any
 
 from sortedcontainers import SortedList  # type: ignore[import-untyped]
 
-from phoenix._protocol.holdings import Holdings
+from phoenix._protocol.held_vps import Holdings
 from phoenix._space.vpset import VpSet
 
 

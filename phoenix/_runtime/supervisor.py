@@ -35,7 +35,7 @@ from phoenix._protocol.roster import Member
 from phoenix._runtime import trio_compat
 from phoenix._runtime.dispatcher import Dispatcher
 from phoenix._runtime.failure import is_cancellation, sole_cause
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.membership.eviction import KILLING_S
 from phoenix._runtime.membership.joiner import SavedParts

@@ -17,8 +17,8 @@ from typing import NamedTuple, TypeAlias
 import trio
 from trio.lowlevel import Task, checkpoint, checkpoint_if_cancelled
 
+from phoenix._runtime.busy_meter import Meter
 from phoenix._runtime.dispatcher import Dispatcher
-from phoenix._runtime.meter import Meter
 from phoenix._runtime.trio_compat import waits_for_children
 from phoenix._transport.interface import PendingSend, SendsWritten
 

@@ -2,7 +2,7 @@
 
 A `Work` is one peer's part in a job-wide call, and its `Call` is its handle on the runtime. Vps may
 come and go at any safe point of the call, with their store entries and the work's own items. A
-checkpoint saves the same items. `perform`, in `_api/calls.py`, runs a work.
+checkpoint saves the same items. `perform`, in `_api/job_wide_calls.py`, runs a work.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from phoenix import _limits
 from phoenix._codec.exceptions import pack_exception
 from phoenix._codec.packed import pack
 from phoenix._protocol import messages as m
-from phoenix._protocol.holdings import Holdings
+from phoenix._protocol.held_vps import Holdings
 from phoenix._protocol.member import Membership
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher

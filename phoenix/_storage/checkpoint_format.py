@@ -18,7 +18,7 @@ from io import BufferedIOBase
 from typing import Any, Final, TypeAlias
 
 from phoenix import _limits
-from phoenix._codec.memory import allocate
+from phoenix._codec.buffer_pool import allocate
 from phoenix.errors import CheckpointError
 
 FORMAT: Final = 1

@@ -17,9 +17,9 @@ from phoenix._protocol.checkpoint_messages import CheckpointSettings, Manifest, 
 from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Program
 from phoenix._space.vpset import SPACE, VpSet
-from phoenix._storage.blocks import Block, plain_outcome, plain_signature
 from phoenix._storage.checkpoint_folder import CheckpointFolder, StoredCheckpoint
 from phoenix._storage.result_log import ResultLog
+from phoenix._storage.state_blocks import Block, plain_outcome, plain_signature
 from phoenix.errors import CheckpointError, ProtocolError
 
 _RESULT_LOG_FILE = "record"

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 from phoenix import _codec as codec
 from phoenix import _limits
-from phoenix._codec import memory
+from phoenix._codec import buffer_pool
 from phoenix._protocol import messages as m
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import USER, Frame
@@ -101,7 +101,7 @@ def restore(
             case ("messages", list(messages)):
                 for phase, dest, body, buffers in messages:
                     waiting.append(
-                        Frame(USER, phase, dest, body, list(map(memory.copy_of, buffers)))
+                        Frame(USER, phase, dest, body, list(map(buffer_pool.copy_of, buffers)))
                     )
             case _:
                 raise CheckpointError("a part of the checkpoint holds a block of an unknown kind")
@@ -153,4 +153,4 @@ def _encode_entries(store: str, purpose: str, entries: Entries) -> Block:
 
 
 def _copied(block: Block) -> Block:
-    return block[0], [memory.copy_of(buffer) for buffer in block[1]]
+    return block[0], [buffer_pool.copy_of(buffer) for buffer in block[1]]

@@ -11,7 +11,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Final, TypeAlias
 
 from phoenix import _limits
-from phoenix._codec.memory import allocate
+from phoenix._codec.buffer_pool import allocate
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import AnyFrame, DirectFrame, Frame
 from phoenix.errors import NotSendableError, ProtocolError

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, TypeAlias, TypeVar
 
-from phoenix._codec.memory import copy_of
+from phoenix._codec.buffer_pool import copy_of
 from phoenix._space.vpset import VpSet
 
 # The kinds of `Frame`. They are plain integers, since an enum would show in the latency.

@@ -172,7 +172,8 @@ class Transport(ABC):
         """Send what is queued, say goodbye, and forget `peer`.
 
         Frames from `peer` may still arrive. The end of the link is not reported, even if it is in
-        `events` already.
+        `events` already. Do not expect an answer to a frame sent just before this call: the other
+        end may close the link before it handles that frame.
         """
 
     @abstractmethod

@@ -15,7 +15,7 @@ from time import monotonic
 from typing import Final, Protocol
 
 from phoenix import _limits
-from phoenix._codec.memory import copy_of
+from phoenix._codec.buffer_pool import copy_of
 from phoenix._transport.flat_frame import Piece
 from phoenix.errors import ProtocolError
 

@@ -23,10 +23,9 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from phoenix._api.calls import perform
+from phoenix._api.job_wide_calls import perform
 
 # Imported early. The codec would otherwise import them at the first array, on the critical path.
-from phoenix._codec import arrays, scientific  # noqa: F401
 from phoenix._runtime.work import Call, Signal, Work
 from phoenix._space.vpset import VpSet
 from phoenix.linalg._tiles import LocalTiles

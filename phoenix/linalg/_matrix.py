@@ -12,18 +12,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from phoenix._api import hooks
-from phoenix._api.calls import once
+from phoenix._api.job_wide_calls import once
 from phoenix._tags import stored_as
 from phoenix.errors import UsageError
-from phoenix.linalg import _capacity as capacity
 from phoenix.linalg import _layouts as layouts
+from phoenix.linalg import _memory_check as capacity
 from phoenix.linalg import _validation as validation
 from phoenix.linalg._blas import Array
+from phoenix.linalg._copying import Loading, Redistribution, Saving, TileGather
 from phoenix.linalg._files import MatrixReader, open_matrix
-from phoenix.linalg._fill import Fill, Formula, evaluate, random_formula
+from phoenix.linalg._from_function import Fill, Formula, evaluate, random_formula
 from phoenix.linalg._layouts import Layout, grid_of
 from phoenix.linalg._tiles import LocalTiles
-from phoenix.linalg._transfer import Loading, Redistribution, Saving, TileGather
 
 
 @stored_as("phoenix.linalg.matrix:Matrix")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from phoenix import _limits
-from phoenix._api.calls import gather
+from phoenix._api.job_wide_calls import gather
 from phoenix._runtime.current import current
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._tags import stored_as

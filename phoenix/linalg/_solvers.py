@@ -20,8 +20,8 @@ from phoenix.linalg import _validation as validation
 from phoenix.linalg._blas import Array
 from phoenix.linalg._lu import LUFactorization
 from phoenix.linalg._matrix import Matrix, invalidate, new_tiles, tiles_of
-from phoenix.linalg._substitution import Substitution
 from phoenix.linalg._tiles import SPARE_COLUMNS, LocalTiles
+from phoenix.linalg._triangular_solve import Substitution
 
 
 @stored_as("phoenix.linalg.solvers:Factors")

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from phoenix import _limits
-from phoenix._api.calls import next_call_number
+from phoenix._api.job_wide_calls import next_call_number
 from phoenix._api.store import drop_store, held_entries, store_names
-from phoenix._codec.memory import allocate, huge_pages
+from phoenix._codec.buffer_pool import allocate, huge_pages
 from phoenix._tags import stored_as
 from phoenix.linalg._blas import Array
 from phoenix.linalg._layouts import TileGrid

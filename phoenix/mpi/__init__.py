@@ -5,10 +5,10 @@ docs/reference/mpi.md lists what is supported.
 
 from phoenix.mpi import _stable_names
 from phoenix.mpi._startup.mpi4py_alias import unsupported_submodules as _unsupported_submodules
-from phoenix.mpi._startup.settings import get_config as get_config
-from phoenix.mpi._startup.settings import get_include as get_include
-from phoenix.mpi._startup.settings import profile as profile
-from phoenix.mpi._startup.settings import rc as rc
+from phoenix.mpi._startup.rc import get_config as get_config
+from phoenix.mpi._startup.rc import get_include as get_include
+from phoenix.mpi._startup.rc import profile as profile
+from phoenix.mpi._startup.rc import rc as rc
 
 # As in mpi4py, a star import leaves the rest out: `rc` would hide Matplotlib's.
 __all__ = ["MPI"]

@@ -24,7 +24,7 @@ from phoenix.mpi._objects.handles import *
 from phoenix.mpi._objects.info import *
 from phoenix.mpi._objects.status import *
 from phoenix.mpi._objects.unsupported import *
-from phoenix.mpi._startup import settings as _settings
+from phoenix.mpi._startup import rc as _settings
 from phoenix.mpi._startup.environment import *
 from phoenix.mpi._windows.window import *
 

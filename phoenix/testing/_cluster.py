@@ -18,7 +18,7 @@ import trio
 from phoenix._address import Address
 from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.roster import Program
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.observer import Observer
 from phoenix._runtime.peer import Peer

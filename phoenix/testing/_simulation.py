@@ -21,7 +21,7 @@ from phoenix._api.run import check_main
 from phoenix._protocol.roster import Member
 from phoenix._runtime.current import PEER
 from phoenix._runtime.failure import sole_cause
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 from phoenix.errors import JobError, UsageError
 from phoenix.testing._churn import Churn
 from phoenix.testing._clock import run_in_virtual_time

@@ -6,7 +6,7 @@ import trio
 import phoenix
 from phoenix._runtime.current import PEER
 from phoenix.linalg import Matrix, lu_factor
-from phoenix.linalg import _capacity as capacity
+from phoenix.linalg import _memory_check as capacity
 from phoenix.testing._simulation import Simulation
 from tests.support.simulated import me, results
 

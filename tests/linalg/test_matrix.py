@@ -8,7 +8,7 @@ import phoenix.testing
 from phoenix import _limits
 from phoenix._runtime.current import current
 from phoenix.linalg import LAYOUTS, Matrix, MatrixFileError, lu_factor, matmul, solve
-from phoenix.linalg import _capacity as capacity
+from phoenix.linalg import _memory_check as capacity
 from phoenix.testing._simulation import Simulation
 from tests.support.matrices import BOTH_KINDS, DTYPES, on_matrix, sample
 

@@ -9,12 +9,12 @@ import pytest
 from phoenix import _limits
 from phoenix._runtime.current import PEER
 from phoenix.linalg import Matrix, lu_factor, lu_solve, matmul, solve
+from phoenix.linalg._copying import Loading, Redistribution, Saving
 from phoenix.linalg._dataflow import Dataflow
 from phoenix.linalg._lu import LUFactorization
 from phoenix.linalg._products import Summa
-from phoenix.linalg._substitution import Substitution
 from phoenix.linalg._tiles import LocalTiles
-from phoenix.linalg._transfer import Loading, Redistribution, Saving
+from phoenix.linalg._triangular_solve import Substitution
 from tests.support.matrices import assert_close, sample
 from tests.support.simulated import killing_when
 

@@ -1,7 +1,7 @@
 """When a peer starts to own the vps that a move or a claim has brought it."""
 
 from phoenix._protocol import messages as m
-from phoenix._protocol.holdings import BETWEEN, ENTERED, OPEN, Holdings, place_of
+from phoenix._protocol.held_vps import BETWEEN, ENTERED, OPEN, Holdings, place_of
 from phoenix._space.vpset import VpSet
 
 SOME = VpSet.range(0, 100)

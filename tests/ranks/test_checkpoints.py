@@ -9,7 +9,7 @@ import trio
 
 import phoenix
 from phoenix import ANY, Rank, _limits
-from phoenix._ranks.journal import Journal
+from phoenix._ranks.replay_journal import Journal
 from phoenix.testing._trials import programs
 from phoenix.testing._trials.programs import NAP_S, mix
 from tests.support.ranks import run_on, run_ranks

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import phoenix
-from phoenix._protocol.holdings import Holdings
+from phoenix._protocol.held_vps import Holdings
 from phoenix._runtime.machine import Machine
 from phoenix.testing._simulation import _SimulatedMachine
 from tests.support.counting import calls_made

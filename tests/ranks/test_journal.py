@@ -1,7 +1,7 @@
 """A journal stores messages as checkpoint format 1 does, whatever their form in flight."""
 
 from phoenix._comm.async_driver import ALL_RANKS, COLLECTIVE, POINT_TO_POINT
-from phoenix._ranks.journal import Journal
+from phoenix._ranks.replay_journal import Journal
 
 POINT = POINT_TO_POINT, "", 0, 4, 7, [1.5]
 BROADCAST = COLLECTIVE, "/0.0", 2, 0, -1, "bcast(root=0)", None, "x"

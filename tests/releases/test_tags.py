@@ -12,7 +12,7 @@ import pytest
 
 import phoenix
 from phoenix import _tags
-from phoenix._codec import classes, fingerprint, pickling
+from phoenix._codec import fingerprint, pickling, user_classes
 from phoenix._codec.exceptions import pack_exception, unpack_exception
 from phoenix._codec.packed import pack, unpack
 from phoenix.linalg._dataflow import Dataflow
@@ -153,7 +153,7 @@ def test_a_renamed_and_moved_class_reads_its_old_bytes_and_keeps_its_digest(monk
 
     before = define("phoenix._here", "Point")(1, 2)
     stored, pickled, digest = pack(before), pickling.dumps(before), fingerprint.fingerprint(before)
-    del classes.builders[tag]  # as in a new process
+    del user_classes.builders[tag]  # as in a new process
     after = define("phoenix._there", "Position")(1, 2)
     assert unpack(stored) == pickling.loads(pickled) == after != before
     assert (pack(after), fingerprint.fingerprint(after)) == (stored, digest)

@@ -5,7 +5,7 @@ import trio
 
 import phoenix
 from phoenix import P_broadcast, P_recv, P_send, VpSet, gather, messages, once
-from phoenix._api.calls import perform
+from phoenix._api.job_wide_calls import perform
 from phoenix._runtime.work import Call, Work
 from phoenix.testing._simulation import Simulation
 from tests.support.simulated import LAST_VP, me, results, simulate

@@ -4,7 +4,7 @@ import trio
 
 import phoenix
 from phoenix import P_get_assigned_vps, P_recv, P_send, P_set_assigned_vps, Store, VpSet
-from phoenix._api.calls import perform
+from phoenix._api.job_wide_calls import perform
 from phoenix._runtime.migration import Migration
 from phoenix._runtime.work import Work
 from tests.support.simulated import LAST_VP, me, results, simulate, simulation

@@ -13,7 +13,7 @@ from phoenix._protocol import messages as m
 from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._runtime.current import PEER
 from phoenix._runtime.dispatcher import Dispatcher
-from phoenix._storage import blocks
+from phoenix._storage import state_blocks
 from phoenix._storage.result_log import ResultLog
 from phoenix._transport.frame import ELECTION, PROTOCOL
 from phoenix.errors import DeadlockError, JobError, MismatchError
@@ -313,7 +313,7 @@ def test_waiting_messages_that_do_not_fit_in_memory_cost_only_the_checkpoint(mon
         got = [number async for _, number in phoenix.messages()]
         return max(await phoenix.gather(lambda vps: got))
 
-    monkeypatch.setattr(blocks, "_plain_message", refuse)
+    monkeypatch.setattr(state_blocks, "_plain_message", refuse)
     job = with_faults(lambda job: trio.sleep(0))
     assert job.run(main) == [0, 1, 2, 3, 4]
     assert any("no memory for a copy of the waiting messages" in each for each in job.notices)

@@ -1,7 +1,7 @@
 from hypothesis import given
 
 from phoenix._space.ownership import Ownership
-from phoenix._space.resize import resized
+from phoenix._space.repartition import resized
 from phoenix._space.vpset import SPACE
 from tests.support.spaces import ownerships
 

@@ -19,8 +19,8 @@ from phoenix import linalg
 from phoenix._cli import main as command
 from phoenix._cli import options
 from phoenix._cli.commands.bench import RESULT_VARIABLE
-from phoenix._cli.contact import JobHandle
-from phoenix._codec import classes
+from phoenix._cli.running_job import JobHandle
+from phoenix._codec import user_classes
 from phoenix._comm.collectives import ALGORITHMS
 from phoenix._observe.status_collector import relayed_link
 from phoenix._runtime.current import PEER
@@ -151,9 +151,9 @@ def _keys(value, path):
 def saved_classes():
     for name in phoenix.__all__:
         getattr(phoenix, name)  # a class registers its tag when its module is imported
-    for cls in map(classes.find_class, _SAVED):
+    for cls in map(user_classes.find_class, _SAVED):
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else []
-        yield " ".join([classes.class_name(cls), *(field.name for field in fields)])
+        yield " ".join([user_classes.class_name(cls), *(field.name for field in fields)])
 
 
 def recorded_calls():

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import phoenix
 from phoenix import VpSet
 from phoenix._protocol import router as routing
-from phoenix._protocol.holdings import Holdings
+from phoenix._protocol.held_vps import Holdings
 from phoenix._protocol.router import Router
 from phoenix._runtime.delivery import Delivery, Mailbox
-from phoenix._runtime.idle import IdleReporter
+from phoenix._runtime.idle_reporter import IdleReporter
 from phoenix._runtime.migration import Migration
 from phoenix.testing._cluster import GuaranteeViolation
 from phoenix.testing._simulation import Simulation

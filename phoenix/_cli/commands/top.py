@@ -14,7 +14,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from phoenix._cli.contact import JobEnded, JobHandle, JobUnresponsive
+from phoenix._cli.running_job import JobEnded, JobHandle, JobUnresponsive
 from phoenix._observe.status_views import Status
 from phoenix._observe.top_screen import screen
 from phoenix._terminal import plain

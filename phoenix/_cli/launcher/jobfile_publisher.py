@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from phoenix._address import Address
 from phoenix._cli.bootstrap.jobfile import RUNNING, JobFile, register_job
-from phoenix._cli.launcher.plan import LaunchPlan
+from phoenix._cli.launcher.start_or_join import LaunchPlan
 from phoenix.errors import UsageError
 
 

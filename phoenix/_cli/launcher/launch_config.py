@@ -15,8 +15,8 @@ import types
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from phoenix._cli.contact import JobContact
 from phoenix._cli.options import Options
+from phoenix._cli.running_job import JobContact
 from phoenix._protocol.roster import Program
 from phoenix.errors import UsageError
 

@@ -17,12 +17,11 @@ from typing import Any
 
 from phoenix import _limits
 from phoenix._cli.bootstrap.jobfile import FAILED, FINISHED, STOPPED
-from phoenix._cli.contact import ask_any
 from phoenix._cli.launcher.console import Console
 from phoenix._cli.launcher.cpu_binding import show_cpus
 from phoenix._cli.launcher.exit_status import ExitStatusTracker
+from phoenix._cli.launcher.jobfile_publisher import JobPublisher
 from phoenix._cli.launcher.launch_config import LaunchConfig
-from phoenix._cli.launcher.plan import LaunchPlan
 from phoenix._cli.launcher.process_group import (
     EVENTS,
     STDERR,
@@ -31,9 +30,10 @@ from phoenix._cli.launcher.process_group import (
     ProcessGroup,
     ProcessPoller,
 )
-from phoenix._cli.launcher.publisher import JobPublisher
+from phoenix._cli.launcher.start_or_join import LaunchPlan
 from phoenix._cli.launcher.trace_and_metrics import MetricsEndpoint, add_to_trace
 from phoenix._cli.options import Options
+from phoenix._cli.running_job import ask_any
 from phoenix._cli.signals import HANDLED_SIGNALS
 from phoenix.errors import PhoenixError
 

@@ -25,8 +25,8 @@ from phoenix._cli.launcher.launch_config import LaunchConfig, decode_launch_conf
 from phoenix._cli.signals import HANDLED_SIGNALS, LEAVE_SIGNALS, die_with_parent
 from phoenix._observe import observer_for
 from phoenix._protocol.roster import Member
-from phoenix._runtime.launch import Launch
-from phoenix.mpi._startup.hosting import hosted
+from phoenix._runtime.launch_settings import Launch
+from phoenix.mpi._startup.script_context import hosted
 
 
 class _EventSender:

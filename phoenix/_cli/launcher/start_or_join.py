@@ -25,10 +25,10 @@ from phoenix._cli.bootstrap.jobfile import (
     new_job_id,
 )
 from phoenix._cli.bootstrap.slurm import SlurmTask, current_task, rendezvous
-from phoenix._cli.contact import JobContact, as_address, ask_any, contact_of, token_for
 from phoenix._cli.launcher.launch_config import Script, read_script
 from phoenix._cli.launcher.process_group import ProcessGroup
 from phoenix._cli.options import Options
+from phoenix._cli.running_job import JobContact, as_address, ask_any, contact_of, token_for
 from phoenix._transport.token import check_token
 from phoenix.errors import JoinError, UsageError
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from phoenix._address import Address, show_address
-from phoenix._cli.contact import fetch_status
+from phoenix._cli.running_job import fetch_status
 from phoenix._cli.signals import HANDLED_SIGNALS
 from phoenix.errors import PhoenixError, UsageError
 

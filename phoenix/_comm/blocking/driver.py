@@ -30,7 +30,7 @@ from phoenix._comm.rendezvous import BufferSend, Rendezvous
 from phoenix._comm.request import DONE, BaseRequest, RunQueue
 from phoenix._comm.spill_store import SpillStore
 from phoenix._locks import needs_lock
-from phoenix._runtime.meter import Meter
+from phoenix._runtime.busy_meter import Meter
 from phoenix._runtime.observer import MessageRecorder
 from phoenix._transport.frame import BULK, DATA, DirectFrame, Lane, detached
 from phoenix._transport.framing import SHORT_BODY_BYTES

@@ -19,7 +19,7 @@ from phoenix._comm.blocking.api import ApiBinding
 from phoenix._comm.rendezvous import Rendezvous
 from phoenix._comm.request import Why
 from phoenix._locks import needs_lock
-from phoenix._runtime.meter import Meter
+from phoenix._runtime.busy_meter import Meter
 from phoenix.errors import DeadlockError
 
 TICK_S = 0.1  # how often the driver looks for a rank that makes no progress

@@ -9,8 +9,8 @@ from phoenix._comm.collectives.alltoall import ALLTOALL, alltoall
 from phoenix._comm.collectives.barrier import BARRIER, barrier
 from phoenix._comm.collectives.bcast import BCAST, bcast
 from phoenix._comm.collectives.gather import GATHER, gather
-from phoenix._comm.collectives.operations import Combiner, Op, Reduction
 from phoenix._comm.collectives.reduce import REDUCE, reduce
+from phoenix._comm.collectives.reduce_ops import Combiner, Op, Reduction
 from phoenix._comm.collectives.reduce_scatter import REDUCE_SCATTER, reduce_scatter
 from phoenix._comm.collectives.scan import EXSCAN, SCAN, exscan, scan
 from phoenix._comm.collectives.scatter import SCATTER, scatter

@@ -5,19 +5,19 @@ from typing import Any
 from phoenix._comm.collectives.arguments import Out, begin_collective, finish_items
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost, lg
-from phoenix._comm.collectives.phases import fold_cost
-from phoenix._comm.collectives.schedules import (
-    distances,
-    hypercube,
-    hypercube_counts,
-    subcube_sizes,
-)
+from phoenix._comm.collectives.reduction_steps import fold_cost
 from phoenix._comm.collectives.selection import (
     AUTO,
     AlgorithmTable,
     per_cut_of_halves,
     per_level,
     per_rank,
+)
+from phoenix._comm.collectives.trees_and_hypercubes import (
+    distances,
+    hypercube,
+    hypercube_counts,
+    subcube_sizes,
 )
 
 # Items may differ in size, and all ranks must choose alike, so `auto` assumes a fixed size. That

@@ -9,7 +9,9 @@ from phoenix._comm.collectives.bcast import binomial_cost as bcast_cost
 from phoenix._comm.collectives.bcast import range_broadcast
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost, NetworkModel
-from phoenix._comm.collectives.operations import (
+from phoenix._comm.collectives.reduce import binomial as binomial_reduce
+from phoenix._comm.collectives.reduce import binomial_cost as reduce_cost
+from phoenix._comm.collectives.reduce_ops import (
     NUMBER_DESCRIPTION,
     Combiner,
     Function,
@@ -23,7 +25,7 @@ from phoenix._comm.collectives.operations import (
     shared_nbytes,
     sliceable,
 )
-from phoenix._comm.collectives.phases import (
+from phoenix._comm.collectives.reduction_steps import (
     SendRecv,
     fold_cost,
     fold_in,
@@ -34,9 +36,6 @@ from phoenix._comm.collectives.phases import (
     ring_cost,
     send_recv,
 )
-from phoenix._comm.collectives.reduce import binomial as binomial_reduce
-from phoenix._comm.collectives.reduce import binomial_cost as reduce_cost
-from phoenix._comm.collectives.schedules import even_slices, hypercube, hypercube_counts
 from phoenix._comm.collectives.selection import (
     AUTO,
     AlgorithmTable,
@@ -44,6 +43,7 @@ from phoenix._comm.collectives.selection import (
     per_cut_of_halves,
     per_rank,
 )
+from phoenix._comm.collectives.trees_and_hypercubes import even_slices, hypercube, hypercube_counts
 
 ALLREDUCE = AlgorithmTable("allreduce")
 

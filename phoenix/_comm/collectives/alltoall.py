@@ -12,19 +12,19 @@ from phoenix._comm.collectives.arguments import (
 )
 from phoenix._comm.collectives.channel import Channel, SentAside
 from phoenix._comm.collectives.cost_model import Cost, lg
-from phoenix._comm.collectives.phases import fold_cost
-from phoenix._comm.collectives.schedules import (
-    distances,
-    hypercube,
-    hypercube_counts,
-    subcube_sizes,
-)
+from phoenix._comm.collectives.reduction_steps import fold_cost
 from phoenix._comm.collectives.selection import (
     AUTO,
     AlgorithmFunction,
     AlgorithmTable,
     per_cut_of_halves,
     per_pair,
+)
+from phoenix._comm.collectives.trees_and_hypercubes import (
+    distances,
+    hypercube,
+    hypercube_counts,
+    subcube_sizes,
 )
 
 ALLTOALL = AlgorithmTable("alltoall")

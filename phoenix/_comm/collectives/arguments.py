@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from phoenix import _codec as codec
 from phoenix import _limits
-from phoenix._codec import memory
+from phoenix._codec import buffer_pool
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import NetworkModel
 from phoenix._comm.collectives.selection import Algorithm, AlgorithmTable
@@ -116,7 +116,7 @@ def empty_array(length: int, dtype: DTypeLike) -> Array:
     dtype = np.dtype(dtype)
     if length * dtype.itemsize < _POOLED_BYTES:
         return np.empty(length, dtype)
-    return np.frombuffer(memory.allocate(length * dtype.itemsize), dtype)
+    return np.frombuffer(buffer_pool.allocate(length * dtype.itemsize), dtype)
 
 
 def finish_value(channel: Channel, value: Any, out: Out, is_input: bool = False) -> Any:

@@ -3,8 +3,8 @@
 from phoenix._comm.collectives.arguments import begin_collective
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost, lg
-from phoenix._comm.collectives.schedules import distances
 from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, once_per_peer
+from phoenix._comm.collectives.trees_and_hypercubes import distances
 
 BARRIER = AlgorithmTable("barrier")
 

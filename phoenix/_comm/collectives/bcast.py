@@ -27,15 +27,6 @@ from phoenix._comm.collectives.cost_model import Cost, lg
 from phoenix._comm.collectives.scatter import binomial as binomial_scatter
 from phoenix._comm.collectives.scatter import binomial_cost as scatter_cost
 from phoenix._comm.collectives.scatter import flat_cost
-from phoenix._comm.collectives.schedules import (
-    Tree,
-    binary_steps,
-    binary_tree,
-    binomial_tree,
-    chain_tree,
-    even_slices,
-    flat_tree,
-)
 from phoenix._comm.collectives.selection import (
     AUTO,
     AlgorithmTable,
@@ -43,6 +34,15 @@ from phoenix._comm.collectives.selection import (
     per_cut_of_halves,
     per_level,
     per_rank,
+)
+from phoenix._comm.collectives.trees_and_hypercubes import (
+    Tree,
+    binary_steps,
+    binary_tree,
+    binomial_tree,
+    chain_tree,
+    even_slices,
+    flat_tree,
 )
 
 BCAST = AlgorithmTable("bcast")

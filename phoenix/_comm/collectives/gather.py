@@ -12,8 +12,8 @@ from phoenix._comm.collectives.arguments import (
 )
 from phoenix._comm.collectives.channel import Channel, SentAside
 from phoenix._comm.collectives.scatter import binomial_cost, flat_cost
-from phoenix._comm.collectives.schedules import binomial_tree
 from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_rank
+from phoenix._comm.collectives.trees_and_hypercubes import binomial_tree
 
 GATHER = AlgorithmTable("gather")
 

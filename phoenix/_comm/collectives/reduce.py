@@ -5,7 +5,7 @@ from typing import Any
 from phoenix._comm.collectives.arguments import Out, checked_root
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost, lg
-from phoenix._comm.collectives.operations import (
+from phoenix._comm.collectives.reduce_ops import (
     Combiner,
     Op,
     Vector,
@@ -15,9 +15,14 @@ from phoenix._comm.collectives.operations import (
     result_buffer,
     shared_nbytes,
 )
-from phoenix._comm.collectives.phases import halving_cost, reduce_by_halving
-from phoenix._comm.collectives.schedules import Tree, binomial_tree, hypercube, hypercube_counts
+from phoenix._comm.collectives.reduction_steps import halving_cost, reduce_by_halving
 from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_cut_of_halves
+from phoenix._comm.collectives.trees_and_hypercubes import (
+    Tree,
+    binomial_tree,
+    hypercube,
+    hypercube_counts,
+)
 
 REDUCE = AlgorithmTable("reduce")
 

@@ -8,7 +8,7 @@ import numpy as np
 from phoenix._comm.collectives.arguments import Out, checked_items, describe
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost
-from phoenix._comm.collectives.operations import (
+from phoenix._comm.collectives.reduce_ops import (
     Combiner,
     Op,
     Vector,
@@ -17,18 +17,18 @@ from phoenix._comm.collectives.operations import (
     operation,
     shared_nbytes,
 )
-from phoenix._comm.collectives.phases import fold_cost, reduce_around_ring, ring_cost
-from phoenix._comm.collectives.schedules import (
-    even_slices,
-    hypercube,
-    hypercube_counts,
-    subcube_sizes,
-)
+from phoenix._comm.collectives.reduction_steps import fold_cost, reduce_around_ring, ring_cost
 from phoenix._comm.collectives.selection import (
     AUTO,
     AlgorithmTable,
     once_per_peer,
     per_cut_of_halves,
+)
+from phoenix._comm.collectives.trees_and_hypercubes import (
+    even_slices,
+    hypercube,
+    hypercube_counts,
+    subcube_sizes,
 )
 
 REDUCE_SCATTER = AlgorithmTable("reduce_scatter")

@@ -10,8 +10,8 @@ import numpy as np
 
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost
-from phoenix._comm.collectives.operations import Combiner, Vector, sliceable
-from phoenix._comm.collectives.schedules import Hypercube, hypercube_counts
+from phoenix._comm.collectives.reduce_ops import Combiner, Vector, sliceable
+from phoenix._comm.collectives.trees_and_hypercubes import Hypercube, hypercube_counts
 
 # One step of recursive halving: the partner, the slice that this rank kept, and the slice that it
 # gave to the partner.

@@ -5,7 +5,7 @@ from typing import Any
 from phoenix._comm.collectives.arguments import Out
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost, lg
-from phoenix._comm.collectives.operations import (
+from phoenix._comm.collectives.reduce_ops import (
     Combiner,
     Op,
     Vector,
@@ -13,8 +13,8 @@ from phoenix._comm.collectives.operations import (
     finish_reduction,
     operation,
 )
-from phoenix._comm.collectives.schedules import distances
 from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_rank
+from phoenix._comm.collectives.trees_and_hypercubes import distances
 
 SCAN = AlgorithmTable("scan")
 EXSCAN = AlgorithmTable("exscan")

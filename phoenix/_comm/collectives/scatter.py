@@ -16,8 +16,8 @@ from phoenix._comm.collectives.arguments import (
 )
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost, lg
-from phoenix._comm.collectives.schedules import binomial_tree, distances, flat_tree
 from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_rank
+from phoenix._comm.collectives.trees_and_hypercubes import binomial_tree, distances, flat_tree
 
 SCATTER = AlgorithmTable("scatter")
 

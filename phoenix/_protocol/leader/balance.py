@@ -20,7 +20,7 @@ from itertools import accumulate, pairwise
 
 from phoenix import _limits
 from phoenix._space.ownership import Ownership, proportional_sizes
-from phoenix._space.resize import resized
+from phoenix._space.repartition import resized
 from phoenix._space.vpset import SPACE
 
 # A corrected share ends this far inside the tolerance. This hysteresis keeps small changes in the

@@ -37,7 +37,7 @@ from dataclasses import dataclass, field
 
 from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol.leader.calls import CallProgress
+from phoenix._protocol.leader.call_progress import CallProgress
 from phoenix._protocol.leader.migration import MigrationTracker
 from phoenix._protocol.leader.replicas import ReplicaPlacement
 from phoenix._protocol.recovery_plan import RecoveryPlan

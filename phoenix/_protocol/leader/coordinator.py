@@ -27,7 +27,7 @@ from functools import partial
 
 from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol.leader.calls import CallProgress
+from phoenix._protocol.leader.call_progress import CallProgress
 from phoenix._protocol.leader.checkpoints import Checkpoints
 from phoenix._protocol.leader.departures import DepartureTracker
 from phoenix._protocol.leader.migration import MigrationTracker
@@ -177,7 +177,7 @@ class Coordinator:
         """Record what `request` says. `_advance` then takes the steps that it has made possible."""
         match request:
             case m.MemberReady(member):
-                return self._note_founder(member)
+                return self._note_ready(member)
             case m.LeaveRequest():
                 return self._note_leaver(sender)
             case s.CheckpointRequest():
@@ -245,7 +245,7 @@ class Coordinator:
                     return self._rebalance()
         return []
 
-    def _note_founder(self, member: Member) -> list[m.Effect]:
+    def _note_ready(self, member: Member) -> list[m.Effect]:
         """Record that a founder has reported in. After the last one, tell everyone the members."""
         self.absent.discard(member.id)
         if member != self.roster.members[member.id] or member.id == self.roster.leader:

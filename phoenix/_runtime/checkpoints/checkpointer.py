@@ -14,9 +14,9 @@ from phoenix._locks import needs_lock
 from phoenix._protocol import checkpoint_messages as c
 from phoenix._protocol import messages as m
 from phoenix._protocol.checkpoint_schedule import CheckpointSchedule
-from phoenix._protocol.holdings import Holdings
+from phoenix._protocol.held_vps import Holdings
 from phoenix._protocol.member import Membership
-from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.call_tracker import CallTracker
 from phoenix._runtime.checkpoints.writer import CheckpointWriter
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher, message_frame
@@ -24,7 +24,7 @@ from phoenix._runtime.migration import Migration
 from phoenix._runtime.observer import Observer
 from phoenix._runtime.stores import Stores
 from phoenix._runtime.waiting import Waiting
-from phoenix._storage.blocks import Block, save_messages, save_state, size_bytes
+from phoenix._storage.state_blocks import Block, save_messages, save_state, size_bytes
 from phoenix._transport.frame import REPLICA, Frame
 from phoenix.errors import PhoenixError
 

@@ -13,7 +13,7 @@ from phoenix._protocol.leader.coordinator import Coordinator
 from phoenix._protocol.member import Membership
 from phoenix._protocol.roster import Member
 from phoenix._runtime.dispatcher import Dispatcher
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 from phoenix._storage.result_log import ResultLog
 from phoenix._transport.interface import Transport
 

@@ -8,10 +8,10 @@ from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
 from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.member import Membership
-from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.call_tracker import CallTracker
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 from phoenix._space.vpset import SPACE
 
 

@@ -6,7 +6,7 @@ from phoenix._locks import needs_lock
 from phoenix._protocol.heartbeat import HeartbeatMonitor, Ping, Pong
 from phoenix._protocol.member import Membership
 from phoenix._runtime.dispatcher import Dispatcher
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 
 # How long a launcher has to kill a silent peer, before that is given up while it may still run.
 KILLING_S = 3.0

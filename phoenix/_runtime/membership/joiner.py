@@ -15,18 +15,18 @@ from phoenix._address import Address, show_address
 from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
 from phoenix._protocol.checkpoint_messages import Manifest
-from phoenix._protocol.holdings import ENTERED, OPEN, place_of
+from phoenix._protocol.held_vps import ENTERED, OPEN, place_of
 from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.member import Membership
-from phoenix._runtime.calls import CallTracker
+from phoenix._runtime.call_tracker import CallTracker
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 from phoenix._runtime.machine import Machine
 from phoenix._runtime.migration import Migration
 from phoenix._runtime.waiting import Waiting
 from phoenix._space.vpset import VpSet
-from phoenix._storage.blocks import Block
+from phoenix._storage.state_blocks import Block
 from phoenix._transport.frame import Frame, detached
 from phoenix._transport.frame_queue import FrameQueue
 from phoenix._transport.interface import Transport

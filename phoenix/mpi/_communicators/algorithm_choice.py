@@ -13,22 +13,22 @@ from typing import cast
 import numpy as np
 
 from phoenix import _limits
-from phoenix._codec.memory import allocate
+from phoenix._codec.buffer_pool import allocate
 from phoenix._comm.blocking.collective import CollectiveRequest
 from phoenix._comm.collectives.allreduce import ALLREDUCE, rabenseifner
 from phoenix._comm.collectives.bcast import BCAST, binomial, run_bcast
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import NetworkModel
-from phoenix._comm.collectives.operations import Combiner, Vector
 from phoenix._comm.collectives.reduce import reduce_up_tree
-from phoenix._comm.collectives.schedules import (
+from phoenix._comm.collectives.reduce_ops import Combiner, Vector
+from phoenix._comm.collectives.selection import AUTO, AlgorithmFunction, AlgorithmTable
+from phoenix._comm.collectives.trees_and_hypercubes import (
     Tree,
     binary_tree,
     binomial_tree,
     chain_tree,
     flat_tree,
 )
-from phoenix._comm.collectives.selection import AUTO, AlgorithmFunction, AlgorithmTable
 from phoenix.mpi._data.ops import Array
 
 # From this size on, a copy costs more than the extra message that names a posted buffer.

@@ -15,10 +15,14 @@ from phoenix._comm.collectives.bcast import run_bcast
 from phoenix._comm.collectives.gather import run_gather
 from phoenix._comm.collectives.scan import EXSCAN, SCAN
 from phoenix._comm.collectives.scatter import run_scatter
-from phoenix.mpi._communicators import movement, reductions
-from phoenix.mpi._communicators.algorithms import lowest_first
+from phoenix.mpi._communicators import data_movement, reductions
+from phoenix.mpi._communicators.algorithm_choice import lowest_first
 from phoenix.mpi._communicators.base import CommBase
-from phoenix.mpi._communicators.movement import PreparedCollective, allgather_values, run_collective
+from phoenix.mpi._communicators.data_movement import (
+    PreparedCollective,
+    allgather_values,
+    run_collective,
+)
 from phoenix.mpi._communicators.request import Prequest
 from phoenix.mpi._data.ops import SUM, Op
 from phoenix.mpi._data.pickling import Packed, pack, unpack
@@ -111,17 +115,17 @@ def _fold(comm: CommBase, signature: str, sendobj: Any, op: Any, count: int) -> 
 class Collectives(CommBase):
     """The collectives that every kind of communicator has."""
 
-    Barrier, Ibarrier, Barrier_init = forms("Barrier", movement.barrier)
-    Bcast, Ibcast, Bcast_init = forms("Bcast", movement.bcast)
-    Gather, Igather, Gather_init = forms("Gather", movement.gather)
-    Gatherv, Igatherv, Gatherv_init = forms("Gatherv", movement.gatherv)
-    Scatter, Iscatter, Scatter_init = forms("Scatter", movement.scatter)
-    Scatterv, Iscatterv, Scatterv_init = forms("Scatterv", movement.scatterv)
-    Allgather, Iallgather, Allgather_init = forms("Allgather", movement.allgather)
-    Allgatherv, Iallgatherv, Allgatherv_init = forms("Allgatherv", movement.allgatherv)
-    Alltoall, Ialltoall, Alltoall_init = forms("Alltoall", movement.alltoall)
-    Alltoallv, Ialltoallv, Alltoallv_init = forms("Alltoallv", movement.alltoallv)
-    Alltoallw, Ialltoallw, Alltoallw_init = forms("Alltoallw", movement.alltoallw)
+    Barrier, Ibarrier, Barrier_init = forms("Barrier", data_movement.barrier)
+    Bcast, Ibcast, Bcast_init = forms("Bcast", data_movement.bcast)
+    Gather, Igather, Gather_init = forms("Gather", data_movement.gather)
+    Gatherv, Igatherv, Gatherv_init = forms("Gatherv", data_movement.gatherv)
+    Scatter, Iscatter, Scatter_init = forms("Scatter", data_movement.scatter)
+    Scatterv, Iscatterv, Scatterv_init = forms("Scatterv", data_movement.scatterv)
+    Allgather, Iallgather, Allgather_init = forms("Allgather", data_movement.allgather)
+    Allgatherv, Iallgatherv, Allgatherv_init = forms("Allgatherv", data_movement.allgatherv)
+    Alltoall, Ialltoall, Alltoall_init = forms("Alltoall", data_movement.alltoall)
+    Alltoallv, Ialltoallv, Alltoallv_init = forms("Alltoallv", data_movement.alltoallv)
+    Alltoallw, Ialltoallw, Alltoallw_init = forms("Alltoallw", data_movement.alltoallw)
     Reduce, Ireduce, Reduce_init = forms("Reduce", reductions.reduce)
     Allreduce, Iallreduce, Allreduce_init = forms("Allreduce", reductions.allreduce)
     Reduce_scatter, Ireduce_scatter, Reduce_scatter_init = forms(
@@ -132,7 +136,7 @@ class Collectives(CommBase):
     )
 
     def barrier(self) -> None:
-        self._run(movement.barrier(self))
+        self._run(data_movement.barrier(self))
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
         root = self._rank(root, ERR_ROOT)

@@ -9,10 +9,10 @@ from typing import Any, NoReturn, Self
 from phoenix._comm.request import DONE
 from phoenix.mpi._communicators.base import CommState, integer
 from phoenix.mpi._communicators.collectives import Collectives, Scans, packed_items
-from phoenix.mpi._communicators.matching import LARGEST_TAG
-from phoenix.mpi._communicators.movement import allgather_values
+from phoenix.mpi._communicators.data_movement import allgather_values
 from phoenix.mpi._communicators.point_to_point import PointToPoint
 from phoenix.mpi._communicators.request import Request
+from phoenix.mpi._communicators.send_receive import LARGEST_TAG
 from phoenix.mpi._communicators.topology import (
     CartGrid,
     NeighbourCollectives,

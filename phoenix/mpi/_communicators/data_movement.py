@@ -21,13 +21,13 @@ from phoenix._comm.collectives.bcast import run_bcast
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.gather import run_gather
 from phoenix._comm.collectives.scatter import run_scatter
-from phoenix.mpi._communicators.algorithms import (
+from phoenix.mpi._communicators.algorithm_choice import (
     POSTED_BYTES,
     best,
     broadcast_large,
     receive_broadcast,
 )
-from phoenix.mpi._data.buffers import (
+from phoenix.mpi._data.buffer_arguments import (
     is_in_place,
     parse_blocks,
     parse_buffer,

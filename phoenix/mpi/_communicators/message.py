@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Self
 
 from phoenix._comm.request import DONE, BaseRequest
-from phoenix.mpi._communicators import matching
+from phoenix.mpi._communicators import send_receive
 from phoenix.mpi._communicators.base import CommBase
-from phoenix.mpi._communicators.matching import UNLIMITED, MatchedProbe, MpiReceive
 from phoenix.mpi._communicators.request import Request, wait_for
+from phoenix.mpi._communicators.send_receive import UNLIMITED, MatchedProbe, MpiReceive
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG
 from phoenix.mpi._objects.errors import ERR_REQUEST
 from phoenix.mpi._objects.handles import Handle, State, predefine
@@ -35,7 +35,7 @@ class Message(Handle):
         cls, comm: CommBase, source: int, tag: int, status: Status | None, block: bool
     ) -> Self | None:
         context = comm._context
-        if (wanted := matching.pattern(context, source, tag)) is None:
+        if (wanted := send_receive.pattern(context, source, tag)) is None:
             wait_for(DONE, status)
             return cls._from_state(_NO_PROC)
         engine = context.driver.engine
@@ -90,7 +90,7 @@ class Message(Handle):
         if probe is None:
             self._state = _NO_PROC if self is MESSAGE_NO_PROC else None
             return DONE
-        buffer = None if is_object else matching.receive_buffer(buf)
+        buffer = None if is_object else send_receive.receive_buffer(buf)
         room = UNLIMITED if buffer is None else buffer.nbytes
         receive = MpiReceive(probe.context, probe.source, probe.tag, buffer, room)
         with probe.context.driver.engine.entered():

@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Literal
 
-from phoenix._codec.memory import copy_of
+from phoenix._codec.buffer_pool import copy_of
 from phoenix._comm.request import DONE, BaseRequest, SendReceive
 from phoenix.mpi._communicators.base import CommBase
-from phoenix.mpi._communicators.matching import (
+from phoenix.mpi._communicators.message import Message
+from phoenix.mpi._communicators.request import Prequest, Request, wait_for
+from phoenix.mpi._communicators.send_receive import (
     BUFFERED,
     STANDARD,
     SYNCHRONOUS,
@@ -22,9 +24,7 @@ from phoenix.mpi._communicators.matching import (
     send_bytes,
     send_object,
 )
-from phoenix.mpi._communicators.message import Message
-from phoenix.mpi._communicators.request import Prequest, Request, wait_for
-from phoenix.mpi._data.buffers import parse_buffer
+from phoenix.mpi._data.buffer_arguments import parse_buffer
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG
 from phoenix.mpi._objects.status import Status
 

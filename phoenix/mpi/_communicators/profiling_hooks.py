@@ -13,7 +13,7 @@ from phoenix._api import hooks
 from phoenix.mpi._communicators.comm import Cartcomm, Comm, Intracomm, Topocomm
 from phoenix.mpi._communicators.message import Message
 from phoenix.mpi._communicators.request import Prequest, Request
-from phoenix.mpi._data.buffers import parse_buffer
+from phoenix.mpi._data.buffer_arguments import parse_buffer
 from phoenix.mpi._data.memory import IN_PLACE, bytes_of
 from phoenix.mpi._data.pickling import pack
 from phoenix.mpi._objects import error_handlers

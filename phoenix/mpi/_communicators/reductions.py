@@ -18,19 +18,19 @@ import numpy as np
 
 from phoenix._comm.collectives.allreduce import ALLREDUCE
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.operations import Combiner, Vector, operation
 from phoenix._comm.collectives.reduce import REDUCE
+from phoenix._comm.collectives.reduce_ops import Combiner, Vector, operation
 from phoenix._comm.collectives.reduce_scatter import REDUCE_SCATTER
 from phoenix._comm.collectives.scan import EXSCAN, SCAN
 from phoenix._comm.collectives.selection import AlgorithmTable
-from phoenix.mpi._communicators.algorithms import best
-from phoenix.mpi._communicators.movement import (
+from phoenix.mpi._communicators.algorithm_choice import best
+from phoenix.mpi._communicators.data_movement import (
     SMALL_PAYLOAD_BYTES,
     PreparedCollective,
     allgather_values,
     non_root_buffer,
 )
-from phoenix.mpi._data.buffers import is_in_place, parse_buffer
+from phoenix.mpi._data.buffer_arguments import is_in_place, parse_buffer
 from phoenix.mpi._data.datatypes import Datatype, integers
 from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.ops import SUM, Array, BuiltinOp, Op, UserOp, check_matching

@@ -17,7 +17,7 @@ from phoenix.mpi._communicators import bsend_buffer
 from phoenix.mpi._communicators.base import integer
 from phoenix.mpi._communicators.request import HasStatus, fill_status
 from phoenix.mpi._data import pickling
-from phoenix.mpi._data.buffers import contiguous_bytes, parse_buffer
+from phoenix.mpi._data.buffer_arguments import contiguous_bytes, parse_buffer
 from phoenix.mpi._data.memory import bytes_of
 from phoenix.mpi._data.typed_buffer import TypedBuffer
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG, PROC_NULL

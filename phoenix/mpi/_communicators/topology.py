@@ -13,14 +13,19 @@ from typing import Any, NamedTuple
 from phoenix._comm.collectives.channel import Channel
 from phoenix.mpi._communicators.base import CommBase
 from phoenix.mpi._communicators.collectives import forms, own
-from phoenix.mpi._communicators.movement import (
+from phoenix.mpi._communicators.data_movement import (
     BlockParser,
     PreparedCollective,
     payload_of,
     run_collective,
     store_payloads,
 )
-from phoenix.mpi._data.buffers import parse_blocks, parse_buffer, parse_v_blocks, parse_w_blocks
+from phoenix.mpi._data.buffer_arguments import (
+    parse_blocks,
+    parse_buffer,
+    parse_v_blocks,
+    parse_w_blocks,
+)
 from phoenix.mpi._data.datatypes import integers
 from phoenix.mpi._data.pickling import unpack
 from phoenix.mpi._objects.constants import PROC_NULL

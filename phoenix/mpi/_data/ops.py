@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from phoenix.mpi._data.buffers import parse_buffer
+from phoenix.mpi._data.buffer_arguments import parse_buffer
 from phoenix.mpi._data.datatypes import Datatype
 from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.memory import buffer

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from phoenix import _limits
-from phoenix._codec.memory import copy_of
+from phoenix._codec.buffer_pool import copy_of
 
 __all__ = ["Pickle", "pickle"]
 

@@ -14,7 +14,7 @@ from phoenix.mpi._objects.errors import ERR_ARG, MPIError
 from phoenix.mpi._objects.handles import ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN
 from phoenix.mpi._objects.info import INFO_ENV
 from phoenix.mpi._startup import lifecycle
-from phoenix.mpi._startup.settings import option
+from phoenix.mpi._startup.rc import option
 
 __all__ = [
     "Finalize",

@@ -18,7 +18,7 @@ from typing import NoReturn
 import trio
 
 from phoenix._api import run as process
-from phoenix._api.calls import perform
+from phoenix._api.job_wide_calls import perform
 from phoenix._comm.blocking.api import ApiBinding
 from phoenix._comm.blocking.driver import BlockingDriver, JobBinding
 from phoenix._comm.blocking.progress import TICK_S
@@ -27,7 +27,7 @@ from phoenix._protocol import messages as m
 from phoenix._protocol.leader.coordinator import STOPPED_STATUS
 from phoenix._protocol.lifecycle import Ending
 from phoenix._runtime.current import current
-from phoenix._runtime.launch import Launch
+from phoenix._runtime.launch_settings import Launch
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.work import Call, Work
 from phoenix._space.vpset import VpSet

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from phoenix._comm.request import ConditionRequest
-from phoenix.mpi._communicators.movement import payload_of
+from phoenix.mpi._communicators.data_movement import payload_of
 from phoenix.mpi._communicators.request import Request
-from phoenix.mpi._data.buffers import parse_buffer
+from phoenix.mpi._data.buffer_arguments import parse_buffer
 from phoenix.mpi._data.datatypes import Datatype
 from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.ops import NO_OP, REPLACE, SUM, Op
@@ -26,8 +26,8 @@ from phoenix.mpi._objects.errors import (
     MPIError,
 )
 from phoenix.mpi._objects.handles import Attributes, checked_state
-from phoenix.mpi._windows.exposure import TargetRange
-from phoenix.mpi._windows.onesided import ACCUMULATE, FETCH, GET, PUT, SWAP, WindowState
+from phoenix.mpi._windows.protocol import ACCUMULATE, FETCH, GET, PUT, SWAP, WindowState
+from phoenix.mpi._windows.target import TargetRange
 
 # An operation's target and its number for that target, or None if there was nothing to send.
 Issued = tuple[int, int] | None

@@ -22,7 +22,7 @@ from phoenix.mpi._data.memory import NO_BYTES
 from phoenix.mpi._objects.errors import MPIError
 from phoenix.mpi._objects.handles import State
 from phoenix.mpi._windows.epochs import Epochs, TargetLock
-from phoenix.mpi._windows.exposure import Exposure, Region, TargetRange, out_of_range, region_of
+from phoenix.mpi._windows.target import Exposure, Region, TargetRange, out_of_range, region_of
 
 # The kinds of message. Those of the first line are operations, which a target executes and answers.
 PUT, GET, ACCUMULATE, FETCH, SWAP, FLUSH, REGIONS = range(7)

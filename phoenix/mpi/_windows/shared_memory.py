@@ -6,7 +6,7 @@ import os
 import secrets
 
 from phoenix.mpi._communicators.base import CommBase
-from phoenix.mpi._communicators.movement import allgather_values
+from phoenix.mpi._communicators.data_movement import allgather_values
 from phoenix.mpi._data.memory import NO_BYTES
 from phoenix.mpi._objects.errors import ERR_RMA_SHARED, MPIError
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from phoenix._comm.collectives.barrier import dissemination
 from phoenix.mpi._communicators.comm import COMM_SELF, Intracomm
-from phoenix.mpi._communicators.movement import allgather_values, run_collective
+from phoenix.mpi._communicators.data_movement import allgather_values, run_collective
 from phoenix.mpi._data.buffer_protocol import Exporter
 from phoenix.mpi._data.memory import NO_BYTES, address_of, buffer, bytes_of
 from phoenix.mpi._objects import constants, error_handlers, errors
@@ -41,10 +41,10 @@ from phoenix.mpi._objects.handles import (
     predefine,
 )
 from phoenix.mpi._objects.info import INFO_NULL, Info
-from phoenix.mpi._windows.access import Access
-from phoenix.mpi._windows.exposure import Exposure
-from phoenix.mpi._windows.onesided import COMPLETE, POST, WindowState
+from phoenix.mpi._windows.origin import Access
+from phoenix.mpi._windows.protocol import COMPLETE, POST, WindowState
 from phoenix.mpi._windows.shared_memory import share
+from phoenix.mpi._windows.target import Exposure
 
 
 class Win(Access, Exporter):

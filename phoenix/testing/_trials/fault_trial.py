@@ -15,7 +15,7 @@ from unittest import mock
 
 import trio
 
-from phoenix._api.calls import once
+from phoenix._api.job_wide_calls import once
 from phoenix._protocol.leader import replicas
 from phoenix.errors import JobError
 from phoenix.testing._cluster import GuaranteeViolation

@@ -7,7 +7,7 @@ import numpy as np
 import trio
 
 from phoenix._api import messaging, task_farm
-from phoenix._api.calls import gather, messages, once
+from phoenix._api.job_wide_calls import gather, messages, once
 from phoenix._api.store import Store
 from phoenix._ranks.comm import Comm
 from phoenix._ranks.rank import Rank

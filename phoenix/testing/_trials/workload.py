@@ -9,7 +9,7 @@ import numpy as np
 import trio
 
 from phoenix._api import messaging
-from phoenix._api.calls import gather, messages, once
+from phoenix._api.job_wide_calls import gather, messages, once
 from phoenix._api.store import Store
 from phoenix._runtime.current import PEER
 from phoenix._space.vpset import SPACE, VpSet

@@ -5,9 +5,9 @@ import pytest
 
 from phoenix._cli.bootstrap.addresses import outward_host, parse_address
 from phoenix._cli.bootstrap.jobfile import JobFile, JobRecord
-from phoenix._cli.contact import as_address
-from phoenix._cli.launcher.plan import make_plan
+from phoenix._cli.launcher.start_or_join import make_plan
 from phoenix._cli.options import Options
+from phoenix._cli.running_job import as_address
 from phoenix.errors import JoinError, UsageError
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from phoenix._cli.bootstrap.jobfile import FINISHED, JobFile, JobRecord
-from phoenix._cli.contact import contact_of
+from phoenix._cli.running_job import contact_of
 from phoenix.errors import UsageError
 
 RECORD = JobRecord(7, "secret", [("127.0.0.1", 7400), ("::1", 7401)], "host", "p.py", "digest")

@@ -71,35 +71,37 @@ def case_requests_complete_without_calls():
 
 
 def case_a_large_broadcast_lands_in_its_buffer():
-    from phoenix._codec import memory
+    from phoenix._codec import buffer_pool
     from phoenix._comm.collectives.bcast import BCAST
 
     data, landed = np.arange(4.0 * LARGE), []
-    take = memory._pool.take
+    take = buffer_pool._pool.take
     for tree in ("flat", "binomial", "binary", "chain"):
         room, taken = data if rank == 1 else np.zeros(4 * LARGE), []
-        memory._pool.take = lambda capacity, taken=taken: taken.append(capacity) or take(capacity)
+        buffer_pool._pool.take = lambda capacity, taken=taken: (
+            taken.append(capacity) or take(capacity)
+        )
         with mock.patch.object(BCAST, "choose", return_value=BCAST.by_name[tree]):
             world.Bcast(room, 1)
-        del memory._pool.take
+        del buffer_pool._pool.take
         landed.append(np.array_equal(room, data) and max([0, *taken]) < room.nbytes // 2)
     return all(landed)
 
 
 def case_a_large_message_lands_in_its_buffer():
-    from phoenix._codec import memory
+    from phoenix._codec import buffer_pool
 
     data, room = np.ones(4 * LARGE), np.zeros(4 * LARGE)
-    taken, take = [], memory._pool.take
+    taken, take = [], buffer_pool._pool.take
     request = world.Irecv(room, before)
     world.Barrier()
-    memory._pool.take = lambda capacity: taken.append(capacity) or take(capacity)
+    buffer_pool._pool.take = lambda capacity: taken.append(capacity) or take(capacity)
     tracemalloc.start()
     world.Send(data, after)
     request.Wait()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    del memory._pool.take
+    del buffer_pool._pool.take
     return bool(room.all()) and max([peak, *taken]) < room.nbytes // 2
 
 
