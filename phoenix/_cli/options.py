@@ -138,7 +138,7 @@ def parse_options(argv: Sequence[str], environment: Mapping[str, str]) -> Option
 
 
 def _exports(words: list[str], environment: Mapping[str, str]) -> dict[str, str]:
-    """Resolve the words of --export. A bare NAME takes its value from `environment`."""
+    """Return the variables that --export sets. A bare NAME takes its value from `environment`."""
     exports = {}
     for name, equals, value in (word.partition("=") for word in words):
         if not name.isidentifier():

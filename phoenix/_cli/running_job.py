@@ -122,7 +122,7 @@ def ask_any(addresses: list[Address], question: Callable[[Address], T]) -> T:
 
 
 def _error_priority(error: Exception) -> tuple[bool, bool]:
-    """Rank Phoenix's own errors highest, and a refused connection lowest."""
+    """Return a sort key for how informative an error is: Phoenix's own most, a refusal least."""
     return isinstance(error, PhoenixError), not isinstance(error, ConnectionRefusedError)
 
 

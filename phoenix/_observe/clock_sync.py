@@ -60,7 +60,7 @@ class JobClock:
             self._knots = [(0.0, offset)]
 
     def sample(self, asked: float, told: float, now: float) -> bool:
-        """Record one round trip, and return whether the round needs another.
+        """Record one exchange with the leader. Return True if this round needs more samples.
 
         The leader read the job's time `told` at some point between the local times `asked` and
         `now`. The best sample of a round replaces the current estimate only if its error is no

@@ -35,7 +35,7 @@ _TICK_S = 0.25
 
 
 class _IdleTimeInstrument(trio.abc.Instrument):
-    """Tells the meter when trio sleeps, so that the time is counted as idle."""
+    """Tells the `Meter` of busy time when trio sleeps, so that the sleep counts as idle."""
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
@@ -165,7 +165,7 @@ class PeerObserver(Observer):
 
     @contextmanager
     def _timed(self, call: hooks.Operation) -> Iterator[None]:
-        """The hook that times each of the program's operations for the profile and the trace."""
+        """Time one of the program's operations for the profile and the trace. This is a hook."""
         start = perf_counter()
         try:
             yield

@@ -82,7 +82,7 @@ class Profiler:
             self.flush_to_leader()
 
     def note(self, kind: str, number: int) -> None:
-        """On the leader, copy the last profile of a peer that has gone to all other members."""
+        """If peer `number` has left or been lost, the leader sends its profile to all members."""
         peer, roster = self._peer, self._peer.membership.roster
         if kind in ("left", "lost") and roster.leader == peer.me and number in self._profiles:
             others = tuple(roster.members.keys() - {peer.me})
@@ -96,7 +96,7 @@ class Profiler:
             peer.dispatcher.tell(peer.membership.roster.leader, ProfileUpdate(self._profiles))
 
     def tick(self) -> None:
-        """Once a second, send this peer's profile to the leader (or, if it leads, to another)."""
+        """Once a second, send this peer's profile to the leader, which sends its own to another."""
         peer = self._peer
         if monotonic() - self._reported_at < _REPORT_S:
             return

@@ -111,7 +111,7 @@ def _program_frames(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[str, 
 
 
 def _waits_in(frames: list[tuple[FrameType, int]]) -> str:
-    """Say what a task waits in, by naming the library function that the program called last."""
+    """Return a phrase such as "waits in trio.sleep", naming the program's last library call."""
     name = ""
     for frame, _ in reversed(frames):
         if not frame.f_code.co_filename.startswith(LIBRARIES):

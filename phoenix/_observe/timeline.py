@@ -70,7 +70,7 @@ class Timeline:
         self._note_message(False, peer, self._received[peer], frame)
 
     def activity_changed(self, now: float, is_resting: bool) -> None:
-        """Record that the program began to wait at `now`, or to compute if not `is_resting`."""
+        """Record that at `now` the program began to wait (if `is_resting`) or to compute."""
         if self._has_room():
             self._pending.append((self._activity_change, now, is_resting))
 
@@ -86,12 +86,15 @@ class Timeline:
             self._pending.append((self._operation, track, call.name, call.site, size, start, end))
 
     def span(self, track: str, name: str, start: float) -> None:
-        """Record something that began at `start` and has just ended."""
+        """Record an interval called `name` on `track`, from `start` until now."""
         if self._has_room(is_rare=True):
             self._pending.append((self._span, track, name, start, perf_counter()))
 
     def move(self, is_out: bool, other: int, key: tuple[int, ...], details: dict[str, Any]) -> None:
-        """Record one end of a move. The source and the destination must give the same `key`."""
+        """Record that vps moved to the peer `other` (if `is_out`) or from it.
+
+        Both peers must give the same `key`, so that the viewer joins their events with an arrow.
+        """
         if self._has_room(is_rare=True):
             flow_id = hash((self.generation, *key)) % (1 << 63)
             self._pending.append((self._move, is_out, other, flow_id, details, perf_counter()))
@@ -127,7 +130,7 @@ class Timeline:
                 yield from self._activity_change(now, is_resting)
 
     def _has_room(self, is_rare: bool = False) -> bool:
-        """Say whether the queue can take an event, and count the event as dropped if not.
+        """Return True if the queue can take an event. Otherwise count the event as dropped.
 
         Rare events have twice the limit, so that a flood of messages does not crowd them out.
         """

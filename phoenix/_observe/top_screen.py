@@ -86,7 +86,7 @@ def screen(now: Status, before: Status | None, width: int, height: int | None) -
 class _PeerRow:
     """One peer's cells in the table. `earlier` is its previous status, from which rates are taken.
 
-    The row notes which call the peer is in only if that differs from the job's `call`.
+    `call` is the job-wide call that the job is in. The row names the peer's own only if it differs.
     """
 
     def __init__(self, peer: dict[str, Any], earlier: dict[str, Any] | None, call: str) -> None:

@@ -105,7 +105,10 @@ class Tracer:
         self._leader = None
 
     def members_changed(self) -> None:
-        """If there is a new leader, repeat this peer's names and synchronise with its clock."""
+        """If there is a new leader, synchronise with its clock and record all track names again.
+
+        The new leader may have to start a new trace file, which needs those names.
+        """
         peer, roster = self._peer, self._peer.membership.roster
         self.timeline.generation = peer.membership.recoveries  # a joiner learns this on admission
         if self._leader != roster.leader and peer.me in roster.members:
@@ -161,7 +164,7 @@ class Tracer:
                     self._sync_clock()
 
     def close(self) -> None:
-        """Write the last events, with a mark if this peer is the one that failed."""
+        """Write the last events. If the job's failure arose on this peer, add its cause to them."""
         peer = self._peer
         if peer.me >= 0 and self._observer.events:  # this peer has been a member
             ending = peer.membership.ending

@@ -35,7 +35,7 @@ class TraceFile:
         self._head = OPENING + json.dumps(first).encode()
 
     def add(self, lines: bytes, *, claim: bool) -> bool:
-        """Append events, and return whether the file is this job's and so has taken them.
+        """Append events to the file. Return False, with nothing written, if it is not this job's.
 
         Each event in `lines` must be preceded by a comma and a newline. If the file is missing or
         belongs to another job, `claim` says whether to start it afresh. After an OSError the file

@@ -73,12 +73,15 @@ def size_bytes(frame: AnyFrame) -> int:
 
 
 def readdressed(frame: Frame, dest: VpSet) -> Frame:
-    """The part of a broadcast that is for `dest`. It shares the buffers of `frame`."""
+    """Return a frame like `frame` but addressed to `dest`. The two share their buffers."""
     return Frame(frame.kind, frame.phase, dest, frame.body, frame.buffers, frame.generation)
 
 
 def divided(frame: Frame, vps: VpSet) -> tuple[Frame | None, Frame | None]:
-    """Split a frame into the part for `vps` and the part for other vps, which share no memory."""
+    """Split a frame by destination into a frame for `vps` and a frame for all other vps.
+
+    Either is None if it would have no destination. The two share no memory.
+    """
     dest = frame.dest
     if isinstance(dest, int):
         return (frame, None) if dest in vps else (None, frame)

@@ -61,7 +61,7 @@ class FrameQueue(Generic[SomeFrame]):
         return frame
 
     def map(self, convert: Callable[[SomeFrame], T]) -> list[T]:
-        """Convert every frame, in order. The queue is left as it was, even if memory runs out."""
+        """Return `convert(frame)` for each frame in order. No frame is removed, even on error."""
         in_memory = [convert(frame) for frame in self._memory]
         return in_memory if self._disk is None else in_memory + self._disk.map(convert)
 

@@ -76,7 +76,10 @@ def ack_chunk(received_bytes: int) -> bytes:
 
 
 def short(frame: AnyFrame, chunk_type: int = SHORT) -> bytes | None:
-    """The frame as a short chunk. None if it has buffers, a long body, or not one vp as `dest`."""
+    """Encode `frame` as one short chunk, the compact form for small messages.
+
+    Returns None if the frame has buffers or a long body, or if its `dest` is not a single vp.
+    """
     body = frame.body
     length = len(body)
     if frame.buffers or length > SHORT_BODY_BYTES:
@@ -127,7 +130,7 @@ def chunks(lane: Lane, frame: AnyFrame, chunk_bytes: int = CHUNK_BYTES) -> list[
 
 
 class QueuedSend:
-    """The `PendingSend` for a frame that is in an outbox, or whose bytes are still borrowed."""
+    """The `PendingSend` for a frame that is queued, or whose memory the byte stream still uses."""
 
     __slots__ = ("__weakref__", "_outbox", "awaited", "chunks", "cost_bytes", "written")
 
@@ -231,9 +234,10 @@ class Outbox:
         return self._lanes[lane].put(frame)
 
     def put_chunk(self, chunk: Chunk, written_bytes: int = 0) -> QueuedSend:
-        """Bypass the lanes with a self-contained chunk, whose start may be written already.
+        """Put a chunk that needs no others, such as a whole frame, straight into the byte stream.
 
-        The outbox must be empty.
+        The outbox must be empty. The caller has already written the first `written_bytes` of the
+        chunk to the connection.
         """
         send, stream = QueuedSend(self), self.byte_stream
         stream.append(chunk)
@@ -242,7 +246,7 @@ class Outbox:
         return send
 
     def refill(self) -> bool:
-        """Feed the byte stream if it has run dry, and say whether it has anything to write.
+        """Give the byte stream more chunks if it has written all it had. Return True if it has any.
 
         Raises whatever a frame iterator or the disk raises.
         """
@@ -261,7 +265,7 @@ class Outbox:
         return bool(stream.unwritten)
 
     def clear(self) -> None:
-        """Drop everything, in the byte stream too. The dropped sends count as written."""
+        """Discard all that is queued here or in the byte stream, and mark its sends as written."""
         self.byte_stream.clear()
         self.streams.clear()
         for queue in self._lanes:
@@ -280,7 +284,7 @@ class Outbox:
         return data if data.sends else bulk if bulk.sends else None
 
     def _draw(self) -> None:
-        """Put the next frame of the oldest unfinished iterator on the bulk lane."""
+        """Queue one frame on the bulk lane, from the oldest unfinished iterator in `streams`."""
         while self.streams:
             frame = next(self.streams[0], None)
             if frame is not None:
@@ -393,7 +397,7 @@ class Decoder:
         return frames
 
     def gap(self) -> memoryview:
-        """The memory in which the next bytes of the current chunk belong."""
+        """Return the buffer into which the caller can receive the current chunk's next bytes."""
         return self.partial[self._lane].gap[: self.owed]
 
     def filled(self, count: int) -> list[AnyFrame]:

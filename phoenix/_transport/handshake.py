@@ -11,7 +11,7 @@ Nothing else is decoded until this challenge-response exchange is complete:
 
 Each mac is an HMAC, keyed with the token, of all that was said before it. So nobody in between can
 change the terms, such as whether TLS is used. Only the preamble is the same in every version of the
-protocol. Up to the challenge every message has a fixed size, so a caller without the token can
+protocol. Up to the challenge every message has a fixed size, so a dialler without the token can
 neither choose the size of an allocation nor reach the TLS library.
 """
 
@@ -163,7 +163,10 @@ class _HandshakeEnd:
         return self.cipher.seal(b"")
 
     def _signed(self, label: bytes, said: bytes) -> bytes:
-        """Add `said` to the transcript, and return it with the mac of the whole transcript."""
+        """Add the message `said` to the transcript, and return the message with a mac appended.
+
+        The mac covers the whole transcript, and `label`, which names the step of the handshake.
+        """
         self._transcript += said
         return said + hmac.digest(self._key, label + b"\0" + self._transcript, "sha256")
 

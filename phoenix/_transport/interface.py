@@ -49,7 +49,7 @@ class LinkClosed:
 
 
 class RelayLeaving:
-    """An event: the only route to the peer is through a relay that is leaving. It is repeated."""
+    """An event, repeated for as long as every route to the peer is through a leaving relay."""
 
 
 class SendsWritten:
@@ -149,8 +149,9 @@ class Transport(ABC):
         return self._posted.withdraw(key)
 
     def poll(self, attentive: bool, patient: bool = False) -> bool:
-        """Move whatever bytes can move now, and say whether any did. Look at `events` afterwards.
+        """Send and receive what is possible without blocking, and add what arrives to `events`.
 
+        Returns False if there was nothing to do.
         `attentive` promises another poll very soon, so the progress thread can keep out of the way.
         `patient` says that the caller has no other use for the next few microseconds, so the
         transport may spin.
@@ -165,7 +166,10 @@ class Transport(ABC):
 
     @abstractmethod
     def introduce(self, peer: int, address: Address) -> None:
-        """Say where `peer` listens. The link is opened on first use, as a client if `peer` < 0."""
+        """Record the address at which `peer` listens. The link is opened on first use.
+
+        If `peer` is negative, this end dials as a client and not as a peer of the job.
+        """
 
     @abstractmethod
     def disconnect(self, peer: int) -> None:
@@ -201,14 +205,15 @@ class Transport(ABC):
     # Starting and stopping.
 
     def start(self, pump: Callable[[], None]) -> None:
-        """Begin to work. `pump` must call `poll(False)`, and then handle the events.
+        """Start the transport. `pump` is the owner's function that polls and handles the events.
 
-        The transport calls `pump`, from any thread, when there is work and nobody is polling.
+        The transport calls `pump`, from any thread, when a socket or a timer needs attention and
+        nobody is polling. `pump` must poll with `poll(False)`.
         """
         self._pump = pump
 
     async def serve(self) -> None:  # noqa: B027
-        """Call the pump whenever trio is free and bytes can move, until cancelled or closed."""
+        """Call `pump` from a trio task whenever bytes can move, until cancelled or closed."""
 
     async def close(self, patience_s: float) -> None:  # noqa: B027
         """Disconnect from all, wait up to `patience_s` for queued frames, and free everything."""

@@ -85,7 +85,10 @@ class ProgressThread:
                 pause_at_s = monotonic() + _STRETCH_S
 
     def _sleep_until_ready(self) -> bool:
-        """Block until a socket is ready. Return False if one was ready already."""
+        """Block until a socket is ready, and return True.
+
+        Returns False without blocking if a socket is ready already or the thread is stopping.
+        """
         if self._stopping or self._sockets.poll(0):
             return False
         self._sockets.poll()

@@ -66,12 +66,12 @@ class RetransmitBuffer:
         return self._held_bytes + len(self.recent) < _limits.UNACKNOWLEDGED_BYTES
 
     def borrow(self, pieces: list[Piece], size_bytes: int) -> None:
-        """Record `pieces` as sent, without copying them yet."""
+        """Record `pieces` as sent, keeping references to the program's memory and not copies."""
         self._borrowed += pieces
         self._held_bytes += size_bytes
 
     def copy_borrowed(self) -> None:
-        """Copy the borrowed bytes that are unacknowledged, so that the program may change them."""
+        """Copy unacknowledged bytes out of the program's arrays, so that those may be changed."""
         while self._borrowed:
             piece = self._borrowed.popleft()
             if len(piece) <= _SMALL_BYTES:
@@ -135,15 +135,17 @@ class ReliableStream:
         self.received = 0
         self.ack_due_at = ACK_BYTES
         self.finishing: list[SendStatus] = []  # sends whose last bytes are in `unwritten`
-        # Sends that are wholly written, but whose buffers stay borrowed in the hope of an ack.
+        # Sends that are wholly written, but not yet copied because an ack may make that needless.
         self.awaiting_ack: list[SendStatus] = []
-        # Asked when sends become wholly written. If it says yes, it must arrange a `release`.
+        # A callback that `advance` calls when the last byte of a send has been written. If it
+        # returns False, the unacknowledged bytes are copied and the send completes at once. True
+        # puts the copy off in the hope of an ack, and the link must then call `release` later.
         self.should_await_ack: Callable[[], bool] = bool
         self.owes_notice = False  # a send that somebody awaits has completed
         self._is_unwritten_copied = False
 
     def append(self, pieces: list[Piece]) -> None:
-        """Add bytes to the end of the stream, borrowing their memory."""
+        """Add `pieces` to the stream. They are not copied, so they must not be changed yet."""
         length = sum(map(len, pieces))
         self.unwritten += pieces
         self.unwritten_bytes += length
@@ -168,7 +170,7 @@ class ReliableStream:
         self.unwritten[: whole + 1] = [memoryview(self.unwritten[whole])[count:]]
 
     def resume(self, received_bytes: int) -> None:
-        """Go on over a new connection, from the count of bytes that the other end has received."""
+        """Rewind for a new connection, to resend everything after the first `received_bytes`."""
         self.buffer.acknowledge(received_bytes)
         # Copy first, or `unwritten` would refer to buffers that the program is about to get back.
         self.release()
@@ -177,14 +179,18 @@ class ReliableStream:
         self.advance(0)
 
     def take_ack(self, in_mid_frame: bool) -> bool:
-        """Say whether to send the ack that is due. If so, the next one is scheduled."""
+        """Return True if the caller should send the due ack now, and if so schedule the next ack.
+
+        While a frame is only partly received the ack is put off a little, since one ack at the
+        frame's end may be enough.
+        """
         if in_mid_frame and self.received < self.ack_due_at + _ACK_DELAY_BYTES:
             return False
         self.ack_due_at = self.received + ACK_BYTES
         return True
 
     def hasten_ack(self) -> None:
-        """Make an ack due at once, even in mid-frame."""
+        """Make the next `take_ack` return True, even if a frame is only partly received."""
         self.ack_due_at = -_ACK_DELAY_BYTES
 
     def copy_borrowed(self) -> None:
@@ -194,7 +200,10 @@ class ReliableStream:
         self.buffer.copy_borrowed()
 
     def release(self) -> None:
-        """Stop waiting for an ack: copy what is unacknowledged, and complete the written sends."""
+        """Complete the sends in `awaiting_ack`, so that the program may change their arrays.
+
+        The bytes that are still unacknowledged are copied first, in case they must be sent again.
+        """
         self.buffer.copy_borrowed()
         self.complete(self.awaiting_ack)
 
@@ -206,7 +215,7 @@ class ReliableStream:
         sends.clear()
 
     def clear(self) -> None:
-        """Give up all outgoing bytes. Their sends count as written, since nothing reads them."""
+        """Discard all outgoing bytes, and mark their sends as written, since nothing reads them."""
         self.unwritten, self.unwritten_bytes = [], 0
         self.buffer.acknowledge(self.buffer.sent)
         self.complete(self.awaiting_ack)
@@ -233,7 +242,7 @@ class AckWait:
         self._wait_s = self._deadline_s = 0.0
 
     def begin(self) -> bool:
-        """Begin a wait if one is worth while, and say whether it is."""
+        """Start to wait for an ack and return True, or return False if copying now is better."""
         if not self.is_allowed:
             return False
         borrowed_bytes = self._stream.buffer.borrowed_bytes
@@ -247,7 +256,10 @@ class AckWait:
         return True
 
     def check(self) -> bool:
-        """Say whether the wait is over. If it is, the sends have been released."""
+        """End the wait if the ack has come or time is up, and return whether the wait is over.
+
+        When the wait ends its sends are completed, and any bytes still unacknowledged are copied.
+        """
         stream = self._stream
         if stream.awaiting_ack and stream.buffer.borrowed_bytes >= ACK_BYTES:
             if stream.received != self._last_received:

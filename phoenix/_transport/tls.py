@@ -38,7 +38,11 @@ class Cipher:
         self.is_ready = False
 
     def shake(self, record: bytes) -> bytes:
-        """Take one record, and return its plain content if TLS is set up. Raises OSError."""
+        """Process one TLS record that arrives during Phoenix's handshake. Raises OSError.
+
+        Until TLS is set up, the record advances TLS's own handshake and the result is empty. After
+        that, the result is the record's decrypted content.
+        """
         self.incoming.write(record)
         try:
             if self.is_ready:

@@ -122,7 +122,6 @@ class DnsDiscovery:
     def __init__(
         self, name: Address, host: str | None, token: str, election: FounderElection
     ) -> None:
-        """Answers at `host`, or else on every interface."""
         self._name = name
         self._key = token.encode(errors="surrogateescape")
         self._election = election

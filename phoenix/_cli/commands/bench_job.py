@@ -86,7 +86,7 @@ def _sizes(largest: int, factor: int) -> list[int]:
 
 
 def _repetitions(nbytes: int, repeat: int) -> int:
-    """Return how often to time a value. Small values are quick and noisy, so they get more."""
+    """Return how many timings to take at size `nbytes`. Small sizes are noisy, so they get more."""
     return repeat * min(max(4 * _limits.MIB // max(nbytes, 1), 1), 20)
 
 

@@ -35,9 +35,10 @@ class Console:
         self._bar_due: float | None = None
 
     def write(self, fd: int, data: bytes, author: object = None, tag: bytes = b"") -> None:
-        """Write `data`, with `tag` at the start of each line.
+        """Write `data` to `fd`, with `tag` at the start of each line.
 
-        If another author has left a line unfinished, that line is ended first.
+        `author` identifies the source, such as a peer. If a different source has left a line
+        unfinished, that line is ended first.
         """
         if not data:
             return

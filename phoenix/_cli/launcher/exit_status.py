@@ -88,9 +88,9 @@ class ExitStatusTracker:
         return bool(child.ended and child.ended.get("own"))
 
     def on_running(self) -> None:
-        """Fail the job if one founder has called `phoenix.run` and another has exited without it.
+        """Fail the job if one of its starting peers has exited without calling `phoenix.run`.
 
-        Founders wait for each other, so the first would otherwise wait for ever.
+        This applies only once another peer has called it, since that peer would wait for ever.
         """
         entry = "initializing MPI, as every rank must" if self.is_mpi else "calling phoenix.run"
         if any(child.running for child in self._children):
@@ -215,7 +215,10 @@ class ExitStatusTracker:
         return bool(child.status) and not is_excused
 
     def _fail(self, cause: str, status: int, culprit: PeerProcess | None) -> None:
-        """Record a failure. The first is kept, unless a later one is the first with a culprit."""
+        """Record why the job failed. `culprit` is the local peer where the failure arose, if any.
+
+        The first failure is kept, except that one with a culprit replaces one without.
+        """
         if self._stop:
             return
         self.job_state = self.job_state or FAILED

@@ -49,7 +49,10 @@ class JobPublisher:
             self._update(self._files, lambda file: file.record_end(self._job_id, state))
 
     def on_exit_without_outcome(self) -> None:
-        """Mark the job as failed if this launcher's peers, which are gone, were its last."""
+        """Mark the job as failed in the job file, unless it is still running elsewhere.
+
+        Called when this launcher's peers have all gone without learning how the job ends.
+        """
         if self._job_file and not self._ended:
             self._update(
                 [self._job_file], lambda file: file.record_failure_if_abandoned(self._job_id)

@@ -135,9 +135,9 @@ def _attach_runtime(launch: Launch, report: _EventSender) -> None:
 def _exit_until_running(
     leave: Any, report: _EventSender
 ) -> Callable[[int, FrameType | None], None]:
-    """Wrap a joiner's `leave` handler so that it simply exits until `phoenix.run` is called.
+    """Return a signal handler for a joiner, which calls `leave` once `phoenix.run` has begun.
 
-    Before that call, a joiner has no work to hand over.
+    Until then the handler exits the process, since the joiner has no vps to hand over.
     """
 
     def handle(number: int, frame: FrameType | None) -> None:

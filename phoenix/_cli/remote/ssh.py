@@ -75,7 +75,7 @@ _INPUT_BYTES = 256 * _limits.KIB
 
 
 def remote_command(python: str | None) -> str:
-    """Return the command that starts the loader on a host, in a form that any login shell runs.
+    """Return the command, valid in any login shell, that starts Python on a host to load the agent.
 
     If `python` is None, the command tries the path of the launcher's own interpreter and then
     `python3`.

@@ -90,7 +90,11 @@ class CircuitSwitch:
             pending.link.send("never", ticket)
 
     def on_row(self, link: ControlLink, word: str, ticket: str, route: Route = ()) -> None:
-        """Act on an "open", "come" or "never" row from a control link."""
+        """Handle a neighbour's message about the hop with this `ticket`.
+
+        `word` is "open" (make the hop, as part of `route`), "come" (this node is to dial it) or
+        "never" (give it up).
+        """
         if word == "open":
             if (
                 len(self._pending) + len(self._splices) >= _limits.RELAYED_CONNECTIONS
@@ -270,7 +274,7 @@ class _SpliceDirection:
                     return
 
     def _read(self) -> bool:
-        """Read once and write what was read. Say whether there may be more to read."""
+        """Copy one read's bytes from the source to the sink. Return True if more may be waiting."""
         try:
             data = self._source.recv(_HELD_BYTES)
         except BlockingIOError:

@@ -14,8 +14,9 @@ _PIECE_BYTES: Final = 16 * _limits.KIB
 
 
 class ControlLink:
-    """A proved connection that carries no frames, only rows that are each one JSON list.
+    """An authenticated connection that carries routing messages, called rows, and no frames.
 
+    A row is one JSON list.
     `on_row` gets each row that arrives, and raises ValueError or TypeError for a bad one. `on_end`
     is told whether the other end closed the connection in order, which only an ending process does.
     """

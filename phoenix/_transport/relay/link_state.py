@@ -83,7 +83,7 @@ class LinkStateTable:
                 self._store(announcement)
 
     def news(self) -> dict[int, list[Announcement]]:
-        """The announcements that each neighbour lacks. The caller must send them."""
+        """Return the announcements that each neighbour lacks. The caller must send them."""
         reached = self._search(lasting=False)
         for stray in [node for node in self.announcements if node not in reached][
             :-_MOST_UNREACHABLE
@@ -98,11 +98,14 @@ class LinkStateTable:
         return news
 
     def reachable(self, *, lasting: bool = False) -> list[Announcement]:
-        """The nodes that have a route, nearest first. If `lasting`, only lasting routes count."""
+        """Return the announcements of the nodes to which there is a route, nearest first.
+
+        With `lasting`, routes through a relay whose process is ending do not count.
+        """
         return [self.announcements[node] for node in self._search(lasting)]
 
     def route(self, peer: int) -> Route | None:
-        """The shortest lasting route to `peer`, or else the shortest route of any kind."""
+        """Return the shortest route to `peer`, or None. Ending relays are a last resort."""
         for lasting in (True, False):
             for node, route in self._search(lasting).items():
                 if self.announcements[node].peer == peer and node != self.node:
@@ -114,7 +117,7 @@ class LinkStateTable:
         return all(map(self._are_joined, route, route[1:]))
 
     def has_fallen_silent(self, route: Route) -> bool:
-        """Whether a node on the route has given up the next, because its host did not answer."""
+        """Whether a node on the route reports that the next node's host has stopped answering."""
         hops = pairwise(route)
         return any(
             here in self.announcements and there in self.announcements[here].silent
@@ -122,7 +125,7 @@ class LinkStateTable:
         )
 
     def is_lasting(self, route: Route) -> bool:
-        """Whether none of the route's relays is withdrawing."""
+        """Whether none of the route's relays has announced that its process is ending."""
         return all(map(self._stays, route[1:-1]))
 
     def relays(self, route: Route) -> list[int]:
@@ -134,7 +137,7 @@ class LinkStateTable:
         return self.route(peer) is None and any(peer in each.exited for each in self.reachable())
 
     def would_partition(self) -> bool:
-        """Whether peers that need relays can reach the rest only through withdrawing nodes."""
+        """Whether losing the nodes that are ending would split the rest, while some need relays."""
         staying = [each for each in self.reachable() if not each.withdrawing]
         if not any(each.dependent for each in staying):
             return False

@@ -78,7 +78,10 @@ class ControlMesh:
             dial.cancel()
 
     def attach_at(self, address: Address) -> None:
-        """Give a joiner with no route a control link to `address`, so that peers can find it."""
+        """Dial a control link to `address` if this joiner has none, so that peers can find it.
+
+        Control links that lead only to nodes whose processes are ending do not count.
+        """
         is_alone = all(each.withdrawing for each in self.table.reachable()[1:])
         if is_alone:
             self._contact = address
@@ -135,12 +138,12 @@ class ControlMesh:
         self._timer = self._poller.call_later(delay_s, self._check_hosts) if remote else None
 
     def _seek(self, now_s: float) -> bool:
-        """Dial the control links that could give a missing route. Say whether one is still missing.
+        """Dial control links that could supply a missing route. Return True while one is missing.
 
-        Three kinds of peer are dialled directly: those that this node seeks, those that seek this
-        node, and those without a route that any other node seeks. If a sought peer stays out of
-        reach, the search widens to the other peers without a route, since any of them may be able
-        to relay.
+        A node *seeks* a peer when it needs a route to that peer. Three kinds of peer are dialled
+        directly: those that this node seeks, those that seek this node, and those without a route
+        that any other node seeks. If a sought peer stays out of reach, the search widens to the
+        other peers without a route, since any of them may be able to relay.
         """
         table, me = self.table, self.table.own.peer
         everyone = table.reachable()

@@ -156,7 +156,11 @@ class Relays:
     def connect(
         self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
     ) -> ConnectAttempt:
-        """Begin an attempt to connect. A contact whose id is unknown can only be dialled."""
+        """Begin an attempt to connect to `peer`, which calls `on_done` with the result.
+
+        If the id of the peer at `address` is unknown, no route can be found, so the attempt is a
+        direct dial only.
+        """
 
         def on_client_done(outcome: OpenConnection | DialFailure) -> None:
             if isinstance(outcome, OpenConnection) and outcome.is_dialled and address is not None:
@@ -197,7 +201,7 @@ class Relays:
 
     @needs_lock
     def withdraw(self) -> None:
-        """Announce that this process is ending, so that links move off it."""
+        """Announce that this process is ending, so that the links it relays find other routes."""
         self.mesh.table.declare(withdrawing=True)
         self._review_if_active()
 
@@ -231,7 +235,10 @@ class Relays:
 
     @needs_lock
     def _review(self) -> None:
-        """Advance the attempts, reroute links and maintain the mesh, for as long as needed."""
+        """Advance every attempt to connect, reroute links, and dial any missing control links.
+
+        This schedules itself again while any of that is unfinished.
+        """
         self._timer = None
         if self._is_closed:
             return
@@ -253,12 +260,11 @@ class Relays:
             self._review_in(_TICK_S)
 
     def _needs_new_route(self, peer: int, current: _LinkRoute) -> bool:
-        """Reset a link whose route is broken, or worse than another. Say whether it is still
-        waiting.
+        """Make the link to `peer` reconnect if its route is broken or a better one exists.
 
-        A route is worse if one of its relays is withdrawing, or if the two ends have become
-        neighbours. If every route is through a withdrawing relay for too long, the owner is told
-        instead.
+        A route should be replaced if one of its relays is ending, or if the two ends have become
+        neighbours. Returns True while the link is on such a route. If every route is through an
+        ending relay for too long, this calls `on_relay_leaving` instead.
         """
         table, now_s = self.mesh.table, monotonic()
         if not table.is_intact(current.route):
@@ -312,7 +318,10 @@ class RoutedAttempt:
 
     @property
     def connected(self) -> bool:
-        """Whether kernels confirm a way to the peer, so that any delay is only a busy process."""
+        """Whether the peer's host is known to be reachable, by the direct dial or by a route.
+
+        Any further delay then means only that a process is busy.
+        """
         doubt_s = 0 if self._is_undiallable else _STALE_S
         return self._is_answered or monotonic() - self._routed_s >= doubt_s
 
@@ -325,7 +334,7 @@ class RoutedAttempt:
         self._drop_circuit()
 
     def advance(self) -> None:
-        """Take the next step, given the time that has passed and the routes that are known.
+        """Move the attempt on from the direct dial to a search for a route, and then to a circuit.
 
         A circuit that is being built is kept while its route is intact. Without a circuit, the
         direct dial first gets a short time to itself. Then this node announces that it seeks the
@@ -367,7 +376,10 @@ class RoutedAttempt:
         return self._dial is not None and now_s - self._began_s < _UNANSWERED_S
 
     def _consider_giving_up(self, now_s: float) -> None:
-        """With no route, fail if the peer has exited or time is up, or else dial again."""
+        """Fail the attempt if the peer has exited or the search for a route has timed out.
+
+        Otherwise repeat a failed direct dial, if that could help. Called while there is no route.
+        """
         relays, failure = self._relays, self._failure
         if relays.mesh.table.has_exited(self.peer):
             self._finish(DialFailure("its process has ended", exited=True))

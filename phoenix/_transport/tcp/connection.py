@@ -35,7 +35,11 @@ class ConnectionSettings:
     dead_after_s: float
 
     def stance(self, raw: socket.socket, *, is_relayed: bool = False) -> int:
-        """This end's stance on TLS, which it wants unless the connection stays on this machine."""
+        """Return what this end says about TLS in the handshake on `raw`.
+
+        That is NO_TLS if TLS is turned off, WILLING (use TLS only if the other end wants it) if the
+        connection stays on this machine, and otherwise WANTS_TLS.
+        """
         if not self.tls:
             return NO_TLS
         return WILLING if sockets.is_local(raw) and not is_relayed else WANTS_TLS

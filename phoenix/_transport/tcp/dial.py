@@ -35,7 +35,7 @@ class DialFailure(NamedTuple):
 
 
 class DialRequest(NamedTuple):
-    """What a dial says in its handshake: who is calling, whom it wants, and for what."""
+    """What a dial says in its handshake: who is dialling, which peer it wants, and for what."""
 
     source: int
     target: int
@@ -162,7 +162,10 @@ class Dial:
         self._on_done(OpenConnection(connection, handshake, is_dialled=self._address is not None))
 
     def _dial_again(self) -> None:
-        """Dial again after a hang-up in the handshake, but not after several prompt ones."""
+        """Dial again because the other end hung up during the handshake.
+
+        The dial fails instead after several hang-ups in a row that each came soon after connecting.
+        """
         self._hang_up()
         prompt = monotonic() - self.connected_at_s < _limits.HANDSHAKE_SECONDS
         self._hang_ups = self._hang_ups + 1 if prompt else 0

@@ -82,7 +82,8 @@ class TcpLink:
         self.closing = False  # this end has disconnected
         self.said_goodbye = False
         # A frame may go straight to the connection. This requires that the link is open, that
-        # nothing waits to be written, and that the retransmit buffer has room and borrows nothing.
+        # nothing waits to be written, and that the retransmit buffer has room and does not point
+        # into the program's memory.
         self._idle = False
         self._refuses_frames = False
         self._write_closed = False  # nothing more can be written to the present connection
@@ -104,7 +105,10 @@ class TcpLink:
 
     @needs_lock
     def open(self, connection: OpenConnection) -> None:
-        """Resume on a new connection. The caller has checked `RetransmitBuffer.can_resume`."""
+        """Continue the link's byte stream on `connection`, which replaces any earlier one.
+
+        The caller must have checked with `RetransmitBuffer.can_resume` that no needed byte is gone.
+        """
         self.hang_up()
         self.raw, self._channel, self.is_open = connection.raw, connection.channel, True
         self._has_buffered = connection.has_buffered
@@ -120,7 +124,10 @@ class TcpLink:
 
     @needs_lock
     def hang_up(self, *, in_order: bool = False) -> None:
-        """Close the connection, if there is one, with a reset unless `in_order`. Keep the link."""
+        """Close the link's connection, if it has one. The link can continue on another.
+
+        The connection is reset, unless `in_order` asks for a normal TCP close.
+        """
         self._coalescer.use(None)
         if self.is_open:
             self._poller.unwatch(self.raw)
@@ -131,7 +138,7 @@ class TcpLink:
 
     @needs_lock
     def disconnect(self) -> None:
-        """Take no more frames, and say goodbye once those that are queued have been written."""
+        """Refuse new frames, and send the goodbye chunk once the queued frames are written."""
         self.closing = True
         self._want_to_write()
 
@@ -145,7 +152,10 @@ class TcpLink:
 
     @needs_lock
     def cut(self) -> None:
-        """End without a goodbye or a callback, after writing what the kernel takes at once."""
+        """End the link at once, without sending a goodbye or calling `on_end`.
+
+        Queued frames are first written, as far as that is possible without waiting.
+        """
         self._outbox.streams.clear()
         with suppress(PhoenixError):
             self._write()
@@ -163,7 +173,11 @@ class TcpLink:
 
     @needs_lock
     def send(self, lane: Lane, frame: AnyFrame) -> PendingSend | None:
-        """As `Transport.send`. On an idle link, a short frame takes one system call."""
+        """Write `frame` to the connection, or queue it if earlier frames are still waiting.
+
+        Returns None if the caller may change the frame's buffers at once, as `Transport.send` does.
+        On an idle link, a short frame takes one system call.
+        """
         if not self._idle:
             if self._refuses_frames or self.closing:
                 return None
@@ -200,7 +214,7 @@ class TcpLink:
 
     @needs_lock
     def report_written(self) -> None:
-        """Queue a `SendsWritten` event, if an awaited send has completed since the last one."""
+        """Queue a `SendsWritten` event if a send marked `awaited` has completed since the last."""
         if self.byte_stream.owes_notice:
             self.byte_stream.owes_notice = False
             self._events.append((self.peer, SendsWritten()))
@@ -215,7 +229,12 @@ class TcpLink:
         return self._send_chunk(chunk)
 
     def _send_chunk(self, chunk: Chunk) -> PendingSend | None:
-        """Write a self-contained chunk without queueing it first. The link must be idle."""
+        """Write a whole frame or an ack straight to the connection, bypassing the outbox's lanes.
+
+        The link must be idle, so that `chunk` overtakes nothing. Returns None if the caller may
+        change the chunk's memory at once. Returns a `PendingSend` if the socket took only part of
+        the chunk, or if the link is waiting for an ack to avoid copying it.
+        """
         try:
             count = self._channel.sendmsg(chunk, (), SEND_FLAGS)
         except OSError:
@@ -232,7 +251,7 @@ class TcpLink:
         return None
 
     def _write(self) -> None:
-        """Write until nothing is left, the socket is full, or this link has had its turn."""
+        """Write queued bytes until none are left, the socket is full, or `_TURN_BYTES` are out."""
         stream = self.byte_stream
         self._idle = False
         self._coalescer.end_burst()
@@ -256,7 +275,10 @@ class TcpLink:
             self._watch(READABLE)
 
     def _refill(self) -> bool:
-        """Say whether there are bytes to write. On a closing link, the goodbye comes last."""
+        """Move chunks from the outbox to the byte stream. Return True if there is data to write.
+
+        After `disconnect`, this adds the goodbye chunk once the outbox is empty.
+        """
         if self._refuses_frames or self._write_closed or not self.is_open:
             return False
         try:
@@ -279,7 +301,12 @@ class TcpLink:
         return False
 
     def _update_idle(self) -> None:
-        """If everything is written, copy what is borrowed and let frames bypass the outbox."""
+        """Mark the link idle if it has nothing left to write, so that `send` can skip the outbox.
+
+        The retransmit buffer may still point into the program's arrays, so those bytes are copied
+        first. The link does not become idle while that buffer is full, while a send waits for an
+        ack, or once the link is closing.
+        """
         outbox = self._outbox
         if self._refuses_frames or self._write_closed or self.closing or not self.is_open:
             return
@@ -317,7 +344,7 @@ class TcpLink:
 
     @needs_lock
     def _read(self) -> bool:
-        """Read until the socket is empty or this link has had its turn, and queue the frames.
+        """Read until the socket is empty or `_TURN_BYTES` are in, and add the frames to `events`.
 
         Returns False only if there was nothing to read.
         """
@@ -365,7 +392,7 @@ class TcpLink:
         return True
 
     def _on_signal(self) -> None:
-        """Act on an ack, or on a request for a quick ack, that the decoder has seen."""
+        """Handle an ack from the other end, or its request for a quick TCP ack, after a read."""
         decoder = self._decoder
         decoder.has_signal = False
         if decoder.acknowledged:

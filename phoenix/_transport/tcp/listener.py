@@ -33,8 +33,8 @@ class Listener:
     """Owns the listening socket, and each accepted connection until its handshake is over.
 
     A connection whose dialler proves the token goes to `on_proved`. One that starts with a relay
-    ticket instead goes to `on_hop`. Callers without the token are limited in time and in number, so
-    they cannot keep peers out.
+    ticket instead goes to `on_hop`. Diallers without the token are limited in time and in number,
+    so they cannot keep peers out.
     """
 
     def __init__(
@@ -130,13 +130,19 @@ class Listener:
         self._on_proved(connection, handshake)
 
     def _unsigned(self) -> list[socket.socket]:
-        """The connections that have a deadline. A dialler with a signed hello may just be busy."""
+        """Return the connections that have not yet sent a hello signed with the token.
+
+        Only these are closed at their deadline. A dialler that has sent one may just be busy.
+        """
         return [
             sock for sock, caller in self._unproved.items() if not caller.handshake.has_signed_hello
         ]
 
     def _evict(self) -> bool:
-        """Close the oldest unproved connection, unsigned ones first. Say whether there was one."""
+        """Close the oldest connection that is still in its handshake. Return False if none is.
+
+        Connections that have not sent a hello signed with the token go first.
+        """
         oldest = next(iter(self._unsigned() or self._unproved), None)
         if oldest is not None:
             self._reject(oldest)

@@ -9,9 +9,9 @@
   new connection follows.
 - While a dial is under way the link has no connection. So the count of received bytes in the dial's
   greeting stays true.
-- If both ends dial at once, the dial of the lower id wins. The lower peer holds the other's call
-  unanswered, in case its own dial fails. The higher peer cancels its dial when the lower's call
-  arrives.
+- If both ends dial at once, the dial of the lower id wins. The lower peer keeps the incoming
+  connection unanswered, in case its own dial fails. The higher peer cancels its dial when the lower
+  peer's connection arrives.
 """
 
 import math
@@ -108,7 +108,7 @@ class KeepaliveConnection:
         return self._connection is None and self._dial is None
 
     def quiet_s(self) -> float | None:
-        """For how long the other kernel has not answered. None if there is no connection."""
+        """Return the seconds since the peer's kernel last answered, or None if not connected."""
         raw: socket.socket | None = None
         if self._connection is not None:
             raw = self._connection.raw
@@ -169,6 +169,7 @@ class Reconnector:
         self.link = TcpLink(peer, owner.context, self._on_broken, self._on_end)
         self._stream = self.link.byte_stream
         self.keepalive = KeepaliveConnection(self._poller, self._on_sign_of_exit)
+        # A connection that the peer dialled, kept unanswered in case this end's own dial fails.
         self.held_call: tuple[socket.socket, Acceptor] | None = None
         self._owner, self._dead_after_s = owner, owner.settings.dead_after_s
         self._tick_s = min(self._dead_after_s / 20, 1.0)
@@ -201,7 +202,11 @@ class Reconnector:
 
     @needs_lock
     def on_incoming(self, raw: socket.socket, handshake: Acceptor) -> None:
-        """Accept, hold or reject a proved connection that the other end dialled for this link."""
+        """Accept, hold or reject a connection that the peer dialled for this link.
+
+        The peer has already proved the token. Its connection is held unanswered if this end has the
+        lower id and its own dial has reached the peer too.
+        """
         can_resume = self._stream.buffer.can_resume(handshake.greeting.received)
         if not can_resume or sockets.is_readable(raw):
             sockets.abort(raw)  # the connection lost a race, and its dialler has given it up
@@ -213,7 +218,11 @@ class Reconnector:
 
     @needs_lock
     def reset(self, cause: str, silent_s: float = 0.0) -> None:
-        """Replace the present connection. The peer has been silent for at least `silent_s`."""
+        """Drop the link's connection and begin to reconnect. `cause` is for error messages.
+
+        `silent_s` is how long the peer has been silent already. It counts toward `dead_after_s`,
+        but for three quarters of that time at most.
+        """
         if self.link.is_open and not self.link.is_one_shot:
             self.link.hang_up()
             self._on_broken(cause, False)
@@ -237,7 +246,10 @@ class Reconnector:
         return DialRequest(source, max(target, CLIENT), purpose, self._greeting())
 
     def _make(self, target: int, over: socket.socket | None, on_done: OnDone) -> Dial:
-        """Start one dial for the present attempt. This is the `MakeDial` that the attempt calls."""
+        """Start one dial to `target`, over the relayed connection `over` or else to its address.
+
+        This is the `MakeDial` function that `dial` gives to the attempt.
+        """
         where = over or self.address
         assert where is not None
         # The kernel's own retries grow too rare to catch a partition as it heals.
@@ -260,8 +272,12 @@ class Reconnector:
 
     @needs_lock
     def _on_done(self, outcome: OpenConnection | DialFailure) -> None:
-        """Open the link on the attempt's connection. Failing that, use a held call, retry or give
-        up.
+        """Handle the result of this end's attempt to connect.
+
+        If the attempt reached the link's other end, the link continues on the new connection. If
+        the peer answers that it has dropped this peer, the link ends. After any other failure, this
+        accepts the connection that the peer dialled meanwhile, if one is being held. Otherwise
+        `_reason_to_give_up` decides between ending the link and dialling again.
         """
         self._attempt = None
         self._note_signs_of_life()
@@ -316,7 +332,7 @@ class Reconnector:
 
     @needs_lock
     def accept(self, raw: socket.socket, handshake: Acceptor) -> None:
-        """Answer the other end's call with a welcome, and move the link to that connection."""
+        """Complete the handshake of a connection that the peer dialled, and move the link to it."""
         self._stop_dialling()
         self.link.hang_up()
         # This comes first, because a reset in answer to the welcome would hide the far address.
@@ -368,13 +384,17 @@ class Reconnector:
             self._on_sign_of_exit()
 
     def _on_sign_of_exit(self) -> None:
-        """An orderly close was seen. Unless a new connection follows soon, the peer has exited."""
+        """Start a short countdown to ending the link, since the peer closed a connection in order.
+
+        Such a close suggests that the peer's process has exited. A new connection cancels the
+        countdown.
+        """
         self._exit_at_s = monotonic() + _EXIT_GRACE_S
         self._check_in(min(self._tick_s, _EXIT_GRACE_S))
         self._confirm_exit()
 
     def _confirm_exit(self) -> None:
-        """End the link at once if a sign of an exit has been followed by a refused dial."""
+        """End the link now if the peer both closed a connection in order and refused a dial."""
         failure = self._failure
         if self._exit_at_s is not None and failure and (failure.refused or failure.final):
             self.link.end(self._exited())
@@ -393,12 +413,12 @@ class Reconnector:
 
     @needs_lock
     def _check(self, due_s: float) -> None:
-        """The periodic liveness check, which was due at `due_s`.
+        """Check that the peer is alive, and schedule the next check. This one was due at `due_s`.
 
-        While the link has no connection, this ends the link once a sign of an exit has stood long
-        enough, or once the peer's kernel has been silent for `dead_after_s`. If the check runs
-        late, this process was held up and could not dial, so that time is not counted against the
-        peer.
+        While the link has no connection, this ends the link once the countdown from
+        `_on_sign_of_exit` runs out, or once the peer's kernel has been silent for `dead_after_s`.
+        If the check runs late, this process was held up and could not dial, so that time is not
+        counted against the peer.
         """
         now_s = monotonic()
         # All links are checked on the same ticks, so that one wake-up serves them all.
@@ -427,7 +447,10 @@ class Reconnector:
         return self.link.end(f"it could not be reached for {self._dead_after_s:g} s ({why})")
 
     def _note_signs_of_life(self) -> None:
-        """Note the latest sign of the peer's kernel, while the link has no connection."""
+        """Update the time at which the peer's kernel was last heard from, while reconnecting.
+
+        The keepalive connection, the dials and a route through relays all count as evidence.
+        """
         now_s = monotonic()
         signs = [self._heard_at_s]
         if (quiet_s := self.keepalive.quiet_s()) is not None:

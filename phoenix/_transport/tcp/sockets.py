@@ -175,7 +175,7 @@ def is_vacant(endpoint: Endpoint) -> bool:
 
 
 def read_probe(connection: socket.socket) -> ReadProbe:
-    """A cheap function that, given a timeout of 0, says whether this one socket is readable."""
+    """Return a cheap test of whether this one socket is readable. Call it with a timeout of 0."""
     alone = select.poll()
     alone.register(connection, select.POLLIN)
     return alone.poll
@@ -186,12 +186,12 @@ def is_readable(connection: socket.socket) -> bool:
 
 
 def quiet_s(connection: socket.socket) -> float:
-    """For how long the other end's kernel has sent nothing. 0 if the system does not tell."""
+    """Return the seconds since the other end's kernel last sent anything, or 0 if unknown."""
     return _health(connection)[0]
 
 
 def silence_s(connection: socket.socket) -> float:
-    """As `quiet_s`, but 0 unless an answer is overdue.
+    """Return `quiet_s` if the other end's kernel owes this end an answer, and otherwise 0.
 
     A connection whose window is full is probed only now and then, so being quiet proves nothing.
     """

@@ -304,7 +304,10 @@ class TcpTransport(Transport):
             self._pump()  # for the `SendsWritten` of sends that were given up
 
     def _is_finished(self) -> bool:
-        """Whether every goodbye that can be delivered has been, and nobody needs this relay."""
+        """Whether `close` can stop waiting: all links have ended, and no peer needs this relay.
+
+        Links to disconnected clients do not count, since no goodbye can reach them.
+        """
         with self._lock:
             return not self.relays.is_needed and all(
                 each.is_disconnected_client for each in self._by_name.values()
@@ -354,7 +357,10 @@ class TcpTransport(Transport):
 
     @needs_lock
     def _on_proved(self, raw: socket.socket, handshake: Acceptor) -> None:
-        """Pass on, or refuse, an accepted connection whose dialler has proved the token."""
+        """Hand an accepted connection to its link or to the relays, or refuse it.
+
+        The listener calls this once the dialler has proved that it knows the token.
+        """
         greeting, source = handshake.greeting, handshake.source
         reconnector = self._find(greeting)
         if source == CONTROL_LINK:

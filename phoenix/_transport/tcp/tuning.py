@@ -21,15 +21,16 @@ _QUICKACK: Final[int | None] = getattr(socket, "TCP_QUICKACK", None)
 # After a full poll, the preferred socket may be read this often, for this long, before the next.
 _PREFERRED_READS: Final = 8
 _PREFERRED_SECONDS: Final = 0.0002
-# A socket that was the next to be readable so many times in a row is worth spinning on, for some
-# tens of microseconds.
+# Once the same socket has been found readable again this many times in a row, the next frame will
+# probably come on it too. A waiting program then busy-polls that socket, with `_MANY_PROBES` (some
+# tens of microseconds) in place of `_ONE_PROBE`.
 _TRUSTED_STREAK: Final = 4
 _MANY_PROBES: Final = range(128)
 _ONE_PROBE: Final = range(1)
 
 
 class SharedTuning:
-    """The tuning state that all links of a transport share. It acts when the program waits.
+    """Tuning state shared by a transport's links, and used when the program waits for a frame.
 
     A wait ends every burst of writes, because the program may be waiting for the answer to a frame
     that the kernel still holds.
@@ -49,7 +50,10 @@ class SharedTuning:
         self._lapses_s = 0.0
 
     def prefer(self, probe: ReadProbe, read: Callable[[], bool]) -> None:
-        """Prefer the socket that a full poll has just found readable. `read` reads from it."""
+        """Make `on_wait` try first the socket that a poll of all sockets has just found readable.
+
+        `probe` tests whether that socket is readable, and `read` reads from it.
+        """
         self._streak = self._streak + 1 if probe is self._probe else 0
         self._probe, self._read = probe, read
 
@@ -60,7 +64,11 @@ class SharedTuning:
         self._reads_left, self._lapses_s = _PREFERRED_READS, now_s + _PREFERRED_SECONDS
 
     def on_wait(self, patient: bool) -> bool:
-        """End all bursts, and try the preferred socket. Say whether bytes were read from it."""
+        """Flush coalesced writes and try the preferred socket, as the program waits for a frame.
+
+        Returns True if that socket had something to read. If `patient`, a socket that has been
+        readable several times in a row is probed repeatedly and not just once.
+        """
         self.waits += 1
         while self.bursts:
             self.bursts[-1].end_burst()
@@ -103,12 +111,15 @@ class WriteCoalescer:
         self._reviewed_s, self._waits = 0.0, -1
 
     def use(self, connection: socket.socket | None) -> None:
-        """Set the socket. Pass None if there is none, or if a proxy or relay could delay acks."""
+        """Coalesce on `connection` from now on, or turn coalescing off if it is None.
+
+        Pass None if the link has no connection, or if a proxy or a relay could delay TCP's acks.
+        """
         self.end_burst()
         self._socket = connection if _QUICKACK is not None else None
 
     def review(self) -> None:
-        """Begin, continue or end a burst, according to how fast the latest frames were sent."""
+        """Turn coalescing on if the latest frames were sent in quick succession, and off if not."""
         self.frames_left = _BURST_FRAMES
         if self.chunk_type == SHORT_IN_BURST and not self._is_nagle_on:
             return self._set_nagle(True)
@@ -136,7 +147,11 @@ class WriteCoalescer:
 
 
 def quick_ack(connection: socket.socket) -> bool:
-    """Have the kernel acknowledge at once. If this returns False, write something instead."""
+    """Have the kernel send its TCP ack now, without the usual delay.
+
+    Returns False if the system cannot. The caller should then write something, since outgoing data
+    carries the ack too.
+    """
     if _QUICKACK is not None:
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
@@ -145,7 +160,11 @@ def quick_ack(connection: socket.socket) -> bool:
 
 
 def disable_pacing_if_local(connection: socket.socket) -> None:
-    """Use Reno within one host, where there is no congestion and pacing (as in BBR) only slows."""
+    """Switch a connection within one host to Reno congestion control.
+
+    There is no congestion within a host, so an algorithm that paces its packets, such as BBR, only
+    slows the connection down.
+    """
     if sockets.is_local(connection) and hasattr(socket, "TCP_CONGESTION"):
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
