@@ -40,7 +40,10 @@ builders.update(
 
 
 def _new_builder(tag: str) -> Builder:
-    """Find the builder for a tag on first use. NumPy is imported only if the tag needs it."""
+    """Find the function that decodes values with this tag, when the tag is first met.
+
+    NumPy is imported only if the tag needs it.
+    """
     if tag in ("array", "scalar", "float64", "int64", "strings"):
         from phoenix._codec import arrays
 
@@ -84,7 +87,6 @@ def _check_whole(body: bytes) -> None:
 
     msgpack allocates each array at its claimed length, so nested false lengths would multiply.
     """
-    # msgpack allocates each array at its claimed length, so nested false claims would multiply.
     unpacker = Unpacker(max_buffer_size=len(body), read_size=len(body))
     unpacker.feed(body)
     unpacker.skip()

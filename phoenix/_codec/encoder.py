@@ -158,7 +158,7 @@ def _tree(value: Any, buffers: list[memoryview], depth_left: int) -> Any:
 
 
 def _learn(cls: type) -> bool:
-    """Find and cache the encoding of a class not met before. Return whether it has one."""
+    """Find and cache how to encode a class not met before. Return False if there is no way."""
     reducer = user_classes.dataclass_reducer(cls)
     if reducer is None and cls.__module__.startswith(("numpy", "scipy.sparse")):
         from phoenix._codec import arrays, generators_and_sparse
@@ -173,7 +173,10 @@ def _learn(cls: type) -> bool:
 
 
 def reduced(value: object) -> tuple[str, Sequence[Any]] | None:
-    """Return the tag and parts of a container or instance, or None for any other value."""
+    """Take a container or instance apart, into its type's tag and the values that it holds.
+
+    Returns None for any other value, and for a tuple, which needs no tag.
+    """
     cls = type(value)
     if cls not in _reducers and cls not in _leaves:
         _learn(cls)

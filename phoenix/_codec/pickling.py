@@ -34,7 +34,7 @@ def pickled(value: object, advice: str) -> bytes:
 
 
 def unpickled(parts: Sequence[bytes]) -> Any:
-    """The builder of the tag "pickle"."""
+    """Decode a value that was sent as a pickle. Raises ProtocolError unless pickle is allowed."""
     if not _pickle_allowed:
         raise ProtocolError("a message holds a pickle; give every launcher --allow-pickle, or none")
     return loads(parts[0])
@@ -51,7 +51,7 @@ def loads(data: bytes) -> Any:
 
 
 class _TagPickler(pickle.Pickler):
-    """Writes a tagged class or function as a call of `find_tagged` with its tag."""
+    """Pickles Phoenix's own classes and functions by their `stored_as` names, not their modules."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, FunctionType)) and (
@@ -62,7 +62,7 @@ class _TagPickler(pickle.Pickler):
 
 
 class _TagUnpickler(pickle.Unpickler):
-    """Also loads the first release's pickles, which name the modules of that release."""
+    """An unpickler that also finds Phoenix's classes by their module names in the first release."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("phoenix.") and "._" in module and module != _tags.__name__:

@@ -41,16 +41,16 @@ class UnsendableValue(Exception):
 
 
 def class_name(cls: Any) -> str:
-    """The name of a class or function in messages, digests and checkpoints.
+    """Return the name of a class or function in messages, digests and checkpoints.
 
-    This is its stable tag if it has one, and otherwise `module:qualified name`.
+    This is the name that `stored_as` gave it, if any, and otherwise `module:qualified name`.
     """
     module, name = str(cls.__module__), cls.__qualname__
     return (module.startswith("phoenix.") and tag_of(module, name)) or f"{module}:{name}"
 
 
 def _class_in_module(name: str) -> type | None:
-    """Look a class up by its stable tag, or by its path in a module that is already imported."""
+    """Find a class by its `stored_as` name, or by its path in a module that is already imported."""
     if isinstance(tagged := TAGGED.get(name), type):
         return tagged
     module, _, path = name.partition(":")
@@ -92,7 +92,7 @@ def _tag_of(cls: type) -> str:
 
 
 def register(cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> Reducer:
-    """Record how to rebuild instances of `cls`, and return the reducer that takes them apart."""
+    """Record how to rebuild instances of `cls`, and return a function that takes them apart."""
 
     def build(parts: Sequence[Any]) -> Any:
         (state,) = parts
@@ -106,7 +106,10 @@ def register(cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], An
 
 @functools.lru_cache(maxsize=1024)
 def find_builder(tag: str) -> Builder:
-    """Find the builder for a tag that is not in `builders`, or raise ProtocolError."""
+    """Find the function that rebuilds instances of the class that `tag` names.
+
+    This is for tags that are not in `builders`. Raises ProtocolError if there is no such class.
+    """
     name = tag.partition("#")[0]
     if ":" not in name:
         raise ProtocolError(f"a message holds the unknown tag {tag!r:.80}")
@@ -203,7 +206,10 @@ class _DataclassCodec:
 
 
 def dataclass_reducer(cls: type) -> Reducer | None:
-    """Return a reducer for `cls`, or None unless it is a dataclass that its fields describe."""
+    """Return a function that takes instances of the dataclass `cls` apart for encoding.
+
+    Returns None if `cls` is not a dataclass, or has a base class that is written in C.
+    """
     if not dataclasses.is_dataclass(cls):
         return None
     # A base written in C, such as list or Exception, has state that the fields do not show.

@@ -52,7 +52,10 @@ class MessageLog(Protocol):
     def received(self, message: RankMessage) -> None: ...
 
     def is_repeat(self, dest: int, message: RankMessage) -> bool:
-        """Note a message for a world rank. If this says True, the message must not be sent."""
+        """Record a message that is about to be sent to the world rank `dest`.
+
+        Returns True if the rank had already sent it before a crash. It must then not be sent again.
+        """
 
     def missed(self) -> None:
         """Note that the rank looked for a message that had not come, and went on without it."""
@@ -89,12 +92,19 @@ class Demultiplexer:
         del self.drivers[driver.home]
 
     def network_of(self, members: Sequence[int]) -> cost_model.NetworkModel:
-        """What a communicator's collectives plan for: the peers as they were at the start."""
+        """Return the network model by which a communicator of `members` chooses algorithms.
+
+        The model counts the peers that would hold these world ranks if the peers that began
+        `run_ranks` had equal shares. It therefore stays the same when ranks move.
+        """
         peers = {self.homes[member] * self._peers // SPACE for member in members}
         return cost_model.network(len(peers), self._cost_parameters)
 
     def deliver(self, dest: int | VpSet, message: RankMessage) -> None:
-        """Take ownership of `message`. It is dropped if its rank has finished."""
+        """Pass `message` to the rank at the vp `dest`, or to each rank in a set of vps.
+
+        The caller must not use the message afterwards. A message for a finished rank is dropped.
+        """
         if isinstance(dest, int):
             driver = self.drivers.get(dest)
             if driver is not None:
@@ -114,7 +124,7 @@ class AsyncDriver:
     def __init__(
         self, call: Call, demultiplexer: Demultiplexer, rank: int, on_miss: Callable[[], None]
     ) -> None:
-        """`on_miss` is called when the rank looks for a message and goes on without it."""
+        """`on_miss` is called when the rank polls for a message in vain, or cancels a wait."""
         self.call = call
         self.demultiplexer = demultiplexer
         self.rank = rank
@@ -130,7 +140,10 @@ class AsyncDriver:
         self._on_miss = on_miss
 
     def open(self, id: str = WORLD, members: Sequence[int] = ()) -> AsyncCommunicator:
-        """The communicator with this context id. Any but the world needs its world ranks."""
+        """Return the rank's communicator with this id, setting up its state if it is new.
+
+        `members` lists the communicator's world ranks, and is not needed for the world itself.
+        """
         demultiplexer, context = self.demultiplexer, self.endpoint.context(id)
         if id == WORLD:
             context.bind(range(demultiplexer.size), self.rank, demultiplexer.world_network, True)
@@ -153,7 +166,10 @@ class AsyncDriver:
             context.collectives.deliver(new_envelope(message[2:]))
 
     def evict_spilled(self) -> Iterator[RankMessage]:
-        """Remove the messages that `Endpoint.export` cannot hold. They must be delivered again."""
+        """Remove and yield the waiting messages that may be on disk, before the rank moves.
+
+        `Endpoint.export` cannot carry them, so the caller must send them to the rank again.
+        """
         contexts = self.endpoint.contexts
         for id, context in contexts.items():
             yield from ((POINT_TO_POINT, id, *each) for each in context.matcher.evict_spilled())
@@ -164,7 +180,7 @@ class AsyncDriver:
         self.message_log = message_log
 
     def missed(self) -> None:
-        """Note that the rank has looked for a message, and gone on without it."""
+        """Note that the rank polled for a message in vain, or cancelled a wait for one."""
         if self.message_log is not None:
             self.message_log.missed()
         self._on_miss()
@@ -186,16 +202,16 @@ class AsyncDriver:
                 request.waiters.remove(signal)
 
     def collect(self, request: BaseRequest) -> Any:
-        """Return the value of a request that is done, or raise its error, which settles it."""
+        """Return a finished request's value, or raise its error and mark that error as seen."""
         if request.error is not None:
             self.unsettled.pop(request, None)
             raise request.error
         return request.value
 
     async def settle(self) -> None:
-        """Finish every request before the rank ends.
+        """Wait for the rank's running requests, and raise any error that it has not yet seen.
 
-        Other ranks may depend on these requests, and no error may go unseen.
+        This is called when the rank ends, because other ranks may depend on those requests.
         """
         for request in list(self.unsettled):
             await self.wait_for(request)
@@ -227,13 +243,13 @@ class TaskCaller:
             self.waited_s += perf_counter() - started
 
     async def send(self, dest: int | VpSet, message: RankMessage) -> None:
-        """Send before any wait. On return, the message's arrays may be changed."""
+        """Send `message` before yielding to any task. On return, its arrays may be changed."""
         started = perf_counter()
         await self._call.send(dest, message)
         self.waited_s += perf_counter() - started
 
     async def let_others_run(self) -> None:
-        """For operations that never wait, so that a loop of them cannot starve the peer."""
+        """Yield to other tasks, so that a loop of sends or polls cannot starve the peer."""
         started = perf_counter()
         await self._call.safe_point()
         self.waited_s += perf_counter() - started
@@ -249,7 +265,7 @@ class StartedRequest(CoroutineRequest):
     can_be_cancelled = False
 
     def __init__(self, context: Context[AsyncDriver, str], wants_status: bool) -> None:
-        """`wants_status` is `recv`'s argument, which a checkpoint needs to start it again."""
+        """`wants_status` is `Comm.recv`'s `status`, kept so that a saved receive can restart."""
         self.context = context
         self.wants_status = wants_status
         self.waiters: list[Wakeup] = []
@@ -282,8 +298,8 @@ class StartedRequest(CoroutineRequest):
 class AsyncCommunicator:
     """The operations of one communicator, for one caller: the rank's task, or a started request.
 
-    All state is in the context, so this object can be made again at any time. It is also the
-    `Carrier` of the communicator's collectives. Its callers have checked their ranks and tags.
+    The communicator's state is all in its `Context`, so this object can be made again at any time.
+    Collectives send and wait through it, as their `Carrier`. Callers have checked ranks and tags.
     """
 
     def __init__(
@@ -397,17 +413,20 @@ class AsyncCommunicator:
 def _wait_naming_members(
     wait: _Wait, members: Sequence[int], wakeup: Any, why: Callable[[], str]
 ) -> Awaitable[None]:
-    """Wait, and make a deadlock report say whose ranks it is talking about."""
+    """Call `wait`, adding the communicator's world ranks to its text for a deadlock report."""
     return wait(wakeup, lambda: f"{why()} (in the communicator of world ranks {list(members)})")
 
 
 def _copied(message: RankMessage) -> RankMessage:
-    """A message that shares nothing mutable with `message`. Only the value can change."""
+    """Return `message` with a copy of its value, which is its only mutable field."""
     return (*message[:-1], codec.copy(message[-1]))
 
 
 def _refusal(value: Any) -> NotSendableError:
-    """The error for sending `value` alone, so that its text does not mention our own tuple."""
+    """Return an error that says why `value` cannot be sent.
+
+    The value is encoded again by itself, so that the error does not mention the tuple around it.
+    """
     try:
         codec.encode(value)
     except NotSendableError as error:

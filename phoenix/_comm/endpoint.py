@@ -1,4 +1,4 @@
-"""A rank's endpoint, which holds one context for each communicator that the rank is in."""
+"""A rank's endpoint, which holds the rank's state (a `Context`) for each of its communicators."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Context(Generic[Driver, ContextId]):
     def bind(
         self, members: Sequence[int], rank: int, network: NetworkModel, is_world: bool
     ) -> None:
-        """Say who is in the communicator, once this rank has made it."""
+        """Record the communicator's members and this rank's number, once the rank has made it."""
         self.members, self.rank, self.size = members, rank, len(members)
         self.network, self.is_world = network, is_world
         self.collectives.bind(rank)
@@ -63,7 +63,7 @@ class Context(Generic[Driver, ContextId]):
 
     @cached_property
     def where(self) -> str:
-        """Words that name the communicator in a report, unless it is the world."""
+        """A phrase that names the communicator in a deadlock report. It is empty for the world."""
         if self.is_world:
             return ""
         shown = ", ".join(map(str, self.members[:_MEMBERS_IN_REPORT]))
@@ -101,7 +101,10 @@ class Endpoint(Generic[Driver, ContextId]):
         self._freed: Mapping[ContextId, Context[Driver, ContextId]] = {}
 
     def context(self, id: ContextId) -> Context[Driver, ContextId]:
-        """The context with this id. It is made on first use, by the rank or by a message."""
+        """Return this rank's state for the communicator `id`, creating it if there is none yet.
+
+        A message may arrive for a communicator before the rank has made it, so either can be first.
+        """
         context = self.contexts.get(id) or self._freed.get(id)
         if context is None:
             matcher, log = Matcher(self.spill_store), CollectiveLog(self.spill_store)
@@ -109,9 +112,10 @@ class Endpoint(Generic[Driver, ContextId]):
         return context
 
     def free(self, context: Context[Driver, ContextId]) -> None:
-        """Forget a context, unless a receive or a message waits in it.
+        """Forget a freed communicator's state, unless a receive or a message still waits in it.
 
-        Operations that are under way still complete, and persistent ones can still be started.
+        The state lives on while any request refers to it. So operations that are under way still
+        complete, and persistent ones can still be started.
         """
         if context.matcher.posted or context.matcher.count_unexpected():
             return
@@ -124,11 +128,14 @@ class Endpoint(Generic[Driver, ContextId]):
         return sum(context.matcher.count_unexpected() for context in self.contexts.values())
 
     def balance(self) -> int:
-        """The numbered messages that this rank has sent, less those that it has received."""
+        """Count the point-to-point messages that this rank has sent, less those it has received.
+
+        The sum over all ranks is the number of messages that were never received.
+        """
         return sum(context.matcher.balance() for context in self.contexts.values())
 
     def summaries(self) -> Summaries:
-        """What `audit_collectives` needs from this rank when it has finished."""
+        """Summarise the collectives called on each communicator, for `audit_collectives`."""
         return {id: (log.rank, log.summary()) for id, log in self._logs().items()}
 
     def discard(self) -> None:
@@ -140,19 +147,22 @@ class Endpoint(Generic[Driver, ContextId]):
     # Moving and saving. docs/design/checkpoint-format.md gives the saved form.
 
     def export(self) -> tuple[Any, ...]:
-        """Give up everything in a sendable form, for a rank that moves. Nothing may be on disk."""
+        """Empty the endpoint and return its contents as a sendable value, for a rank that moves.
+
+        Any messages on disk must have been evicted first.
+        """
         matchers = {id: context.matcher.export() for id, context in self.contexts.items()}
         logs = {id: log.export() for id, log in self._logs().items()}
         self.contexts.clear()
         return self.rank, matchers, logs
 
     def snapshot(self) -> tuple[Any, ...]:
-        """The same form as `export`, but including what is on disk, and giving nothing up."""
+        """Return what `export` would, plus the messages on disk, leaving the endpoint unchanged."""
         matchers = {id: context.matcher.snapshot() for id, context in self.contexts.items()}
         return self.rank, matchers, {id: log.export() for id, log in self._logs().items()}
 
     def restore(self, saved: tuple[Any, ...]) -> None:
-        """Fill a new endpoint from what `export` or `snapshot` gave."""
+        """Fill a new endpoint from the result of `export` or `snapshot`."""
         _, matchers, logs = saved
         store = self.spill_store
         for id in matchers | logs:

@@ -74,13 +74,13 @@ class Receive(BaseRequest):
         self.wakeup = wakeup
 
     def match(self, source: int, tag: int, value: Any) -> None:
-        """Take a message. The matcher calls this after it has removed the receive."""
+        """Complete this receive with a message. The matcher has already removed the receive."""
         self.source, self.tag, self.value, self.done = source, tag, value, True
         self.wakeup.set()
 
 
 class PostedProbe(Receive):
-    """Is told of every matching message, but leaves them all for receives.
+    """A posted probe, which is woken by each matching message but leaves it for a receive.
 
     A probe stays posted until it is withdrawn. Withdrawing it can never lose a message, so a wait
     that may be cancelled posts a probe, and takes the message only after it has woken.
@@ -118,7 +118,7 @@ class Matcher:
     # Messages that come in.
 
     def deliver(self, source: int, sequence: int, tag: int, value: Any) -> None:
-        """Take a message that may have overtaken earlier ones from the same sender."""
+        """Pass a message to `arrive`, holding it until its sender's earlier ones have come."""
         if sequence != self._expected.get(source, 0):
             self._out_of_order[source, sequence] = tag, self._spill_store.keep(value)
             return
@@ -168,7 +168,7 @@ class Matcher:
             receive.match(found.source, found.tag, found.value)
 
     def withdraw(self, receive: Receive) -> bool:
-        """Remove a posted receive, and say whether it was still waiting for a message."""
+        """Cancel a posted receive. Return False if it is no longer posted, as after a match."""
         if was_posted := receive in self.posted:
             self.posted.remove(receive)
         return was_posted
@@ -203,7 +203,7 @@ class Matcher:
         return found
 
     def peek(self, arrival: Unexpected) -> Any:
-        """The value of a message that was found but not taken."""
+        """Return the value of a message that `find` has left in the queue."""
         return self._spill_store.peek(arrival.value)
 
     def _likely_senders(self, tag: Pattern) -> Iterable[int]:
@@ -231,7 +231,7 @@ class Matcher:
         return [sender for _, sender in self._heap[:1]]
 
     def _first_order(self, sender: int, tag: Pattern) -> int:
-        """The order of the sender's first unexpected message with `tag`, or 0 if it has none."""
+        """Return the arrival number of the sender's first queued message with `tag`, or else 0."""
         for arrival in self._unexpected.get(sender, ()):
             if tag is ANY or arrival.tag == tag:
                 return arrival.order
@@ -240,14 +240,14 @@ class Matcher:
     # Reports.
 
     def unexpected(self) -> list[Unexpected]:
-        """The entries of the unexpected queue, in the order of arrival. Values may be handles."""
+        """List the unexpected queue in order of arrival. Values may be spill store handles."""
         return sorted(arrival for queue in self._unexpected.values() for arrival in queue)
 
     def count_unexpected(self) -> int:
         return sum(map(_count_messages, self._unexpected.values()))
 
     def balance(self) -> int:
-        """The numbered messages that this rank has sent, less those that it has received."""
+        """Count the messages sent, less those received. Only those with sequence numbers count."""
         return sum(self.sent.values()) - sum(self._expected.values()) + self.count_unexpected()
 
     def describe_wait(self, source: Pattern, tag: Pattern, where: str = "") -> str:
@@ -263,10 +263,15 @@ class Matcher:
     # Moving, saving and ending. docs/design/checkpoint-format.md gives the saved form.
 
     def evict_spilled(self) -> Iterator[tuple[int, int, int, Any]]:
-        """If any message is on disk, remove every message, and yield it as arguments of `deliver`.
+        """Remove and yield all waiting messages if any is on disk, and otherwise yield nothing.
 
-        A rank that moves sends these after itself, so they are never all in memory at once. They
-        get the sequence numbers of the last messages to have come, so later ones stay behind them.
+        A rank that moves re-sends these messages to itself one by one, so that they are never all
+        in memory at once. Each is yielded as (source, sequence, tag, value), the arguments of
+        `deliver`.
+
+        Queued messages have lost their sequence numbers. So if n from one sender are queued, the
+        number expected from that sender is wound back by n, and the messages take those n numbers.
+        They are then still matched before anything that the sender sent later.
         """
         if not any(type(handle) is SpilledChain for handle in self._handles()):
             return
@@ -281,14 +286,17 @@ class Matcher:
             yield *key, tag, self._spill_store.take(handle)
 
     def export(self) -> tuple[Any, ...]:
-        """Give up everything in a sendable form. No receive may be posted, and nothing on disk."""
+        """Return the matcher's state as a sendable value. The matcher cannot be used afterwards.
+
+        No receive may be posted, and no message may be on disk.
+        """
         release = self._release
         ahead = [(*key, tag, release(handle)) for key, (tag, handle) in self._out_of_order.items()]
         unexpected = [(each.source, each.tag, release(each.value)) for each in self.unexpected()]
         return self.sent, self._expected, ahead, unexpected
 
     def snapshot(self) -> tuple[Any, ...]:
-        """The same form as `export`, but including what is on disk, and giving nothing up."""
+        """Return what `export` would, plus the messages on disk, leaving the matcher unchanged."""
         store = self._spill_store
         ahead = [(*key, tag, store.peek(kept)) for key, (tag, kept) in self._out_of_order.items()]
         arrivals = sorted(

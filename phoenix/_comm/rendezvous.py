@@ -6,8 +6,9 @@ sender then writes the bytes. The rules are:
 
 - An offer is answered once, and its send is done when the bytes wanted have been written.
 - The offer of a synchronous send is answered only when a receive has matched it.
-- A rank that is blocked *pulls* the other offers: it answers them with memory of its own. So ranks
-  that all send before they receive do not deadlock, yet a rank that computes is never flooded.
+- A rank that is blocked *pulls* the other offers: it fetches their bytes into temporary buffers
+  before any receive has matched them. So ranks that all send before they receive do not deadlock,
+  yet a rank that computes is never flooded.
 
 The bytes stay with the sender until the answer comes, so this suits only ranks that do not move.
 The async driver therefore sends every message eagerly.
@@ -32,7 +33,7 @@ from phoenix._transport.interface import PendingSend
 
 
 class RendezvousSender(Protocol):
-    """What a driver must send for the protocol. Destinations are world ranks."""
+    """The three sends that a driver provides for a rendezvous. Destinations are world ranks."""
 
     def send_offer(
         self, context: Any, dest: int, tag: int, number: int, size: int, is_synchronous: bool
@@ -71,7 +72,10 @@ class BufferSend(BaseRequest):
         self._pending: PendingSend | None = None
 
     def hand_over(self, pending: PendingSend | None) -> None:
-        """Note that the transport has the bytes. The send is done when `pending` is written."""
+        """Note that the bytes have been passed to the transport.
+
+        The send is done when the transport has written `pending`, or at once if that is None.
+        """
         self.data, self._pending = None, pending
         if pending is not None:
             pending.awaited = True
@@ -130,7 +134,7 @@ class BufferReceive(Receive):
                 self.fill(value)
 
     def fill_from_parts(self, parts: tuple[Any, ...]) -> None:
-        """Complete the receive with a message in parts. Only an API knows how parts are joined."""
+        """Complete the receive from a message of several buffers, which a subclass must join."""
         raise NotImplementedError
 
     def fill(self, data: Any) -> None:
@@ -145,7 +149,7 @@ class BufferReceive(Receive):
         self.done = True
 
     def expect(self, size: int) -> None:
-        """Note the size of the offer that this receive has matched."""
+        """Note the size in bytes of the matched message, which its sender has yet to write."""
         self.size = size
 
     def complete(self) -> None:
@@ -172,7 +176,11 @@ class _IncomingOffer:
 
 
 class Rendezvous:
-    """One rank's side of the protocol, both as a sender and as a receiver."""
+    """One rank's side of the handshake for large messages, both as a sender and as a receiver.
+
+    The sender *offers* a message, and writes its bytes once the receiver has *answered* with a
+    buffer.
+    """
 
     def __init__(self, sender: RendezvousSender, spill_store: SpillStore) -> None:
         self.unanswered: dict[int, BufferSend] = {}  # this rank's offers, by number
@@ -201,13 +209,16 @@ class Rendezvous:
     # The receiver's side.
 
     def on_offer(self, source: int, number: int, size: int, is_synchronous: bool) -> None:
-        """Note an offer. The driver then gives its number to the matcher, as the message."""
+        """Record that `source` has a message ready, and waits to be asked for its bytes.
+
+        The driver then gives the matcher the offer's number, in place of the message.
+        """
         offer = self._unmatched[source, number] = _IncomingOffer(source, number, size)
         if not is_synchronous:
             self._pullable[source, number] = offer
 
     def size_of(self, source: int, number: int) -> int:
-        """The size in bytes of an offer that has not been accepted."""
+        """Return the size in bytes of an offered message that no receive has matched yet."""
         return self._unmatched[source, number].size
 
     def accept(self, source: int, number: int, receive: BufferReceive) -> None:
@@ -233,9 +244,10 @@ class Rendezvous:
         return bool(self._pullable)
 
     def pull_offers(self, *, at_any_cost: bool = False) -> None:
-        """Answer unmatched offers with memory of our own, while the spill store has room.
+        """Fetch offered messages that no receive has matched, so that their senders can go on.
 
-        With `at_any_cost`, one offer is pulled even if there is no room. Its bytes go to disk.
+        Each goes into a temporary buffer, for as long as the spill store has memory left. With
+        `at_any_cost`, one message is fetched even if no memory is left, and its bytes go to disk.
         """
         spill_store = self._spill_store
         while self._pullable and (at_any_cost or spill_store.room_bytes > 0):

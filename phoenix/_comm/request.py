@@ -33,7 +33,7 @@ class BaseRequest:
         return self.done
 
     def why(self) -> str:
-        """Say what the request waits for, in words that can follow "rank 3 waits in Recv, "."""
+        """Describe what the request waits for, in words to follow "rank 3 waits in Recv, "."""
         return "for nothing"
 
     def cancel(self) -> None:
@@ -97,7 +97,9 @@ class CoroutineRequest(BaseRequest):
     _coroutine: Coroutine[Any, Any, Any]
     _steps = 0
     _is_woken = False
-    _is_stepped_by_caller = False  # if so, a blocked caller calls `step`, and not the run queue
+    # True while a thread that is blocked in this operation resumes the coroutine itself. `set` then
+    # only sets `_is_woken`, which that thread watches, and puts nothing on the run queue.
+    _is_stepped_by_caller = False
     _interruption: BaseException | None = None
     _why: Callable[[], str] = str
 
@@ -111,7 +113,7 @@ class CoroutineRequest(BaseRequest):
         return self
 
     def set(self) -> None:
-        """Note that the coroutine can go on."""
+        """Wake the coroutine: arrange for `step` to be called, unless that is already arranged."""
         if not self._is_woken:
             self._is_woken = True
             if not self._is_stepped_by_caller:
@@ -152,12 +154,12 @@ class CoroutineRequest(BaseRequest):
         self._finish()
 
     def _finish(self) -> None:
-        """Called when the coroutine has ended. A driver's subclass also tells those who wait."""
+        """Mark the request as done when its coroutine ends. A subclass may also wake waiters."""
         self.done = True
 
 
 class ConditionRequest(BaseRequest):
-    """A request that is done when a function says so. `finish` then gives its result."""
+    """A request that is done once `is_done()` is true. Its result is `finish()`, or else None."""
 
     def __init__(
         self, is_done: Callable[[], object], why: str, finish: Callable[[], Any] | None = None

@@ -1,7 +1,9 @@
 """Keeps the values of messages that wait for a receive: in memory up to a limit, then on disk.
 
 Ranks receive messages in any order, so this is not a queue. Each value is exchanged for a handle.
-Values on disk can be chained under one handle, so a flood of small ones needs no memory for each.
+Values on disk can form a *chain*, a linked list with one handle, so a flood of small ones needs no
+memory for each. A chained value has a *label*, an integer that is stored for the caller. The
+matcher uses it for the message's place in the order of arrival.
 """
 
 from __future__ import annotations
@@ -46,12 +48,12 @@ class HeldValue:
 
 @dataclass(slots=True)
 class SpilledChain:
-    """The handle of a chain of values on disk. Places are (file, offset)."""
+    """The handle of a linked list of values on disk. `first` and `last` are (file, offset)."""
 
     first: tuple[int, int]
     last: tuple[int, int]
     count: int = 1
-    label: int = 0  # what `extend` was given with the value that is first in the chain
+    label: int = 0  # the label of the value now first, or 0 if `keep` stored that value
 
 
 HANDLES = frozenset({HeldValue, SpilledChain})
@@ -93,7 +95,12 @@ class SpillStore:
         return HeldValue(value, size_bytes)
 
     def extend(self, chain: Any, value: Any, label: int) -> bool:
-        """Append `value` to `chain` if that is on disk and memory is full. Say whether it was."""
+        """Write `value` to disk behind the values of the handle `chain`, so it needs no handle.
+
+        `label` is an integer that is stored with the value, and is `chain.label` once the value is
+        first in line. Returns False, having stored nothing, if memory is not yet full, if `chain`
+        is not the handle of values on disk, or if the value cannot be encoded.
+        """
         if self.room_bytes > 0 or type(chain) is not SpilledChain:
             return False
         try:
@@ -106,7 +113,10 @@ class SpillStore:
         return True
 
     def take(self, handle: Any) -> Any:
-        """Remove and return a handle's value, or a chain's first. A non-handle is its own value."""
+        """Remove and return the value that `handle` stands for, or the first if it has several.
+
+        An argument that is not a handle is returned as it is.
+        """
         if type(handle) is HeldValue:
             self.room_bytes += handle.size_bytes
             return handle.value
@@ -117,7 +127,11 @@ class SpillStore:
         return next(self.peek_all(handle, 0))[1]
 
     def peek_all(self, handle: Any, label: int) -> Iterator[tuple[int, Any]]:
-        """Yield (label, value) for all of a handle's values. `label` is that of the first."""
+        """Yield (label, value) for each value that `handle` stands for, without removing any.
+
+        The first value is paired with the argument `label`, and each later one with the integer
+        that `extend` stored with it.
+        """
         if type(handle) is not SpilledChain:
             yield label, handle.value if type(handle) is HeldValue else handle
             return
@@ -164,7 +178,10 @@ class SpillStore:
             raise disk_error(error) from error
 
     def _read(self, place: tuple[int, int], whole: bool) -> tuple[tuple[int, int], int, bytes]:
-        """Read the place and label of the chain's next value, and also this value if `whole`."""
+        """Read the entry at `place`, and return (next entry's place, its label, this one's bytes).
+
+        The bytes are left empty unless `whole` is set.
+        """
         stream = self._files[place[0]].stream
         try:
             stream.seek(place[1])

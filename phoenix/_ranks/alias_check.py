@@ -23,7 +23,10 @@ _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 def find_sharing(state: Mapping[str, Any], ignored: tuple[type, ...]) -> str | None:
-    """Describe the first two places that share, if any do. The `ignored` types may be shared."""
+    """Describe two places in `state` that share memory or a mutable object, or return None.
+
+    Instances of the `ignored` types may be shared.
+    """
     mutables: dict[int, str] = {}
     arrays: list[tuple[str, np.ndarray[Any, Any]]] = []
     unvisited = [(f"self.{name}", value) for name, value in reversed(list(state.items()))]

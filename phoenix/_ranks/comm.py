@@ -196,7 +196,11 @@ class Comm:
     def _start(
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Request[Any]:
-        """Run a method as a request, on a twin of this communicator that waits without a task."""
+        """Begin `method` in the background, and return a `Request` for it.
+
+        The method runs on a second `Comm` for the same communicator, whose waits suspend only the
+        request and not the rank's task.
+        """
         context = self._core.context
         wants_status = method is Comm.recv and kwargs.get("status", len(args) > 2 and args[2])
         operation = StartedRequest(context, wants_status)
@@ -224,7 +228,7 @@ class Comm:
 
 
 def _cover(weigh: Callable[[hooks.Operation], int] | None, names: str) -> None:
-    """Let `phoenix.add_hook` wrap these methods. `weigh` gives the size of a call in bytes."""
+    """Let `phoenix.add_hook` wrap the methods in `names`. `weigh` returns a call's bytes."""
 
     def world_rank(comm: Comm) -> int:
         return comm._core.driver.rank

@@ -4,12 +4,13 @@ While a checkpoint is wanted, each rank pauses at its next step boundary. A rank
 need a message from one that has paused, and then the job stalls. A *survey* collects the status of
 every rank, and `CutSearch` turns it into an order:
 
-- Only the ranks that are waited for take another step. Most programs so come to rest with every
+- Only the ranks that are waited for take another step. Most programs so end up with every
   rank at a boundary, and nothing need be assumed about their steps.
-- If every such step leaves another rank waiting, ranks keep journals and are saved in mid-step.
+- If every such step leaves another rank waiting, ranks keep *journals* (logs of a step's messages,
+  from which the step can be run again) and are saved in mid-step.
 - If that fails too, the checkpoint is given up.
 
-Every order is safe whenever it arrives, because each peer judges for itself whether it is at rest.
+An order is safe whenever it arrives, since each peer checks for itself that its ranks can be saved.
 """
 
 from __future__ import annotations
@@ -17,18 +18,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-# Ranks that are only catching up never get this many steps past the first rank that waited.
+# The search turns to journals once the furthest waiting rank is this many steps beyond where the
+# furthest was at the first stall. Ranks that merely had to catch up would have stopped by then.
 _CATCH_UP_STEPS = 3
-# In this many first surveys, all paused ranks at the same step as a waiting rank are released.
+# For this many surveys at the start, releasing a paused rank that is waited for also releases every
+# paused rank that has finished as many steps as a waiting one. Ranks that run in lockstep would
+# otherwise be released one survey at a time.
 _LEVELLING_SURVEYS = 3
 # A survey is fruitless if it finds the same ranks waiting in the same steps as the one before.
-# These are the numbers of such surveys in a row after which the search tries harder.
+# After these numbers of them in a row, the search stops preferring to release ranks that are
+# behind, turns to journals, and gives up.
 _FRUITLESS_TO_TRY_ALL, _FRUITLESS_TO_JOURNAL, _FRUITLESS_TO_GIVE_UP = 3, 5, 8
 
 
 @dataclass
 class RankStatus:
-    """One rank's answer to a survey. The fields with defaults are set only if it is unsavable."""
+    """What one rank reports while a checkpoint is wanted: its progress, and whom it waits for.
+
+    The fields with defaults are set only if the rank cannot be saved as it is.
+    """
 
     rank: int
     steps: int
@@ -37,7 +45,7 @@ class RankStatus:
     has_journal: bool = False
     has_sent: bool = False  # since its journal began
     is_polling: bool = False  # it has looked for a message and gone on without it
-    is_slow: bool = False  # an earlier checkpoint was given up for it
+    is_slow: bool = False  # it made an earlier checkpoint fail, so it now journals every step
     needs: list[int] = field(default_factory=list)  # it waits for each of these world ranks
     # It waits for any one rank of each of these groups. None is the group of all ranks.
     needs_any: list[Sequence[int] | None] = field(default_factory=list)
@@ -54,7 +62,7 @@ class TakeSteps:
 
 @dataclass
 class SaveByJournal:
-    """An order to save the ranks that are in mid-step by their journals."""
+    """An order to save each rank that is in mid-step as its last boundary plus a message log."""
 
 
 @dataclass
@@ -69,10 +77,10 @@ class CutSearch:
     """Decides what ranks do next, during one attempt at a checkpoint."""
 
     def __init__(self, size: int) -> None:
-        self._patience = 4 * size + 16
+        self._patience = 4 * size + 16  # surveys to try without journals, and again with them
         self._surveys = 0
         self._journals_since: int | None = None
-        self._first_front: int | None = None
+        self._first_front: int | None = None  # the furthest waiting rank's steps at the first stall
         self._waiting: set[tuple[int, int]] = set()
         self._fruitless = 0
         self._released_at: dict[int, int] = {}
@@ -80,9 +88,10 @@ class CutSearch:
     def decide(
         self, statuses: list[RankStatus], is_stalled: bool
     ) -> TakeSteps | SaveByJournal | GiveUpCut | None:
-        """The order that follows from a survey of all unfinished ranks, or None to go on waiting.
+        """Return what the ranks should do next, given every unfinished rank's status.
 
-        `is_stalled` says that no rank can run. Otherwise a polling rank asked for the survey.
+        None means to go on waiting. `is_stalled` says that no rank can run. If it is False, the
+        statuses were collected because a rank is polling for a message.
         """
         unsaved = [each for each in statuses if not each.is_savable]
         waiting = [each for each in unsaved if is_stalled or each.is_polling or each.needs]
@@ -112,7 +121,7 @@ class CutSearch:
         return TakeSteps(ranks, steps, self._journals_since is not None)
 
     def _consider_journals(self, waiting: list[RankStatus]) -> None:
-        """Turn to journals once further steps seem unlikely to bring all ranks to a boundary."""
+        """Have ranks log their steps, if more steps seem unlikely to bring all to a boundary."""
         front = max(each.steps for each in waiting)
         if self._first_front is None:
             self._first_front = front
@@ -154,7 +163,11 @@ class CutSearch:
         return turns[: 4**self._fruitless] or [each.rank for each in waiting if each.is_paused]
 
     def _give_up(self, culprits: list[RankStatus]) -> GiveUpCut:
-        """Give up quietly if journals of every step may help next time, and otherwise warn."""
+        """Return the order to abandon this checkpoint, because `culprits` cannot be saved.
+
+        They will log every step from now on. The order has a warning for the user unless that may
+        help, which is when they were stuck in the same steps and were not yet logging every step.
+        """
         ranks = [each.rank for each in culprits]
         if self._fruitless and not any(each.is_slow for each in culprits):
             return GiveUpCut(ranks)

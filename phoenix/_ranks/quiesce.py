@@ -2,7 +2,7 @@
 
 While a checkpoint is wanted, every rank pauses at its next step boundary. If that stalls the job,
 the peer that holds vp 0 acts as the *coordinator*. It surveys all ranks, asks `CutSearch` what to
-do, and sends the order to every peer. This file does the messaging; `cut_search` does the deciding.
+do, and sends the order to every peer. This file does the messaging, and `consistent_cut` decides.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from phoenix._space.vpset import SPACE, VpSet
 
 _COORDINATOR_VP = 0
 # A rank that polls for a message never lets the job stall, so it asks for surveys itself. It may
-# not really need the message, so it asks ever less often, until the pause outlasts its step.
+# not really need the message, so it asks ever less often, until the interval outlasts its step.
 _FIRST_PAUSE_S, _PAUSE_GROWTH = 0.005, 1.3
 
 
 class PausableRank(Protocol):
-    """What quiescing needs of a rank's task. `RankTask` explains the methods."""
+    """What `Quiescer` needs in order to pause a rank and resume it. `RankTask` implements it."""
 
     @property
     def has_journal(self) -> bool: ...
@@ -40,7 +40,10 @@ class PausableRank(Protocol):
 
 
 class Quiescer:
-    """One peer's part in quiescing the ranks. Its messages are (CONTROL, subject, *details)."""
+    """Pauses this peer's ranks for a checkpoint, in concert with the other peers.
+
+    The peers' messages to each other are (CONTROL, subject, *details).
+    """
 
     def __init__(self, call: Call, tasks: Mapping[int, PausableRank], size: int) -> None:
         """`tasks` is a live view of the ranks on this peer, by rank."""
@@ -60,7 +63,7 @@ class Quiescer:
     # For the scheduler.
 
     def hold(self, on: bool) -> None:
-        """Begin or end an attempt at a checkpoint."""
+        """Make ranks pause between steps for a checkpoint if `on`, and otherwise let them run."""
         self.is_held = on
         self.with_journals = self._may_use_journals = False
         self._search, self._unanswered_vps = CutSearch(self._size), 0
@@ -84,7 +87,11 @@ class Quiescer:
             self._call.rested()
 
     def stalled(self) -> None:
-        """No rank in the job can run, yet some cannot be saved."""
+        """Handle a stall: no rank in the job can run, yet some cannot be saved.
+
+        The peer that holds vp 0 asks for every rank's status, to decide which should take more
+        steps.
+        """
         if _COORDINATOR_VP in self._call.held:
             self._begin_survey(is_stalled=True)
 
@@ -122,7 +129,10 @@ class Quiescer:
         self.paused.discard(task)
 
     def polled(self) -> None:
-        """A rank has looked for a message and gone on without it, so it may need a survey."""
+        """Ask the coordinator to survey the ranks, because one here polled for a message in vain.
+
+        The sender may be paused. The requests are spaced out, at ever longer intervals.
+        """
         if (now := trio.current_time()) >= self._ask_at:
             self._pause_s *= _PAUSE_GROWTH
             self._ask_at = now + self._pause_s

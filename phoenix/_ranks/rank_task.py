@@ -1,7 +1,8 @@
 """Runs one rank on this peer, from its start or arrival until it finishes or moves away.
 
 Between two steps, at a *boundary*, a rank is only its attributes and its messages. There it can
-move to another peer, or pause and be saved. A rank in mid-step can be saved only by its journal.
+move to another peer, or pause and be saved. A rank in mid-step can be saved only by its *journal*:
+its state at the last boundary, and a log of its messages since.
 """
 
 from __future__ import annotations
@@ -48,7 +49,11 @@ class SavedRank(NamedTuple):
 
 @dataclass
 class MovableRanks:
-    """The ranks on this peer that the runtime may take away `now`, and those about to join them."""
+    """The ranks on this peer that are between steps, and so can be moved to another peer.
+
+    The runtime may move those in `now`. Those in `soon` are wanted for a move, and enter `now`
+    together after one turn of trio's scheduler, so that a single move takes them all.
+    """
 
     now: set[RankTask] = field(default_factory=set)
     soon: set[RankTask] = field(default_factory=set)
@@ -77,7 +82,7 @@ class RankTask:
         self._steps = 0
         self._has_departed = False
         self._journal: Journal | None = None
-        self._is_slow = False  # a checkpoint was given up for it, so it journals every step
+        self._is_slow = False  # it made a checkpoint fail, so it now journals every step
         self._allowed_steps = 0  # that it may take although a checkpoint is wanted
         self._released = Signal()
         self._has_polled = False  # since the last survey, it went on without a message
@@ -146,9 +151,11 @@ class RankTask:
             await self._report(await _call(self._rank.finish))
 
     async def _at_boundary(self) -> None:
-        """Between two steps: let the runtime move the rank, and pause if a checkpoint is wanted.
+        """Offer the rank for a move between two steps, and pause it if a checkpoint is wanted.
 
-        The rank never waits to be moved. Other ranks may need its next step to end their own.
+        A rank with an open request or a journal is not offered. If the runtime does not take the
+        rank at this safe point, the rank goes on. It must not wait for a move, because other ranks
+        may need messages from its next step to finish their own.
         """
         call, quiescer = self._call, self._quiescer
         is_recovering = call.recovering
@@ -169,7 +176,10 @@ class RankTask:
             self._begin_journal(quiescer.with_journals or self._is_slow or not self._steps)
 
     async def _become_movable_together(self) -> None:
-        """Let the ranks that were woken with this one end their steps, so all go in one move."""
+        """Mark this rank as movable, after yielding once so that other ranks can end their steps.
+
+        Ranks that were woken at the same time thus go in one move.
+        """
         movable = self._movable
         movable.soon.add(self)
         await trio.lowlevel.checkpoint()
@@ -195,7 +205,7 @@ class RankTask:
     # Moving.
 
     def depart(self) -> tuple[Any, ...]:
-        """Give up the rank, as the fields of a `SavedRank`. Its task here then ends."""
+        """Remove the rank for a move, and return the fields of its `SavedRank`. Its task ends."""
         assert self._rank is not None
         attributes = state.pack(self._rank, self.driver)
         self._rank, self._has_departed = None, True
@@ -237,7 +247,10 @@ class RankTask:
         return self._journal.export(self._steps + 1)
 
     def allow(self, steps: int) -> None:
-        """Let the rank take this many more steps while a checkpoint is wanted, or all if not."""
+        """Let the rank take `steps` more steps before it pauses for the checkpoint.
+
+        If no checkpoint is wanted any more, the rank resumes whatever `steps` is.
+        """
         self._allowed_steps = steps
         if steps or not self._quiescer.is_held:
             self._quiescer.unpaused(self)
@@ -247,7 +260,7 @@ class RankTask:
         self._is_slow = True
 
     def status(self) -> RankStatus:
-        """This rank's answer to a survey."""
+        """Report the rank's progress and whom it waits for, for the checkpoint's `CutSearch`."""
         is_paused = self in self._quiescer.paused
         status = RankStatus(self.number, self._steps, is_paused, self.is_savable())
         if not status.is_savable:
@@ -271,10 +284,11 @@ class RankTask:
         self._allowed_steps = max(self._allowed_steps - 1, 0)
 
     def _is_self_contained(self) -> bool:
-        """Whether `_save` would capture the whole rank, which must be at a boundary.
+        """Whether `_save` would capture the whole rank, which must be between steps.
 
-        It would not while a replay still owes messages, or if a request is open that cannot be
-        started again: only receives and probes can, and only if the attributes hold them.
+        It would not if the rank has yet to repeat messages that it sent before a crash, or has an
+        open request that cannot be restarted. Only receives and probes can be, and only if the
+        rank's attributes hold them.
         """
         if self._journal is not None and self._journal.due:
             return False
@@ -293,7 +307,7 @@ class RankTask:
         return driver.endpoint.snapshot(), self._next, self._steps, packed, list(receives.values())
 
     def _begin_journal(self, is_wanted: bool) -> None:
-        """At a boundary, start a journal if one is wanted and the rank can be saved here."""
+        """Start logging the next step, if `is_wanted` and the rank's present state can be saved."""
         if is_wanted and self._journal is None:
             # State that cannot be saved is an error only when a checkpoint or a move needs it.
             with suppress(UsageError):
@@ -305,7 +319,7 @@ class RankTask:
             watch_this_task(self._journal.invalidate)
 
     def _end_journal(self) -> None:
-        """At a boundary, drop the journal, unless the rank cannot be saved here without it."""
+        """Drop the log of the last step, unless the rank still cannot be saved without it."""
         self._holds_its_requests, self._has_polled = None, False
         if (journal := self._journal) is not None:
             if self._steps >= journal.due_in_step:
@@ -326,7 +340,7 @@ def is_rank_class(program: Any) -> bool:
 def _awaited_ranks(
     driver: AsyncDriver, is_paused: bool
 ) -> tuple[list[int], list[Sequence[int] | None]]:
-    """Whom a rank waits for, as `RankStatus.needs` and `RankStatus.needs_any`.
+    """Return the ranks that a rank waits for, as `RankStatus.needs` and `RankStatus.needs_any`.
 
     A receive that was started and that nobody waits for counts only if there is no other wait, and
     not at all in a paused rank. A running rank with no known wait might need any rank.
@@ -362,7 +376,10 @@ def _call(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
 
 
 def _private_copy(argument: Any) -> Any:
-    """Ranks on one peer must not share an argument, or results would depend on their placement."""
+    """Copy an argument of `run_ranks` for one rank. One that is not sendable stays shared.
+
+    If ranks on one peer shared a mutable argument, results would depend on their placement.
+    """
     try:
         return codec.copy(argument)
     except NotSendableError:

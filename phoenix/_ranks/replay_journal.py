@@ -23,17 +23,26 @@ MessageKey: TypeAlias = tuple[Any, ...]
 
 _BYTES_PER_ENTRY = 300
 
-# Checkpoint format 1 stores and digests a message without its first field, the kind. These give
-# how many of the remaining fields go into its key, and the kind that a stored message must have.
+# Checkpoint format 1 stores and digests a message without its first field, the kind. That leaves:
+#   POINT_TO_POINT  (context id, source, sequence, tag, value)
+#   COLLECTIVE      (context id, collective, source, sequence, signature, plan, value)
+# The fields up to and including `sequence` identify the message. This is their number, by kind.
 _KEY_FIELDS = {POINT_TO_POINT: 3, COLLECTIVE: 4}
+# The two forms differ in length, so a stored message's length tells which kind it was.
 _KIND_BY_STORED_FIELDS = {5: POINT_TO_POINT, 7: COLLECTIVE}
 
 
 class Journal:
-    """The log of one rank since a step boundary. It is the `MessageLog` of the rank's driver."""
+    """A rank's state at a step boundary and its messages since, from which it can be replayed.
+
+    The rank's driver records the messages here, as its `MessageLog`.
+    """
 
     def __init__(self, rank: int, start: tuple[Any, ...]) -> None:
-        """`start` has the fields of the `SavedRank` at that boundary. It is copied."""
+        """`start` has the fields of the `SavedRank` at the boundary where the log begins.
+
+        It is copied.
+        """
         self.is_usable = True
         self.sent: dict[MessageKey, bytes] = {}
         self.due: set[MessageKey] = set()  # sent before the crash, and not yet repeated
@@ -54,7 +63,10 @@ class Journal:
                 self._charge(len(self._received[-1]))
 
     def is_repeat(self, dest: int, message: RankMessage) -> bool:
-        """Note a message that is about to be sent, and say whether it was sent before the crash."""
+        """Log a message that is about to be sent. Return True if it was sent before the crash.
+
+        Raises UsageError if the message that was sent in its place then was different.
+        """
         if not (self.is_usable or self.due):
             return False
         kind, stored = message[0], message[1:]
@@ -73,9 +85,9 @@ class Journal:
         return False
 
     def missed(self) -> None:
-        """Note that the rank went on without a message that had not come.
+        """Note that the rank polled for a message in vain, or cancelled a wait for one.
 
-        In a replay the message might be there, so nothing that the rank sends later is repeatable.
+        In a replay the message might be there, so any later send makes the journal unusable.
         """
         self._has_missed = True
 
@@ -95,7 +107,11 @@ class Journal:
         return *unpack(self._start), (received, self.sent, max(step, self.due_in_step))
 
     def replay(self, saved: tuple[Any, ...]) -> list[RankMessage]:
-        """Expect a saved journal's sends again, and return the messages to deliver again."""
+        """Prepare to run a saved step again, and return the messages that it had received.
+
+        The caller delivers those again. The messages that the step had sent become `due`: the rank
+        must produce each of them again.
+        """
         received, self.sent, self.due_in_step = saved
         self.due = set(self.sent)
         return [(_KIND_BY_STORED_FIELDS[len(stored)], *stored) for stored in received]

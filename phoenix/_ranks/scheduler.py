@@ -158,7 +158,7 @@ class RankScheduler(Work):
         return sum(driver.endpoint.count_unexpected() for driver in drivers)
 
     def _describe_idle_ranks(self) -> str:
-        """For a deadlock report: the finished ranks and failed requests, which no wait mentions."""
+        """List the finished ranks and failed requests, which a deadlock report would else omit."""
         finished = [rank for rank in self._living_in(self.call.held) if rank not in self._tasks]
         lines = [f"rank {rank} has finished" for rank in finished[:_FINISHED_IN_REPORT]]
         if len(finished) > len(lines):

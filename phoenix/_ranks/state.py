@@ -27,7 +27,7 @@ from phoenix._ranks.rank import Rank
 from phoenix._ranks.request import Request
 from phoenix.errors import NotSendableError, UsageError
 
-# Each attribute's encoded body, and arrays of bytes that borrow its large buffers.
+# Each attribute's encoded body, and its large buffers as arrays of bytes, which are not copies.
 PackedAttributes: TypeAlias = dict[str, tuple[bytes, list[Any]]]
 
 # A started receive that is still open: its context id, its communicator's world ranks or [] for the
@@ -39,7 +39,7 @@ _ADVICE = "or name it in `transient` and rebuild it in `arrived`"
 
 @dataclass
 class _Packing:
-    """What the codec's hooks for `Comm` and `Request` need to know about the rank in hand."""
+    """What encoding or decoding a `Comm` or a `Request` needs to know about its rank."""
 
     driver: AsyncDriver
     receives: Sequence[BaseRequest]  # still open, in the order started
@@ -51,15 +51,16 @@ _packing: ContextVar[_Packing] = ContextVar("packing")
 
 
 def pack(rank: Rank, driver: AsyncDriver, receives: Sequence[BaseRequest] = ()) -> PackedAttributes:
-    """Encode the attributes, or raise if a move would change what they mean.
+    """Encode a rank's attributes. Raises if one is unsendable or shares memory with another.
 
-    Large arrays are borrowed and not copied, so this also serves as a cheap check.
+    The result refers to large arrays without copying them, so this also serves as a cheap check.
+    `receives` are the rank's open receives, as `open_receives` lists them.
     """
     return _pack(rank, _Packing(driver, receives, []))
 
 
 def holds_open_requests(rank: Rank, driver: AsyncDriver) -> bool:
-    """Whether every open request is in an attribute that is saved."""
+    """Whether every open request of the rank is held in an attribute that is not transient."""
     packing = _Packing(driver, (), [])
     with suppress(UsageError):
         _pack(rank, packing)
@@ -103,9 +104,10 @@ def unpack(
 
 
 def open_receives(driver: AsyncDriver) -> dict[BaseRequest, SavedReceive] | None:
-    """The rank's open requests, in the order started, if all are receives or probes that wait.
+    """Return a saved form of each of the rank's running receives and probes, in starting order.
 
-    Returns None if any other kind of request is running, or if one has failed unseen.
+    Returns None if any other kind of request is running, or if one has failed and the rank has not
+    yet seen the error.
     """
     receives: dict[BaseRequest, SavedReceive] = {}
     for request in driver.unsettled:
@@ -165,7 +167,10 @@ def _decode_comm(encoded: tuple[str, list[int]]) -> Comm:
 
 
 def _encode_request(request: Request[Any]) -> Any:
-    """A finished request is saved as its outcome, and an open receive as its index among those."""
+    """Encode a finished request as (result, error), and an open receive as its index.
+
+    The index is into the list of open receives, which is saved beside the attributes.
+    """
     _check_packing("Request")
     packing = _packing.get()
     packing.requests.append(request)

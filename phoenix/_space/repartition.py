@@ -20,7 +20,10 @@ _Runs: TypeAlias = list[tuple[int, int | None]]
 
 
 def resized(ownership: Ownership, sizes: Mapping[int, int]) -> Ownership:
-    """Return a map near `ownership` whose shares have exactly `sizes`. No peer gives and takes."""
+    """Return a map in which each peer holds `sizes[peer]` vps, changed little from `ownership`.
+
+    No peer both gives vps and takes them.
+    """
     excess = defaultdict(int, ownership.sizes())
     for peer, size in sizes.items():
         excess[peer] -= size
@@ -38,7 +41,10 @@ def _smallest_first(runs: _Runs) -> list[int]:
 
 
 def _give_whole_intervals(runs: _Runs, surplus: dict[int, int]) -> None:
-    """Turn into gaps the intervals that fit within their holder's surplus, smallest first."""
+    """Leave without a holder each interval that its holder can spare whole, smallest first.
+
+    `surplus` is the number of vps that each peer must give up. It and `runs` are updated in place.
+    """
     for index in _smallest_first(runs):
         size, holder = runs[index]
         if holder in surplus and size <= surplus[holder]:
@@ -47,7 +53,10 @@ def _give_whole_intervals(runs: _Runs, surplus: dict[int, int]) -> None:
 
 
 def _cut_remainders(runs: _Runs, surplus: dict[int, int], deficit: dict[int, int]) -> _Runs:
-    """Cut each source's remaining surplus from one end of one of its intervals, making a gap."""
+    """Cut the vps that each peer must still give up from one end of one of its intervals.
+
+    Returns new runs, in which the pieces that were cut off have no holder.
+    """
     ends: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     for index in _smallest_first(runs):
         holder = runs[index][1]
@@ -95,10 +104,10 @@ def _coalesced(runs: _Runs) -> _Runs:
 
 
 def _fill_gaps(runs: _Runs, deficit: dict[int, int]) -> list[tuple[int, int]]:
-    """Share out the gaps among the destinations, until each has made up its deficit.
+    """Share out the runs that have no holder (gaps) among the peers that must gain vps.
 
-    A gap goes first to the destinations that border on it. What is left goes, largest gap first, to
-    the destination that still needs most.
+    `deficit` is the number of vps that each must gain. A gap goes first to the peers that border on
+    it. What is left goes, largest gap first, to the peer that still needs most.
     """
     gaps = {index: runs[index][0] for index in _smallest_first(runs) if runs[index][1] is None}
     # The (size, destination) pieces taken from the lower end of each gap, and from the upper end.

@@ -68,7 +68,10 @@ def _check_interval_count(count: int) -> None:
 
 
 def _merged(intervals: Iterable[tuple[int, int]]) -> list[int]:
-    """Return the edges of the union of `intervals`, which may overlap and come in any order."""
+    """Return the union of `intervals` as a flat, rising list: lo, hi, lo, hi, ...
+
+    The intervals may overlap and come in any order.
+    """
     edges: list[int] = []
     for lo, hi in sorted(intervals):
         if edges and lo <= edges[-1]:
@@ -79,10 +82,11 @@ def _merged(intervals: Iterable[tuple[int, int]]) -> list[int]:
 
 
 def _clipped(walked: Sequence[int], other: Sequence[int], *, member: bool) -> list[int]:
-    """Return the edges of `walked & other` if `member`, and otherwise of `walked - other`.
+    """Return the intersection of two sets if `member`, and otherwise `walked` minus `other`.
 
-    For each interval of `walked`, bisection finds the edges `other[first:last]` that fall inside
-    it. The parity of `first` and `last` says whether the interval starts and ends inside `other`.
+    The sets and the result are flat lists of interval ends, or edges: lo, hi, lo, hi, ... For each
+    interval of `walked`, bisection finds the edges `other[first:last]` that fall inside it. The
+    parity of `first` and `last` says whether the interval starts and ends inside `other`.
     """
     edges: list[int] = []
     at = last = 0
@@ -113,9 +117,10 @@ def _clipped(walked: Sequence[int], other: Sequence[int], *, member: bool) -> li
 
 
 def _edges_in_common(one: Sequence[int], at: int, other: Sequence[int], other_at: int) -> int:
-    """Count the edges of the identical intervals that start at `one[at]` and `other[other_at]`.
+    """Return the length of the common prefix of `one[at:]` and `other[other_at:]`, made even.
 
-    This is a galloping search: the slices that are compared double after a match, and halve
+    Both list interval ends (lo, hi, lo, hi, ...), so rounding down to even counts only whole
+    intervals. This is a galloping search: the slices compared double after a match, and halve
     otherwise.
     """
     start, step = at, 2
@@ -128,7 +133,10 @@ def _edges_in_common(one: Sequence[int], at: int, other: Sequence[int], other_at
 
 
 def _united(large: Sequence[int], small: Sequence[int]) -> list[int]:
-    """Return the edges of the union, by splicing each interval of `small` into `large`."""
+    """Return the union of two sets, by splicing each interval of `small` into `large`.
+
+    The sets and the result are flat lists of interval ends: lo, hi, lo, hi, ...
+    """
     edges: list[int] = []
     copied = 0
     for lo, hi in zip(small[::2], small[1::2], strict=True):
@@ -158,7 +166,10 @@ class VpSet:
 
     @staticmethod
     def _from_edges(edges: Sequence[int]) -> VpSet:
-        """Build a set without validation. `edges` must rise strictly and lie inside the space."""
+        """Build a set from interval ends (lo, hi, lo, hi, ...), checking only how many there are.
+
+        They must rise strictly and lie inside the space.
+        """
         _check_interval_count(len(edges) >> 1)
         vps = object.__new__(VpSet)
         vps._edges = tuple(edges)

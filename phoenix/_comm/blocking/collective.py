@@ -18,7 +18,7 @@ CollectiveBody: TypeAlias = Callable[[Channel], Coroutine[Any, Any, Any]]
 
 
 class CollectiveRequest(CoroutineRequest):
-    """One collective on this rank. It is also the `Carrier` under the collective's channel.
+    """One collective on this rank. Its channel sends and waits through it, as the `Carrier`.
 
     The coroutine always runs with the driver's lock held.
     """
@@ -35,7 +35,7 @@ class CollectiveRequest(CoroutineRequest):
     def __init__(
         self, context: BlockingContext, convert: Callable[[Any], Any] | None = None
     ) -> None:
-        """After `start`, `convert` turns the value into the result, on the program's thread."""
+        """`result` applies `convert` to the collective's value, on the program's thread."""
         self.context, self.driver = context, context.driver
         self.rank, self.size, self.network = context.rank, context.size, context.network
         self._run_queue = context.driver.run_queue
@@ -94,10 +94,11 @@ class CollectiveRequest(CoroutineRequest):
             self.set()
 
     def on_idle(self) -> bool:
-        """Act on a tick in which no frame came, and say whether there is nothing left to try.
+        """Look for the reason why this collective waits, after a tick in which no frame came.
 
         The collective counts as stalled from its second such tick in one wait. It then fails if it
-        has failed on another rank. Otherwise it checks that its neighbours called the same thing.
+        has failed on another rank. Otherwise it asks its neighbours to check that they called the
+        same thing. Returns True if it is stalled and only another rank can make it go on.
         """
         if self._steps_when_idle != self._steps:
             self._steps_when_idle = self._steps

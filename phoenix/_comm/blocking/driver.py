@@ -121,10 +121,10 @@ class BlockingDriver:
     # Communicators.
 
     def open(self, name: str, members: Sequence[int]) -> BlockingContext:
-        """The context of a new communicator of these world ranks.
+        """Set up and return this rank's state for a new communicator of the world ranks `members`.
 
-        Its id is a hash of `name`. Members derive the name from the parent's id and from the call
-        that made the communicator, so they agree on the id without any message.
+        The communicator's id is a hash of `name`. Members derive the name from the parent's id and
+        from the call that made the communicator, so they agree on the id without any message.
         """
         id = int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little")
         members = tuple(members)
@@ -192,12 +192,18 @@ class BlockingDriver:
     # Active messages. Ranks are those of the communicator.
 
     def listen(self, context: BlockingContext, handler: Callable[[int, Any], None]) -> None:
-        """`handler(source, message)` will run with the lock, on any thread, and must not block."""
+        """Call `handler(source, message)` for each `send_active` message on this communicator.
+
+        The handler runs on any thread, with the lock held, and must not block.
+        """
         with self.lock:
             context.set_active_handler(handler)
 
     def send_active(self, context: BlockingContext, dest: int, message: Any) -> None:
-        """Send a value to the handler on `dest`. This never blocks, and borrows no array."""
+        """Send a value to the handler that rank `dest` gave to `listen`.
+
+        This never blocks, and the caller may change the value's arrays as soon as it returns.
+        """
         body, buffers = codec.encode(message)
         with self.lock:
             frame = DirectFrame(ACTIVE, context.id, 0, body, buffers)
@@ -209,7 +215,11 @@ class BlockingDriver:
 
     @needs_lock
     def send_frame(self, dest: int, frame: DirectFrame, lane: Lane = DATA) -> PendingSend | None:
-        """Send without blocking. If a pending send is returned, it still reads the buffers."""
+        """Send a frame to the world rank `dest`, without blocking.
+
+        Returns None if the frame's buffers are no longer needed. Otherwise the transport reads them
+        until the `PendingSend` that is returned has been written or detached.
+        """
         peer = self._peers[dest]
         if peer is None:  # the frame is for this rank, or else the driver is closed
             self.engine.check_open()
@@ -234,7 +244,7 @@ class BlockingDriver:
 
     @needs_lock
     def write(self, dest: int, key: int, data: memoryview) -> PendingSend | None:
-        """Write into a buffer that `dest` has posted. Small messages overtake it on its way."""
+        """Write into the buffer that `dest` posted under `key`. Small messages may overtake it."""
         frame = DirectFrame(WRITE, 0, 0, b"", [data] if data else (), key)
         return self.send_frame(dest, frame, BULK)
 
@@ -323,7 +333,7 @@ class BlockingDriver:
         self.endpoint.spill_store.close()
 
     def _dispatch(self, source: int, frame: DirectFrame) -> None:
-        """Act on a frame from a world rank."""
+        """Act on a frame from the world rank `source`, according to the frame's purpose."""
         purpose, body, buffers = frame.purpose, frame.body, frame.buffers
         if purpose == ANSWER:
             self.rendezvous.on_answer(source, *_ANSWER_BODY.unpack(body))

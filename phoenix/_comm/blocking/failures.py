@@ -1,8 +1,8 @@
 """Spreads the news of a failed collective, so that no rank is left waiting for it.
 
-An error in a `Rank` ends the whole call. An MPI program may catch the error and go on, so its ranks
-must tell each other. A *mismatch* means that ranks called different collectives, and any rank may
-be the one to find it. The rules are:
+An error in a `Rank` ends all of `run_ranks`. An MPI program may catch the error and go on, so its
+ranks must tell each other. A *mismatch* means that ranks called different collectives, and any rank
+may be the one to find it. The rules are:
 
 - A rank whose collective fails tells every member, and ignores what still comes for it.
 - A mismatch fails that collective on every rank that has not finished it. Any other error fails it
@@ -49,10 +49,10 @@ class RunningCollective(Protocol):
     def interrupt(self, error: BaseException) -> None: ...
 
     def on_written(self) -> None:
-        """A send has been written, or a posted buffer has been filled."""
+        """Resume the collective if the send or the posted buffer that it waits for is complete."""
 
     def on_idle(self) -> bool:
-        """No frame has come for a while. Say whether there is nothing left to try."""
+        """Handle a spell without frames. Return True if only another rank can end the wait."""
 
 
 class CollectiveFailures:
@@ -104,14 +104,17 @@ class CollectiveFailures:
     # This rank's collectives.
 
     def known_error(self, context: _Context, number: int, only_mismatch: bool) -> Exception | None:
-        """The error with which another rank has said that this collective failed, if one has."""
+        """Return the error with which collective `number` is known to have failed, or None.
+
+        With `only_mismatch`, an error counts only if it is that ranks called different collectives.
+        """
         failure = self._failure(context, number)
         if failure is None or (only_mismatch and failure[0] != self._api.mismatch_code):
             return None
         return self._api.make_error(*failure)
 
     def stalled(self, context: _Context, number: int, signature: str) -> None:
-        """Show this rank's signature to its neighbours, in case they called something else."""
+        """Tell the two neighbouring ranks what this rank called, in case their calls differ."""
         for rank in {(context.rank + 1) % context.size, (context.rank - 1) % context.size}:
             self._send(context, rank, FailureNotice(_STALLED, number, context.rank, signature))
 
@@ -145,7 +148,7 @@ class CollectiveFailures:
                 self._send(context, rank, FailureNotice(kind, number, context.rank, "", *failure))
 
     def _failures_of(self, context: _Context) -> dict[int, _Failure]:
-        """The communicator's entry in `failed`, which lasts as long as its context does."""
+        """Return the communicator's entry in `failed`, which is dropped along with `context`."""
         if context.id not in self.failed:
             self.failed[context.id] = {}
             weakref.finalize(context, self.failed.pop, context.id, None).atexit = False
@@ -158,7 +161,7 @@ class CollectiveFailures:
         return number < context.collectives.count and (context.id, number) not in self.running
 
     def _explain(self, rank: int, error: BaseException) -> _Failure:
-        """The code and the text with which the other ranks should fail."""
+        """Return the error code and text for the other ranks to raise, after `error` on `rank`."""
         failed = f"the collective failed on rank {rank}"
         if (split := self._api.split_error(error)) is None:
             return self._api.other_code, f"{failed} with {error!r:.300}"

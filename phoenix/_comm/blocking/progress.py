@@ -57,7 +57,8 @@ class ProgressEngine:
     ) -> None:
         """`on_change` is called when a thread goes to sleep, or the rank stops being stuck.
 
-        Whoever gives `on_change` must also call `tick`. Without it, sleeping threads call `tick`.
+        A caller that passes `on_change` must also call `tick` regularly. If `on_change` is None,
+        the sleeping threads call `tick` themselves.
         """
         self.rank, self.size = rank, size
         self.lock = self._lock = lock
@@ -78,10 +79,10 @@ class ProgressEngine:
     # For the program's threads, which do not hold the lock.
 
     def entered(self) -> AbstractContextManager[object]:
-        """The lock, for a call that the program makes. Raises if this thread holds it already.
+        """Return the lock for an MPI call to take, or raise if this thread is already inside one.
 
-        Python runs signal handlers and finalizers at any point, even in the middle of a frame. The
-        lock is re-entrant, so it would not keep their calls out by itself.
+        Python runs signal handlers and finalizers at any point, even while a frame is being
+        handled. The lock is re-entrant, so it would not keep their calls out by itself.
         """
         if self.holds_lock():
             raise self._reentry_error()
@@ -106,7 +107,10 @@ class ProgressEngine:
                 meter.unblock()
 
     def _spin(self, is_done: Callable[[], object]) -> bool:
-        """Poll for a while, unless another thread is polling. Say whether the wait is over."""
+        """Poll the transport for a while, and return True if `is_done()` became true.
+
+        Returns False at once if another thread is already polling.
+        """
         if self._is_polled:
             return False
         lock, poll = self.lock, self._poll
@@ -133,7 +137,7 @@ class ProgressEngine:
             self._is_polled = False
 
     def _yield(self, idle_s: float) -> bool:
-        """Let other processes use the processor, and say whether to go on polling."""
+        """Let other processes use the processor. Return False if the thread should now sleep."""
         if self._rendezvous.unanswered:
             with self.lock:
                 self._rendezvous.pull_offers()
@@ -170,7 +174,10 @@ class ProgressEngine:
                 self.notify()
 
     def _raise_if_deadlocked(self) -> None:
-        """Without a launcher there is no job to end, so a deadlock is raised in the caller."""
+        """Raise DeadlockError if the rank is stuck. This is for a rank without a launcher.
+
+        With a launcher, the runtime finds the deadlock and ends the job instead.
+        """
         with self.lock:
             self._tick()
             if self.is_stuck:
@@ -180,7 +187,7 @@ class ProgressEngine:
 
     @needs_lock
     def notify(self) -> None:
-        """Note that something has changed, and wake the threads whose wait is over."""
+        """Wake the threads whose wait is over, and stop counting the rank as stuck."""
         if self.is_stuck:
             self.is_stuck = False
             if self._on_change is not None:
@@ -193,7 +200,10 @@ class ProgressEngine:
 
     @needs_lock
     def check_if_stuck(self) -> None:
-        """Called when the driver has nothing left to try. The rank is stuck if no thread runs."""
+        """Mark the rank as stuck if all the program's threads are blocked.
+
+        The driver calls this only when it has no way left to end their waits by itself.
+        """
         self.is_stuck = threads.are_all_blocked(self.sleepers.keys())
 
     @needs_lock

@@ -76,11 +76,11 @@ async def allreduce(
 def _scalar_setup(
     op: str, rank: int, size: int, network: NetworkModel
 ) -> tuple[str, Function, tuple[int, ...]]:
-    """Return the signature, function and partners for an allreduce of one number.
+    """Return the signature, combining function and partner ranks for an allreduce of one number.
 
     The result is cached because iterative programs reduce a number at every step. The partners are
-    empty, which rules out the fast path, unless `auto` picks `butterfly` and this rank has no fold
-    partner.
+    empty, which rules out the fast path, unless `auto` picks `butterfly` and this rank does not
+    share its place in the `Hypercube` with another.
     """
     known = operation(op)
     signature, chosen = signature_and_algorithm(

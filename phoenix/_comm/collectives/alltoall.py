@@ -38,7 +38,7 @@ async def alltoall(channel: Channel, items: Any, algorithm: str = AUTO, out: Out
 
 
 def run_alltoall(channel: Channel, items: list[Any], algorithm: str = AUTO) -> Awaitable[Any]:
-    """Run an alltoall on a channel that is already signed. This rank's own item is not copied."""
+    """Run an alltoall after the caller's `Channel.sign`. This rank's own item is not copied."""
     run = ALLTOALL.choose(algorithm, channel.size, 0, channel.network).run
     if algorithm == AUTO and run is not all_at_once:
         return _large_items_directly(channel, items, run)

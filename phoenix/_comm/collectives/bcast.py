@@ -66,7 +66,7 @@ async def bcast(
 
 
 async def run_bcast(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Any:
-    """Run a broadcast on a channel that is already signed. The root gets `obj` itself back."""
+    """Run a broadcast after the caller's `Channel.sign`. The root gets `obj` itself back."""
     if channel.rank != root:
         name, layout = await channel.learn_plan()
         run = BCAST.by_name[name].run

@@ -68,7 +68,10 @@ class Carrier(Protocol):
 
     @property
     def network(self) -> NetworkModel:
-        """What `auto` plans for. It must be equal on every rank, wherever the ranks move."""
+        """The network model by which "auto" chooses an algorithm.
+
+        It must be equal on every rank, wherever the ranks move.
+        """
 
     def transmit(self, dest: int, envelope: Envelope, give: bool) -> Awaitable[None]:
         """Send to another rank, without waiting for it to receive.
@@ -78,7 +81,7 @@ class Carrier(Protocol):
         """
 
     def transmit_to_all(self, envelope: Envelope) -> Awaitable[None]:
-        """Give every other rank its own copy, sending it only once to each peer."""
+        """Send every other rank its own copy of `envelope`, which goes only once to each peer."""
 
     @property
     def new_wakeup(self) -> Callable[[], Wakeup]: ...
@@ -112,7 +115,10 @@ class CollectiveLog:
         return self.rank >= 0 or bool(self.early)
 
     def deliver(self, envelope: Envelope) -> None:
-        """Take a message. Raises MismatchError if it shows a disagreement."""
+        """Pass a message to its collective, or keep it until this rank calls that collective.
+
+        Raises MismatchError if the sender called something else, or the collective is over here.
+        """
         number = envelope.collective
         channel = self.open.get(number)
         if channel is not None and channel.signature:
@@ -127,7 +133,10 @@ class CollectiveLog:
             raise self.stray_error(number, envelope.source, envelope.signature)
 
     def stray_error(self, number: int, source: int, theirs: str) -> MismatchError:
-        """The error for a message, signed `theirs`, that this rank's collective did not take."""
+        """Return the error for a message from `source` that collective `number` did not receive.
+
+        `theirs` is the message's signature, which describes what the sender called.
+        """
         mine = self.recent.get(number, "something else")
         if mine != theirs:
             return _mismatch(number, {self.rank: mine, source: theirs})
@@ -137,7 +146,7 @@ class CollectiveLog:
         )
 
     def take_early(self, number: int) -> list[Envelope]:
-        """Remove and return the messages that came before this collective was signed."""
+        """Remove and return the messages that came before this rank began collective `number`."""
         envelopes = self.early.pop(number, [])
         if number not in self._stored or self._spill_store is None:
             return envelopes
@@ -146,23 +155,26 @@ class CollectiveLog:
         return [new_envelope((*each[:-1], take(each.value))) for each in envelopes]
 
     def abandon(self, number: int) -> None:
-        """Drop what is left of a collective that has failed."""
+        """Forget the failed collective `number`, and drop the messages that were kept for it."""
         self.open.pop(number, None)
         self.take_early(number)
 
     def summary(self) -> LogSummary:
-        """What `audit` needs from a rank that has finished."""
+        """Summarise the collectives that this rank has called, for `audit` to compare."""
         return self.count, self.digest, self.recent
 
     # Moving and saving. docs/design/checkpoint-format.md gives the saved form.
 
     def evict_early(self) -> Iterator[Envelope]:
-        """Remove and yield the early messages, a collective at a time, to be delivered again."""
+        """Remove and yield the messages of collectives that this rank has not yet begun.
+
+        A rank that moves re-sends them to itself. One collective's are read into memory at a time.
+        """
         for number in list(self.early):
             yield from self.take_early(number)
 
     def export(self) -> tuple[Any, ...]:
-        """A sendable form, which includes what is on disk. The log itself is unchanged."""
+        """Return the log as a sendable value, with any messages on disk, and leave it unchanged."""
         store = self._spill_store
         early = {
             number: [(*e[:-1], e.value if store is None else store.peek(e.value)) for e in kept]
@@ -238,7 +250,10 @@ class Channel:
             raise log.stray_error(self.number, stray.source, stray.signature)
 
     def sign(self, signature: str) -> None:
-        """Say what this rank called. This must come before any send or receive."""
+        """Set the description of this rank's call, which every message's must then equal.
+
+        This must come before any send or receive.
+        """
         self.signature = signature
         log = self._log
         # The digest is a sum, because collectives that run at once may sign in any order.
@@ -265,7 +280,10 @@ class Channel:
         return self.carrier.transmit(dest, new_envelope(fields), give)
 
     def send_aside(self, dest: int, value: Any) -> Awaitable[None]:
-        """Send outside the numbered order, at most once to each rank. See `recv`'s `aside`."""
+        """Send `value` apart from the ordered messages to `dest`, at most once to each rank.
+
+        The receiver takes it with `recv(source, aside=True)`, before or after the others.
+        """
         envelope = new_envelope((self.number, self.rank, _ASIDE, self.signature, self.plan, value))
         return self.carrier.transmit(dest, envelope, False)
 
@@ -275,7 +293,11 @@ class Channel:
         return self.carrier.transmit_to_all(envelope)
 
     async def recv(self, source: int, aside: bool = False) -> Any:
-        """The next value from `source`, which the caller is free to change."""
+        """Wait for the next value from `source`, and return it. The caller is free to change it.
+
+        With `aside`, wait instead for the value that `source` sent by `send_aside` or
+        `send_to_all`.
+        """
         if aside:
             key = source, _ASIDE
         else:
@@ -293,7 +315,10 @@ class Channel:
         ]
 
     async def learn_plan(self) -> Any:
-        """Wait for any message, without taking it, and adopt its plan."""
+        """Wait for any message, and adopt and return its `plan`: what only the root knew at first.
+
+        The message stays queued for `recv`.
+        """
         while not self._arrived:
             await self._wait(None)
         self.plan = next(iter(self._arrived.values())).plan

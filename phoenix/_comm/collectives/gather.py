@@ -30,7 +30,7 @@ async def gather(
 
 
 def run_gather(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Awaitable[Any]:
-    """Run a gather on a channel that is already signed. The root's own item is not copied."""
+    """Run a gather after the caller's `Channel.sign`. The root's own item is not copied."""
     run = GATHER.choose(algorithm, channel.size, 0, channel.network).run
     if algorithm == AUTO and run is binomial:
         run = _large_items_directly

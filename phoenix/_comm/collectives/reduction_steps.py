@@ -27,14 +27,18 @@ async def send_recv(channel: Channel, partner: int, vector: Vector, into: Vector
 
 
 def fold_cost(p: int, n: float, combined: bool = False) -> Cost:
-    """Return the cost of one message between each extra rank and its fold partner."""
+    """Return the cost of `fold_out`, or with `combined` of `fold_in`. It is 0 if p is 2^k."""
     _, _, extra = hypercube_counts(p)
     step = min(extra, 1)
     return Cost(step, step * n, extra, extra * n, combined=step * n * combined)
 
 
 async def fold_in(channel: Channel, cube: Hypercube, vector: Vector, op: Combiner) -> Vector:
-    """Combine an extra rank's vector into its fold partner's. The extra rank gets None."""
+    """Reduce the vectors to a power-of-two number, by combining those of some pairs of ranks.
+
+    In each pair, the `Hypercube`'s extra rank sends its vector and returns None, and the other rank
+    returns the combination. A rank that is in no pair returns its vector unchanged.
+    """
     if cube.fold_partner is None:
         return vector
     if cube.is_extra:
@@ -45,7 +49,7 @@ async def fold_in(channel: Channel, cube: Hypercube, vector: Vector, op: Combine
 
 
 async def fold_out(channel: Channel, cube: Hypercube, vector: Vector) -> Vector:
-    """Send the result from a fold partner back to its extra rank, and return it on both."""
+    """Send the result back to the ranks that `fold_in` left out, and return it on every rank."""
     if cube.fold_partner is None:
         return vector
     if cube.is_extra:

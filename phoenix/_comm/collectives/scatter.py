@@ -35,7 +35,7 @@ async def scatter(
 
 
 async def run_scatter(channel: Channel, items: Any, root: int, algorithm: str = AUTO) -> Any:
-    """Run a scatter on a channel that is already signed. The root's own item is not copied."""
+    """Run a scatter after the caller's `Channel.sign`. The root's own item is not copied."""
     if channel.rank == root:
         matters = algorithm == AUTO and channel.size > 3
         nbytes = sum(map(wire_bytes, items)) // channel.size if matters else 0

@@ -26,17 +26,17 @@ _R = TypeVar("_R", bound=AlgorithmFunction)
 
 
 def once_per_peer(ranks_per_peer: float, peers: int) -> float:
-    """The data crosses into each peer once, however many ranks the peer holds."""
+    """The traffic factor when data crosses into each peer once, however many ranks it holds."""
     return 1
 
 
 def per_rank(ranks_per_peer: float, peers: int) -> float:
-    """Each rank of a peer exchanges its own data with other peers."""
+    """The traffic factor when each rank of a peer exchanges its own data with other peers."""
     return ranks_per_peer
 
 
 def per_pair(ranks_per_peer: float, peers: int) -> float:
-    """Each rank of a peer exchanges data with each rank of another peer."""
+    """The traffic factor when each rank of a peer exchanges data with each rank of another."""
     return ranks_per_peer * ranks_per_peer
 
 

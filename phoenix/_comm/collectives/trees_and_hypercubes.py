@@ -87,6 +87,9 @@ def binomial_tree(rank: int, size: int, root: int) -> Tree:
 class Hypercube(NamedTuple):
     """One rank's place in the largest hypercube that the ranks can fill.
 
+    A hypercube of d dimensions has 2^d positions, or *corners*. A rank's partners are at the
+    corners whose numbers differ from its own in one bit.
+
     If the number of ranks is not a power of two, some corners hold two consecutive ranks. One of
     the two is *extra* and stays out of the exchanges: it sends its value to the other, its *fold
     partner*, at the start, and gets the result back at the end.
@@ -127,13 +130,19 @@ def hypercube(rank: int, size: int, root: int = 0) -> Hypercube:
 
 
 def hypercube_counts(size: int) -> tuple[int, int, int]:
-    """Return the numbers of dimensions, corners and extra ranks, for cost formulas."""
+    """Return (d, 2^d, size - 2^d), where 2^d is the largest power of two not above `size`.
+
+    For cost formulas: 2^d ranks exchange data in d steps, and the rest are left out of those steps.
+    """
     dimensions = size.bit_length() - 1
     return dimensions, 1 << dimensions, size - (1 << dimensions)
 
 
 def subcube_sizes(size: int) -> list[int]:
-    """Return the most ranks that a subcube of 1, 2, 4... corners holds, up to half the cube."""
+    """Return the most ranks that 1, 2, 4... hypercube positions hold, up to half the cube.
+
+    A position holds two ranks at most, which happens only if `size` is not a power of two.
+    """
     _, corners, extra = hypercube_counts(size)
     return [some + min(some, extra) for some in distances(corners)]
 
