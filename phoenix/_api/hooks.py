@@ -65,7 +65,7 @@ class Operation:
 
     @property
     def bytes(self) -> int:
-        """The size of what the caller gives; if it gives nothing, of what it has received."""
+        """The size of the data that the call sends or, if it sends none, that it received."""
         return self._weigh(self) if self._weigh else 0
 
     def __repr__(self) -> str:
@@ -149,7 +149,7 @@ def operation(function: F) -> F:
 
 
 def should_wrap() -> bool:
-    """Say whether a function that has found `HOOKS` non-empty should call `call_with_hooks`.
+    """Return whether a function that found `HOOKS` non-empty should call `call_with_hooks`.
 
     `call_with_hooks` calls the same function again from inside the hooks. This returns False for
     that inner call, which then does the real work.

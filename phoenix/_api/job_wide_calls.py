@@ -28,10 +28,12 @@ _ONCE_PATIENCE_S = 1.0
 
 
 async def perform(name: str, arguments: object, work: Work, total: int) -> list[Any]:
-    """Make one job-wide call, which ends when reports of `total` weight have been made.
+    """Make a job-wide call in which `work` does this peer's part, and return all the results.
 
-    Every peer gets their values in the order of their keys, or the same exception. A peer that
-    replays the call gets those from the result log, and never touches `work`.
+    The call ends when the weights that all peers have passed to `Call.report` add up to `total`.
+    Every peer then gets the reported values in the order of their keys, or the same exception. A
+    peer that replays the call gets those from the result log, and never touches `work`. `name` and
+    `arguments` must be the same on all peers.
     """
     peer = current(name)
     shown = ", ".join(map(describe, arguments if isinstance(arguments, tuple) else [arguments]))
@@ -63,9 +65,9 @@ def _check_callable(fn: object, call: str) -> None:
 
 
 class _Once(Work):
-    """Runs the function on the call's senior peer.
+    """One peer's part in `once`. Only the peer that led when the call opened runs the function.
 
-    No checkpoint can be cut in the middle of the function. But a stopping job may settle for one
+    No checkpoint can save a function that is half done. But a job that is stopping may take one
     from which the function runs again, provided that it has not yet used stores or messages.
     """
 
@@ -112,7 +114,7 @@ async def once(fn: Callable[..., Any], *args: object) -> Any:
 
 
 class _Gather(Work):
-    """Calls the function on each interval of vps that this peer holds or is given meanwhile."""
+    """One peer's part in `gather`: calls the function on each interval of vps that it gets."""
 
     def __init__(self, stores: Stores, fn: Callable[[VpSet], Any]) -> None:
         self._stores, self._fn = stores, fn
@@ -146,7 +148,7 @@ class _Gather(Work):
         self._arrived.set()
 
     def snapshot(self) -> list[Any]:
-        """One item: the vps on which the function has yet to be called."""
+        """Return a single item: the vps on which the function has yet to be called."""
         return [VpSet.from_intervals(self._parts)]
 
     def install(self, vps: VpSet, items: list[Any]) -> None:
@@ -161,7 +163,10 @@ async def gather(fn: Callable[[VpSet], Result]) -> list[Result]: ...
 @stored_as("phoenix.runtime.jobwide:gather")
 @hooks.operation
 async def gather(fn: Callable[[VpSet], Any]) -> list[Any]:
-    """Call `fn(vps)` once on each of some parts that tile the space. Results come in vp order."""
+    """Call `fn(vps)` on every peer, for each interval of its vps, and return all the results.
+
+    Each vp is in exactly one interval. Every peer gets the same list, in vp order.
+    """
     _check_callable(fn, "gather")
     return await perform("gather", (fn,), _Gather(current("gather").stores, fn), total=SPACE)
 
@@ -225,7 +230,7 @@ class _MessageLoop:
         raise StopAsyncIteration
 
     def _is_paused(self) -> bool:
-        """Whether the next message must wait, for a checkpoint or for this leaver's successor."""
+        """Whether to withhold the next message: during a checkpoint, or as this peer leaves."""
         migration, is_held = self._peer.migration, bool(self._peer.checkpointer.attempt)
         return (is_held and not migration.pins) or migration.must_stay_at_safe_point()
 
@@ -240,7 +245,7 @@ class _MessageLoop:
 
 @stored_as("phoenix.runtime.jobwide:messages")
 def messages() -> AsyncIterable[tuple[Any, Any]]:
-    """`P_recv` in a loop that ends when every peer waits in it and nothing is in flight.
+    """Yield `(dest, msg)` as `P_recv` does, until all peers are idle and nothing is in flight.
 
     Leaving the loop early ends it on every peer, and drops its remaining messages.
     """

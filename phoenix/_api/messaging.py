@@ -79,7 +79,10 @@ async def P_broadcast(vps: VpSet, msg: object) -> None:
 
 @stored_as("phoenix.runtime.api:P_recv")
 async def P_recv() -> tuple[Any, Any]:
-    """The next `(dest, msg)` for a vp that this peer owns. A broadcast's `dest` is a VpSet."""
+    """Wait for a message to a vp that this peer owns, and return `(dest, msg)`.
+
+    For a broadcast, `dest` is a VpSet.
+    """
     if HOOKS and hooks.should_wrap():
         return await hooks.call_with_hooks(_RECV, P_recv)
     peer = PEER.get(None)
@@ -144,7 +147,7 @@ async def P_set_assigned_vps(vps: VpSet) -> None:
 @stored_as("phoenix.runtime.api:safe_point")
 @hooks.operation
 async def safe_point() -> None:
-    """Allow vps to move to and from this peer."""
+    """Let Phoenix move vps to and from this peer now, as it may during `P_recv`."""
     peer = current("safe_point")
     if not peer.membership.is_active:
         await peer.replay.catch_up()
@@ -157,7 +160,11 @@ async def safe_point() -> None:
 @stored_as("phoenix.runtime.api:pinned")
 @contextmanager
 def pinned() -> Iterator[None]:
-    """Keep this peer's vps as they are, and hold `messages()` open, whichever task waits."""
+    """Keep this peer's vps from changing during a `with` block, even at safe points.
+
+    This covers the safe points of all the peer's tasks. A `messages()` loop does not end while the
+    block is open.
+    """
     peer = current("pinned")
     was_pinned = _IS_PINNED.get()
     _IS_PINNED.set(True)
@@ -172,9 +179,10 @@ def pinned() -> Iterator[None]:
 @stored_as("phoenix.runtime.api:leave")
 @hooks.operation
 async def leave() -> None:
-    """Hand everything over and end this peer, as SIGTERM does.
+    """Hand this peer's vps and state to the other peers and end it, as SIGTERM does.
 
-    Inside a job-wide call's function it returns, and the peer leaves when its part is done.
+    This normally never returns. Inside the function of a job-wide call it does return, and the peer
+    leaves when its part of the call is done.
     """
     peer = current("leave")
     if _IS_PINNED.get():

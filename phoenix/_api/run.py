@@ -88,7 +88,7 @@ class _LaunchedMachine(Machine):
 
 
 def _why_still_here(peer: Peer) -> str:
-    """What keeps a leaver from going, for the error when its grace has run out."""
+    """Describe what keeps a leaver from exiting, for the error when `--grace` runs out."""
     with peer.lock:
         holdings, membership, roster = peer.holdings, peer.membership, peer.membership.roster
         if not membership.is_live or membership.is_replaying:

@@ -66,7 +66,7 @@ class Store(MutableMapping[int, Value]):
         return [(vp, shard.entries[vp]) for vp in shard.vps_in(vps)]
 
     def popitem(self) -> tuple[int, Value]:
-        """Remove and give the pair at the lowest vp that this peer owns."""
+        """Remove and return the `(vp, value)` pair at the lowest owned vp that has one."""
         peer = current_using_state("Store")
         for vp in peer.stores.shards[self.name].vps_in(peer.stores.visible()):
             return vp, self.pop(vp)
@@ -97,7 +97,7 @@ class Store(MutableMapping[int, Value]):
 
 
 def held_entries(name: str) -> dict[int, Any]:
-    """The live entries of a store, for every vp that this peer holds."""
+    """Return a store's own dict of entries, which includes vps that are here but not owned."""
     return current_using_state("a job-wide call").stores.shards[name].entries
 
 

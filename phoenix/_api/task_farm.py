@@ -122,7 +122,7 @@ class _TaskFarm(Work):
             await self.call.safe_point()
 
     def deliver(self, dest: int | VpSet, message: Any) -> None:
-        """Handle a thief's request for work, or a victim's grant of some."""
+        """Handle another peer's request for items to run, or its answer that brings some."""
         if message[0] == _REQUEST:
             _, thief, reply_to, victim = message
             self._thieves[thief] = reply_to, victim
@@ -137,7 +137,7 @@ class _TaskFarm(Work):
         return self.call.held if self._running else VpSet.empty()
 
     def export(self, vps: VpSet) -> list[Any]:
-        """Hand over the queue and the waiting thieves, but only with this peer's last vps."""
+        """Hand over the queued items and unanswered requests, if `vps` are this peer's last."""
         # Replies to this peer's requests may follow these vps elsewhere, so it must ask again.
         self._asked.clear()
         self._changed.set()
@@ -162,11 +162,11 @@ class _TaskFarm(Work):
         return not self._running
 
     def snapshot(self) -> list[Any]:
-        """Save the indices that have not run. Thieves will ask again after a recovery."""
+        """Return the indices that have yet to run. Idle peers ask again after a recovery."""
         return [(self._queue, {})]
 
     def _share_with_thieves(self) -> None:
-        """Divide the queue evenly between this peer and the thieves that are waiting for work."""
+        """Divide the queue evenly between this peer and the peers that have asked it for items."""
         self._thieves.pop(self.call.me, None)
         while self._thieves:
             count = (len(self._queue) + self._running) // (len(self._thieves) + 1)
@@ -179,10 +179,10 @@ class _TaskFarm(Work):
         self._changed.set()
 
     def _request_work(self) -> None:
-        """Ask each lifeline for work, unless an earlier request to it is still unanswered.
+        """Ask each peer in `_lifelines` for items, unless it has yet to answer an earlier request.
 
-        Messages are addressed to vps. So the request goes to a vp that the victim holds, and names
-        a vp that is staying on this peer for the reply.
+        Messages are addressed to vps. So the request goes to a vp that the other peer holds, and
+        names a vp that is staying on this peer for the reply.
         """
         call = self.call
         # Read each of these once, because the progress thread may change them at any moment.

@@ -50,7 +50,7 @@ class Manifest:
 
 @message
 class Hold(Message):
-    """Pause the work for a checkpoint, and answer with Paused."""
+    """The leader tells each member to pause for a checkpoint, and to answer with Paused."""
 
     attempt: int
     number: int  # of the checkpoint
@@ -60,7 +60,7 @@ class Hold(Message):
 
 @message
 class RepeatRound(Message):
-    """Earlier Paused reports are void. Report again for this round."""
+    """The leader has discarded the members' Paused reports, and asks each for a new one."""
 
     round: int
     stalled: bool  # some work waits for a paused peer, so all work may take another step
@@ -76,7 +76,7 @@ class Save(Message):
 
 @message
 class Proceed(Message):
-    """The attempt has ended, with or without a checkpoint. Resume the work."""
+    """The leader tells the paused members to resume, whether or not a checkpoint was saved."""
 
     saved: bool
     to_disk: bool = False
@@ -85,7 +85,7 @@ class Proceed(Message):
 
 @message
 class SendReplica(Message):
-    """Send your replica of a part to the peer `to`."""
+    """The leader tells a member to copy one part of checkpoint `number` to the peer `to`."""
 
     number: int
     part: int
@@ -108,7 +108,7 @@ class WriteCheckpoint(Message):
 
 @message
 class OnDisk(Message):
-    """These checkpoints of this job are whole on disk."""
+    """The leader tells members which of the job's checkpoints are complete on disk."""
 
     names: list[str]  # of the job's first and newest checkpoints on disk
     number: int | None  # of the newest, if that is news
@@ -116,12 +116,15 @@ class OnDisk(Message):
 
 @message
 class VoteGranted(Message):
-    """To a joiner: you have a vote in elections from here on. Answer with VoterAck."""
+    """The leader tells a joiner that it now counts in elections. The joiner answers VoterAck."""
 
 
 @message
 class JoinComplete(Message):
-    """The joiner is a voter and holds the replicas that it needs, so members may announce it."""
+    """The leader tells members that `joiner` counts in elections and has its replicas.
+
+    Only now do they announce the joiner to the user.
+    """
 
     joiner: int
 
@@ -169,7 +172,7 @@ class CannotCheckpoint(CheckpointRequest):
 
 @message
 class Saved(CheckpointRequest):
-    """The answer to Save."""
+    """A member answers Save, with a description of the state that it has copied."""
 
     round: int
     part: Part | None  # None if the sender has sent or received since its last Paused
@@ -177,7 +180,7 @@ class Saved(CheckpointRequest):
 
 @message
 class ReplicaStored(CheckpointRequest):
-    """The sender has received a whole replica of a part."""
+    """A member tells the leader that it has received a whole copy of one part of a checkpoint."""
 
     number: int
     part: int
@@ -201,7 +204,7 @@ class JoinerNoted(CheckpointRequest):
 
 @message
 class VoterAck(CheckpointRequest):
-    """The sender, a joiner, has received its vote."""
+    """A joiner tells the leader that it has received VoteGranted."""
 
 
 @message
@@ -237,14 +240,17 @@ class ReplicaHeader(Message):
 
 @message
 class WritePart(Message):
-    """Write your part into the checkpoint of this name, and answer with PartWritten."""
+    """The leader tells a member to write its state to disk, in the checkpoint `name`.
+
+    The member answers with PartWritten.
+    """
 
     name: str | None  # None if the checkpoint will not be written after all
 
 
 @message
 class PartWritten(Message):
-    """The sender's part is on disk, unless `trouble` says why not."""
+    """A member answers WritePart: its state is on disk, unless `trouble` says why not."""
 
     receipt: Any
     trouble: str | None

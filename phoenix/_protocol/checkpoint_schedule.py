@@ -37,15 +37,18 @@ class CheckpointSchedule:
         return True
 
     def is_overdue(self, now: float, attempt: int) -> bool:
-        """Whether `attempt` has paused this peer for too long. The first call starts its timer."""
+        """Return whether this peer has been paused too long for the checkpoint `attempt`.
+
+        The first call for each attempt starts the timer.
+        """
         if attempt != self._attempt or self._held_at is None:
             self._attempt, self._held_at = attempt, now
         return now >= self._held_at + self._patience_s
 
     def ended(self, now: float, proceed: s.Proceed, *, hurry: bool) -> None:
-        """Set the time of the next attempt, after one has ended with `proceed`.
+        """Schedule the next attempt at a checkpoint. `proceed` says how the last one ended.
 
-        The work then runs for at least twice as long as it was paused, unless the job is in a
+        The program gets to run for at least twice as long as it was paused, unless the job is in a
         `hurry` to take its last checkpoint.
         """
         held_s = 0.0 if self._held_at is None else now - self._held_at

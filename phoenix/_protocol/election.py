@@ -112,12 +112,16 @@ class Election:
 
     @property
     def is_complete(self) -> bool:
-        """Whether this peer is the candidate, and has every report of the present ballot."""
+        """Whether this peer is the candidate, and every survivor has voted in this ballot."""
         return len(self.reports) == len(self.alive)
 
     @property
     def has_majority(self) -> bool:
-        """Whether this peer's side is entitled to go on."""
+        """Whether the peers that this one can reach are enough to go on with the job.
+
+        They must outnumber the lost members that may still be running, or equal them and include
+        the longest-serving.
+        """
         counted = self._counted()
         margin = 2 * len(self.alive) - len(counted)
         return margin > 0 or (margin == 0 and counted[0] not in self.losses)
@@ -136,7 +140,7 @@ class Election:
         return effects
 
     def lose(self, peer: int, loss: Loss) -> list[m.Effect]:
-        """Take news from the transport that `peer` is lost."""
+        """Record that `peer` is lost, and return the messages to send if that is news."""
         return self._alarm_or_start_ballot() if self._adopt({peer: loss}) else []
 
     def handle(
@@ -165,14 +169,14 @@ class Election:
         return []
 
     def announce(self, decision: RecoveryPlan | ViewChangeFailed) -> list[m.Effect]:
-        """Send the candidate's decision to its side. The candidate acts on it last."""
+        """Address the candidate's decision to every surviving peer, and to itself last."""
         return [((*self._others(), self.me), decision)]
 
     def causes(self) -> str:
         return "; ".join(loss.cause for loss in self.losses.values())
 
     def no_majority(self) -> ViewChangeFailed:
-        """The decision for a side that has no majority."""
+        """Return the message that stops the survivors, when they are too few to go on."""
         return ViewChangeFailed(
             "expelled",
             f"this peer stops, as its side has no majority ({len(self.alive)} of "
@@ -196,7 +200,10 @@ class Election:
         return bool(accused & self._heard - self.losses.keys() and silent - theirs.keys())
 
     def _adopt(self, losses: Losses) -> bool:
-        """Merge `losses` into this peer's, and say whether any was news. A known exit is news."""
+        """Merge `losses` into this peer's, and return whether it has learned anything.
+
+        Learning that a peer which was already lost has exited counts too.
+        """
         news = {
             peer: loss
             for peer, loss in losses.items()

@@ -37,7 +37,7 @@ def is_open(place: int) -> bool:
 
 
 def may_install(sealed_at: int, place: int) -> bool:
-    """Say whether a peer at `place` may install state that was sealed at the place `sealed_at`.
+    """Return whether a peer at `place` in `main` may install vps given up at `sealed_at`.
 
     State from inside an open call must wait until the call is open here too. Other state only needs
     this peer to have finished the same calls. In particular, the source may have entered the next
@@ -74,11 +74,11 @@ class Holdings:
 
     @property
     def has_news(self) -> bool:
-        """Whether an order, an adoption or a grant is waiting for a safe point."""
+        """Whether a safe point has vps to send away, or vps for the program to start owning."""
         return bool(self.orders or self._unadopted or self._grant)
 
     def install(self, begin: m.MoveBegin, owned: VpSet | None = None) -> None:
-        """Hold the vps of a move that has arrived, and schedule their adoption.
+        """Hold the vps of a move that has arrived. The program owns them after a later `adopt`.
 
         If `owned` is given, only those vps will be adopted. A checkpoint uses that to restore vps
         that were held but not owned.
@@ -98,15 +98,15 @@ class Holdings:
         return m.ClaimRequest(self.claims_made, vps)
 
     def granted(self, granted: m.ClaimGranted) -> None:
-        """Keep the leader's grant for the next safe point, unless a newer claim has replaced it."""
+        """Keep the leader's answer to a claim for the next safe point, unless it is outdated."""
         if granted.claim == self.claims_made:
             self._grant = granted
 
     def adopt(self, place: int, uninstalled: Iterable[VpSet] = ()) -> None:
-        """Start to own the vps that are due at `place`. Call this only at a safe point.
+        """Let the program own the vps that it may have at `place` in `main`.
 
-        `uninstalled` lists the vps whose state has arrived but is not installed yet. A grant takes
-        effect only when none of its vps are among them.
+        Call this only at a safe point. `uninstalled` lists the vps whose state has arrived but is
+        not installed yet. A granted claim takes effect only when none of its vps are among them.
         """
         if self._grant is not None and all(map(self._grant.vps.isdisjoint, uninstalled)):
             self.owned |= self._grant.vps & self.held
@@ -135,6 +135,6 @@ class Holdings:
         return m.MoveBegin(give.order, vps, place, give.adopt)
 
     def decline(self, order: int) -> m.MoveDeclined | None:
-        """Drop what is left of an order, and return the message for the leader if anything was."""
+        """Cancel the rest of a MoveOrder. Return the MoveDeclined, or None if nothing was left."""
         give = self.orders.pop(order, None)
         return None if give is None else m.MoveDeclined(order, give.vps)

@@ -89,7 +89,7 @@ class Ending:
 
     @staticmethod
     def of_job_error(outcome: str, cause: str) -> "Ending":
-        """An end that the runtime decided on, and that no line of the program caused."""
+        """Return the ending for a failure that the runtime found, and the program did not raise."""
         return Ending(outcome, 1, cause, error=JobError(cause))
 
     @staticmethod
@@ -145,7 +145,7 @@ class Activate:
 
 
 class Notice(Enum):
-    """The actions that need no details."""
+    """The actions without arguments that `Membership` can ask the runtime to carry out."""
 
     MEMBERS_CHANGED = auto()
     ROLES_CHANGED = auto()  # the leader or the set of leavers

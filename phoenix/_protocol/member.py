@@ -49,7 +49,10 @@ _WATCHED_SENIORS = 64
 
 
 class Membership:
-    """What one peer knows and has decided about its place in the job. Others only read it."""
+    """One peer's state machine for joining, leaving and recovering.
+
+    Other code reads its attributes, but changes them only through its methods.
+    """
 
     def __init__(self, identity: Member, min_peers: int = 1) -> None:
         """`identity` describes this process. Its id and address are filled in later."""
@@ -77,7 +80,10 @@ class Membership:
         self._reset_generation()
 
     def _reset_generation(self) -> None:
-        """Forget what is true of one generation only. A halt or an ending leaves it as it is."""
+        """Reset the fields that describe one run of `main`, at the start and after each recovery.
+
+        Halting for a recovery, or ending, does not reset them: they keep their last values.
+        """
         self.is_active = False  # the generation has started, so this peer has an ownership map
         self.is_replaying = False  # `main` has yet to get back to the checkpoint
         self.is_dismissed = False
@@ -107,26 +113,27 @@ class Membership:
 
     @property
     def is_superseded(self) -> bool:
-        """Whether `generation` is already the next one's number, though that has yet to begin.
+        """Whether this peer has accepted a recovery plan, but has yet to restart `main` from it.
 
-        A `main` that is computing runs on after its generation has halted, until its next `await`.
-        Whatever it sends meanwhile must be dropped, or it would pass for the next generation's.
+        `generation` already has the new number then. But the old `main`, if it is computing, runs
+        on until its next `await`. Whatever it sends meanwhile must be dropped, or it would pass for
+        a message of the new generation.
         """
         return self.plan is not None
 
     @property
     def name(self) -> str:
-        """This peer, as messages for people name it."""
+        """The name of this peer in errors and log lines."""
         return self.roster.name(self.me) if self.is_member else "a joiner"
 
     @property
     def recoveries(self) -> int:
-        """How often the job has recovered. Resuming takes a generation too, but does not count."""
+        """How many times the job has recovered from a crash. `--resume` does not count."""
         return max(self.generation - self.settings.resume, 0)
 
     @property
     def voters(self) -> dict[int, Member]:
-        """The members among whom an election is held: the plan's, once there is one."""
+        """The peers that take part in an election: the members, or a recovery plan's members."""
         if self.plan is None:
             return self.roster.members
         return {member.id: member for member in self.plan.members}
@@ -146,7 +153,7 @@ class Membership:
         return actions + self._lead_if_first(None) + self.report_ready() + self._ask_to_leave()
 
     def take_id(self, me: int) -> None:
-        """A leader has given this joiner an id."""
+        """Record the id that the leader has given this joiner."""
         self.me = me
 
     def accept_invitation(self, invited: m.JoinInvite) -> None:
@@ -155,7 +162,7 @@ class Membership:
         self.known_addresses = invited.addresses if self.settings.saves else []
 
     def accept_welcome(self, leader: int, welcome: m.JoinAccepted) -> list[Action]:
-        """The leader has admitted this joiner."""
+        """Become a member, with the roster that the leader sent when it admitted this joiner."""
         self._move(Trigger.ADMIT)
         actions = self._set_roster(welcome.members, leader)
         self.roster.leaving.update(welcome.leaving)
@@ -169,7 +176,7 @@ class Membership:
         return actions
 
     def begin_generation(self) -> list[Action]:
-        """Go on from the agreed plan, whose checkpoint the runtime has now loaded."""
+        """Restart under the agreed recovery plan, once the runtime has loaded its checkpoint."""
         plan, self.plan = self.plan, None
         assert plan is not None
         self._reset_generation()
@@ -186,7 +193,7 @@ class Membership:
         return [self._to_leader(m.MemberReady(self.describe(self.roster.members[self.me].address)))]
 
     def rejoined(self) -> "Membership":
-        """The state in which a process that is REJOINING starts again, as a new joiner."""
+        """Return a fresh `Membership`, for a joiner that must apply again after a recovery."""
         fresh = Membership(self._identity, self._min_peers)
         addresses = [member.address for member in self.roster.members.values()]
         fresh.known_addresses = list(dict.fromkeys(self.known_addresses + addresses))
@@ -215,7 +222,7 @@ class Membership:
     # Messages of the present generation.
 
     def handle(self, sender: int, message: m.Message) -> list[Action]:
-        """Act on a member's message. Only call this for a member, while the generation is live."""
+        """Act on a message from a member. Call this only while `is_member` and `is_live`."""
         roster = self.roster
         match message:
             case m.MemberLost(peer, cause, exited) if self.settings.recover:
@@ -300,7 +307,7 @@ class Membership:
         return actions
 
     def _watch_seniors(self) -> list[Action]:
-        """Open links to other hosts, since only a link can tell that a peer there has exited."""
+        """Open links to longer-serving members on other hosts, in order to notice their exits."""
         members, actions = self.roster.members, list[Action]()
         for member in islice(members.values(), _WATCHED_SENIORS if self.settings.recover else 0):
             if member.id == self.me:
@@ -334,9 +341,10 @@ class Membership:
         return actions
 
     def _abort_if_handover_failed(self) -> list[Action]:
-        """End the job if a member is lost while the coordinator is on its way to this peer.
+        """End the job if a member is lost while this peer waits to take over as the leader.
 
-        The coordinator may then never come. Nobody leaves during a handover, so this is a crash.
+        The old leader's state may then never come. Nobody leaves during a handover, so the loss is
+        a crash.
         """
         for _, request in self._early_requests if self.roster.leader == self.me else ():
             if isinstance(request, m.MemberLost) and request.peer in self.roster.members:
@@ -346,26 +354,29 @@ class Membership:
     # Leaving.
 
     def leave(self) -> list[Action]:
-        """Start to hand everything over. During a recovery, that waits for the next generation."""
+        """Ask the leader to let this peer leave. During a recovery, ask once that is over."""
         was_leaving, self.is_leaving = self.is_leaving, True
         if was_leaving or not self.is_live:
             return []
         return [Notice.BEGAN_LEAVING, *self._ask_to_leave()]
 
     def leave_unable_to_catch_up(self, cause: str, job_is_over: bool) -> list[Action]:
-        """Leave as a joiner that was admitted but can take no part, and end by saying so."""
+        """Leave the job, as an admitted joiner whose program cannot catch up for `cause`.
+
+        The peer then exits with an error, unless `job_is_over`.
+        """
         error = JoinError(f"this peer cannot catch up with the job: {cause}")
         late, refused = Ending("late", 0, str(error)), Ending("refused", 1, str(error), True, error)
         self._ending_as_leaver = late if job_is_over else refused
         return self.leave()
 
     def park(self) -> list[Action]:
-        """The program waits in `leave()`, outside any job-wide call, and will go no further."""
+        """Record that the program waits for good in `leave()`, outside any job-wide call."""
         self._is_parked = True
         return self._report_if_stuck()
 
     def relay_is_leaving(self, peer: int) -> list[Action]:
-        """The only way to `peer` is through a leaver. If that cuts off the leader, leave too."""
+        """React to the leaving of the relay to `peer`: if `peer` is the leader, leave as well."""
         if peer != self.roster.leader or self.is_leaving or not (self.is_member and self.is_live):
             return []
         text = f"{self.name} leaves too: it reaches the job only through a peer that is leaving"
@@ -376,7 +387,10 @@ class Membership:
         return [self._to_leader(m.LeaveRequest())] if self.is_leaving and self.is_member else []
 
     def _report_if_stuck(self) -> list[Action]:
-        """A stopping job works on until its last checkpoint, which a parked peer never reaches."""
+        """Tell the leader if this peer can never reach a stopping job's last checkpoint.
+
+        That is so when its program waits in `leave()`, outside any job-wide call.
+        """
         if not (self.job_is_stopping and self._is_parked) or self.is_dismissed:
             return []
         why = f"{self.name} called leave() where no checkpoint can be cut"
@@ -396,16 +410,16 @@ class Membership:
         return self.end(self._ending_as_leaver)
 
     def note_return(self) -> list[Action]:
-        """`main` has returned on this peer."""
+        """Record that `main` has returned on this peer."""
         self.has_returned = True
         return [Notice.LAST_CONTACT]
 
     def finish(self) -> list[Action]:
-        """The job has finished. A peer whose own `main` has not returned was a leaver."""
+        """End this peer because the job has finished: as a leaver, if `main` has not returned."""
         return self.end(Ending("finished")) if self.has_returned else self.end_as_leaver()
 
     def fail(self, ending: Ending) -> list[Action]:
-        """An error has arisen in this process. It ends the job, unless this is only a joiner."""
+        """End this peer after an error of its own, and the job too unless it is still joining."""
         if self.state is MemberState.JOINING:
             return self.end(replace(ending, outcome="refused"))
         if self.is_live:
@@ -445,13 +459,17 @@ class Membership:
 
     @property
     def finish_is_known(self) -> bool:
-        """Whether every peer that this one waits for has heard of the finish, or is lost."""
+        """Whether this peer may exit, because the others know that the job has finished.
+
+        The leader waits to hear that from every member that is not lost. Any other peer waits only
+        for the leader.
+        """
         leader = self.roster.leader
         awaited = self.voters.keys() - {self.me} if leader == self.me else {leader}
         return awaited <= self._know_of_finish | self._losses.keys()
 
     def confirm_finish(self) -> list[Action]:
-        """Tell every voter of the finish, unless the leader has confirmed it to this peer."""
+        """Tell all members that the job has finished, unless the leader has confirmed that."""
         return (
             [] if self.roster.leader in self._know_of_finish else self._tell_voters(e.JobFinished())
         )
@@ -459,13 +477,14 @@ class Membership:
     # Losses.
 
     def link_lost(self, peer: int, reason: str, *, exited: bool) -> list[Action]:
-        """The link to `peer` is gone. `exited` says that its process is known to have ended."""
+        """Handle a broken link to `peer`. `exited` means that its process is known to be gone."""
         return self.note_loss(peer, reason, exited=exited) + self.suspect(peer, reason, exited)
 
     def link_closed(self, peer: int) -> list[Action]:
-        """`peer` has said goodbye. That counts as a loss only on a link with the leader.
+        """Handle `peer` closing its link in an orderly way.
 
-        Between two other members, the leader's word of why one has gone may still be on its way.
+        That counts as a crash only if one end of the link is the leader. Between two other members,
+        the leader's explanation of why the peer has gone may still be on its way.
         """
         if self.ending is not None:
             self._know_of_finish.add(peer)
@@ -475,7 +494,7 @@ class Membership:
         return self.note_loss(peer, reason, exited=True)
 
     def suspect(self, peer: int, reason: str, exited: bool = False) -> list[Action]:
-        """Take a member of the live generation for dead. The job then ends, or recovers."""
+        """Treat the member `peer` as dead: start a recovery, end the job, or tell the leader."""
         roster, on_disk = self.roster, self.replicas.on_disk
         if not self.is_live or peer not in roster.members:
             return []
@@ -491,7 +510,10 @@ class Membership:
         return [self._to_leader(m.MemberLost(peer, cause, exited))]
 
     def tick(self) -> list[Action]:
-        """Call this a few times a second. It ends the job over a loss that the leader ignores."""
+        """End the job if the leader has not acted on a loss that this peer reported to it.
+
+        Call this a few times a second. The leader has until the second call after the report.
+        """
         overdue, self._overdue_suspects, self._suspects = self._overdue_suspects, self._suspects, {}
         for peer, cause in overdue.items() if self.is_live else ():
             if peer in self.roster.members and peer not in self.roster.leaving:
@@ -499,7 +521,10 @@ class Membership:
         return []
 
     def note_loss(self, peer: int, reason: str, *, exited: bool) -> list[Action]:
-        """Remember a loss for the present or next election. It does not halt a live generation."""
+        """Record that `peer` is lost, for the current or next election.
+
+        Unlike `suspect`, this does not stop a job that is running.
+        """
         if peer < 0 or not self.settings.saves:
             return []
         name = self.voters.get(peer, f"peer {peer}")
@@ -520,7 +545,7 @@ class Membership:
     # Recovering.
 
     def halt(self, *, replay_failed: bool = False) -> list[Action]:
-        """End the present generation, and take part in choosing the next.
+        """Stop this run of `main` for good, and enter the election that plans the recovery.
 
         `replay_failed` says that `main` cannot get back to the checkpoint, so the job must start
         again from the beginning.
@@ -545,7 +570,7 @@ class Membership:
         return actions + self._from_election(self.election.begin(self._losses))
 
     def handle_election(self, sender: int, message: m.Message) -> list[Action]:
-        """Act on a message that belongs to no generation. It may come in any state."""
+        """Act on a message of the election protocol, which may come in any state."""
         calls_for_election = isinstance(message, e.LossReport | e.StartViewChange)
         if isinstance(message, Ping):
             return [Send((sender,), Pong(), in_election=True)]
@@ -573,7 +598,7 @@ class Membership:
         return []
 
     def handle_after_halt(self, sender: int, message: m.Message) -> list[Action]:
-        """Act on a late message of the halted generation. Only the end of the job still counts."""
+        """Act on an ordinary message that comes during an election, if it ends the job."""
         if self.election is not None and sender in self.voters:
             if isinstance(message, m.Abort):
                 return self.end(Ending.of_abort(message))
@@ -582,19 +607,22 @@ class Membership:
         return []
 
     def ping_candidate(self, patience_s: float) -> list[Action]:
-        """Check that the election's candidate is responsive. It may rightly be slow to decide."""
+        """Ping the election's candidate, to tell one that is slow to decide from a dead one."""
         assert self.election is not None
         self._unanswered_pings = set(self.election.alive[:1]) - {self.me}
         return [Send(tuple(self._unanswered_pings), Ping(patience_s), in_election=True)]
 
     def silent_voters(self) -> set[int]:
-        """The peers that owe this one an answer: a report to the candidate, or else a pong."""
+        """Return the peers that have not answered this one during the election.
+
+        The candidate waits for everyone's vote. Any other peer waits for the candidate's Pong.
+        """
         assert self.election is not None
         alive, reports = set(self.election.alive), self.election.reports
         return alive - reports.keys() if reports else alive & self._unanswered_pings
 
     def announce_decision(self, decision: RecoveryPlan | e.ViewChangeFailed) -> list[Action]:
-        """As the candidate with every report, tell all voters how the job goes on."""
+        """As the election's candidate, send the survivors the recovery plan or the failure."""
         assert self.election is not None
         return self._from_election(self.election.announce(decision))
 
@@ -639,7 +667,7 @@ class Membership:
         return []
 
     def _adopt(self, plan: RecoveryPlan, election: e.Election) -> list[Action]:
-        """Accept the plan, and cut off the peers that it leaves out.
+        """Accept a recovery plan, and disconnect the peers that it leaves out.
 
         A member of the plan may have been lost since it reported. Then another election follows.
         """

@@ -2,7 +2,7 @@
 
 A *member* is a peer that belongs to the job. One member, the *leader*, puts all changes in one
 order. A *joiner* is a peer that wants to become a member, and a *leaver* is a member that is on its
-way out. A *vp* (virtual process) is an address to which the program sends messages, and each vp is
+way out. A *vp* (virtual node) is an address to which the program sends messages, and each vp is
 held by one member at a time. The main exchanges are:
 
     start         MemberReady, AllMembersReady, JobStarted

@@ -1,4 +1,4 @@
-"""The plan that a new generation starts from: its members, its checkpoint, and who restores what.
+"""The plan for a recovery: which peers go on, from which checkpoint, and who restores what.
 
 The candidate of an election (election.py) drafts the plan from the survivors' inventories.
 """
@@ -15,7 +15,7 @@ from phoenix._space.vpset import SPACE
 
 @dataclass
 class Inventory:
-    """What one halted peer knows of the job, and which replicas it holds."""
+    """What one survivor of a crash knows of the job, and which replicas it holds."""
 
     member: Member
     generation: int
@@ -45,12 +45,12 @@ class RecoveryPlan(m.Message):
 
     @property
     def serial(self) -> int:
-        """The roster's first serial number. It exceeds those of all earlier generations."""
+        """The first version number of the new roster, higher than any before the recovery."""
         return self.generation << 32
 
     @property
     def ownership(self) -> Ownership:
-        """Who owns each vp at the start: the peer that restores the part that holds it."""
+        """The ownership map after the recovery: each vp is at the peer that restores it."""
         assert self.manifest is not None
         ownership = Ownership.equal([self.members[0].id])
         for number, part in self.manifest.parts.items():
@@ -58,7 +58,7 @@ class RecoveryPlan(m.Message):
         return ownership
 
     def lost_parts(self) -> str | None:
-        """Say which parts of the checkpoint no survivor holds, or return None if all are held."""
+        """Describe the checkpoint's parts that no survivor holds. None means that all are held."""
         parts = [part for part, holders in self.holders.items() if not holders]
         if self.manifest is None or not parts:
             return None

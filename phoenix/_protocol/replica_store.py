@@ -1,4 +1,4 @@
-"""The checkpoints that one process keeps in memory, which outlast the generation that took them."""
+"""The checkpoints that one process keeps in memory, where they survive a recovery."""
 
 from typing import Any
 

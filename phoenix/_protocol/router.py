@@ -44,7 +44,10 @@ class Router:
         self.received: defaultdict[int, int] = defaultdict(int)
 
     def fence_before(self, vp: int) -> int | None:
-        """Return the move whose fence a message to `vp` must wait for, or None to send at once."""
+        """Return the number of the move that holds up messages to `vp`, or None if none does.
+
+        They are held until this peer's Fence marker has travelled that move's old route.
+        """
         for move, vps in self.fenced.items():
             if vp in vps:
                 return move
@@ -72,9 +75,10 @@ class Router:
         self.accepted |= vps
 
     def moved(self, moved: m.MoveCommitted) -> bool:
-        """Switch to the new route of a move, and return whether the old route needs a fence.
+        """Update the map for a finished move, and return whether to send a Fence marker.
 
-        No fence is needed if this peer has never sent anything to the move's source.
+        The marker flushes the old route. It is not needed if this peer has never sent anything to
+        the move's source.
         """
         self.ownership = self.ownership.assign(moved.vps, moved.destination)
         if moved.source not in self.sent:

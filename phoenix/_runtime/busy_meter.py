@@ -25,11 +25,11 @@ class Meter:
         self._resting_since: float | None = None
 
     def follow_threads(self) -> None:
-        """Say that the program runs on threads of its own, and not on trio."""
+        """Measure a program that runs on threads of its own, and ignore trio's idle time."""
         self.follows_trio = False
 
     def report_turns(self, on_turn: Callable[[float, bool], None]) -> None:
-        """Call `on_turn(time, is_resting)` whenever the program starts or stops resting."""
+        """Call `on_turn(time, is_idle)` whenever the program becomes idle or busy."""
         self._on_turn = on_turn
 
     def switch_on(self) -> None:
@@ -39,7 +39,7 @@ class Meter:
             self._resting_since = self._began
 
     def busy_s(self) -> tuple[float, float]:
-        """The time not spent at rest, and the time in all."""
+        """Return the seconds for which the program was busy, and the seconds measured in all."""
         rested_s, since, now = self._rested_s, self._resting_since, perf_counter()
         if since is not None:
             rested_s += now - since
@@ -61,7 +61,7 @@ class Meter:
                 self._on_turn(now, False)
 
     def block(self, why: str | Callable[[], str]) -> None:
-        """The calling thread, which is not trio's, begins to wait."""
+        """Record that the calling thread, not trio's, starts to wait. `why` says for what."""
         self.blocked[get_ident()] = why
         self.rest()
 

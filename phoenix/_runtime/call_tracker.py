@@ -43,7 +43,7 @@ class CallTracker:
 
     @property
     def is_closed(self) -> bool:
-        """Whether the result log has the outcome of the program's next or present call."""
+        """Whether the result log has the outcome of the program's current or next call."""
         return self.result_log.length > self.finished
 
     @property
@@ -52,7 +52,10 @@ class CallTracker:
         return self.result_log.length < self.finished
 
     async def enter(self, signature: m.Signature) -> None:
-        """Note that the program has reached a call, once the call before it has closed."""
+        """Record that the program has reached the job-wide call `signature`.
+
+        If the program left a `messages()` loop early, this first waits for the leader to end it.
+        """
         if self.misuse is not None:
             raise self.misuse
         if self.signature is not None:
@@ -76,7 +79,7 @@ class CallTracker:
 
     @needs_lock
     def open(self, call: Call) -> None:
-        """The program begins its part of the call that the leader has opened."""
+        """Record that this peer starts its part of the job-wide call that the leader opened."""
         self.place = place_of(self.finished, OPEN)
         self.call = call
         self._waiting.request_safe_point()
@@ -85,11 +88,12 @@ class CallTracker:
 
     @needs_lock
     def may_move(self) -> bool:
-        """Whether vps may come and go now, which requires `place` to be up to date.
+        """Return whether vps may move to or from this peer now.
 
-        It is stale between the leader opening or closing a call and `main` hearing of that.
-        The exception is a `messages()` that closes while the program waits elsewhere, in the loop's
-        body or after it. No work is under way then, so `place` is moved on here.
+        A move needs `place`, this peer's position in `main`, to be up to date. It is stale between
+        the leader opening or closing a job-wide call and `main` hearing of that. The exception is a
+        `messages()` that closes while the program waits elsewhere, in the loop's body or after it.
+        No `Work` is running then, so this method advances `place` itself.
         """
         if self.result_log.length > call_at(self.place):
             if self.signature and not (self.is_closed and self.signature.name == m.MESSAGES):
@@ -99,28 +103,32 @@ class CallTracker:
 
     @needs_lock
     def end_work(self) -> None:
-        """This peer's part is over, so state that arrives from now on is no longer given to it."""
+        """Forget the finished `Call`, so that its `Work` gets no vps that arrive later."""
         self.call = None
 
     @needs_lock
     def finish(self) -> m.Outcome:
-        """Give the program the outcome of its present call, and go on to the next phase."""
+        """Return the outcome of the program's current job-wide call, and move past that call."""
         outcome = self.result_log[self.finished]
         self._next_phase(drop_messages=outcome.cut_short)
         self.place = place_of(self.finished, BETWEEN)
         return outcome
 
     def cut_short(self) -> None:
-        """The program has left `messages()` early, and goes on without waiting for the others."""
+        """Move past a `messages()` loop that the program left early, and tell the leader.
+
+        This peer does not wait for the others to leave the loop.
+        """
         with self._lock:
             if not self.is_closed:
                 self._dispatcher.request(m.CallCutShort(self.finished))
             self._next_phase(drop_messages=True)
 
     def abandon(self) -> None:
-        """The program has cancelled a call, which is an error.
+        """Record that the program has cancelled a job-wide call, which is a usage error.
 
-        It is raised later, since the cancellation may only be the effect of another task's error.
+        The error is raised only at the program's next use of the job, since the cancellation may be
+        just the effect of another task's error.
         """
         self.misuse = UsageError(
             f"{self.signature} was cancelled on this peer; a job-wide call must run to its end on "

@@ -19,7 +19,10 @@ def usable_cores() -> int:
 
 
 def within_quota(cores: int) -> int:
-    """Rounds down, since a peer for part of a core would have all of them throttled."""
+    """Return `cores`, limited to the cgroup's CPU quota but at least 1.
+
+    The quota is rounded down, since a peer for part of a core would get all peers throttled.
+    """
     return max(1, int(min(cores, quota())))
 
 

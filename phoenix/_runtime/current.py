@@ -12,7 +12,7 @@ ON_STATE_USE: ContextVar[Callable[[], None] | None] = ContextVar("phoenix watche
 
 
 def current(caller: str) -> Peer:
-    """The calling task's peer. `caller` names the public function, for the error if it has none."""
+    """Return the calling task's peer, or raise a UsageError that names the function `caller`."""
     peer = PEER.get(None)
     if peer is None:
         raise outside_a_job(caller)
@@ -20,7 +20,10 @@ def current(caller: str) -> Peer:
 
 
 def current_using_state(caller: str) -> Peer:
-    """As `current`, for a function that reads or changes stores, messages or claims."""
+    """Return the calling task's peer, for a function that uses stores, messages or claims.
+
+    Unlike `current`, this also calls the callback that `watch_this_task` has set.
+    """
     peer = PEER.get(None)
     if peer is None:
         raise outside_a_job(caller)

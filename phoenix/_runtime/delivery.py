@@ -1,7 +1,8 @@
 """The path of a program's message: from its sender to a link, and from a link to the mailbox.
 
-`Delivery` asks the `Router` where each frame goes. It forwards frames for vps that have moved on,
-and holds frames back behind a fence while a move could let them overtake earlier ones.
+`Delivery` asks the `Router` where each frame goes, and forwards frames for vps that have moved on.
+After a move it holds new frames back until a marker, the *fence*, has travelled the old route, so
+that they cannot overtake earlier ones. `_protocol/router.py` explains that.
 """
 
 from phoenix._locks import needs_lock
@@ -18,10 +19,12 @@ from phoenix._transport.interface import PendingSend, Transport
 
 
 class Mailbox:
-    """The messages that have reached the peer that holds their vps.
+    """The messages that have arrived for this peer's vps and have not been received yet.
 
-    Of two messages from one peer to one vp, the earlier is never parked while the later is ready,
-    since phases only rise. So reading `ready` and then `parked` keeps their order.
+    A message is `ready` if the program may receive it now, and `parked` if not. Of two messages
+    from one peer to one vp, the earlier is never parked while the later is ready, since a sender's
+    phase (its count of finished job-wide calls) only rises. So reading `ready` and then `parked`
+    keeps their order.
     """
 
     def __init__(self) -> None:
@@ -50,13 +53,17 @@ class Mailbox:
                 self.parked.append(unowned)
 
     def own(self, vps: VpSet) -> None:
-        """The program now owns exactly `vps`, so messages may become ready, or stop being so."""
+        """Set the vps that the program owns, and recheck which messages it may receive."""
         has_lost_some = not self.owned <= vps
         self.owned = vps
         self._sort_again(ready_too=has_lost_some)
 
     def advance(self, *, drop_earlier: bool) -> None:
-        """This peer has finished a job-wide call."""
+        """Count a finished job-wide call, and release the messages that were waiting for that.
+
+        The call's own messages are dropped. With `drop_earlier`, so are the program's messages that
+        were sent before the call ended.
+        """
         self.phase += 1
         self.private.close()
         if drop_earlier:
@@ -65,7 +72,7 @@ class Mailbox:
         self._sort_again(ready_too=False)
 
     def take(self, vps: VpSet) -> FrameQueue[Frame]:
-        """Remove and give the messages for `vps`, which are moving away."""
+        """Remove and return the messages for `vps`, which are moving away."""
         taken = FrameQueue[Frame]()
         for queue in (self.ready, self.parked, self.private):
             for _ in range(len(queue)):
@@ -123,7 +130,11 @@ class Delivery:
 
     @needs_lock
     def send(self, vp: int, frame: Frame) -> PendingSend | None:
-        """Send to one vp. A pending send still reads the frame's buffers."""
+        """Send `frame` to the peer that holds `vp`.
+
+        Returns a `PendingSend` if the transport still needs the frame's buffers, and otherwise
+        None.
+        """
         router = self.router
         if router.fenced and (move := router.fence_before(vp)) is not None:
             self._fenced[move].append(detached(frame))
@@ -152,9 +163,10 @@ class Delivery:
 
     @needs_lock
     def broadcast(self, target: VpSet, frame: Frame, *, borrowed: bool = True) -> list[PendingSend]:
-        """Keep this peer's part of `target`, and pass the rest on down the broadcast's tree.
+        """Deliver `frame` to this peer's vps in `target`, and forward it towards the others.
 
-        `borrowed` says that the frame's buffers are the sender's, so the part kept must be a copy.
+        `borrowed` means that the program may reuse the frame's buffers, so this peer must keep a
+        copy. Returns the sends that still need those buffers.
         """
         here, onward = self.router.spread(target)
         sends = [self.send_to_peer(peer, readdressed(frame, part)) for peer, part in onward]
@@ -166,7 +178,7 @@ class Delivery:
 
     @needs_lock
     def send_all(self, frames: FrameQueue[Frame]) -> None:
-        """Empty a queue of frames that were held back, in their order."""
+        """Send all the frames in a queue, in order, and leave the queue empty."""
         while frames:
             frame = frames.popleft()
             if isinstance(frame.dest, int):
@@ -201,7 +213,10 @@ class Delivery:
 
     @needs_lock
     def release_installed(self, earlier: FrameQueue[Frame], held: FrameQueue[Frame]) -> None:
-        """Put the messages that came with some state in the mailbox, and then those held for it."""
+        """Put the messages for vps that have just been installed into the mailbox, in order.
+
+        `earlier` came with the vps' state, and `held` is the queue from `hold_until_installed`.
+        """
         del self._awaiting_state[held]
         for queue in (earlier, held):
             while queue:
@@ -226,7 +241,12 @@ class Delivery:
         self._waiting.notify()
 
     def _on_move_committed(self, _: int, moved: m.MoveCommitted) -> None:
-        """Switch to a move's new path. If frames may be on the old one, send a fence after them."""
+        """Start routing to the peer that some vps have moved to, without reordering messages.
+
+        If this peer has ever sent to their old holder, frames may still be on that route. It then
+        sends a Fence marker after them, and queues new frames until the marker has arrived.
+        Otherwise it tells the leader at once that it has switched routes.
+        """
         me = self.router.me
         if self.router.moved(moved):
             self._fenced[moved.move] = FrameQueue()

@@ -50,7 +50,7 @@ def message_frame(message: m.Message) -> Frame:
 
 
 class Dispatcher:
-    """Takes the transport's events and routes them. It lasts through all generations."""
+    """Passes each event of the transport to its handler. One dispatcher outlasts recoveries."""
 
     def __init__(
         self,
@@ -60,9 +60,10 @@ class Dispatcher:
         carry_out: Callable[[Action], None],
         on_halted_event: Callable[[], None],
     ) -> None:
-        """`carry_out` performs every action of the state machine other than `Send`.
+        """`carry_out` performs every action that `Membership` returns, other than `Send`.
 
-        `on_halted_event` is called whenever the state may have changed while no generation is live.
+        `on_halted_event` is called whenever the state may have changed during a recovery, or after
+        this peer has ended.
         """
         self.lock = self._lock = lock
         self._transport, self._membership = transport, membership
@@ -78,7 +79,7 @@ class Dispatcher:
     # Registering. A later handler replaces an earlier one.
 
     def forget_handlers(self) -> None:
-        """Make room for the parts of a new generation."""
+        """Drop all handlers and queued messages, so that a new `Peer` can register its own."""
         self._handlers: dict[object, Handler] = {}
         self._client_handlers: dict[type[m.Message], Handler] = {}
         self._offer_to_joiner: Callable[[int, m.Message], bool] = lambda sender, message: False
@@ -86,15 +87,18 @@ class Dispatcher:
         self._inbox.clear()
 
     def on(self, what: type | int, handler: Handler) -> None:
-        """Handle a class of messages or transport events, or a kind of frame, from other peers."""
+        """Register `handler` for a message class, transport event class or kind of frame."""
         self._handlers[what] = handler
 
     def on_client(self, kind: type[m.Message], handler: Handler) -> None:
-        """Handle a class of messages from clients: commands, and joiners that are applying."""
+        """Register `handler` for a class of messages from `phoenix` commands or joiners."""
         self._client_handlers[kind] = handler
 
     def while_joining(self, offer: Callable[[int, m.Message], bool]) -> None:
-        """Until this peer is a member, `offer` gets every message, and says whether it took it."""
+        """Pass every message to `offer` until this peer is a member.
+
+        `offer` returns whether it has handled the message. If not, the message is kept for later.
+        """
         self._offer_to_joiner = offer
 
     def after_messages(self, callback: Callable[[], None]) -> None:
@@ -116,12 +120,12 @@ class Dispatcher:
 
     @needs_lock
     def emit(self, effects: Iterable[m.Effect]) -> None:
-        """Send each of several messages to its own list of peers."""
+        """Send the message of each `(peers, message)` pair to those peers."""
         self.apply([Send(peers, message) for peers, message in effects])
 
     @needs_lock
     def stream(self, peer: int, frames: Iterator[Frame]) -> None:
-        """Send a long run of frames on the bulk lane. A recovery cuts the run short."""
+        """Send `frames` to `peer` as a bulk transfer, which stops if a recovery begins."""
         membership, generation = self._membership, self._membership.generation
 
         def is_wanted() -> bool:
@@ -151,7 +155,7 @@ class Dispatcher:
 
     @needs_lock
     def apply(self, actions: list[Action]) -> None:
-        """Carry out what a method of `Membership` has returned.
+        """Carry out, in order, the actions that a method of `Membership` has returned.
 
         The state has already changed, so one action's error must not skip the rest: the last may
         be the one that stops `main`.
@@ -198,13 +202,16 @@ class Dispatcher:
     # Receiving.
 
     def pump(self) -> None:
-        """Poll once, from any thread."""
+        """Take the lock, poll the transport once and handle its events. Any thread may call."""
         with self._lock:
             self.poll(False)
 
     @needs_lock
     def poll(self, attentive: bool, patient: bool = False) -> bool:
-        """Call `Transport.poll`, and then handle everything that it has brought."""
+        """Poll the transport, handle all its events, and return whether any bytes moved.
+
+        `attentive` and `patient` are passed to `Transport.poll`.
+        """
         transport, membership = self._transport, self._membership
         has_moved_bytes = transport.poll(attentive, patient)
         events = transport.events
@@ -253,7 +260,7 @@ class Dispatcher:
             self._handlers[LinkLost](peer, loss)
 
     def _sort(self, sender: int, frame: Frame) -> None:
-        """Handle a frame now, keep it for later, or drop it, according to its generation."""
+        """Handle a frame, or keep it if it is early, or drop it if it predates a recovery."""
         membership = self._membership
         is_ours = frame.generation == membership.generation
         is_newer = frame.generation > membership.generation
@@ -310,7 +317,7 @@ class Dispatcher:
             self._deferred.append((sender, frame))
 
     def _handle_inbox(self) -> None:
-        """Handle the queued messages, and then the deferred frames if the state has changed."""
+        """Handle the queued messages. If this peer's state has changed, retry early frames."""
         if self._is_handling:
             return
         self._is_handling = True

@@ -13,7 +13,7 @@ LIBRARIES = (f"{Path(__file__).parents[1]}/", f"{Path(trio.__file__).parent}/")
 
 
 def sole_cause(error: BaseException) -> BaseException:
-    """The one exception inside nurseries' groups, or the group if there are several."""
+    """Unwrap exception groups that hold a single exception, and return what is inside."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error

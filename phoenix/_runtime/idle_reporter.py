@@ -51,7 +51,10 @@ class IdleReporter:
         self.has_received = True
 
     async def report_rest(self) -> None:
-        """Report promptly whenever this peer comes to rest, so that `messages()` ends promptly."""
+        """Run for ever, telling the leader when this peer goes idle in `messages()` or at exit.
+
+        `tick` would report that too, but later, which would delay the end of the loop or the job.
+        """
         while True:
             await self._waiting.wait_for_activity()
             with self._lock:
@@ -67,10 +70,12 @@ class IdleReporter:
 
     @needs_lock
     def tick(self, main_task: Task | None) -> list[str] | None:
-        """Report if nothing has happened since the last tick, and the program is blocked or rests.
+        """Tell the leader that this peer is idle, if it has done nothing since the last tick.
 
-        `main_task` is None when the program must not count as blocked. A peer that is still
-        catching up has nobody to report to, so what its tasks wait for is returned instead.
+        The program must also be blocked on other peers, or be waiting for `messages()` or the job
+        to end. `main_task` is None when the program must not count as blocked. Returns None, except
+        on a blocked peer that is still catching up: it has nobody to report to, so this returns
+        what its tasks wait for.
         """
         activity, previous = self._activity(), self._at_last_tick
         self._at_last_tick = activity
@@ -115,7 +120,10 @@ class IdleReporter:
         self._dispatcher.request(idle)
 
     def _waits(self, main_task: Task) -> list[str] | None:
-        """What the program's tasks wait for, in words, if only another peer can make one go on."""
+        """Describe what each of the program's tasks waits for, for a deadlock report.
+
+        Returns None if some task can go on without another peer.
+        """
         blocked = self._waiting.blocked_tasks(main_task)
         if blocked is None or any(map(trio_compat.has_deadline, blocked)):
             return None

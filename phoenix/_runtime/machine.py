@@ -50,11 +50,11 @@ class Machine:
         return await trio.to_thread.run_sync(fn, thread_name="phoenix disk", abandon_on_cancel=True)
 
     async def computed(self, peer: int, amount: float, seconds: float) -> float:
-        """The time to count for `amount` of work that took `seconds` by the wall clock."""
+        """Return the time to report for `amount` of work: `seconds`, unless it is simulated."""
         return seconds
 
     def tidy(self) -> None:
-        """Called when a generation has ended, so that its state can be collected as garbage."""
+        """A hook that runs after a recovery, to collect the discarded state as garbage."""
 
     def began_leaving(self) -> None:
         """Called, from any thread, when this peer starts to leave."""
@@ -63,4 +63,4 @@ class Machine:
         """Called after a safe point has installed whatever state had arrived."""
 
     def ended(self, ending: Ending) -> None:
-        """Called, from any thread, when the process's part is over. `main` may still compute."""
+        """Called, from any thread, when this peer is out of the job. `main` may still run."""

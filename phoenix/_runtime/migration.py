@@ -1,4 +1,4 @@
-"""Moves vps between peers, with their store entries, their work's items and their messages.
+"""Moves vps between peers, with their store entries, messages and progress in a job-wide call.
 
 The source *seals* the vps at a safe point: it stops holding them, and forwards their messages from
 then on. It streams their state, encoding each block only when the link has room for it. The
@@ -29,7 +29,7 @@ from phoenix._transport.frame_queue import FrameQueue
 
 @dataclass
 class _Arrival:
-    """State that is coming, or has come, and is not yet installed."""
+    """The state of some vps that are moving to this peer, from its first frame until installed."""
 
     source: int
     begin: m.MoveBegin
@@ -75,7 +75,7 @@ class Migration:
     # What the program asks for.
 
     def pin(self, change: int) -> None:
-        """Enter `pinned()` with 1, and leave it with -1."""
+        """Count a `pinned()` block as entered if `change` is 1, or as left if it is -1."""
         with self._lock:
             self.pins += change
             if self.pins == max(change, 0):  # the first has begun, or the last has ended
@@ -83,16 +83,18 @@ class Migration:
 
     @needs_lock
     def claim(self, vps: VpSet) -> int:
-        """Ask the leader for exactly `vps`, and give the number of that claim."""
+        """Ask the leader to let this peer own exactly `vps`, and return the claim's number."""
         claim = self._holdings.claim(vps)
         self._delivery.mailbox.own(self._holdings.owned)
         self._dispatcher.request(claim)
         return claim.claim
 
     def must_stay_at_safe_point(self) -> bool:
-        """A leaver stays for good at the first safe point that it reaches outside a call's work.
+        """Return whether this peer is leaving, and its program must go no further than here.
 
-        It goes on if it must first replay to a checkpoint, or reach the job's last checkpoint.
+        A leaver stops for good at its first safe point outside `pinned()` and outside its part of a
+        job-wide call. It goes on if it must first replay to a checkpoint, or reach the job's last
+        checkpoint.
         """
         membership = self._membership
         if not membership.is_leaving or membership.is_replaying:
@@ -105,7 +107,10 @@ class Migration:
 
     @needs_lock
     def trade(self) -> None:
-        """Install the state that has arrived, and give away what is ordered and not busy."""
+        """Install the vps that have arrived, and send away those that the leader has ordered.
+
+        Call this at a safe point. Vps that are pinned or in use stay until a later one.
+        """
         holdings = self._holdings
         self._waiting.set_safe_point_due(False)
         self.take_arrivals()
@@ -119,7 +124,10 @@ class Migration:
 
     @needs_lock
     def take_arrivals(self) -> None:
-        """Install the state that is due at this place in `main`, and let the program own it."""
+        """Install the vps that have arrived, and let the program own them.
+
+        Vps from a peer that was further on in `main` wait until this peer has got far enough.
+        """
         holdings, place, held_before = self._holdings, self._calls.place, self._holdings.held
         try:
             for arrival in list(self.arrivals):

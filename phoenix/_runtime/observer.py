@@ -63,22 +63,28 @@ class Observer:
         self._leader: int | None = None
 
     def began(self, peer: Any) -> None:
-        """A generation begins. Called on trio's thread, before any frame reaches the new `Peer`."""
+        """Start to observe a new `Peer`, when the process starts or after a recovery.
+
+        This is called on trio's thread, before any frame reaches `peer`.
+        """
         self._membership, self._is_founder = peer.membership, bool(peer.launch.founders)
 
     def count_backlog_with(self, count: Callable[[], int]) -> None:
-        """Say how to count the messages that ranks have yet to receive, for `phoenix top`."""
+        """Set the function that counts ranks' unreceived messages, for `phoenix top`."""
         self.backlog = count
 
     def terms(self) -> Any:
-        """What a joiner's observer must `adopt`, as a sendable value."""
+        """Return the job's profile and trace settings, which a joiner passes to `adopt`."""
         return None
 
     def adopt(self, terms: Any) -> None:
-        """Called at a joiner before `main` begins, and again if it applies to another leader."""
+        """Take on the job's profile and trace settings, from the leader's `terms`.
+
+        A joiner calls this before `main` begins, and again if it applies to another leader.
+        """
 
     def members_changed(self) -> None:
-        """The members, the leavers or the leader may have changed."""
+        """Compare the roster with the last one seen, and log joins, departures and new leaders."""
         roster, me = self._membership.roster, self._membership.me
         announced = {n: member for n, member in roster.members.items() if n not in roster.joining}
         before, self._members = self._members, announced
@@ -94,7 +100,7 @@ class Observer:
         self._leader, self._leaving = roster.leader, set(roster.leaving)
 
     def note(self, kind: str, **facts: Any) -> None:
-        """Record an event of one of the kinds in `_NOTES`. `facts` fill in its words."""
+        """Log an event. `kind` is a key of `_NOTES`, and `facts` fill in that entry's text."""
         level, words = _NOTES[kind]
         if kind == "checkpoint done":
             self.checkpoint = monotonic(), facts["number"]
@@ -107,7 +113,7 @@ class Observer:
             LOG.log(level, "%s", words.format(me=self._membership.me, **facts))
 
     def flush_to_leader(self) -> None:
-        """What is sent to the leader now is the last that is sure to reach it."""
+        """Send the leader any remaining profile and trace data, as there may be no later chance."""
 
     def close(self) -> None:
-        """The last generation has ended."""
+        """Finish observing, because this process's time in the job is over."""

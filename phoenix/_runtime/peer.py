@@ -1,6 +1,6 @@
-"""One generation of a peer: it builds the runtime's parts, joins them up, and runs `main` on them.
+"""Builds the runtime's components, connects them, and runs `main` on them.
 
-The public functions in `_api` reach the parts through this class. No part refers back to it.
+The public functions in `_api` reach the components through `Peer`. None of them refers back to it.
 """
 
 import math
@@ -47,7 +47,7 @@ _PROGRESS_S = 0.1  # the least time between two updates of the progress bar
 
 
 class Peer:
-    """A process's part in one generation of a job. A recovery throws it away and makes another."""
+    """The runtime for one run of `main` in one process. A recovery replaces it with a new one."""
 
     def __init__(
         self,
@@ -102,9 +102,10 @@ class Peer:
     # For the program.
 
     def settle(self, *, until_closed: bool = False) -> None:
-        """Do the work of a safe point: let vps come and go, and stop a leaver that is dismissed.
+        """Act on a safe point: move vps to and from this peer, and stop a leaver that is done.
 
-        With `until_closed` it does nothing once the program's present call has closed.
+        With `until_closed`, do nothing if the leader has closed the program's current job-wide
+        call.
         """
         calls, membership = self.calls, self.membership
         if calls.misuse is not None:
@@ -122,7 +123,11 @@ class Peer:
                 self._cancel_main()
 
     async def enter_call(self, signature: m.Signature) -> None:
-        """On return, the leader has been told of the call, or the result log has its outcome."""
+        """Enter the job-wide call `signature`, and tell the leader.
+
+        A peer that is replaying a finished call checks the signature against the result log
+        instead.
+        """
         calls = self.calls
         await calls.enter(signature)
         if not self.membership.is_active:
@@ -147,7 +152,7 @@ class Peer:
             raise error
 
     async def do_work(self, work: Work, signature: m.Signature) -> None:
-        """Wait for the call that this peer has entered to open, and do this peer's part of it."""
+        """Wait until all peers have entered the job-wide call, and run `work` until it ends."""
         calls = self.calls
         try:
             why = f"waits for the other peers to reach {signature}"
@@ -167,7 +172,7 @@ class Peer:
             return self.calls.finish()
 
     def leave(self) -> None:
-        """Start to leave at the program's wish, unless a recovery is throwing this `main` away."""
+        """Start to leave the job for `phoenix.leave`, unless a recovery is cancelling `main`."""
         with self.lock:
             if self.membership.is_live:
                 self.dispatcher.apply(self.membership.leave())
@@ -196,7 +201,7 @@ class Peer:
 
     @needs_lock
     def activate(self, ownership: Ownership) -> None:
-        """The job has started for this peer, with this ownership map."""
+        """Take this peer's share of `ownership`, and let its program start to use the job."""
         self.delivery.start(
             self.me, self.membership.generation, ownership, self.observer.message_recorder
         )
@@ -208,7 +213,10 @@ class Peer:
 
     @needs_lock
     def members_changed(self) -> None:
-        """Tell the launcher and the observer. Spin only if the host has a core for each peer."""
+        """Tell the launcher and the observer that the job's members have changed.
+
+        Also allow busy-polling if, and only if, this host now has a core for each of its peers.
+        """
         roster = self.membership.roster
         members = roster.members
         addresses = [member.address for member in members.values()]
@@ -238,7 +246,7 @@ class Peer:
         self.delivery.close()
 
     async def run(self, main: Callable[[], Awaitable[Any]], reports_deadlocks: bool) -> None:
-        """Run `main` beside the runtime's own tasks, until the generation is over for this peer."""
+        """Run `main` and the runtime's background tasks, until this peer ends or must recover."""
         token = PEER.set(self)
         try:
             async with trio.open_nursery() as background:
@@ -270,7 +278,7 @@ class Peer:
             self.dispatcher.fail(sole_cause(raised))
 
     async def _main(self, main: Callable[[], Awaitable[Any]]) -> None:
-        """Run the program, and then stay in the job, forwarding and moving, until that ends."""
+        """Run the program, and then keep forwarding messages and moving vps until the job ends."""
         membership = self.membership
 
         def may_start() -> bool:
@@ -299,10 +307,10 @@ class Peer:
         self._main_scope.cancel()
 
     async def _flush_links(self) -> None:
-        """As a dismissed leaver, see that all this peer's frames have arrived, and wait to go.
+        """Before a leaver exits, wait until all that it sent has arrived and it may go.
 
-        A marker follows the last frame on each link, and each receiver tells the leader when it
-        has the marker. If the generation is already over, there is nothing to do.
+        A marker follows the last frame on each link, and each receiver tells the leader when it has
+        the marker. If `main` was stopped by a recovery or by this peer's end, this does nothing.
         """
         membership, until = self.membership, self.waiting.until
 
@@ -321,7 +329,7 @@ class Peer:
         await until(lambda: not membership.is_live, None, safe=False)
 
     async def _tick(self, reports_deadlocks: bool) -> None:
-        """Do, a few times a second, whatever has no event to prompt it."""
+        """Run the periodic checks, such as timeouts and idle reports, a few times a second."""
         calls, waiting = self.calls, self.waiting
         while True:
             await trio.sleep(_TICK_S)

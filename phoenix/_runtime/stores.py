@@ -47,7 +47,7 @@ class Shard:
         return sum(keys.bisect_left(hi) - keys.bisect_left(lo) for lo, hi in vps.intervals())
 
     def take(self, vps: VpSet) -> list[tuple[int, Any]]:
-        """Remove and give the entries at `vps`."""
+        """Remove and return the entries at `vps`."""
         intervals = vps.intervals()
         if len(intervals) == 1:
             [(lo, hi)] = intervals
@@ -74,7 +74,7 @@ class Shard:
 
 
 class Stores:
-    """All of a peer's shards, and the vps at which the program may use them."""
+    """One peer's entries of every store, and the vps at which the program may use them."""
 
     def __init__(self, holdings: Holdings) -> None:
         self.shards: defaultdict[str, Shard] = defaultdict(Shard)  # by the store's name

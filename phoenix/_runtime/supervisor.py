@@ -74,7 +74,7 @@ class Supervisor:
         return self.membership.ending
 
     async def run(self, main: Callable[[], Awaitable[Any]]) -> Ending:
-        """Take part in the job until this process's part is over, and say how it ended."""
+        """Run `main` as a peer, through any recoveries, and return how this peer ended."""
         self._reports_deadlocks = trio_compat.can_inspect_tasks()
         if not self._reports_deadlocks:
             self.launch.say(trio_compat.NO_DEADLOCK_REPORTS)
@@ -105,17 +105,17 @@ class Supervisor:
             return True
 
     def leave(self) -> None:
-        """Start to hand everything over. It may be called any number of times."""
+        """Start to hand over this peer's vps and leave the job. Repeated calls are harmless."""
         with self.lock:
             self.dispatcher.apply(self.membership.leave())
 
     def end(self, ending: Ending) -> None:
-        """End this process's part at once, without a word to the other peers."""
+        """End this peer at once, without telling the other peers."""
         with self.lock:
             self.dispatcher.apply(self.membership.end(ending))
 
     def overdue(self, excuse: str) -> None:
-        """End this peer, which could not leave within its grace. `excuse` says why it could not."""
+        """End this peer, which failed to leave within `--grace`. `excuse` says why it failed."""
         with self.lock:
             membership, grace = self.membership, f"{self.launch.grace_s:g} s"
             advice = "reach a safe point more often, or raise --grace"
@@ -188,7 +188,7 @@ class Supervisor:
         self._restored_checkpoint = saved.manifest.number if saved else None
 
     async def _take_part(self, main: Callable[[], Awaitable[Any]]) -> None:
-        """Run generation after generation, for as long as one transport lasts."""
+        """Start the transport, run `main` through any recoveries, and close the transport."""
         try:
             with self.lock:
                 self.transport.start(self.dispatcher.pump)
@@ -226,7 +226,10 @@ class Supervisor:
             await self._linger()
 
     async def _linger(self) -> None:
-        """Stay until all know that the job has finished, or the leader's crash would rerun it."""
+        """Wait until the other peers know that the job has finished.
+
+        Otherwise, if the leader crashed now, those that had not heard would run the job again.
+        """
         membership = self.membership
         with self.lock:
             self.dispatcher.apply(membership.announce_finish())
@@ -249,7 +252,10 @@ class Supervisor:
     # Recovering.
 
     async def _recover(self) -> bool:
-        """Go through elections until a new generation has begun. False: there will be none."""
+        """Take part in elections until this peer is ready to run `main` again, and return True.
+
+        Returns False if there is nothing to recover from, or if this peer is out of the job.
+        """
         membership = self.membership
         while True:
             with self.lock:
@@ -264,9 +270,10 @@ class Supervisor:
                 return True
 
     async def _await_election(self, election: Election) -> None:
-        """Wait for the election to move on. Under `--evict-after`, give up voters that are silent.
+        """Wait until the election ends, starts a new ballot, or has all its votes.
 
-        A silent voter's launcher first gets a moment to kill it, which makes it a known exit.
+        Under `--evict-after`, peers that do not answer in time are declared lost. A silent peer's
+        launcher first gets a moment to kill it, so that the peer is known to have exited.
         """
         membership, eviction, ballot = self.membership, self.peer.eviction, election.ballot
         patience_s = eviction.patience_s
@@ -293,7 +300,10 @@ class Supervisor:
                 self.dispatcher.apply(membership.note_loss(peer, reason, exited=False))
 
     async def _decide(self, election: Election) -> None:
-        """As the candidate that has every voter's report, announce a plan or the job's end."""
+        """Announce a recovery plan, or that the job cannot go on, once all votes are in.
+
+        Only the election's candidate calls this.
+        """
         with self.lock:
             if not election.is_complete:
                 return
@@ -307,7 +317,11 @@ class Supervisor:
                 self.dispatcher.apply(self.membership.announce_decision(verdict or plan))
 
     async def _complete(self, plan: RecoveryPlan, causes: str) -> ViewChangeFailed | None:
-        """Finish a plan, from the disk if the replicas do not serve, or say why there is none."""
+        """Choose the checkpoint of a recovery plan, and which peer restores each part of it.
+
+        The disk is searched if the survivors have no whole checkpoint in memory. Returns None on
+        success, or else the failure to announce. `causes` describes the losses for the user.
+        """
         settings, gone, trouble = self.membership.settings, plan.lost_parts(), None
         if (
             settings.folder is not None
@@ -337,9 +351,9 @@ class Supervisor:
         return None
 
     async def _restore(self, plan: RecoveryPlan) -> bool:
-        """Load this peer's share of the plan's checkpoint, and begin the new generation.
+        """Load this peer's share of the plan's checkpoint, and make a new `Peer` to run from it.
 
-        The answer is False if another loss has overtaken the plan meanwhile.
+        Returns False if another peer was lost meanwhile, which makes the plan obsolete.
         """
         membership, manifest, old = self.membership, plan.manifest, self.peer
         result_log, parts = old.calls.result_log, None
@@ -370,7 +384,7 @@ class Supervisor:
         return True
 
     async def _until(self, done: Callable[[], bool], patience_s: float) -> None:
-        """Wait, while no generation is live, until `done()` or for at most `patience_s`."""
+        """Wait until `done()`, for at most `patience_s`. Use this only while no `Peer` runs."""
         with trio.move_on_after(patience_s):
             while True:
                 with self.lock:

@@ -42,7 +42,7 @@ class Signal:
 
 
 class Sleeper(NamedTuple):
-    """What is known of a task that sleeps in `Waiting.sleep`."""
+    """Why a task sleeps in `Waiting.sleep`, whether vps may move meanwhile, and what wakes it."""
 
     why: Why
     at_safe_point: bool
@@ -50,17 +50,19 @@ class Sleeper(NamedTuple):
 
 
 class Waiting:
-    """The sleeping tasks of one peer, and the count of events that wakes them.
+    """Puts one peer's tasks to sleep, and wakes them when something has happened.
 
-    A task that sleeps without a signal is woken by every event. Of the tasks that sleep on a
-    signal, only one is woken: it delivers the call's messages for all of them, and that sets the
-    signals. So a thousand ranks on one peer do not all wake for each message.
+    An *event* is anything that a task may be waiting for, such as a message arriving. Every event
+    wakes all the tasks that sleep without a `Signal`. The tasks of a job-wide call each sleep on a
+    signal, and an event wakes only one of them. That task delivers the call's messages for all of
+    them, which sets the signals of those that can go on. So a thousand ranks on one peer do not all
+    wake for each message.
     """
 
     def __init__(
         self, dispatcher: Dispatcher, meter: Meter, time_slice_s: float, settle: Callable[[], None]
     ) -> None:
-        """`settle` does the work of a safe point."""
+        """`settle` is the function that a safe point calls to move vps to and from this peer."""
         self.events = 0  # counts whatever a waiting task may care about
         self.wakings = 0
         self.sleepers: dict[Task, Sleeper] = {}
@@ -75,7 +77,7 @@ class Waiting:
         self._token = trio.lowlevel.current_trio_token()
         self._unsignalled: dict[Task, None] = {}  # the sleepers that have no signal
         self._woken = 0  # tasks that are woken, and not yet running
-        self._is_attended = False  # a task that delivers the call's messages is about to look
+        self._is_attended = False  # some task is about to deliver the call's messages
         self._wake_is_due = False
         self._was_alone = False  # no other task could run, when trio was last asked
         self._may_be_resting = trio.Event()
@@ -83,7 +85,7 @@ class Waiting:
 
     @property
     def is_calm(self) -> bool:
-        """Whether every sleeping task has seen every event."""
+        """Whether no task is about to wake: none has been woken, and no wake-up is queued."""
         return not (self._wake_is_due or self._woken)
 
     def allow_spinning(self, spin_s: float) -> None:
@@ -92,7 +94,7 @@ class Waiting:
     # Waking.
 
     def notify(self) -> None:
-        """Wake the tasks that wait for something to change. Any thread may call this."""
+        """Count an event, and wake sleeping tasks to look at it. Any thread may call this."""
         self.events += 1
         if get_ident() == self._thread:
             if self._unsignalled or (self.sleepers and not self._is_attended):
@@ -105,16 +107,20 @@ class Waiting:
         self.notify()
 
     def request_safe_point(self) -> None:
-        """Have the next safe point call `settle`, and wake the tasks that wait at one."""
+        """Have the program's next safe point check for moves and other pending changes.
+
+        Safe points skip that check (`settle`) unless it is requested. Sleeping tasks are woken,
+        since one may be waiting at a safe point already.
+        """
         self.safe_point_is_due = True
         self.notify()
 
     def set_safe_point_due(self, is_due: bool) -> None:
-        """Say whether the next safe point must call `settle`, without waking any task."""
+        """Set whether the next safe point checks for moves of vps, without waking any task."""
         self.safe_point_is_due = is_due
 
     def on_trio_thread(self, action: Callable[[], None]) -> None:
-        """Run `action` now if this is trio's thread, and otherwise as soon as that is free."""
+        """Run `action` on trio's thread: at once if the caller is on it, or else soon."""
         if get_ident() == self._thread:
             action()
         else:
@@ -127,16 +133,20 @@ class Waiting:
         trio.lowlevel.reschedule(task)
 
     def hand_over(self) -> None:
-        """The task that was woken to deliver messages has been cancelled, so wake another."""
+        """Wake another task to deliver a job-wide call's messages, in place of the caller.
+
+        Only one task is woken to deliver for all, so a task that is cancelled must pass that on.
+        """
         self._is_attended = False
         self.notify()
 
     # Waiting.
 
     async def pace(self, attending: bool = False) -> None:
-        """Honour cancellation, and let other tasks run once in each time slice.
+        """Raise if this task is cancelled, and yield to other tasks if its time slice is over.
 
-        `attending`: the caller delivers the call's messages next, so no other task need be woken.
+        With `attending`, the caller promises to deliver the job-wide call's messages next, so no
+        other task is woken to do that meanwhile.
         """
         if perf_counter() < self.yield_at:
             await checkpoint_if_cancelled()
@@ -148,7 +158,11 @@ class Waiting:
             self.yield_at = perf_counter() + self._slice_s
 
     async def until(self, done: Callable[[], object], why: Why, *, safe: bool = True) -> None:
-        """Wait until `done()` is true. With `safe`, the wait is a safe point."""
+        """Wait until `done()` is true. With `safe`, vps may move during the wait.
+
+        `why` describes the wait in a deadlock report. If it is None, the task never counts as
+        blocked.
+        """
         while True:
             await self.pace()
             seen = self.events
@@ -160,7 +174,10 @@ class Waiting:
                 await self.sleep(why, safe=safe)
 
     async def written(self, sends: list[PendingSend]) -> None:
-        """Return when the sends' buffers are free. If cancelled, the frames still go out whole."""
+        """Wait until the transport has finished reading the buffers of `sends`.
+
+        If the wait is cancelled, the frames still go out whole.
+        """
         try:
             for send in sends:
                 send.awaited = True
@@ -173,10 +190,12 @@ class Waiting:
             raise
 
     def spin(self, seen: int, attending: bool = False, spins: int = 1) -> bool:
-        """Poll while nothing else could use the core. Say whether `events` has passed `seen`.
+        """Busy-poll the transport for an event, while no other task could use the core.
 
-        It gives up after `spins` times `spin_s` of silence. While bytes of a large frame are
-        arriving it goes on, but returns True at the end of the time slice so that other tasks run.
+        Returns True if the `events` counter is no longer `seen`, and False if the caller should
+        sleep. Polling stops after `spins * spin_s` seconds of silence. It goes on while the bytes
+        of a large frame arrive, but returns True at the end of the time slice so that other tasks
+        can run. `attending` is as in `pace`.
         """
         if self.events != seen:
             return True
@@ -217,7 +236,11 @@ class Waiting:
                 self._meter.wake()
 
     async def sleep(self, why: Why, *, safe: bool = True, signal: Signal | None = None) -> None:
-        """Sleep until `signal` is set, or perhaps just until the next event."""
+        """Sleep until `signal` is set or, if there is no signal, until the next event.
+
+        An event may also wake a task whose signal is not set, so the caller must check again. `why`
+        and `safe` are as in `until`.
+        """
         task = trio.lowlevel.current_task()
         self.sleepers[task] = Sleeper(why, safe, signal)
         if signal is None:
@@ -242,7 +265,11 @@ class Waiting:
         self.resting_task = task
 
     def note_activity(self) -> None:
-        """A task has sent or gone to sleep, so a resting peer has a new report to make."""
+        """Prompt the `IdleReporter` to check whether the leader needs a new idle report.
+
+        Call this when a task has sent a message or gone to sleep. It does nothing unless a task is
+        waiting for `messages()` or the whole job to end.
+        """
         if self.resting_task is not None:
             self._may_be_resting.set()
 
@@ -251,10 +278,11 @@ class Waiting:
         self._may_be_resting = trio.Event()
 
     def blocked_tasks(self, root: Task, outer_nurseries: int = 0) -> dict[Task, Why] | None:
-        """The sleepers among `root` and its descendants, if all those tasks wait for other peers.
+        """Return what `root` and its descendants wait for, if they all wait for other peers.
 
-        The answer is None if any of them can go on without another peer. A task that only waits
-        for its children counts as blocked. The first `outer_nurseries` of `root` are left out.
+        Returns None if any of those tasks can go on without another peer. A task that only waits
+        for its children counts as blocked, but is not listed. The tasks in the first
+        `outer_nurseries` nurseries of `root` are ignored.
         """
         blocked: dict[Task, Why] = {}
         tasks = [(root, outer_nurseries)]

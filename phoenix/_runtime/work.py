@@ -1,8 +1,10 @@
-"""The one interface under `gather`, `map`, ranks and matrix operations.
+"""The interface through which `gather`, `map`, ranks and matrix operations use the runtime.
 
-A `Work` is one peer's part in a job-wide call, and its `Call` is its handle on the runtime. Vps may
-come and go at any safe point of the call, with their store entries and the work's own items. A
-checkpoint saves the same items. `perform`, in `_api/job_wide_calls.py`, runs a work.
+Each of those job-wide calls subclasses `Work`, which does one peer's part of the call. The `Work`
+is given a `Call`, with which it sends messages, waits and reports results. Vps may come and go at
+any safe point of the call. They take with them their store entries and the work's *items*, which
+are sendable values that describe its progress. A checkpoint saves the same items. `perform`, in
+`_api/job_wide_calls.py`, runs a work.
 """
 
 from __future__ import annotations
@@ -50,51 +52,67 @@ class Work:
     spins = 1  # `wait` polls this many times as long as a receiver does, before it sleeps
 
     def begin(self, call: Call, vps: VpSet) -> None:
-        """Called first, with the vps that this peer holds. Each vp is given to exactly one peer."""
+        """Set up this peer's part, for the `vps` whose state is here when the call opens.
+
+        This is called before any other method. Each vp begins on exactly one peer.
+        """
 
     async def run(self) -> None:
-        """Do this peer's part. It is cancelled when the call ends, and may return before that."""
+        """Do this peer's part. This may return early, and is cancelled when the call ends."""
 
     def deliver(self, dest: Any, message: Any) -> None:
-        """Take a message for vps held here. Called inside `wait`, `safe_point` and `poll`."""
+        """Handle a message that was sent with `Call.post` or `Call.send` to vps on this peer.
+
+        The runtime calls this from inside `Call.wait`, `Call.safe_point` and `Call.poll`.
+        """
 
     def busy(self) -> VpSet:
-        """The vps that may not move now."""
+        """Return the vps that are in use, and so may not move to another peer now."""
         return VpSet.empty()
 
     def export(self, vps: VpSet) -> list[Any]:
-        """Forget `vps`, and give sendable items for their new holder. Stores move by themselves."""
+        """Give up `vps`, and return sendable items for `install` on the peer that gets them.
+
+        The items need not include store entries, which the runtime moves.
+        """
         return []
 
     def install(self, vps: VpSet, items: list[Any]) -> None:
-        """Take on `vps`, which began elsewhere. Their store entries are in place."""
+        """Take over `vps` from another peer, with the `items` that its `export` returned.
+
+        Their store entries have already been installed.
+        """
 
     def hold(self, on: bool) -> None:
-        """While on, a checkpoint is wanted: come to rest, and start nothing that can wait.
+        """Pause for a checkpoint if `on` is true, and resume if it is false.
 
-        `deliver` goes on, and no vps move.
+        To pause, get to a state that `snapshot` can save, and start nothing that can be put off.
+        During the pause `deliver` is still called, and no vps move.
         """
 
     def is_at_rest(self) -> bool:
-        """Whether `snapshot` may be called."""
+        """Whether the work is in a state that `snapshot` can save for a checkpoint."""
         return not self.busy()
 
     def stalled(self, round: int) -> None:
-        """Called when every work is held and nothing is in flight, yet some work is not at rest.
+        """Take another step, if that may help another peer to pause for a checkpoint.
 
-        That work waits for one that has stopped, so this one may have to take another step.
+        This is called when all peers were told to pause and no message is in flight, yet some peer
+        cannot be saved because it waits for one that has already paused. `round` counts the times
+        that the leader has asked for new reports in this attempt.
         """
 
     def snapshot(self) -> list[Any]:
-        """What `export` would give for all that is held, forgetting nothing and posting nothing.
+        """Return the items that a checkpoint saves, without changing or sending anything.
 
-        After a crash, a fresh work begins with no vps, and these items go to its `install`.
+        They are what `export` would return for all of this peer's vps. After a crash, a new `Work`
+        begins with no vps, and these items go to its `install`.
         """
         return []
 
 
 class CheckpointAttempts(Protocol):
-    """What a held work needs from the checkpointer."""
+    """The part of `Checkpointer` that a `Call` uses while it is paused for a checkpoint."""
 
     attempt: int  # the number of the attempt that is under way, or 0
 
@@ -104,7 +122,10 @@ class CheckpointAttempts(Protocol):
 
 
 class Call:
-    """An open job-wide call on one peer. The work uses the first half, and the runtime the rest."""
+    """Connects a `Work`, one peer's part in a running job-wide call, with the runtime.
+
+    The `Work` uses the methods up to `decline`, and the runtime uses the others.
+    """
 
     def __init__(
         self,
@@ -154,7 +175,7 @@ class Call:
 
     @property
     def wanted(self) -> VpSet:
-        """The held vps that the leader has ordered to move."""
+        """The vps on this peer that the leader has ordered it to send to another."""
         with self._lock:
             return self._holdings.wanted
 
@@ -164,7 +185,10 @@ class Call:
         return self._delivery.router.ownership
 
     def post(self, dest: int | VpSet, message: object) -> list[PendingSend]:
-        """Send on the call's private channel. Large arrays are borrowed: leave them unchanged."""
+        """Send `message` to the `Work` that holds the vp or vps `dest`, without waiting.
+
+        Large arrays are not copied, so leave them unchanged until the returned sends are written.
+        """
         body, buffers = codec.encode(message)
         frame = Frame(CALL, self.number, dest, body, buffers)
         with self._lock:
@@ -174,19 +198,29 @@ class Call:
         return [] if pending is None else [pending]
 
     async def send(self, dest: int | VpSet, message: object) -> None:
-        """`post`, but on return the arrays are free. The message goes even if this is cancelled."""
+        """Send as `post` does, and wait until the message's arrays may be changed again.
+
+        The message is sent even if the wait is cancelled.
+        """
         if pending := self.post(dest, message):
             await self._waiting.written(pending)
 
     def post_to_senior(self, message: object) -> None:
-        """`post` to the senior peer, where `dest` is -1. Dropped if that peer has left."""
+        """Send `message` to the `Work` on the peer that was the leader when the call opened.
+
+        Its `deliver` gets -1 as `dest`. The message is dropped if that peer has left.
+        """
         frame = Frame(CALL, self.number, TO_SENIOR, *codec.encode(message))
         with self._lock:
             if self.senior in self._membership.roster.members:
                 self._delivery.send_to_peer(self.senior, frame)
 
     def report(self, key: int, value: object, weight: int = 1) -> None:
-        """Add to the call's results. Each key is reported once in the whole job."""
+        """Add `value` to the job-wide call's results, which are ordered by `key`.
+
+        Each key must be reported only once in the whole job. The call ends when the weights of all
+        peers' results add up to the total that was given to `perform`.
+        """
         packed = pack(value)
         if not self._reports:
             self._report_at = perf_counter() + self._machine.batch_s
@@ -197,14 +231,14 @@ class Call:
             self.flush()
 
     def flush(self) -> None:
-        """Send the reports made so far to the leader. Waiting does this too."""
+        """Send the leader the results that `report` has buffered. `wait` does this too."""
         if self._reports:
             reports, self._reports, self._report_bytes = self._reports, [], 0
             with self._lock:
                 self._dispatcher.request(m.CallResults(self.number, reports))
 
     def poll(self) -> None:
-        """Move bytes, and deliver the messages that have come. This is not a safe point."""
+        """Poll the transport, and deliver the messages that have come. No vps move."""
         self._dispatcher.pump()
         self._deliver()
 
@@ -250,7 +284,10 @@ class Call:
             raise
 
     async def computed(self, amount: float, seconds: float) -> None:
-        """Say that `amount` of work took `seconds`, for balancing by speed. Not a safe point."""
+        """Record that `amount` of work took `seconds`, so that the leader can balance by speed.
+
+        This is not a safe point.
+        """
         seconds = await self._machine.computed(self.me, amount, seconds)
         self._amount += amount
         self._seconds += seconds
@@ -263,12 +300,15 @@ class Call:
                     self._dispatcher.request(speed)
 
     def rested(self) -> None:
-        """Tell the checkpointer that a held work may have come to rest."""
+        """Tell the checkpointer that the work, if asked to pause, may now be ready to save."""
         if self._held_for:
             self._checkpointer.wake()
 
     def decline(self, why: str = "") -> None:
-        """Give up the checkpoint that is wanted. `why`, if given, is shown once as a warning."""
+        """Abandon the checkpoint that the work was asked to pause for.
+
+        `why`, if given, is shown once as a warning.
+        """
         with self._lock:
             if self._held_for == self._checkpointer.attempt:
                 self._checkpointer.give_up(why)
@@ -296,7 +336,7 @@ class Call:
         await self.wait(self._ended, lambda: f"waits for the other peers in {signature}")
 
     def stop(self) -> None:
-        """The call has closed, so cancel what is left of the work."""
+        """Cancel what is left of the work, because the leader has closed the job-wide call."""
         self._stopped = True
         self._scope.cancel()
         self._ended.set()
@@ -313,13 +353,16 @@ class Call:
         self._guarded(self.work.install, vps, items)
 
     def hold(self) -> None:
-        """Have the work come to rest, for the checkpoint that is being attempted."""
+        """Ask this peer's `Work` to pause, so that a checkpoint can save its state.
+
+        This does nothing if it has been asked already. `release` ends the pause.
+        """
         if not self._held_for:
             self._held_for = self._checkpointer.attempt
             self._guarded(self.work.hold, True)
 
     def release(self) -> None:
-        """Let a held work go on, if the attempt that it was held for is over."""
+        """Resume the `Work`, if it paused for an attempt at a checkpoint that is now over."""
         if self._held_for not in (0, self._checkpointer.attempt):
             self._held_for = 0
             self._guarded(self.work.hold, False)

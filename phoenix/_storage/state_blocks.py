@@ -45,9 +45,10 @@ def size_bytes(block: Block) -> int:
 
 
 def encode_state(items: list[Any], stores: dict[str, Entries], purpose: str) -> Iterator[Block]:
-    """Yield blocks for the open call's items and the stores' entries, emptying those lists.
+    """Yield blocks that encode a job-wide call's progress (`items`) and the stores' `entries`.
 
-    `purpose` completes the error for an entry that cannot be encoded: "... must be saved".
+    Those lists are emptied on the way. `purpose` completes the error for an entry that cannot be
+    encoded: "... must be saved".
     """
     yield from _batches(items, lambda batch: codec.encode(("items", batch)))
     for name, entries in stores.items():

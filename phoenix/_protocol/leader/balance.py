@@ -109,11 +109,15 @@ def _defragmented(
     tolerance: float,
     allowance: int,
 ) -> Ownership:
-    """Merge the smallest intervals into their neighbours, moving at most `allowance` extra vps.
+    """Return a map with fewer intervals, by giving small ones to the peers next to them.
 
-    A peer in `group` may gain or lose any amount, because its size is corrected afterwards. Any
-    other peer must stay within `tolerance` of its fair share. Of two possible neighbours, the less
-    loaded one gets the interval. An interval that has absorbed another is not itself merged away.
+    The smallest go first, until `allowance` vps have changed hands. A leaver's vps do not count,
+    since they must move anyway. `fair` has each peer's fair number of vps, and `group` has the
+    peers whose shares are being rebalanced. Those may gain or lose any amount, because their sizes
+    are corrected afterwards. Any other peer must stay within `tolerance` of its fair share.
+
+    Of two possible neighbours, the less loaded one gets the interval. An interval that has absorbed
+    another is not itself given away.
     """
     sizes = ownership.sizes()
     holders = list(ownership.holders)

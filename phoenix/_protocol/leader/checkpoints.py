@@ -91,7 +91,7 @@ class Checkpoints:
 
     @staticmethod
     def after(plan: RecoveryPlan, settings: s.CheckpointSettings) -> "Checkpoints":
-        """The state in which the leader of a new generation starts."""
+        """Return the checkpoint state with which the leader starts after the recovery `plan`."""
         checkpoints = Checkpoints(settings, on_disk=plan.on_disk, unreplayable=plan.unreplayable)
         if (manifest := plan.manifest) is not None:
             checkpoints.number = manifest.number + 1
@@ -116,7 +116,10 @@ class Checkpoints:
     def handle(
         self, sender: int, request: s.CheckpointRequest, roster: Roster, current_call: CallProgress
     ) -> list[m.Effect]:
-        """Take one member's request. Those that belong to an earlier round are ignored."""
+        """Act on a member's message about checkpoints, and return the messages to send.
+
+        Answers that belong to an earlier attempt, or an earlier round of this one, are ignored.
+        """
         attempt = self.attempt
         match request:
             case s.CheckpointDue() if attempt is None:
@@ -157,7 +160,7 @@ class Checkpoints:
     # Taking a checkpoint.
 
     def should_hold(self, roster: Roster, current_call: CallProgress) -> bool:
-        """Whether to start an attempt, given that every member has entered the present call."""
+        """Whether to pause for a checkpoint now. All members must be in `current_call`."""
         if (
             not self.due
             or self.unreplayable
@@ -177,14 +180,14 @@ class Checkpoints:
         return is_useful and not self._is_replicating and not self._is_anyone_joining
 
     def hold(self, roster: Roster, current_call: CallProgress) -> list[m.Effect]:
-        """Start an attempt."""
+        """Start an attempt at a checkpoint, by telling every member to pause."""
         self.round += 1
         self.attempt = CheckpointAttempt(self.round)
         hold = s.Hold(self.round, self.number, current_call.number, current_call.senior is not None)
         return [(tuple(roster.members), hold)]
 
     def release(self, roster: Roster, *, timed_out: bool = False) -> list[m.Effect]:
-        """Abandon the attempt, if there is one. The checkpoint stays due."""
+        """Abandon any attempt at a checkpoint, and resume the members. One is still due."""
         if self.attempt is None:
             return []
         self.attempt = None
@@ -194,7 +197,7 @@ class Checkpoints:
     def advance(
         self, roster: Roster, current_call: CallProgress, moves: MigrationTracker
     ) -> list[m.Effect]:
-        """Order the members to save, if the Paused reports of this round show a consistent cut."""
+        """Order the members to save, if all of them have paused and no message is in flight."""
         attempt = self.attempt
         assert attempt is not None
         assert current_call.signature is not None
@@ -224,11 +227,12 @@ class Checkpoints:
     def _break_stall(
         self, attempt: CheckpointAttempt, roster: Roster, current_call: CallProgress
     ) -> list[m.Effect]:
-        """Handle a round in which some work waits for a paused peer, and so cannot come to rest.
+        """Handle a member that cannot pause for the checkpoint, as it waits for one that has.
 
         Reports of different ages can sum to zero while frames are in flight, so the stall is
-        believed only when two rounds in a row agree, as in Mattern's four-counter method. All work
-        may then take another step. If repeated steps change nothing, the attempt is abandoned.
+        believed only when two rounds of reports in a row agree, as in Mattern's four-counter
+        method. All members may then take another step. If repeated steps change nothing, the
+        attempt is abandoned.
         """
         counts = {peer: (each.balance, each.activity) for peer, each in attempt.reports.items()}
         if counts != attempt.previous:
@@ -294,7 +298,10 @@ class Checkpoints:
     # Replicating it.
 
     def replicate(self, roster: Roster) -> list[m.Effect]:
-        """Order the replicas that the newest checkpoint lacks, and take the steps that follow."""
+        """Order the replicas that the newest checkpoint lacks, and commit it if it lacks none.
+
+        This also gives a waiting joiner its vote in elections, if it is ready for that.
+        """
         effects: list[m.Effect] = []
         newest = self.pending or self.committed
         if newest is not None and not self.is_last:
@@ -310,7 +317,11 @@ class Checkpoints:
         return [(tuple(roster.members), s.Committed(self.committed.manifest))]
 
     def _staying_voters(self, roster: Roster) -> list[Member]:
-        """The members whose replicas are sure to be there in a recovery."""
+        """Return the members that can be trusted with replicas: not leaving, and fully joined.
+
+        A joiner that has yet to acknowledge its vote in elections may have to start over in a
+        recovery, and would lose its replicas.
+        """
         return [
             roster.members[peer]
             for peer in roster.staying()
@@ -320,7 +331,7 @@ class Checkpoints:
     # Changing the members.
 
     def admitted(self, joiner: int, roster: Roster) -> list[m.Effect]:
-        """Record a new non-voter, and tell it which checkpoints exist."""
+        """Record a joiner that has no vote in elections yet, and tell it of the checkpoints."""
         self.non_voters[joiner] = roster.members.keys() - {joiner}
         effects: list[m.Effect] = [((joiner,), s.OnDisk(self.on_disk, None))]
         return effects + (
@@ -328,11 +339,11 @@ class Checkpoints:
         )
 
     def needs_leavers(self, roster: Roster) -> bool:
-        """Whether it is too early to dismiss any leaver.
+        """Return whether leavers must stay for now, because a checkpoint may depend on them.
 
         A leaver's replicas are replaced only in the newest checkpoint. If the leader died before
-        any survivor had heard of that one's commit, they would go back to the one before, and
-        would need the leaver's replicas of it.
+        any survivor had heard that this checkpoint was committed, they would go back to the one
+        before, and would need the leaver's replicas of that.
         """
         is_busy = self.writing or self.attempt or self._is_replicating or self._is_anyone_joining
         return bool(is_busy or self.unaware_of_commit - roster.leaving)
@@ -351,7 +362,7 @@ class Checkpoints:
         return self._promote_joiner(roster)
 
     def _promote_joiner(self, roster: Roster) -> list[m.Effect]:
-        """Give the first non-voter its vote, or order the replicas that it needs first."""
+        """Give the next joiner its vote in elections, or first order the replicas that it needs."""
         if self.new_voter is not None or not self.non_voters:
             return []
         joiner, unaware = next(iter(self.non_voters.items()))
@@ -367,7 +378,10 @@ class Checkpoints:
         return [((joiner,), s.VoteGranted())]
 
     def _must_hold_everything(self, joiner: int, roster: Roster) -> bool:
-        """Whether the loss of one other peer, or of one other host, would leave only `joiner`."""
+        """Return whether `joiner` needs a copy of the whole checkpoint before it gets a vote.
+
+        It does if the loss of one other peer, or of one other host, would leave only the joiner.
+        """
         voters = self._staying_voters(roster)
         hosts = {voter.host for voter in voters}
         adds_a_second_host = len(hosts) == 1 and roster.members[joiner].host not in hosts

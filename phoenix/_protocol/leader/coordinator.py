@@ -10,7 +10,7 @@ checkpoint under a new leader (see election.py). If the leader wants to leave, i
 the leadership:
 
 1. It sends NewLeader to all members, and from then on only queues the requests that it receives.
-2. Each member answers with Following, and sends its later requests to the successor.
+2. Each member answers with NewLeaderAck, and sends its later requests to the successor.
 3. When all have answered, the old leader sends its whole `Coordinator` to the successor, which
    handles the queued requests. So every member has received the old leader's last message before
    the successor sends its first, and members see one unbroken log.
@@ -56,7 +56,7 @@ class Coordinator:
     speeds: SpeedEstimator = field(default_factory=SpeedEstimator)
     new_joiners: set[int] = field(default_factory=set)  # joiners that have not entered a call
     departures: DepartureTracker = field(default_factory=DepartureTracker)
-    not_yet_following: set[int] | None = None  # during a transfer: who has yet to send Following
+    not_yet_following: set[int] | None = None  # during a transfer: who owes a NewLeaderAck
     backlog: list[tuple[int, m.LeaderRequest]] = field(default_factory=list)  # queued in a transfer
     waits_for_joiner: bool = False  # no call opens, so that a joiner can catch up
     over: bool = False  # the job, or this generation of it, has ended
@@ -66,7 +66,7 @@ class Coordinator:
     def for_founders(
         founders: list[Member], min_peers: int, settings: s.CheckpointSettings | None = None
     ) -> "Coordinator":
-        """Make the leader's state for a new job or generation, which the first founder leads."""
+        """Return the leader's state for a job that starts or recovers. `founders[0]` leads."""
         members = {member.id: member for member in founders}
         roster = Roster(members, leader=founders[0].id)
         checkpoints = (
@@ -79,7 +79,7 @@ class Coordinator:
         )
 
     def continue_from(self, plan: RecoveryPlan) -> list[m.Effect]:
-        """Set up a new generation to continue from `plan`, once all its members have replayed."""
+        """Set up the job to go on from the recovery `plan`, once all members have replayed."""
         assert self.checkpoints is not None
         self.checkpoints = Checkpoints.after(plan, self.checkpoints.settings)
         self.next_id, self.roster.serial = plan.next_id, plan.serial
@@ -117,7 +117,7 @@ class Coordinator:
         return self._advance(self._apply(sender, request))
 
     def take_over(self) -> list[m.Effect]:
-        """Continue, on the successor, from where the previous leader stopped."""
+        """Start to lead as the successor, and handle the requests queued during the transfer."""
         self.not_yet_following, self.waits_for_joiner = None, False
         backlog, self.backlog = self.backlog, []
         effects = self._advance([self._to_all(m.OpenLink())])
@@ -130,17 +130,18 @@ class Coordinator:
         return self.next_id - 1
 
     def wait_for_joiner(self, held: bool) -> list[m.Effect]:
-        """Stop or resume the opening of job-wide calls, so that a joiner can catch up."""
+        """Stop opening job-wide calls if `held`, so that a joiner can catch up, or else resume."""
         self.waits_for_joiner = held
         return [] if self.is_transferring or self.over else self._advance([])
 
     def admit(self, member: Member, signature: m.Signature | None) -> list[m.Effect] | None:
         """Answer a joiner that has replayed the whole result log and asks to become a member.
 
-        `signature` is the call that the joiner has entered, if any. The answer is Welcome, or Over
-        if the joiner's `main` has returned before the job's, or NotYet if a call is open that the
-        joiner must enter first, or Refused if it has entered a different call. None means that this
-        is a bad moment to change the members, and the caller should try again after the next event.
+        `signature` is the job-wide call that the joiner has entered, if any. The answer is
+        JoinAccepted, or JoinTooLate if the joiner's `main` has returned before the job's, or
+        JoinDeferred if a call is open that the joiner must enter first, or JoinRefused if it has
+        entered a different call. Returns the messages to send, or None if the members cannot change
+        just now, in which case the caller should try again after the next event.
         """
         current_call, checkpoints = self.current_call, self.checkpoints
         if self.over or self.is_transferring or self.absent or current_call.outcome is not None:
@@ -246,7 +247,7 @@ class Coordinator:
         return []
 
     def _note_ready(self, member: Member) -> list[m.Effect]:
-        """Record that a founder has reported in. After the last one, tell everyone the members."""
+        """Record that a starting peer is ready. After the last one, announce the members."""
         self.absent.discard(member.id)
         if member != self.roster.members[member.id] or member.id == self.roster.leader:
             self.roster.members[member.id] = member

@@ -148,7 +148,7 @@ class MigrationTracker:
             self.switched(move, peer)
 
     def involves(self, peer: int) -> bool:
-        """Say whether `peer` holds any vps, or is the source or destination of a move."""
+        """Return whether `peer` holds any vps, or is the source or destination of a move."""
         moving: list[PendingOrder | PendingSwitch] = [
             *self.orders.values(),
             *self.switches.values(),
@@ -228,7 +228,7 @@ class MigrationTracker:
         return effects
 
     def _in_motion(self) -> VpSet:
-        """Return the vps that are in an order or a switch, and so may not start another move."""
+        """Return the vps whose last move is not complete, and which so may not start another."""
         moving: list[PendingOrder | PendingSwitch] = [
             *self.orders.values(),
             *self.switches.values(),

@@ -64,11 +64,12 @@ class QuiescenceDetector:
         return all(idle.resting for idle in self.reports.values())
 
     def probe(self, members: Collection[int]) -> list[m.Effect]:
-        """Start the second wave, if the reports suggest quiescence and no probe is out already.
+        """Ask every member whether it is still idle, if their reports suggest that all are.
 
-        The reports must allow one of two conclusions. Either every peer is waiting for the call to
-        end, or every peer can be woken only by a message, which is a deadlock. A peer that has a
-        timer running, for example, can wake by itself.
+        Nothing is sent if a probe is already out. The reports must allow one of two conclusions.
+        Either every peer is waiting for the job-wide call to end, or every peer can be woken only
+        by a message, which is a deadlock. A peer that has a timer running, for example, can wake by
+        itself.
         """
         if self.unanswered is not None or len(self.reports) < len(members):
             return []

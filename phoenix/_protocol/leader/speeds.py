@@ -44,11 +44,12 @@ class SpeedEstimator:
         self.window, self.streak = {}, []
 
     def observe(self, peer: int, speed: m.SpeedSample, hints: dict[int, float]) -> bool:
-        """Add one peer's sample, and return whether the weights have changed.
+        """Record how fast `peer` has worked, and return whether the balancing weights changed.
 
-        `hints` has the configured weight of every peer that is staying. At the end of a window, the
-        rates are scaled to add up to the same total as the weights, so that the two can be compared
-        peer by peer. Once the streak is long enough, its mean rates become the weights.
+        `hints` has the configured weight of every peer that is staying. Once each of them has sent
+        a sample, their speeds are scaled to the same total as their weights, and compared with
+        those. If the same peer is the most overloaded, and clearly so, in `windows_needed`
+        comparisons in a row, the mean speeds over those comparisons become the new weights.
         """
         amount, seconds = self.window.get(peer, (0.0, 0.0))
         self.window[peer] = (amount + speed.amount, seconds + speed.seconds)

@@ -1,4 +1,4 @@
-"""A member's side of a coordinated checkpoint: coming to rest, saving, and keeping replicas.
+"""A member's side of a coordinated checkpoint: pausing, saving its state, and keeping replicas.
 
 `_protocol/leader/checkpoints.py` has the leader's side, and describes the protocol. Messages are
 handled on any thread. Whatever touches the program's state happens in one task on trio's thread,
@@ -94,12 +94,15 @@ class Checkpointer:
                 await self._woken.wait()
 
     def wake(self) -> None:
-        """Have the checkpointer's task look at the peer again. Any thread may call this."""
+        """Wake the task in `run`, to check if it can pause or save. Any thread may call this."""
         self._waiting.on_trio_thread(lambda: self._woken.set())
 
     @needs_lock
     def give_up(self, why: str = "", *, timed_out: bool = False) -> None:
-        """Tell the leader that this attempt cannot succeed. `why`, if given, becomes a warning."""
+        """Tell the leader that this peer cannot take part in the checkpoint being attempted.
+
+        `why`, if given, is shown as a warning.
+        """
         if self._hold is not None and not self._has_answered:
             self._has_answered = True
             self._dispatcher.request(c.CannotCheckpoint(self.attempt, why, timed_out))
@@ -164,7 +167,10 @@ class Checkpointer:
     # On trio's thread.
 
     def _advance(self, now: float) -> float:
-        """Do what is due, and say when to look again."""
+        """Ask for a checkpoint if one is due, or go on pausing for the one being attempted.
+
+        Returns the time at which to call this again.
+        """
         membership = self._membership
         if not (membership.is_active and membership.is_live and membership.settings.saves):
             return math.inf
@@ -190,11 +196,11 @@ class Checkpointer:
         return now + self._pause_s
 
     def _come_to_rest(self, hold: c.Hold, now: float, schedule: CheckpointSchedule) -> None:
-        """Hold the call's work, and tell the leader whenever this peer has stopped changing.
+        """Pause the program for a checkpoint, and send the leader Paused whenever it has stopped.
 
-        A peer has stopped if it is at rest, and so can be saved, or if its work is blocked on
-        other peers. The report has counts of frames, from which the leader can tell when nothing
-        is in flight. A task inside `pinned()` cannot be saved, so the attempt is then given up.
+        The program has stopped if it can be saved, or if it is blocked on other peers. The report
+        has counts of frames, from which the leader can tell when nothing is in flight. A task
+        inside `pinned()` cannot be saved, so the attempt is then given up.
         """
         call, pins = self._calls.call, self._migration.pins
         if not self._is_at_the_hold(hold):
@@ -222,7 +228,7 @@ class Checkpointer:
                 self._dispatcher.request(c.Paused(self._round, at_rest, sent - received, activity))
 
     def _is_at_the_hold(self, hold: c.Hold) -> bool:
-        """Whether this peer is in the call that is being cut, and no vps are coming or going."""
+        """Whether this peer is in the job-wide call that `hold` names, with no vps moving."""
         calls, holdings, migration = self._calls, self._holdings, self._migration
         if calls.finished != hold.call or calls.is_closed or calls.signature is None:
             return False
@@ -245,7 +251,11 @@ class Checkpointer:
         return sum(router.sent.values()), sum(router.received.values()), reports
 
     def _save_messages_if_ready(self) -> tuple[c.Save, list[Block]] | None:
-        """Begin to save, if the leader has said so and nothing has changed since the report."""
+        """Copy the unreceived messages for a checkpoint, and return the Save order with them.
+
+        Returns None unless the leader has sent Save and this peer has done nothing since it
+        reported Paused. If it has done something, the leader is told so.
+        """
         save, hold, mailbox = self._save, self._hold, self._delivery.mailbox
         if save is None or hold is None or self._has_answered or not self._membership.is_live:
             return None
@@ -260,7 +270,10 @@ class Checkpointer:
         return None
 
     def _save_part(self, save: c.Save, messages: list[Block]) -> None:
-        """Copy the program's state. That takes long, so it is done without the lock."""
+        """Copy the program's state for a checkpoint, and answer the leader with Saved.
+
+        Copying takes long, so it is done without the lock.
+        """
         call, shards = self._calls.call, self._stores.shards
         try:
             items = call.snapshot() if call is not None else []

@@ -67,7 +67,7 @@ class CheckpointWriter:
         return CheckpointFolder(self._membership.settings.folder)
 
     async def run(self) -> None:
-        """Run the tasks that message handlers, on any thread, have asked for."""
+        """Run for ever, starting the disk tasks that message handlers on any thread queue."""
         settings = self._membership.settings
         async with trio.open_nursery() as nursery:
             if settings.folder and not (settings.resume or self._membership.generation):
@@ -85,9 +85,10 @@ class CheckpointWriter:
 
     @needs_lock
     def write_part(self, leader: int, name: str | None, held_part: list[Block]) -> None:
-        """Write this peer's part into the draft `name`, or just free the part if there is none.
+        """Start to write this peer's part into the draft `name`. If `name` is None, free it.
 
-        The peers never go on after a stopping job's last checkpoint, so that one is `held_part`.
+        The part is normally the one given to `keep_until_written`. A stopping job never resumes
+        after its last checkpoint, so that part was not handed over, and comes as `held_part`.
         """
         blocks, self._unwritten = self._unwritten or held_part, []
         if name is not None:
@@ -127,7 +128,7 @@ class CheckpointWriter:
             self._dispatcher.tell(leader, written)
 
     async def _commit(self, manifest: c.Manifest, generation: int) -> None:
-        """On the leader: have every peer write its part, and then make the checkpoint whole."""
+        """On the leader: have every peer write its part to disk, and commit the checkpoint."""
         from phoenix._storage import checkpoint_io
 
         folder = self._folder
@@ -163,7 +164,7 @@ class CheckpointWriter:
             raise
 
     async def _attempt(self, work: Callable[[], Any]) -> tuple[Any, str | None]:
-        """Run `work` on a thread. Give its result, or else what the disk complained of."""
+        """Run `work` on a thread. Return `(result, None)`, or `(None, text)` for an OSError."""
         try:
             return await self._machine.blocking(work), None
         except OSError as error:

@@ -31,7 +31,7 @@ class _Applicant:
 
 
 class Admission:
-    """Handles applications on any member. Only the leader keeps applicants; others redirect."""
+    """Answers joiners that apply to this member. Only the leader admits; others redirect."""
 
     def __init__(
         self,
@@ -60,20 +60,20 @@ class Admission:
 
     @needs_lock
     def hang_up(self) -> None:
-        """The generation has halted, so its applicants must start over."""
+        """Disconnect the joiners that are applying, which must start over after a recovery."""
         for applicant in self._applicants.values():
             self._transport.disconnect(applicant.member.id)
             self._transport.disconnect(applicant.client)
 
     @needs_lock
     def tick(self) -> None:
-        """Stop making the next call wait for a joiner."""
+        """Let job-wide calls open again, if the leader was delaying them for a joiner."""
         coordinator = self._membership.coordinator
         if coordinator is not None and coordinator.waits_for_joiner:
             self._dispatcher.emit(coordinator.wait_for_joiner(False))
 
     def _on_application(self, client: int, application: m.JoinRequest) -> None:
-        """Refuse it, redirect it, give it an id to apply again with, or dial it back."""
+        """Answer a JoinRequest: refuse or redirect the joiner, give it an id, or invite it."""
         membership, program, tell = self._membership, self._launch.program, self._dispatcher.tell
         coordinator, member = membership.coordinator, application.member
         if not program.matches(application.program):
@@ -98,7 +98,10 @@ class Admission:
             self._applicants[sender].question = question
 
     def _answer_applicants(self) -> None:
-        """This runs when no message is queued, so the result log agrees with the coordinator."""
+        """Answer the joiners' pending CatchUpRequests, or redirect them to a new leader.
+
+        This runs only when no message is queued, so the result log agrees with the coordinator.
+        """
         for applicant in list(self._applicants.values()):
             coordinator = self._membership.coordinator
             if coordinator is None or coordinator.is_transferring:
@@ -110,7 +113,11 @@ class Admission:
     def _answer(
         self, coordinator: Coordinator, applicant: _Applicant, question: m.CatchUpRequest
     ) -> bool:
-        """Send more of the result log, or else let the coordinator decide. Say if it acted."""
+        """Send a joiner more of the result log or, if it has it all, ask to have it admitted.
+
+        Returns True if the coordinator has sent messages that this peer must handle before it
+        answers another joiner.
+        """
         log, joiner = self._result_log, applicant.member.id
         has_started = coordinator.moves is not None
         if question.known_calls < log.length or (has_started and not question.ready):

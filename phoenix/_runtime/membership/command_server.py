@@ -16,7 +16,7 @@ from phoenix._space.vpset import SPACE
 
 
 class CommandServer:
-    """Gives the job's status or program, passes on a request to leave, or stops the job."""
+    """Answers queries for the job's status or program, and commands to leave or to stop."""
 
     def __init__(
         self,

@@ -48,10 +48,11 @@ class Eviction:
 
     @needs_lock
     def ask_launcher_to_kill(self, silent: int) -> bool:
-        """Ask for a silent peer to be killed, if it has this peer's launcher and host. Say if so.
+        """Ask this peer's launcher to kill the peer `silent`, and return whether it was asked.
 
-        A peer that is known to have exited counts for nobody in an election, whereas a silent one
-        could cost the others their majority.
+        It is asked only under `--recover`, and if both peers have the same launcher and host. A
+        peer that is known to have exited is not counted in an election, whereas a silent one could
+        cost the others their majority.
         """
         membership, launcher = self._membership, self._launch.launcher
         members, me = membership.voters, membership.me

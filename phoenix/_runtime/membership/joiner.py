@@ -85,10 +85,11 @@ class Joiner:
     # Catching up.
 
     async def catch_up(self, signature: m.Signature | None = None) -> None:
-        """Wait until the program can go on. `signature` is the call that it has entered, if any.
+        """Ask the leader to admit this joiner, and wait until its program can go on.
 
-        By then this peer is a member, or has more of the log to replay, or has been told that it
-        must enter the open call first.
+        `signature` is the job-wide call that the program has entered, if any. On return this peer
+        is a member, or has more of the result log to replay, or has been told that it must first
+        enter the call that the job is in.
         """
         membership, calls = self._membership, self._calls
 
@@ -124,7 +125,10 @@ class Joiner:
 
     @needs_lock
     def stuck(self, waits: list[str]) -> None:
-        """Give up, because the replay waits for messages that will never come."""
+        """Fail with a JoinError, because the replay waits for messages that will never come.
+
+        `waits` describes what each blocked task waits for.
+        """
         cause = (
             f"this peer cannot catch up with the job: it {'; it '.join(waits)}, but messages that "
             "the job has already received are not replayed; receive them in messages() instead"
@@ -132,7 +136,7 @@ class Joiner:
         self._dispatcher.fail(JoinError(cause))
 
     def initial_vps(self, share: VpSet) -> VpSet:
-        """The part of its share that this peer holds as soon as the job starts."""
+        """Return the vps to hold from the start. With no checkpoint to load, that is `share`."""
         return share
 
     @needs_lock
@@ -146,7 +150,10 @@ class Joiner:
     # Applying.
 
     async def apply_until_admitted(self) -> None:
-        """Try the job's addresses in turn, following redirections, and again if a leader leaves."""
+        """Apply at each of the job's addresses in turn, until this peer is admitted or gives up.
+
+        This follows redirections, and applies again if the leader leaves meanwhile.
+        """
         membership, fruitless = self._membership, 0
         while not membership.is_member:
             self._trouble = ""
@@ -167,7 +174,7 @@ class Joiner:
 
     @needs_lock
     def end_if_leaving(self) -> None:
-        """A joiner that is told to leave can simply end, unless a welcome may be on its way."""
+        """End a joiner that was told to leave, unless the leader may already have admitted it."""
         membership = self._membership
         may_be_welcomed = self._unanswered is not None and self._leader is not None
         is_outside = not (membership.is_member or self._launch.founders or may_be_welcomed)
@@ -185,7 +192,7 @@ class Joiner:
             self._waiting.notify()
 
     def _receive(self, sender: int, message: m.Message) -> bool:
-        """Handle a message, and say whether it was for the joiner. The others wait."""
+        """Handle a message about joining. Return False for any other, which must wait."""
         if isinstance(message, m.JoinInvite):
             self._on_invited(sender, message)
         elif sender in (self._client, self._leader):
@@ -287,7 +294,7 @@ class Joiner:
 
 
 class SavedParts(NamedTuple):
-    """What one peer must install of the checkpoint that a new generation starts from."""
+    """The parts of a checkpoint that one peer must restore, after a crash or on `--resume`."""
 
     manifest: Manifest
     parts: dict[int, list[Block]]  # by the id of the peer that saved each
@@ -316,7 +323,10 @@ class Replayer:
         self._migration, self._launch = migration, launch
 
     async def catch_up(self, signature: m.Signature | None = None) -> None:
-        """Check a replayed call against the log. At the checkpoint's call, wait for the others."""
+        """Check that the replayed job-wide call `signature` is the one that was made before.
+
+        At the call in which the checkpoint was taken, also wait until all peers have got there.
+        """
         membership, calls, until = self._membership, self._calls, self._waiting.until
         if signature is None:
             return
@@ -343,7 +353,7 @@ class Replayer:
         """Drop a message, claim or log line, since the checkpoint already has its effect."""
 
     def stuck(self, waits: list[str]) -> None:
-        """The replay waits for a message that will never come, so the job must start afresh."""
+        """Restart the job from the beginning, as the replay waits for a message in vain."""
         self._launch.say(
             f"warning: the program cannot be replayed to its checkpoint, since it {waits[0]} for a "
             "message that was already received; it starts again, and takes no more checkpoints; "
@@ -352,7 +362,10 @@ class Replayer:
         self._dispatcher.apply(self._membership.halt(replay_failed=True))
 
     def initial_vps(self, share: VpSet) -> VpSet:
-        """None: this peer's whole share comes with the saved parts, which are queued here."""
+        """Queue the checkpoint's parts to be installed, and return an empty set.
+
+        This peer gets its whole `share` later, when those parts are installed.
+        """
         manifest, parts, are_replicas = self._saved
         place = place_of(manifest.call, OPEN if manifest.is_open else ENTERED)
         while parts:
@@ -362,4 +375,4 @@ class Replayer:
         return VpSet.empty()
 
     def send_deferred(self) -> None:
-        """Nothing was deferred."""
+        """Do nothing, since `defer` keeps nothing during a replay."""
