@@ -26,7 +26,7 @@ SOURCES = {path.relative_to(surface.PACKAGE): path for path in surface.PACKAGE.r
 MPI_MODULES = ["phoenix.mpi", "phoenix.mpi.MPI", "phoenix.mpi.typing", "phoenix.mpi.util"]
 MPI_MODULES += ["phoenix.mpi.util.dtlib", "phoenix.mpi.util.pkl5"]
 # Each is caught inside the package. The last is raised by a program that tries the runtime.
-NEVER_SEEN = {"UnsendableValue", "_UnsendableDtype", "JobOver", "DeliberateError"}
+NEVER_SEEN = {"UnsendableValue", "_UnsendableDtype", "JobOver", "BrokenPromise", "DeliberateError"}
 
 
 def listed(title):
