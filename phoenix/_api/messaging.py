@@ -6,8 +6,6 @@ from contextvars import ContextVar
 from time import perf_counter
 from typing import Any, SupportsIndex
 
-from trio.lowlevel import checkpoint_if_cancelled
-
 from phoenix._api import hooks
 from phoenix._api.hooks import HOOKS
 from phoenix._codec import decode, encode
@@ -21,7 +19,7 @@ from phoenix.errors import UsageError
 _IS_PINNED = ContextVar("phoenix pinned", default=False)
 
 # These three functions check for hooks themselves, and two of them write out `current_using_state`
-# and `Waiting.pace`, since each extra call would show in the latency.
+# and skip `Waiting.pace` when it has nothing to do. Each extra call would show in the latency.
 _SEND = hooks.OperationKind("P_send", hooks.size_of_argument(1))
 _BROADCAST = hooks.OperationKind("P_broadcast", hooks.size_of_argument(1))
 _RECV = hooks.OperationKind("P_recv", hooks.size_of_received)
@@ -39,7 +37,8 @@ async def P_send(dest: SupportsIndex, msg: object) -> None:
         on_use()
     vp = dest if type(dest) is int and 0 <= dest < SPACE else checked_vp(dest)
     waiting = peer.waiting
-    await (checkpoint_if_cancelled() if perf_counter() < waiting.yield_at else waiting.pace())
+    if perf_counter() >= waiting.yield_at or waiting.may_be_cancelled():
+        await waiting.pace()
     if not peer.membership.is_active:
         await peer.replay.catch_up()
     body, buffers = encode(msg)
@@ -93,7 +92,8 @@ async def P_recv() -> tuple[Any, Any]:
     if not peer.membership.is_active:
         await peer.replay.catch_up()
     membership, waiting, ready = peer.membership, peer.waiting, peer.mailbox.ready
-    await (checkpoint_if_cancelled() if perf_counter() < waiting.yield_at else waiting.pace())
+    if perf_counter() >= waiting.yield_at or waiting.may_be_cancelled():
+        await waiting.pace()
     while True:
         seen = waiting.events
         if waiting.safe_point_is_due:

@@ -15,6 +15,11 @@ from phoenix._codec.user_classes import Builder, builders, find_builder
 from phoenix._space.vpset import VpSet
 from phoenix.errors import ProtocolError
 
+# The first bytes of msgpack's integers, floats, None, booleans, and bytes of up to 255.
+_NUMBER_OR_SHORT_BYTES = frozenset(
+    [*range(0x80), 0xC0, 0xC2, 0xC3, 0xC4, *range(0xCA, 0xD4), *range(0xE0, 0x100)]
+)
+
 
 def _dict(parts: tuple[Any, ...]) -> dict[Any, Any]:
     half = len(parts) // 2
@@ -96,6 +101,8 @@ def decode(body: bytes, buffers: Sequence[memoryview] = ()) -> Any:
     """Rebuild the value that `encode` was given. Its arrays use the memory of `buffers`."""
     source = _Buffers(buffers) if buffers else None
     try:
+        if body[0] in _NUMBER_OR_SHORT_BYTES and not source:
+            return unpackb(body)  # these need none of the options, which cost more than the rest
         if len(body) > _limits.UNCHECKED_BODY_BYTES:
             _check_whole(body)
         value = unpackb(

@@ -96,8 +96,9 @@ def encode(value: Any) -> tuple[bytes, Sequence[memoryview]]:
     """
     buffers: Any = ()
     cls = type(value)
-    if cls not in PLAIN and (cls is not bytes or len(value) > _INLINE_BYTES):
-        # The usual small message is a flat tuple, which msgpack can take as it is.
+    # The usual small message is a flat tuple, which msgpack can take as it is.
+    is_flat = cls in PLAIN or (cls is tuple and PLAIN.issuperset(map(type, value)))
+    if not is_flat and (cls is not bytes or len(value) > _INLINE_BYTES):
         for part in value if cls is tuple else (value,):
             if type(part) not in PLAIN and (type(part) is not bytes or len(part) > _INLINE_BYTES):
                 buffers = []

@@ -17,6 +17,8 @@ from phoenix._transport.frame import CALL, DATA, USER, Frame, detached, divided,
 from phoenix._transport.frame_queue import FrameQueue
 from phoenix._transport.interface import PendingSend, Transport
 
+_NO_VP = -2  # -1 is taken: it addresses a call's senior peer
+
 
 class Mailbox:
     """The messages that have arrived for this peer's vps and have not been received yet.
@@ -32,6 +34,7 @@ class Mailbox:
         self.parked = FrameQueue[Frame]()  # for unowned vps, or from peers further on in `main`
         self.private = FrameQueue[Frame]()  # for the job-wide call in progress
         self.owned = VpSet.empty()
+        self.last_owned = _NO_VP  # a vp in `owned`, which spares most messages a search
         self.phase = 0  # how many job-wide calls this peer has finished
         self._first_live_phase = 0  # messages sent before this phase are dropped
 
@@ -52,10 +55,17 @@ class Mailbox:
             if unowned is not None:
                 self.parked.append(unowned)
 
+    def owns(self, vp: int) -> bool:
+        """Whether the program owns `vp`. If it does, `vp` becomes `last_owned`."""
+        is_owned = vp in self.owned
+        if is_owned:
+            self.last_owned = vp
+        return is_owned
+
     def own(self, vps: VpSet) -> None:
         """Set the vps that the program owns, and recheck which messages it may receive."""
         has_lost_some = not self.owned <= vps
-        self.owned = vps
+        self.owned, self.last_owned = vps, _NO_VP
         self._sort_again(ready_too=has_lost_some)
 
     def advance(self, *, drop_earlier: bool) -> None:
@@ -81,7 +91,7 @@ class Mailbox:
                     taken.append(leaving)
                 if staying is not None:
                     queue.append(staying)
-        self.owned -= vps
+        self.owned, self.last_owned = self.owned - vps, _NO_VP
         return taken
 
     def close(self) -> None:
@@ -195,7 +205,7 @@ class Delivery:
             self._message_recorder.arrived(sender, frame)
         if not isinstance(dest, int):
             self.broadcast(dest, frame, borrowed=False)
-        elif frame.phase == mailbox.phase and dest in mailbox.owned:
+        elif frame.phase == mailbox.phase and (dest == mailbox.last_owned or mailbox.owns(dest)):
             # The usual case, without the calls of `_keep`.
             (mailbox.ready if frame.kind == USER else mailbox.private).append(frame)
             self._waiting.notify()

@@ -1,19 +1,20 @@
 """Everything that Phoenix needs from trio and that trio does not make public.
 
 Deadlock reports need to know whether a sleeping task has a deadline, and whether a task only waits
-for its children. The simulation needs to seed trio's scheduler. A later trio may change any of
-these, so each is checked before it is relied on, and Phoenix still runs without them.
+for its children. Sends and receives need a quick check for cancellation. The simulation needs to
+seed trio's scheduler. A later trio may change any of these, so each is checked before it is relied
+on, and Phoenix still runs without them.
 """
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 import trio
-from trio.lowlevel import Task
+from trio.lowlevel import Task, current_task
 
 _NURSERY_EXIT = "NurseryManager.__aexit__"
 
@@ -25,7 +26,7 @@ NO_DEADLOCK_REPORTS = (
 
 def can_inspect_tasks() -> bool:
     """Whether `has_deadline` and `waits_for_children` work. Call this from a task."""
-    task = trio.lowlevel.current_task()
+    task = current_task()
     try:
         with trio.CancelScope(shield=True):  # which hides any deadline further out
             sees_none = not has_deadline(task)
@@ -35,6 +36,27 @@ def can_inspect_tasks() -> bool:
     except (AttributeError, TypeError):
         return False
     return sees_none and sees_one and exit_name == _NURSERY_EXIT
+
+
+def cancellation_check() -> Callable[[], bool]:
+    """Return a function that is False only when the calling task is not cancelled.
+
+    Every send and receive must check for cancellation, and this costs half of what trio's public
+    check does. If trio's names have changed, the function is always True, and its callers then go
+    on to the public check. Call this from a task.
+    """
+
+    def is_cancelled() -> bool:
+        return current_task()._cancel_status.effectively_cancelled
+
+    try:
+        with trio.CancelScope(shield=True) as scope:
+            before = is_cancelled()
+            scope.cancel()
+            works = (before, is_cancelled()) == (False, True)
+    except AttributeError:
+        works = False
+    return is_cancelled if works else lambda: True
 
 
 def has_deadline(task: Any) -> bool:

@@ -19,7 +19,7 @@ from trio.lowlevel import Task, checkpoint, checkpoint_if_cancelled
 
 from phoenix._runtime.busy_meter import Meter
 from phoenix._runtime.dispatcher import Dispatcher
-from phoenix._runtime.trio_compat import waits_for_children
+from phoenix._runtime.trio_compat import cancellation_check, waits_for_children
 from phoenix._transport.interface import PendingSend, SendsWritten
 
 # What a task waits for, in a deadlock report. None: for something that needs no other program.
@@ -71,6 +71,7 @@ class Waiting:
         self.safe_point_is_due = False  # the next safe point has something to do
         self.resting_task: Task | None = None  # waits for the whole job to be quiescent
         self.settle = settle
+        self.may_be_cancelled = cancellation_check()
         self._lock, self._poll = dispatcher.lock, dispatcher.poll
         self._meter, self._slice_s = meter, time_slice_s
         self._thread = get_ident()

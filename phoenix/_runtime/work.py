@@ -264,7 +264,7 @@ class Call:
             while True:
                 if perf_counter() >= waiting.yield_at:
                     await waiting.pace(attending=True)
-                elif not has_spun or self._stopped:
+                elif (not has_spun or self._stopped) and waiting.may_be_cancelled():
                     await checkpoint_if_cancelled()
                 seen = waiting.events
                 if waiting.safe_point_is_due:

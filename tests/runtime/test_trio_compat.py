@@ -64,3 +64,17 @@ def test_no_other_file_names_trios_private_parts():
     private = re.compile(r"trio\._[a-z]|\btask\._[a-z]|NurseryManager")
     sources = Path(phoenix.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if private.search(path.read_text())] == ["trio_compat.py"]
+
+
+@pytest.mark.parametrize("has_the_name", [True, False])
+def test_a_cancelled_send_raises_with_or_without_trios_private_flag(monkeypatch, has_the_name):
+    async def main():
+        await phoenix.P_send(0, "begins a time slice")
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await phoenix.P_send(0, "cancelled")
+        return scope.cancelled_caught, [msg async for _, msg in phoenix.messages()]
+
+    if not has_the_name:
+        monkeypatch.setattr(trio_compat, "current_task", object)
+    assert phoenix.run(main) == (True, ["begins a time slice"])
