@@ -14,6 +14,7 @@ import trio
 from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
 from phoenix._protocol.held_vps import Holdings
+from phoenix._protocol.leader.call_progress import SAME_CALLS_ADVICE
 from phoenix._protocol.member import Membership
 from phoenix._runtime.call_tracker import CallTracker
 from phoenix._runtime.checkpoints.checkpointer import Checkpointer
@@ -145,8 +146,7 @@ class Peer:
         if not logged.matches(signature):
             error = JoinError(
                 f"this peer cannot catch up: its job-wide call {calls.finished + 1} is "
-                f"{signature}, and the job's was {logged}; branch around job-wide calls only on "
-                "the program's arguments and on job-wide results"
+                f"{signature}, and the job's was {logged}; {SAME_CALLS_ADVICE}"
             )
             self.dispatcher.fail(error)
             raise error

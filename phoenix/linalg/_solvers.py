@@ -1,7 +1,7 @@
 """The public functions that solve dense linear systems: `lu_factor`, `lu_solve` and `solve`.
 
-They check their arguments, run the operations in `_lu` and `_substitution`, and warn of a solution
-that cannot be trusted.
+They check their arguments, run the operations in `_lu` and `_triangular_solve`, and warn of a
+solution that cannot be trusted.
 """
 
 import sys

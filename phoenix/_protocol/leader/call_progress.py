@@ -18,6 +18,11 @@ from phoenix._protocol import messages as m
 from phoenix._protocol.roster import Roster
 from phoenix.errors import InternalError
 
+SAME_CALLS_ADVICE = (
+    "every peer must make the same job-wide calls, so base an `if` around one on the program's "
+    "arguments or on an earlier call's result"
+)
+
 
 @dataclass
 class CallProgress:
@@ -46,7 +51,7 @@ class CallProgress:
         """Return the error text if the peer `who` makes a different call from the others."""
         if self.signature is None or self.signature.matches(signature):
             return None
-        advice = "branch around job-wide calls only on the program's arguments and job-wide results"
+        advice = SAME_CALLS_ADVICE
         if signature.name == self.name:
             advice += ", and compute with `once` any argument that could differ between peers"
         return (
