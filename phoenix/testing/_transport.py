@@ -328,6 +328,7 @@ class SimulatedTransport(Transport):
                 listener = None  # a joiner has started over there, so the handshake would fail
             if listener is not None and not (peer >= 0 and self._me in listener._dropped):
                 number = self._me if peer >= 0 else next(listener._guests)
+                listener._discard_link_for_earlier_id(number, peer)
                 end.other = listener.links[number] = LinkEnd(listener, number, self.address)
                 end.other.other = end
                 network.watch(end.other)
@@ -337,6 +338,17 @@ class SimulatedTransport(Transport):
                 network.deliver_at(end, refused_at, partial(self._link_ended, end, refusal))
             network.watch(end)
         return self.links.get(peer)
+
+    def _discard_link_for_earlier_id(self, dialler: int, my_id: int) -> None:
+        """Silently end a link that `dialler` opened when this joiner had another id.
+
+        TCP accepts a peer's new link only after its earlier one has ended, so the earlier one's
+        goodbye cannot arrive late and be taken for the end of the new one.
+        """
+        earlier = self.links.get(dialler)
+        if earlier is not None and earlier.other is not None and earlier.other.number != my_id:
+            earlier.is_open, earlier.lost_after = False, -math.inf
+            earlier.backlog.clear()
 
     def _transmit(self, end: LinkEnd, lane: Lane, pending: SimulatedSend) -> float:
         """Schedule a frame's arrival, and return when its last byte will leave this host."""

@@ -218,3 +218,23 @@ async def test_a_direct_frame_is_received_into_its_posted_buffer_unless_withdraw
         assert frame.buffers[0] == NOISE
         assert (frame.buffers[0].obj is posted) == any(posted) == (not is_withdrawn)
         assert not b.call("withdraw_buffer", key)
+
+
+@on_each(tcp, simulated)
+async def test_the_end_of_a_link_to_a_joiners_earlier_id_does_not_end_its_new_one(a, b):
+    a.send(b.number, note("for the old id"))
+    await hear(b)
+    a.send(b.number, Frame(USER, 0, 0, b"", [memoryview(NOISE)]), BULK)  # delays the goodbye
+    a.call("disconnect", b.number)
+    b.call("identify", 7)
+    a.call("introduce", 7, b.address)
+    a.send(7, note("for the new id"), CONTROL)
+    while await hear(b) != ("frame", a.number, note("for the new id")):
+        pass
+    a.send(7, Frame(USER, 0, 1, b"", [memoryview(NOISE)]), BULK)
+    kind, _, frame = await hear(b)
+    assert (kind, frame.dest) == ("frame", 1)
+    b.send(a.number, note("answer"))
+    while (event := await hear(a))[0] != "frame":
+        pass
+    assert event == ("frame", 7, note("answer"))
