@@ -11,7 +11,7 @@ from phoenix import _codec as codec
 from phoenix._api import hooks
 from phoenix._codec.exceptions import unpack_exception
 from phoenix._codec.fingerprint import describe, fingerprint
-from phoenix._codec.packed import unpack
+from phoenix._codec.packed_value import unpack
 from phoenix._protocol import messages as m
 from phoenix._protocol.leader.checkpoints import ONCE
 from phoenix._runtime.current import current, current_using_state, watch_this_task

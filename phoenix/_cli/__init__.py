@@ -11,7 +11,7 @@ Each of these imports only from those listed after it:
     run.py         the `phoenix-run` command
     remote/        peers on other hosts, over ssh
     launcher/      starting peers, supervising them, and choosing the exit status
-    options.py     the launcher's settings, parsed from the flags in flags.py
+    options.py     the launcher's settings, parsed as flag_definitions.py says
     running_job.py reaching a running job from outside
     bootstrap/     finding a job: addresses, host files, the job file, Slurm and DNS
     job_client.py  single requests to one peer

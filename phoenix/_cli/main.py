@@ -13,7 +13,7 @@ from phoenix._cli import job_client
 from phoenix._cli.bootstrap.addresses import first_accepting
 from phoenix._cli.bootstrap.jobfile import RUNNING, JobFile
 from phoenix._cli.commands import bench
-from phoenix._cli.flags import add_flags, flags_given
+from phoenix._cli.flag_definitions import add_flags, flags_given
 from phoenix._cli.running_job import JobHandle, as_address
 from phoenix._observe import status_views
 from phoenix._terminal import plain

@@ -1,7 +1,7 @@
 """A launcher's settings, and how they are read from flags and environment variables.
 
-flags.py parses each flag alone. This module applies precedence, fills in defaults that depend on
-other flags, and refuses combinations that make no sense.
+flag_definitions.py parses each flag alone. This module applies precedence, fills in defaults that
+depend on other flags, and refuses combinations that make no sense.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from phoenix._address import Address
 from phoenix._cli.bootstrap.addresses import LAST_PORT, is_wildcard
 from phoenix._cli.bootstrap.hostfile import place_peers
 from phoenix._cli.bootstrap.slurm import current_task, was_requeued
-from phoenix._cli.flags import FLAGS, add_flags
+from phoenix._cli.flag_definitions import FLAGS, add_flags
 from phoenix._runtime.cores import usable_cores
 from phoenix._runtime.launch_settings import Launch
 

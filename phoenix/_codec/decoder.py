@@ -54,9 +54,9 @@ def _new_builder(tag: str) -> Builder:
 
         builders.update(arrays.BUILDERS)
     elif tag in ("generator", "sparse"):
-        from phoenix._codec import generators_and_sparse
+        from phoenix._codec import rng_and_sparse
 
-        builders.update(generators_and_sparse.BUILDERS)
+        builders.update(rng_and_sparse.BUILDERS)
     else:
         return find_builder(tag)
     return builders[tag]

@@ -162,12 +162,12 @@ def _learn(cls: type) -> bool:
     """Find and cache how to encode a class not met before. Return False if there is no way."""
     reducer = user_classes.dataclass_reducer(cls)
     if reducer is None and cls.__module__.startswith(("numpy", "scipy.sparse")):
-        from phoenix._codec import arrays, generators_and_sparse
+        from phoenix._codec import arrays, rng_and_sparse
 
         if (leaf := arrays.leaf_for(cls)) is not None:
             _leaves[cls] = leaf
             return True
-        reducer = generators_and_sparse.reducer_for(cls)
+        reducer = rng_and_sparse.reducer_for(cls)
     if reducer is not None:
         _reducers[cls] = reducer
     return reducer is not None

@@ -19,7 +19,7 @@ import numpy as np
 
 from phoenix import _codec as codec
 from phoenix import _limits
-from phoenix._codec.packed import pack, unpack
+from phoenix._codec.packed_value import pack, unpack
 from phoenix._transport.frame_queue import check_spill, disk_error
 from phoenix.errors import NotSendableError
 

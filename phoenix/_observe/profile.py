@@ -96,7 +96,10 @@ class Profiler:
             peer.dispatcher.tell(peer.membership.roster.leader, ProfileUpdate(self._profiles))
 
     def tick(self) -> None:
-        """Once a second, send this peer's profile to the leader, which sends its own to another."""
+        """Once a second, send this peer's profile to another peer, so that a crash cannot lose it.
+
+        Members send theirs to the leader, and the leader sends its own to another member.
+        """
         peer = self._peer
         if monotonic() - self._reported_at < _REPORT_S:
             return

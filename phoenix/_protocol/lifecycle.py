@@ -94,7 +94,10 @@ class Ending:
 
     @staticmethod
     def of_abort(abort: m.Abort, *, own: bool = False) -> "Ending":
-        """The end of a peer that sends or receives `abort`."""
+        """Return the outcome and exit status of a peer that stops because of `abort`.
+
+        `own` says that the cause arose in this process.
+        """
         kind = {"deadlock": DeadlockError, "mismatch": MismatchError}.get(abort.reason, JobError)
         outcome = "stopped" if abort.reason == "stopped" else "failed"
         return Ending(outcome, abort.status, abort.cause, own, kind(abort.cause))

@@ -129,9 +129,11 @@ class Quiescer:
         self.paused.discard(task)
 
     def polled(self) -> None:
-        """Ask the coordinator to survey the ranks, because one here polled for a message in vain.
+        """Note that a rank on this peer polled for a message that had not come.
 
-        The sender may be paused. The requests are spaced out, at ever longer intervals.
+        Its sender may be paused for the checkpoint, so the coordinator is asked to collect every
+        rank's status and let that sender go on. The requests are spaced out, at ever longer
+        intervals.
         """
         if (now := trio.current_time()) >= self._ask_at:
             self._pause_s *= _PAUSE_GROWTH

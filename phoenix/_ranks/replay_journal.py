@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._codec.fingerprint import fingerprint
-from phoenix._codec.packed import pack, unpack
+from phoenix._codec.packed_value import pack, unpack
 from phoenix._comm.async_driver import ALL_RANKS, COLLECTIVE, POINT_TO_POINT, RankMessage
 from phoenix.errors import NotSendableError, UsageError
 

@@ -21,10 +21,10 @@ from phoenix._comm.async_driver import AsyncDriver, StartedRequest
 from phoenix._comm.endpoint import Context
 from phoenix._comm.matching import ANY, Wildcard
 from phoenix._comm.request import BaseRequest, FinishedRequest
-from phoenix._ranks.alias_check import find_sharing
 from phoenix._ranks.comm import Comm
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.request import Request
+from phoenix._ranks.shared_state_check import find_sharing
 from phoenix.errors import NotSendableError, UsageError
 
 # Each attribute's encoded body, and its large buffers as arrays of bytes, which are not copies.

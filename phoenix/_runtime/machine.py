@@ -63,4 +63,7 @@ class Machine:
         """Called after a safe point has installed whatever state had arrived."""
 
     def ended(self, ending: Ending) -> None:
-        """Called, from any thread, when this peer is out of the job. `main` may still run."""
+        """A hook for a subclass to report how this peer's part in the job has ended.
+
+        It may be called from any thread, and while `main` still runs.
+        """

@@ -19,7 +19,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._codec.exceptions import pack_exception
-from phoenix._codec.packed import pack
+from phoenix._codec.packed_value import pack
 from phoenix._protocol import messages as m
 from phoenix._protocol.held_vps import Holdings
 from phoenix._protocol.member import Membership

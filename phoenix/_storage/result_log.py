@@ -9,7 +9,7 @@ from array import array
 from typing import IO
 
 from phoenix import _limits
-from phoenix._codec.packed import pack, unpack
+from phoenix._codec.packed_value import pack, unpack
 from phoenix._protocol.messages import Outcome
 from phoenix.errors import ResourceError
 

@@ -5,7 +5,8 @@ frame_queue.py             a queue of frames that spills to disk
 framing.py                 chunks and lanes: frames to and from a byte stream
 reliable_stream.py         acks, the retransmit buffer, and resuming on a new connection
 handshake.py, tls.py       proving the job's token, and encryption
-poller.py, progress.py     waiting for sockets, and the thread that polls for a busy program
+poller.py                  waiting for sockets
+progress_thread.py         the thread that polls for a busy program
 tcp/                       the transport itself, and making and keeping its connections
 relay/                     connections to peers that cannot be dialled
 client.py                  one blocking question to a job, for the `phoenix` command

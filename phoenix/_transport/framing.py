@@ -401,7 +401,10 @@ class Decoder:
         return self.partial[self._lane].gap[: self.owed]
 
     def filled(self, count: int) -> list[AnyFrame]:
-        """Record that `count` bytes were put in `gap()`. Return the frame, if they complete it."""
+        """Record that the caller has read `count` bytes straight into the buffer from `gap()`.
+
+        The returned list holds the frame if that completes it, and is otherwise empty.
+        """
         partial = self.partial[self._lane]
         self.owed -= count
         if count < len(partial.gap):

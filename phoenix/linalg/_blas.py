@@ -64,7 +64,7 @@ def _is_column_major(a: Array) -> bool:
 
 
 def _readable(a: Array, like: Array) -> Array:
-    """Return `a` in a form that BLAS can read beside `like`, copying only if necessary."""
+    """Return `a` in column-major order and with the dtype of `like`, copying only if need be."""
     if a.dtype == like.dtype and _is_column_major(a):
         return a
     return np.array(a, like.dtype, order="F")

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections import Counter
 
-from phoenix.testing._trials.plain_trial import trial
+from phoenix.testing._trials.fault_free_trial import trial
 
 
 def _plain(seed: int) -> Counter[str]:

@@ -18,7 +18,10 @@ _GROWTH = 1.22
 
 
 class Churn:
-    """Changes a simulated job's members and moves its vps, by the clock and by its progress."""
+    """Makes peers join and leave a simulated job, and moves its vps, at seeded moments.
+
+    Some changes come after a span of virtual time, and others after a number of the job's events.
+    """
 
     def __init__(self, cluster: SimulatedCluster, random: Random, latency_s: float) -> None:
         self._cluster, self._random, self._latency_s = cluster, random, latency_s

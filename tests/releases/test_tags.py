@@ -14,7 +14,7 @@ import phoenix
 from phoenix import _tags
 from phoenix._codec import fingerprint, pickling, user_classes
 from phoenix._codec.exceptions import pack_exception, unpack_exception
-from phoenix._codec.packed import pack, unpack
+from phoenix._codec.packed_value import pack, unpack
 from phoenix.linalg._dataflow import Dataflow
 from tests.releases import stored_values
 from tests.support import surface

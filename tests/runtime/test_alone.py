@@ -9,7 +9,7 @@ import trio
 
 import phoenix
 from phoenix import P_recv, P_send
-from phoenix._codec.packed import pack, unpack
+from phoenix._codec.packed_value import pack, unpack
 from phoenix._protocol.messages import Outcome, Signature
 from phoenix._storage.result_log import ResultLog
 

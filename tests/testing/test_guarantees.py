@@ -18,8 +18,8 @@ from phoenix._runtime.migration import Migration
 from phoenix.testing._cluster import GuaranteeViolation
 from phoenix.testing._simulation import Simulation
 from phoenix.testing._transport import SimulatedSend
-from phoenix.testing._trials.audit import Audit
-from phoenix.testing._trials.plain_trial import trial
+from phoenix.testing._trials.fault_free_trial import trial
+from phoenix.testing._trials.message_audit import Audit
 from tests.support.spaces import vp_sets
 
 

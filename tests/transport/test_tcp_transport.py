@@ -54,7 +54,7 @@ async def test_frames_of_any_size_arrive_in_order_while_trio_is_busy(host, epoll
 @pytest.mark.parametrize("driver", ["poll", "serve"])
 @in_trio
 async def test_trios_thread_moves_bytes_without_the_progress_thread(driver, monkeypatch):
-    monkeypatch.setattr("phoenix._transport.progress.ProgressThread.start", lambda _: None)
+    monkeypatch.setattr("phoenix._transport.progress_thread.ProgressThread.start", lambda _: None)
     async with ends(2) as (a, b):
         a.send(1, note("hello"))
         while not b.events:
@@ -260,7 +260,7 @@ async def test_closing_frees_every_descriptor_and_the_progress_thread():
 
 @in_trio
 async def test_a_spinning_receiver_hears_every_link_and_every_end(monkeypatch):
-    monkeypatch.setattr("phoenix._transport.progress.ProgressThread.start", lambda _: None)
+    monkeypatch.setattr("phoenix._transport.progress_thread.ProgressThread.start", lambda _: None)
     async with ends(3) as (a, b, c):
 
         def spin():

@@ -229,10 +229,10 @@ class Checkpoints:
     ) -> list[m.Effect]:
         """Handle a member that cannot pause for the checkpoint, as it waits for one that has.
 
-        Reports of different ages can sum to zero while frames are in flight, so the stall is
-        believed only when two rounds of reports in a row agree, as in Mattern's four-counter
-        method. All members may then take another step. If repeated steps change nothing, the
-        attempt is abandoned.
+        Each member reports its frames sent less its frames received. Counts taken at different
+        moments can sum to zero while frames are in flight, so the stall is believed only when two
+        rounds in a row agree, as in Mattern's four-counter method. Every member may then run its
+        program a little further. If that changes nothing several times, the attempt is abandoned.
         """
         counts = {peer: (each.balance, each.activity) for peer, each in attempt.reports.items()}
         if counts != attempt.previous:

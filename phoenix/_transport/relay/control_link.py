@@ -54,7 +54,7 @@ class ControlLink:
             self._on_end(self, False)
 
     def close(self) -> None:
-        """Close the connection in order, without calling `on_end`."""
+        """Close the connection gracefully, with no reset, and without calling `on_end`."""
         self.is_open = False
         self._poller.discard(self.raw)
 

@@ -43,7 +43,7 @@ from phoenix._transport.interface import (
     Transport,
 )
 from phoenix._transport.poller import Poller
-from phoenix._transport.progress import ProgressThread
+from phoenix._transport.progress_thread import ProgressThread
 from phoenix._transport.relay.relays import Relays
 from phoenix._transport.tcp import sockets
 from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection, send_welcome

@@ -182,7 +182,10 @@ def probe(
 
 
 def _size_of(context: BlockingContext, source: int, value: Any) -> int:
-    """The size in bytes of a message, in any of the forms that `BufferReceive` lists."""
+    """Return the size in bytes of a message that has not been received yet.
+
+    `value` is its bytes, a pickle with its arrays, or the number of an offer from `source`.
+    """
     if type(value) is int:
         return context.driver.rendezvous.size_of(source, value)
     return pickling.single_pickle_size(value) if type(value) is tuple else len(value)

@@ -14,7 +14,7 @@ from phoenix._api.store import Store
 from phoenix._runtime.current import PEER
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix.testing._simulation import Simulation
-from phoenix.testing._trials.audit import PROMPT_S, Audit
+from phoenix.testing._trials.message_audit import PROMPT_S, Audit
 
 _NAP_S = 300e-6
 _PAYLOAD_ITEMS = 1100  # just enough to travel beside the header

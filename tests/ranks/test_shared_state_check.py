@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from phoenix._ranks.alias_check import find_sharing
+from phoenix._ranks.shared_state_check import find_sharing
 from phoenix._space.vpset import VpSet
 
 

@@ -5,7 +5,7 @@ from random import Random
 from phoenix.errors import DeadlockError, JobError
 from phoenix.testing._cluster import GuaranteeViolation
 from phoenix.testing._simulation import Simulation
-from phoenix.testing._trials.audit import Audit
+from phoenix.testing._trials.message_audit import Audit
 from phoenix.testing._trials.workload import DeliberateError, Workload
 
 _LIMIT_S = 30.0
