@@ -32,6 +32,7 @@ def test_seeds():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)  # 200 seeds take about a minute on an idle core
 def test_more_seeds():
     done = run_trials(range(20, 220))
     assert Counter(trial.outcome for trial in done)["the right answer"] > 140
