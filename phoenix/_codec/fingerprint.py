@@ -36,9 +36,8 @@ def fingerprint(value: object) -> bytes:
 
 def _digest(value: object, ancestors: tuple[int, ...]) -> bytes:
     """Hash a value's type and content. `ancestors` holds its containers' ids, to stop at cycles."""
-    name = user_classes.class_name(type(value)).replace(
-        "pathlib._local:", "pathlib:"
-    )  # Python 3.13
+    # Python 3.13 defines the path classes in `pathlib._local`.
+    name = user_classes.class_name(type(value)).replace("pathlib._local:", "pathlib:")
     digest = hashlib.blake2b(name.encode(), digest_size=_DIGEST_BYTES)
     if id(value) not in ancestors and len(ancestors) <= _limits.NESTING_DEPTH:
         # A registered encoder may raise. The value is then unsendable, so only its type is hashed.

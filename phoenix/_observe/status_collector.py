@@ -115,9 +115,8 @@ class StatusCollector:
         """Answer a query whose time is up. This runs on the timer's thread."""
         with self._peer.lock:
             if self._peer.membership.is_live:
-                self._peer.dispatcher.poll(
-                    False
-                )  # if this process was suspended, replies may be waiting
+                # If this process was suspended, replies may be waiting.
+                self._peer.dispatcher.poll(False)
             self._finish(number)
 
     def _finish_if_complete(self, number: int) -> None:

@@ -91,9 +91,8 @@ class Membership:
         self.job_is_stopping = False  # every peer is leaving, so the next checkpoint is the last
         self.coordinator: Coordinator | None = None  # set while this peer leads
         self._is_parked = False  # the program waits in `leave()` for good
-        self._early_requests: list[
-            tuple[int, m.LeaderRequest]
-        ] = []  # came before the coordinator did
+        # Requests for the leader, with their senders, that arrived before the coordinator did.
+        self._early_requests: list[tuple[int, m.LeaderRequest]] = []
         self._suspects: dict[int, str] = {}  # losses that the leader has been told of
         self._overdue_suspects: dict[int, str] = {}  # those from before the last tick
 
