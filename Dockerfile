@@ -1,7 +1,17 @@
 # Any image whose python3 is 3.11 or later and has the venv module.
 ARG BASE_IMAGE=python:3.11-slim
+# The image in which Phoenix is compiled. Its Python must be the same as the base image's.
+ARG BUILD_IMAGE=${BASE_IMAGE}
 
-FROM ${BASE_IMAGE} AS build
+FROM ${BUILD_IMAGE} AS build
+# The compiler stays in this stage. If none can be had, Phoenix is installed in pure Python.
+RUN packages=; \
+    command -v cc || command -v gcc || command -v clang || packages="gcc libc6-dev"; \
+    test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" \
+        || packages="$packages libpython3-dev"; \
+    test -z "$packages" \
+        || { apt-get update -qq && apt-get install -y -qq --no-install-recommends $packages; } \
+        || echo "warning: cannot install $packages, so the C extension will not be built"
 # 1 installs from deploy/wheels alone.
 ARG PIP_NO_INDEX=0
 ENV PIP_FIND_LINKS=/wheels PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -15,6 +25,7 @@ RUN python3 -m venv /opt/phoenix \
     && /opt/phoenix/bin/pip install --requirement requirements.txt
 
 COPY LICENSE README.md ./
+COPY build_hooks build_hooks
 COPY phoenix phoenix
 RUN /opt/phoenix/bin/pip install --no-deps .
 

@@ -7,12 +7,23 @@
 # To run a program of your own, put it in deploy/app with its modules and requirements.txt:
 #
 #   PROGRAM="train.py --epochs 10" docker compose up --build --scale peer=3
+#
+# To run an mpi4py program whose ranks move when you scale, and outlive `docker kill`:
+#
+#   export PHOENIX_MPI4PY=1 PHOENIX_RECOVER=1 PHOENIX_RANKS=4 PHOENIX_CHECKPOINT_EVERY=10
+#   PROGRAM="solver.py data/out" docker compose up --build --scale peer=2
+#
+# Give PHOENIX_RANKS, or there are only as many ranks as PHOENIX_MIN_PEERS. Have the program write
+# under data/, which the containers share. The rest of /app is private to each, so a rank that
+# writes there cannot move. To go on after all containers have stopped, also set
+# PHOENIX_CHECKPOINT_DIR=data/checkpoints and PHOENIX_RESUME=1.
 services:
   peer:
     build:
       context: .
       args:
         - BASE_IMAGE
+        - BUILD_IMAGE
         - PIP_NO_INDEX
     command: ${PROGRAM:-examples/lu.py --size 12288}
     environment:
@@ -23,6 +34,15 @@ services:
       # A container that starts after the job has finished exits 0.
       PHOENIX_NO_RERUN: 1
       PHOENIX_MIN_PEERS: ${PHOENIX_MIN_PEERS:-1}
+      # These are passed on only if they are set.
+      PHOENIX_MPI4PY:
+      PHOENIX_RANKS:
+      PHOENIX_RECOVER:
+      PHOENIX_CHECKPOINT_EVERY:
+      PHOENIX_CHECKPOINT_DIR:
+      PHOENIX_RESUME:
+      PHOENIX_TRANSPORT:
+      PHOENIX_PURE_PYTHON:
       # Containers cannot see that they share cores.
       OMP_NUM_THREADS: ${OMP_NUM_THREADS:-1}
     volumes:

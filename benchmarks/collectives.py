@@ -8,9 +8,9 @@ from operator import itemgetter
 import harness
 import numpy as np
 import plots
-from collectives_job import EXCHANGE, FLOAT, INTO_OUT, LARGE, OBJECT, ONE_ELEMENT
-from harness import MIB, MPI_SHARED, MPI_TCP
-from page import Block, Row, at_most, versus
+from collectives_job import FLOAT, INTO_OUT, LARGE, OBJECT, ONE_ELEMENT
+from harness import MIB, MPI_SHARED, MPI_TCP, PHOENIX, PHOENIX_TCP
+from page import Block, Row, against_mpi4py, at_most, versus
 
 import phoenix
 
@@ -19,32 +19,29 @@ JOB = harness.FOLDER / "collectives_job.py"
 
 def contenders(figures: list[str], quick: bool) -> dict[str, harness.Contender]:
     arguments = 1 if quick else 15, *figures
-    ours = harness.phoenix_command(2, JOB, "phoenix", *arguments)
-    return {"Phoenix": ours, **harness.on_open_mpi(JOB, "mpi", *arguments)}
+    return harness.on_every_transport((JOB, "phoenix", *arguments), (JOB, "mpi", *arguments))
 
 
 def allreduce(quick: bool) -> Iterator[Block]:
-    bounds = {FLOAT: 1.75, LARGE["allreduce"]: 1.0}
-    results = harness.alternate(contenders([*bounds, OBJECT], quick), 1 if quick else 15)
-    for figure, bound in bounds.items():
-        yield versus(results, figure, MPI_TCP, at_most(bound), headline=True)
-        yield versus(results, figure, MPI_SHARED, headline=True)
-    panels = {f"{figure} (less is better)": results[figure] for figure in bounds}
+    targets = {FLOAT: (at_most(2.5), at_most(1.25)), LARGE["allreduce"]: (None, at_most(1.0))}
+    results = harness.alternate(contenders([*targets, OBJECT], quick), 1 if quick else 9)
+    yield from against_mpi4py(results, targets, [FLOAT])
+    panels = {f"{figure} (less is better)": results[figure] for figure in targets}
     yield plots.bars("allreduce", "The time of an allreduce", panels)
-    for rival in MPI_TCP, MPI_SHARED:
+    for figure, ours, rival in (
+        (FLOAT, PHOENIX, MPI_SHARED),
+        (f"On TCP: {FLOAT}", PHOENIX_TCP, MPI_TCP),
+    ):
         yield Row(
-            FLOAT, results[FLOAT]["Phoenix"], f"`allreduce(1.0)` of {rival}", results[OBJECT][rival]
+            figure, results[FLOAT][ours], f"`allreduce(1.0)` of {rival}", results[OBJECT][rival]
         )
-    yield Row(
-        EXCHANGE, results[EXCHANGE]["Phoenix"], f"`Allreduce` of {MPI_TCP}", results[FLOAT][MPI_TCP]
-    )
 
 
 def measure(quick: bool) -> Iterator[Block]:
     large = [*(LARGE[name] for name in LARGE if name != "allreduce"), *INTO_OUT.values()]
     bounds = {ONE_ELEMENT: 2.5} | dict.fromkeys(large, 1.25)
-    over_tcp = contenders(list(bounds), quick)
-    del over_tcp[MPI_SHARED]
+    everyone = contenders(list(bounds), quick)
+    over_tcp = {name: everyone[name] for name in (PHOENIX_TCP, MPI_TCP)}
     results = harness.alternate(over_tcp, 1 if quick else 7)
     for figure, bound in bounds.items():
         yield versus(results, figure, MPI_TCP, at_most(bound))

@@ -10,7 +10,7 @@ import numpy as np
 from harness import MIB, Batches, Figures, report
 
 FLOAT, ONE_ELEMENT = "allreduce, one float, us", "allreduce, an array of one float, us"
-OBJECT, EXCHANGE = "mpi4py's lower-case allreduce", "Both `P_send`, then both `P_recv`, us"
+OBJECT = "mpi4py's lower-case allreduce"
 LARGE = {name: f"{name}, 16 MiB, ms" for name in ("allreduce", "bcast", "allgather", "alltoall")}
 INTO_OUT = {name: f"{name}, 16 MiB, with `out=`, ms" for name in LARGE}
 SMALL_CALLS = 200  # in a batch; a large call is a batch by itself
@@ -49,16 +49,9 @@ async def on_phoenix(comm, batches: int, wanted: list[str]) -> Figures:
 
 
 async def phoenix_main(batches: int, wanted: list[str]) -> None:
-    from phoenix import P_recv, P_send
-
     ours = [figure for figure in wanted if figure != OBJECT]
     figures, _ = await phoenix.run_ranks(on_phoenix, batches, ours, size=2)
-    other = 2**64 - 1 if 0 in phoenix.P_get_assigned_vps() else 0
-    for _ in (timed := Batches(batches)):
-        for _ in range(SMALL_CALLS):
-            await P_send(other, 1.0)
-            await P_recv()
-    await phoenix.once(lambda: report(figures | {EXCHANGE: timed.median_s / SMALL_CALLS * 1e6}))
+    await phoenix.once(lambda: report(figures))
 
 
 def on_mpi(batches: int, wanted: list[str]) -> None:

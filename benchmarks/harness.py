@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import platform
+import re
 import shutil
 import signal
 import statistics
@@ -26,7 +27,10 @@ from typing import Any
 FOLDER = Path(__file__).resolve().parent
 ROOT = FOLDER.parent
 MIB = 1 << 20
+PHOENIX, PHOENIX_TCP, PHOENIX_PURE = "Phoenix", "Phoenix, TCP", "Phoenix, pure Python"
 MPI_TCP, MPI_SHARED = "mpi4py, TCP", "mpi4py, shared memory"
+OVER_TCP = "--transport", "tcp"  # flags of phoenix-run
+PURE_PYTHON = {"PHOENIX_PURE_PYTHON": "1"}
 # Otherwise glibc's history decides whether each large temporary array is faulted in afresh.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB), "MALLOC_TRIM_THRESHOLD_": str(1024 * MIB)}
 
@@ -102,6 +106,14 @@ def running(
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def await_line(process: subprocess.Popen, pattern: str) -> re.Match:
+    """Read the output of a process up to the first line in which `pattern` is found."""
+    for line in process.stdout:
+        if match := re.search(pattern, line):
+            return match
+    raise NotRun(f"it ended without printing {pattern!r}")
+
+
 def output_of(
     command: Sequence[str], timeout_s: float = 300, env: Mapping[str, str] | None = None
 ) -> str:
@@ -148,11 +160,17 @@ def needing(module: str, contender: Contender) -> Contender:
     return if_installed
 
 
-def on_open_mpi(*program: object) -> dict[str, Contender]:
-    """An mpi4py program on two ranks, over each of Open MPI's transports."""
+def on_every_transport(ours: Sequence[object], theirs: Sequence[object]) -> dict[str, Contender]:
+    """Two peers with the arguments `ours`, and two ranks of Open MPI with the program `theirs`.
+
+    Those that are compared with each other are neighbours, so that they run at nearly one time.
+    """
     return {
-        MPI_TCP: needing("mpi4py", mpi_command(2, *program)),
-        MPI_SHARED: needing("mpi4py", mpi_command(2, *program, shared_memory=True)),
+        PHOENIX: phoenix_command(2, *ours),
+        MPI_SHARED: needing("mpi4py", mpi_command(2, *theirs, shared_memory=True)),
+        PHOENIX_TCP: phoenix_command(2, *OVER_TCP, *ours),
+        MPI_TCP: needing("mpi4py", mpi_command(2, *theirs)),
+        PHOENIX_PURE: with_env(PURE_PYTHON, phoenix_command(2, *OVER_TCP, *ours)),
     }
 
 

@@ -1,6 +1,6 @@
-"""A network namespace that has only loopback.
+"""Network namespaces: one that has only loopback, and a pair that stand for two hosts.
 
-It contains the rivals that probe outside addresses, and lets every side have the same TCP.
+The first contains the rivals that probe outside addresses, and lets every side have the same TCP.
 """
 
 import fcntl
@@ -10,7 +10,9 @@ import struct
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import harness
@@ -45,6 +47,42 @@ def enter() -> None:
         fcntl.ioctl(handle, SET_FLAGS, REQUEST.pack(b"lo", UP))
     with suppress(OSError):
         CONGESTION_CONTROL.write_text("reno")
+
+
+@dataclass(frozen=True)
+class Host:
+    """A namespace, which lasts as long as the process that holds it."""
+
+    pid: int
+    address: str
+
+    @property
+    def prefix(self) -> list[str]:
+        """A command that follows this runs in the namespace."""
+        return ["nsenter", f"--target={self.pid}", "--net"]
+
+    def ip(self, arguments: str) -> None:
+        harness.output_of([*self.prefix, "ip", *arguments.split()])
+
+
+@contextmanager
+def _host(address: str) -> Iterator[Host]:
+    hold = command("-c", "import isolation; isolation.enter(); print(flush=True); input()")
+    with harness.running(hold, stdin=subprocess.PIPE, cwd=harness.FOLDER) as holder:
+        if not holder.stdout.readline():
+            raise harness.NotRun("no network namespace could be made")
+        yield Host(holder.pid, address)
+
+
+@contextmanager
+def two_hosts() -> Iterator[tuple[Host, Host]]:
+    """Two new namespaces, joined to each other by a virtual cable and to nothing else."""
+    with _host("10.77.0.1") as first, _host("10.77.0.2") as second:
+        first.ip(f"link add eth0 type veth peer name eth0 netns {second.pid}")
+        for host in first, second:
+            host.ip(f"address add {host.address}/24 dev eth0")
+            host.ip("link set eth0 up")
+        yield first, second
 
 
 def congestion_control() -> str:

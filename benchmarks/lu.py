@@ -20,6 +20,11 @@ def solver(n: int, peers: int = 2, *flags: str) -> list[str]:
     return harness.phoenix_command(peers, JOB, "solve", n, *flags)
 
 
+def solver_over_tcp(n: int, *flags: str) -> list[str]:
+    """For a comparison with HPL, which runs over TCP."""
+    return harness.phoenix_command(2, *harness.OVER_TCP, JOB, "solve", n, *flags)
+
+
 def on_hpl(n: int, tuning: hpl.Tuning) -> harness.Contender:
     return lambda: hpl.solve(hpl_fetch.program(), n, tuning)
 
@@ -37,7 +42,7 @@ def on_dask(n: int) -> dict[str, harness.Contender]:
 def against_hpl(n: int, rounds: int, slow: dict[str, harness.Contender]) -> harness.Results:
     rivals = {f"HPL, {tuning}": on_hpl(n, tuning) for tuning in hpl.finalists(n)}
     return harness.alternate(
-        {"Phoenix": solver(n), **rivals, **slow}, rounds, dict.fromkeys(slow, 3)
+        {"Phoenix": solver_over_tcp(n), **rivals, **slow}, rounds, dict.fromkeys(slow, 3)
     )
 
 
@@ -67,7 +72,7 @@ def measure(quick: bool) -> Iterator[Block]:
 def loaded(quick: bool) -> Iterator[Block]:
     n = 1024 if quick else 12288
     looking_ahead = max(hpl.finalists(n), key=lambda tuning: tuning.depth)
-    contenders = {"Phoenix": solver(n, 2, "--bind"), "HPL": on_hpl(n, looking_ahead)}
+    contenders = {"Phoenix": solver_over_tcp(n, "--bind"), "HPL": on_hpl(n, looking_ahead)}
     with harness.busy_loop():
         results = harness.alternate(contenders, 1 if quick else 2)
     rates, figure = results[RATE], f"n = {n}, a busy loop on one core, GFlop/s"

@@ -6,9 +6,9 @@ from functools import partial
 import harness
 import isolation
 import plots
-from harness import MPI_SHARED, MPI_TCP
+from harness import MPI_SHARED, PHOENIX, PHOENIX_TCP
 from messages_job import IDLE, LARGE, LATENCY, MEDIUM, MEDIUM_STREAM, RATE
-from page import Block, Row, at_least, at_most, grid, times_faster, versus
+from page import Block, Row, against_mpi4py, at_least, at_most, grid, times_faster, versus
 
 JOB = harness.FOLDER / "messages_job.py"
 RAY_GRAPH = "Ray compiled graph, shared memory"
@@ -24,8 +24,7 @@ def measure(quick: bool) -> Iterator[Block]:
         return harness.needing("ray", partial(isolation.run, JOB, "ray", *settings, *flags))
 
     contenders = {
-        "Phoenix": harness.phoenix_command(2, JOB, "phoenix", *flags),
-        **harness.on_open_mpi(JOB, "mpi", *flags),
+        **harness.on_every_transport((JOB, "phoenix", *flags), (JOB, "mpi", *flags)),
         "pyzmq, blocking, a core each": zmq("--cores=own"),
         "pyzmq, blocking, both on one core": zmq("--cores=one"),
         "pyzmq, polling": zmq("--polling"),
@@ -36,37 +35,24 @@ def measure(quick: bool) -> Iterator[Block]:
     fewer = {
         name: 3 if "Ray" in name else 5 for name in contenders if name.startswith(("Ray", "pyzmq"))
     }
-    results = harness.alternate(contenders, 1 if quick else 15, fewer)
+    results = harness.alternate(contenders, 1 if quick else 9, fewer)
     latency = results[LATENCY]
-    headline = partial(versus, results, headline=True)
-    yield headline(LATENCY, MPI_TCP, at_most(1.25))
     for rival, prefix, factor in ("pyzmq with msgpack", "pyzmq", 8), ("Ray actor", "Ray actor", 40):
         theirs = harness.best(latency, prefix, min)
-        yield Row(LATENCY, latency["Phoenix"], rival, theirs, times_faster(factor), headline=True)
-    yield headline(LATENCY, MPI_SHARED)
-    for figure, bound in (RATE, 1.5), (MEDIUM, 0.9), (LARGE, 1.0):
-        yield headline(figure, MPI_TCP, at_least(bound))
-        yield headline(figure, MPI_SHARED)
+        yield Row(f"On TCP: {LATENCY}", latency[PHOENIX_TCP], rival, theirs, times_faster(factor))
+    targets = {
+        LATENCY: (at_most(1.25), at_most(0.9)),
+        RATE: (at_least(1.0), at_least(3.0)),
+        MEDIUM: (None, at_least(0.9)),
+        LARGE: (None, at_least(1.0)),
+        MEDIUM_STREAM: (None, None),
+    }
+    yield from against_mpi4py(results, targets, [LATENCY, RATE])
 
     panels = {f"{LATENCY} (less is better)": latency}
     yield plots.bars("latency", "The latency of each contender", panels)
     yield grid(results, [LATENCY])
     panels = {f"{figure} (more is better)": results[figure] for figure in (RATE, MEDIUM, LARGE)}
     yield plots.bars("throughput", "Rate and bandwidth against mpi4py", panels)
-    yield versus(results, MEDIUM_STREAM, MPI_TCP)
-    yield versus(results, MEDIUM_STREAM, MPI_SHARED)
-    yield Row(IDLE, results[IDLE]["Phoenix"], target=at_most(1))
-    yield versus(results, IDLE, MPI_TCP)
-
-
-def tls(quick: bool) -> Iterator[Block]:
-    flags = ["--quick"] * quick
-    contenders = {
-        "Phoenix": harness.phoenix_command(2, JOB, "phoenix", "--tls", *flags),
-        "bare `ssl`": harness.python_command(JOB, "ssl", "--cores=own", *flags),
-    }
-    results = harness.alternate(contenders, 1 if quick else 3)
-    for figure in LATENCY, RATE:
-        yield versus(results, figure, "bare `ssl`")
-    for figure in MEDIUM, LARGE, MEDIUM_STREAM:
-        yield versus(results, figure, "bare `ssl`", at_least(0.7))
+    yield Row(IDLE, results[IDLE][PHOENIX], target=at_most(1))
+    yield versus(results, IDLE, MPI_SHARED)

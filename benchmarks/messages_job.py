@@ -118,11 +118,6 @@ def on_phoenix(options: argparse.Namespace) -> None:
             await trio.sleep(IDLE_S)
             await phoenix.P_send(0, None)
 
-    if options.tls:
-        from unittest.mock import patch
-
-        # No flag encrypts a link within a host, so have loopback pass for one between hosts.
-        patch("phoenix._transport.tcp.sockets.is_local", lambda _: False).start()
     phoenix.run(main)
 
 
@@ -158,30 +153,6 @@ def connected_pair(options: argparse.Namespace) -> tuple[bool, socket.socket]:
     if options.cores == "own":
         os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[first]})
     return first, raw
-
-
-def on_ssl(options: argparse.Namespace) -> None:
-    """Blocking sockets with Phoenix's own certificate and cipher, and no framing."""
-    from phoenix._transport.tls import make_context
-
-    first, raw = connected_pair(options)
-    connection = make_context(b"benchmark", first).wrap_socket(raw, server_side=first)
-
-    def receive(gap: memoryview) -> None:
-        while gap:
-            gap = gap[connection.recv_into(gap) :]
-
-    figures = {}
-    for trial in TRIALS:
-        data = memoryview(trial.message()).cast("B")
-        landing = memoryview(bytearray(data))
-        send = partial(connection.sendall, data if first else landing)
-        figures[trial.figure] = time_rival(
-            trial.sized(options), first, send, partial(receive, landing)
-        )
-    if first:
-        os.wait()
-        report(figures)
 
 
 def on_zmq(options: argparse.Namespace) -> None:
@@ -243,10 +214,9 @@ def on_ray(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    programs = {"phoenix": on_phoenix, "mpi": on_mpi, "ssl": on_ssl, "zmq": on_zmq, "ray": on_ray}
+    programs = {"phoenix": on_phoenix, "mpi": on_mpi, "zmq": on_zmq, "ray": on_ray}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", choices=programs)
-    parser.add_argument("--tls", action="store_true", help="for phoenix")
     parser.add_argument("--polling", action="store_true", help="for zmq")
     parser.add_argument("--compiled", action="store_true", help="for ray")
     parser.add_argument("--cores", choices=["own", "one"], help="bind a rival's processes")

@@ -2,16 +2,17 @@
 
 Each benchmark is a "part" with a name. Its figures lie between `<!-- NAME -->` and `<!-- end -->`
 in the page, and a run of that part replaces them. No run touches the prose around them. The page is
-the only place where figures are kept.
+the only place where figures are kept, but a part may also write a summary of them into the README.
 """
 
 import re
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+import harness
 from harness import NotRun, Results, Samples, short, table
 
 HEADLINE = "targets"
@@ -64,10 +65,17 @@ class Row:
     def cells(self) -> list[object]:
         shown = [_shown(self.ours), self.rival, _shown(self.theirs)]
         words = self.target.words if self.target else ""
-        if isinstance(self.ours, NotRun) or isinstance(self.theirs, NotRun):
-            return [self.figure, *shown, "", words, "not run"]
-        ratio = "" if self.theirs is None else _ratio(statistics.median(self._by_round()))
-        return [self.figure, *shown, ratio, words, self._verdict()]
+        verdict = self._verdict() if self._was_run() else "not run"
+        return [self.figure, *shown, self.ratio(), words, verdict]
+
+    def ratio(self) -> str:
+        """The median of the rounds' ratios, or nothing if there are not two figures to compare."""
+        if self.theirs is None or not self._was_run():
+            return ""
+        return _ratio(statistics.median(self._by_round()))
+
+    def _was_run(self) -> bool:
+        return not (isinstance(self.ours, NotRun) or isinstance(self.theirs, NotRun))
 
     def _by_round(self) -> list[float]:
         """The value that a target bounds, for each round.
@@ -134,8 +142,15 @@ class Grid:
         return table(["Other settings", *self.results], lines)
 
 
+@dataclass(frozen=True)
+class Summary:
+    """Markdown for the README, which has the same two marks as the page for such a part."""
+
+    markdown: str
+
+
 # A part yields these. A string is Markdown.
-Block = str | Row | Grid | Plot
+Block = str | Row | Grid | Plot | Summary
 
 
 def versus(
@@ -144,6 +159,29 @@ def versus(
     """A row that compares the first contender, which is Phoenix, with `rival`."""
     ours = next(iter(results[figure].values()))
     return Row(figure, ours, rival, results[figure][rival], target, headline)
+
+
+def against_mpi4py(
+    results: Results,
+    targets: Mapping[str, tuple[Target | None, Target | None]],
+    headlines: Collection[str],
+) -> Iterator[Row]:
+    """The rows for the contenders of `harness.on_every_transport`.
+
+    Each figure has a target for both sides' defaults, and one for both on TCP. The first of those
+    comparisons opens the page, if the figure is among the `headlines`.
+    """
+    shared, tcp = harness.MPI_SHARED, harness.MPI_TCP
+    for figure, (target, _) in targets.items():
+        yield versus(results, figure, shared, target, headline=figure in headlines)
+    for figure, (_, target) in targets.items():
+        by_name = results[figure]
+        yield Row(f"On TCP: {figure}", by_name[harness.PHOENIX_TCP], tcp, by_name[tcp], target)
+    for figure in targets:
+        by_name = results[figure]
+        for rival in shared, tcp:
+            ours = by_name[harness.PHOENIX_PURE]
+            yield Row(f"Pure Python: {figure}", ours, rival, by_name[rival])
 
 
 def grid(results: Results, figures: Sequence[str] | None = None) -> Grid:
@@ -170,12 +208,15 @@ def _table_of(rows: Iterable[Row]) -> str:
 class Page:
     """The Markdown file that holds the figures."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, readme: Path | None = None) -> None:
+        self.path, self._readme = path, readme
 
     def put(self, name: str, blocks: Sequence[Block], stamp: str) -> str:
         """Replaces a part's figures in its section and in the opening table, and returns them."""
         text = self.path.read_text()  # only now, so that prose may be edited during a run
+        summaries = [each.markdown for each in blocks if isinstance(each, Summary)]
+        self._summarise(name, summaries)
+        blocks = [each for each in blocks if not isinstance(each, Summary)]
         rows = [each for each in blocks if isinstance(each, Row)]
         headline = [row for row in rows if row.headline]
         pieces = []
@@ -188,6 +229,12 @@ class Page:
         text = _replace(text, name, section)
         self.path.write_text(_replace(text, HEADLINE, _headline(text, name, headline)))
         return f"{_table_of(headline)}\n\n{section}" if headline else section
+
+    def _summarise(self, name: str, summaries: Sequence[str]) -> None:
+        """Replaces the part's summary in the README, if it has one. A failed part leaves none."""
+        if self._readme and f"<!-- {name} -->" in (text := self._readme.read_text()):
+            content = "\n\n".join(summaries) or "These figures were not measured."
+            self._readme.write_text(_replace(text, name, content))
 
     def _placed(self, block: str | Grid | Plot, rows: Sequence[Row]) -> str:
         """The Markdown for a block. A plot is saved in a folder beside the page, and linked."""

@@ -13,7 +13,7 @@ def measure(quick: bool) -> Iterator[Block]:
     n = 512 if quick else 4096
 
     def ours(program: str, steps: int) -> harness.Contender:
-        command = harness.phoenix_command(PEERS, JOB, program, n, steps)
+        command = harness.phoenix_command(PEERS, *harness.OVER_TCP, JOB, program, n, steps)
         return harness.with_env(harness.STEADY_MALLOC, command)
 
     def theirs(steps: int, strips: int) -> harness.Contender:

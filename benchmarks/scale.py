@@ -29,7 +29,7 @@ def simulate(peers: int) -> dict[str, object]:
         before = job.traffic.control.total()
         joiner = job.join()
         await trio.sleep(60 * HOP_S)
-        links = sorted(len(peer.network.links) for peer in job.everyone)
+        links = sorted(len(peer.transport.links) for peer in job.everyone)
         figures["Control messages for a join"] = job.traffic.control.total() - before
         figures["Joiner's share / fair"] = f"{joiner.holdings.owned.size * (peers + 1) / 2**64:.2f}"
         figures["Links: median, most but the leader"] = f"{links[peers // 2]}, {links[-2]}"

@@ -3,7 +3,9 @@
     python benchmarks/soak.py --minutes 30
 
 Jobs run one after another, each with `--recover` and a checkpoint folder. In each, one peer other
-than the first is spared, so that a leak would show in its memory and descriptors.
+than the first is spared, so that a leak would show in its memory and descriptors. With --mpi4py,
+the jobs are those of soak_mpi4py.py instead. --transport is passed to every launcher, and so is
+PHOENIX_PURE_PYTHON if it is set.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import soak_mpi4py
 from harness import hardware, phoenix_command, table
 from soak_job import expected
 
@@ -34,6 +37,7 @@ class Launcher:
     def __init__(self, job: "Job") -> None:
         flags = ["--job-file", job.folder / "job.json", "--recover", "--checkpoint-every", 0.5]
         flags += ["--checkpoint-dir", job.folder / "checkpoints"]
+        flags += ["--transport", job.transport]
         if job.launchers:
             flags[0] = "--join"
         self.process = subprocess.Popen(
@@ -67,8 +71,8 @@ class Launcher:
 
 
 class Job:
-    def __init__(self, folder: Path, counts: Counter) -> None:
-        self.folder, self.counts = folder, counts
+    def __init__(self, folder: Path, counts: Counter, transport: str) -> None:
+        self.folder, self.counts, self.transport = folder, counts, transport
         self.stop_file = folder / "stop"
         self.launchers: list[Launcher] = []
         self.log: list[str] = []
@@ -167,14 +171,21 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--jobs", type=int, default=3, help="the time is divided among them")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mpi4py", action="store_true", help="soak resumable mpi4py jobs instead")
+    parser.add_argument(
+        "--transport", choices=["auto", "tcp"], default="auto", help="as for phoenix-run"
+    )
     options = parser.parse_args()
+    if options.mpi4py:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the job is ended too
+        sys.exit(not soak_mpi4py.soak(options.minutes, options.seed, options.transport))
     chance, rows = random.Random(options.seed), []
     faults = ["wrong answers", "hangs", "unexpected exits"]
     counts = Counter(dict.fromkeys(["joins", "leaves", "kills", "answers checked", *faults], 0))
     for number in range(1, options.jobs + 1):
         before = sum(counts[fault] for fault in faults)
         with tempfile.TemporaryDirectory(prefix="phoenix-soak-") as folder:
-            job = Job(Path(folder), counts)
+            job = Job(Path(folder), counts, options.transport)
             try:
                 samples = soak(job, 60 * options.minutes / options.jobs, chance)
             finally:
@@ -182,7 +193,7 @@ def main() -> None:
         if sum(counts[fault] for fault in faults) > before:
             print(f"job {number} went wrong:", *job.log, sep="\n", file=sys.stderr)
         rows.append([number, job.rounds, *(by_fifths([s[k] for s in samples]) for k in (0, 1))])
-    print(f"{options.minutes:g} minutes on {hardware()}\n")
+    print(f"{options.minutes:g} minutes on {hardware()}, --transport {options.transport}\n")
     print(table(list(counts), [counts.values()]), end="\n\n")
     print(table(["job", "rounds", "peak MiB in each fifth", "peak descriptors"], rows))
     sys.exit(any(counts[fault] for fault in faults) or not counts["answers checked"])

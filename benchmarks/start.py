@@ -3,44 +3,63 @@
 import compileall
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
 import harness
 import plots
-from harness import MPI_SHARED, MPI_TCP
-from page import Block, Row, at_most
+from harness import MPI_SHARED, PHOENIX, PHOENIX_PURE
+from page import Block, at_most, versus
 
 import phoenix
 
-FIGURE = "An empty job of 2 peers, ms"
-NUMPY = "import numpy\n"
-OURS = "import phoenix\nasync def main(): pass\nphoenix.run(main)\n"
-THEIRS = "from mpi4py import MPI\n"  # which initialises MPI, and finalises it at the exit
+FIGURE = "An empty mpi4py job of 2 ranks, ms"
+WITH_NUMPY = "The same, but it imports NumPy, ms"
+EMPTY = "from mpi4py import MPI\n"  # which initialises MPI, and finalises it at the exit
+PROGRAMS = {FIGURE: EMPTY, WITH_NUMPY: f"import numpy\n{EMPTY}"}
+NATIVE = "import phoenix\nasync def main(): pass\nphoenix.run(main)\n"
 
 
-def wall_time(command: list[str]) -> harness.Figures:
-    started = time.perf_counter()
-    harness.output_of(command)
-    return {FIGURE: (time.perf_counter() - started) * 1e3}
+def wall_times(
+    commands: Mapping[str, list[str]], env: Mapping[str, str] | None = None
+) -> harness.Figures:
+    figures = {}
+    for figure, command in commands.items():
+        started = time.perf_counter()
+        harness.output_of(command, env=env)
+        figures[figure] = (time.perf_counter() - started) * 1e3
+    return figures
 
 
 def measure(quick: bool) -> Iterator[Block]:
     compileall.compile_dir(Path(phoenix.__file__).parent, quiet=1)  # as installing does
     with tempfile.TemporaryDirectory() as folder:
-        ours, bare, theirs = (Path(folder, f"{name}.py") for name in ("ours", "bare", "theirs"))
-        for path, text in (ours, NUMPY + OURS), (bare, OURS), (theirs, NUMPY + THEIRS):
-            path.write_text(text)
-        commands = {
-            "Phoenix": harness.phoenix_command(2, ours),
-            MPI_TCP: harness.mpi_command(2, theirs),
-            MPI_SHARED: harness.mpi_command(2, theirs, shared_memory=True),
-            "Phoenix, no NumPy": harness.phoenix_command(2, bare),
+        paths = {figure: Path(folder, f"job{index}.py") for index, figure in enumerate(PROGRAMS)}
+        for figure, path in paths.items():
+            path.write_text(PROGRAMS[figure])
+        native = Path(folder, "native.py")
+        native.write_text(NATIVE)
+
+        def each_program(
+            command_for: Callable[[Path], list[str]], env: Mapping[str, str] | None = None
+        ) -> harness.Contender:
+            return partial(
+                wall_times, {figure: command_for(path) for figure, path in paths.items()}, env
+            )
+
+        ours = partial(harness.phoenix_command, 2, "--mpi4py")
+        contenders = {
+            PHOENIX: each_program(ours),
+            MPI_SHARED: each_program(partial(harness.mpi_command, 2, shared_memory=True)),
+            PHOENIX_PURE: each_program(ours, harness.PURE_PYTHON),
+            "Phoenix, an empty `main`": partial(
+                wall_times, {FIGURE: harness.phoenix_command(2, native)}
+            ),
         }
-        contenders = {name: partial(wall_time, command) for name, command in commands.items()}
         harness.alternate(contenders, 1)  # fills the caches
-        times = harness.alternate(contenders, 1 if quick else 11)[FIGURE]
-    rival = "`mpiexec`, both importing NumPy", harness.best(times, "mpi4py", min)
-    yield Row(FIGURE, times["Phoenix"], *rival, at_most(1.5), headline=True)
-    yield plots.bars("start", "The time of an empty job", {f"{FIGURE} (less is better)": times})
+        results = harness.alternate(contenders, 1 if quick else 11)
+    for figure in PROGRAMS:
+        yield versus(results, figure, MPI_SHARED, at_most(1.25), headline=True)
+    panels = {f"{figure} (less is better)": results[figure] for figure in PROGRAMS}
+    yield plots.bars("start", "The time of an empty job", panels)

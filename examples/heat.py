@@ -29,8 +29,7 @@ class Heat(phoenix.Rank):
     async def setup(self, n: int, steps: int) -> None:
         rank, size = self.comm.rank, self.comm.size
         self.u = cold_strip(n * (rank + 1) // size - n * rank // size, n, hot_top=rank == 0)
-        self.above = rank - 1 if rank > 0 else None
-        self.below = rank + 1 if rank < size - 1 else None
+        self.above, self.below = self.comm.shift()
         self.left = steps
 
     async def step(self) -> bool:

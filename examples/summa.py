@@ -7,8 +7,6 @@ An open request keeps a rank from moving, so each step waits for the broadcasts 
     phoenix-run -n 2 examples/summa.py
 """
 
-import math
-
 import numpy as np
 
 import phoenix
@@ -20,7 +18,7 @@ def block(matrix: int, row: int, column: int, side: int) -> np.ndarray:
 
 class Summa(phoenix.Rank):
     async def setup(self, side: int) -> None:
-        row, column = divmod(self.comm.rank, math.isqrt(self.comm.size))
+        row, column = self.comm.coords(self.comm.dims(2))
         self.row = await self.comm.split(row, key=column)
         self.column = await self.comm.split(column, key=row)
         self.a, self.b = block(0, row, column, side), block(1, row, column, side)

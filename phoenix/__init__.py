@@ -3,9 +3,11 @@
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 
 if TYPE_CHECKING:
+    from phoenix._api.batches import P_recv_many, P_send_many
     from phoenix._api.files import open as open
     from phoenix._api.hooks import Operation, add_hook, remove_hook
     from phoenix._api.job_wide_calls import gather, messages, once
+    from phoenix._api.keys import vp_of
     from phoenix._api.messaging import (
         P_broadcast,
         P_get_assigned_vps,
@@ -18,14 +20,15 @@ if TYPE_CHECKING:
         progress,
         safe_point,
     )
-    from phoenix._api.run import run
+    from phoenix._api.steps import steps
     from phoenix._api.store import Store
     from phoenix._api.task_farm import map
+    from phoenix._cluster.executor import Cluster
+    from phoenix._cluster.run import run
     from phoenix._codec import register_type
     from phoenix._comm.collectives import Reduction
     from phoenix._observe.saved_state import Checkpoint, load_checkpoint
     from phoenix._ranks import ANY, Comm, Rank, Request, run_ranks
-    from phoenix._space.keys import vp_of
     from phoenix._space.vpset import VpSet
     from phoenix.errors import (
         CheckpointError,
@@ -49,6 +52,7 @@ __all__ = [
     "ANY",
     "Checkpoint",
     "CheckpointError",
+    "Cluster",
     "Comm",
     "DeadlockError",
     "InternalError",
@@ -62,7 +66,9 @@ __all__ = [
     "P_broadcast",
     "P_get_assigned_vps",
     "P_recv",
+    "P_recv_many",
     "P_send",
+    "P_send_many",
     "P_set_assigned_vps",
     "PhoenixError",
     "ProtocolError",
@@ -89,6 +95,7 @@ __all__ = [
     "run",
     "run_ranks",
     "safe_point",
+    "steps",
     "vp_of",
 ]
 
@@ -97,16 +104,19 @@ _HOMES = {
     "errors": [name for name in __all__ if name.endswith("Error")],
     "_comm.collectives": ["Reduction"],
     "_ranks": ["ANY", "Comm", "Rank", "Request", "run_ranks"],
-    "_api.messaging": [name for name in __all__ if name.startswith("P_")]
+    "_api.batches": ["P_recv_many", "P_send_many"],
+    "_api.messaging": [name for name in __all__ if name.startswith("P_") and "many" not in name]
     + ["leave", "log", "pinned", "progress", "safe_point"],
     "_api.task_farm": ["map"],
     "_api.files": ["open"],
     "_api.hooks": ["Operation", "add_hook", "remove_hook"],
     "_api.job_wide_calls": ["gather", "messages", "once"],
-    "_api.run": ["run"],
+    "_cluster.executor": ["Cluster"],
+    "_cluster.run": ["run"],
+    "_api.steps": ["steps"],
     "_api.store": ["Store"],
     "_observe.saved_state": ["Checkpoint", "load_checkpoint"],
-    "_space.keys": ["vp_of"],
+    "_api.keys": ["vp_of"],
     "_space.vpset": ["VpSet"],
     "_codec": ["register_type"],
 }

@@ -111,8 +111,18 @@ PROFILE_ROWS = 10_000
 # A peer that has not answered `phoenix status` by then is shown as unresponsive.
 STATUS_SECONDS = 1.0
 
+# A link in shared memory has two rings. They are large for a peer's first few such links and small
+# for the rest, which bounds the memory of a host that has many peers.
+LARGE_RING_LINKS = 8
+LARGE_RING_BYTES = 512 * KIB
+SMALL_RING_BYTES = 64 * KIB
+
 # A larger MPI message waits for its receive, and a larger Bsend needs an attached buffer.
 EAGER_BYTES = 128 * KIB
+# MPI ranks of one host copy a buffer of such a size straight from process to process. The upper
+# limit bounds how long a rank holds its lock for that, and so answers no other peer.
+LEAST_SINGLE_COPY_BYTES = 64 * KIB
+MOST_SINGLE_COPY_BYTES = 512 * MIB
 # The origin of one-sided MPI operations waits when its target has yet to answer this much of them.
 UNANSWERED_BYTES = 32 * MIB
 # A peer refuses to relay more connections than this.

@@ -1,14 +1,25 @@
-"""Says which methods may be called only with a lock held, and checks that in the tests."""
+"""Makes the locks that messages pass through, and checks in the tests that they are held."""
 
 import os
 from collections.abc import Callable
 from functools import wraps
+from threading import RLock
 from typing import Any, TypeVar, cast
+
+from phoenix import _native
+
+if _native.IS_COMPILED:
+    from phoenix._native._datapath import Lock
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 # The test suite sets this variable, and the peers that it starts inherit it.
 _IS_CHECKED = bool(os.environ.get("_PHOENIX_CHECK_LOCKS"))
+
+
+def new_lock() -> RLock:
+    """Return a re-entrant lock that the C extension can take too. `acquire` has no arguments."""
+    return cast(RLock, Lock()) if _native.IS_COMPILED else RLock()
 
 
 def is_held(lock: Any) -> bool:

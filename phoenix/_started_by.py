@@ -12,13 +12,15 @@ def is_importing_for_worker() -> bool:
 
 def mpiexec_warning() -> str | None:
     """Return a warning if mpiexec has started several processes. Only one of them gets it."""
+    # A copy has only the variables that are really set, and not those that a rank answers for.
+    variables = dict(os.environ)
     # Open MPI sets the first pair of variables. MPICH and Intel MPI set the second.
     for prefix in ("OMPI_COMM_WORLD", "PMI"):
-        if (size := os.environ.get(f"{prefix}_SIZE", "")).isdecimal():
-            is_warned = int(size) > 1 and os.environ.get(f"{prefix}_RANK", "0") == "0"
+        if (size := variables.get(f"{prefix}_SIZE", "")).isdecimal():
+            is_warned = int(size) > 1 and variables.get(f"{prefix}_RANK", "0") == "0"
             break
     else:  # PMIx gives no size, but a rank 1 shows that there are several
-        size, is_warned = "N", os.environ.get("PMIX_RANK") == "1"
+        size, is_warned = "N", variables.get("PMIX_RANK") == "1"
     if not is_warned:
         return None
     return (

@@ -24,10 +24,23 @@ ROOT = Path(__file__).parents[1]
 LISTING = ROOT / "tests/surface.txt"
 SOURCES = {path.relative_to(surface.PACKAGE): path for path in surface.PACKAGE.rglob("*.py")}
 MPI_MODULES = ["phoenix.mpi", "phoenix.mpi.MPI", "phoenix.mpi.typing", "phoenix.mpi.util"]
-MPI_MODULES += ["phoenix.mpi.util.dtlib", "phoenix.mpi.util.pkl5"]
+MPI_MODULES += ["phoenix.mpi.util.dtlib", "phoenix.mpi.util.pkl5", "phoenix.mpi.util.pool"]
+MPI_MODULES += [
+    "phoenix.mpi.util.sync",
+    "phoenix.mpi.futures",
+    "phoenix.mpi.run",
+    "phoenix.mpi.bench",
+]
 # Each is caught inside the package. The last is raised by a program that tries the runtime.
 NEVER_SEEN = {"UnsendableValue", "_UnsendableDtype", "JobOver", "BrokenPromise", "DeliberateError"}
-NEVER_SEEN |= {"MainStopped", "NeedsPickle", "NestedTooDeeply"}
+NEVER_SEEN |= {
+    "MainStopped",
+    "NeedsPickle",
+    "NestedTooDeeply",
+    "SnapshotRefused",
+    "_MissingAnchor",
+    "_NeedsMoreBytes",
+}
 
 
 def listed(title):

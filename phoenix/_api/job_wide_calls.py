@@ -23,6 +23,7 @@ from phoenix._runtime.stores import Stores
 from phoenix._runtime.work import Call, Signal, Work
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._tags import stored_as
+from phoenix._transport.frame import TO_EACH, Frame
 
 Result = TypeVar("Result")
 
@@ -191,9 +192,12 @@ async def gather(fn: Callable[[VpSet], Any]) -> list[Any]:
 class _Messages:
     """What `messages()` returns. Each `async for` over it is one job-wide call."""
 
+    def __init__(self, batches: bool) -> None:
+        self._batches = batches
+
     def __aiter__(self) -> AsyncIterator[tuple[Any, Any]]:
         # Only the loop refers to this object, so it is freed when the loop is left.
-        loop = _MessageLoop(current_using_state("messages"))
+        loop = _MessageLoop(current_using_state("messages"), self._batches)
         return hooks.HookedIterator("messages", loop) if hooks.HOOKS else loop
 
     def __iter__(self) -> NoReturn:
@@ -205,10 +209,15 @@ class _Messages:
 class _MessageLoop:
     """The iterator of one `messages()` loop. Python tells it of a `break` only by freeing it."""
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, batches: bool) -> None:
         self._peer = peer
         self._entered = False
         self._ended = False
+        self._as_batch: Callable[[Frame], tuple[Any, Any]] | None = None
+        if batches:
+            from phoenix._api.batches import as_batch  # only now, since it loads NumPy
+
+            self._as_batch = as_batch
 
     def __aiter__(self) -> AsyncIterator[tuple[Any, Any]]:
         return self
@@ -230,9 +239,15 @@ class _MessageLoop:
                 if waiting.safe_point_is_due:
                     peer.settle(until_closed=True)
                 may_pause = peer.membership.is_leaving or peer.checkpointer.attempt
-                if mailbox.ready and not (may_pause and self._is_paused()):
+                if mailbox.ready.count and not (may_pause and self._is_paused()):
                     with peer.lock:
                         frame = mailbox.ready.popleft()
+                        if frame.buffers and frame.dest == TO_EACH:
+                            if self._as_batch is None:
+                                return mailbox.first_of(frame)
+                            frame = mailbox.with_following(frame)
+                    if self._as_batch is not None:
+                        return self._as_batch(frame)
                     return frame.dest, codec.decode(frame.body, frame.buffers)
                 if peer.is_stopping:
                     await peer.unwind()
@@ -263,10 +278,11 @@ class _MessageLoop:
 
 
 @stored_as("phoenix.runtime.jobwide:messages")
-def messages() -> AsyncIterable[tuple[Any, Any]]:
+def messages(*, batches: bool = False) -> AsyncIterable[tuple[Any, Any]]:
     """Yield `(dest, msg)` as `P_recv` does, until all peers are idle and nothing is in flight.
 
-    Leaving the loop early ends it on every peer, and drops its remaining messages.
+    With `batches`, yield `(vps, values)` as `P_recv_many` does. Leaving the loop early ends it on
+    every peer, and drops its remaining messages.
     """
     current("messages")
-    return _Messages()
+    return _Messages(batches)

@@ -12,7 +12,7 @@ from phoenix._codec import decode, encode
 from phoenix._runtime.current import ON_STATE_USE, PEER, current, current_using_state, outside_a_job
 from phoenix._space.vpset import SPACE, VpSet, checked_vp
 from phoenix._tags import stored_as
-from phoenix._transport.frame import USER, Frame
+from phoenix._transport.frame import TO_EACH, USER, Frame
 from phoenix.errors import UsageError
 
 # Whether this task is inside pinned(). Another task's pin is something to wait for, not an error.
@@ -89,9 +89,9 @@ async def P_recv() -> tuple[Any, Any]:
         raise outside_a_job("P_recv")
     if (on_use := ON_STATE_USE.get()) is not None:
         on_use()
-    if not peer.membership.is_active:
-        await peer.replay.catch_up()
     membership, waiting, ready = peer.membership, peer.waiting, peer.mailbox.ready
+    if not membership.is_active:
+        await peer.replay.catch_up()
     if perf_counter() >= waiting.yield_at or waiting.may_be_cancelled():
         await waiting.pace()
     while True:
@@ -99,10 +99,12 @@ async def P_recv() -> tuple[Any, Any]:
         if waiting.safe_point_is_due:
             peer.settle()
         if ready.count and not (membership.is_leaving and peer.migration.must_stay_at_safe_point()):
-            with peer.lock:
-                frame = ready.popleft()
             if not peer.idle.has_received:
                 peer.idle.note_first_receive()
+            with peer.lock:
+                frame = ready.popleft()
+                if frame.buffers and frame.dest == TO_EACH:
+                    return peer.mailbox.first_of(frame)
             return frame.dest, decode(frame.body, frame.buffers)
         if not waiting.spin(seen):
             await waiting.sleep(lambda: f"waits in P_recv, owning {peer.holdings.owned}")

@@ -1,18 +1,17 @@
-"""`phoenix.run`: makes this process a peer, under a launcher or as a job of its own."""
+"""Makes this process a peer for `phoenix.run`, under a launcher or as a job of its own."""
 
-import ast
 import gc
 import inspect
 import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import trio
 
@@ -21,13 +20,11 @@ from phoenix._api import files  # noqa: F401  # any peer may be sent one of its 
 from phoenix._codec.pickling import pickle_only_if
 from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.roster import Member, Program
-from phoenix._runtime.current import PEER
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.launch_settings import Launch
-from phoenix._runtime.machine import Machine
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.supervisor import Supervisor
-from phoenix._started_by import is_importing_for_worker, warn_if_under_mpiexec
-from phoenix._tags import stored_as
+from phoenix._started_by import warn_if_under_mpiexec
 from phoenix._terminal import plain
 from phoenix._transport.null import NullTransport
 from phoenix.errors import UsageError
@@ -70,11 +67,12 @@ class _LaunchedMachine(Machine):
     def raise_interrupt(self) -> None:
         """Raise KeyboardInterrupt in the program, once only. A signal handler calls this.
 
-        An exception must not be raised inside trio's own code, so there `main` is cancelled.
+        An exception must not be raised inside trio's own code, nor while a link is half closed or
+        half written. So there `main` is cancelled.
         """
         if self.has_raised_interrupt:
             return
-        if self._supervisor and trio.lowlevel.currently_ki_protected():
+        if self._supervisor and (trio.lowlevel.currently_ki_protected() or is_in_transport()):
             fail = partial(self._supervisor.dispatcher.fail, even_if_halted=True)
             with suppress(RuntimeError):  # trio is not running on this thread
                 trio.lowlevel.current_trio_token().run_sync_soon(fail, KeyboardInterrupt())
@@ -122,6 +120,8 @@ def _why_still_here(peer: Peer) -> str:
             return "it is inside pinned()"
         if not (holdings.held or peer.migration.arrivals or membership.is_dismissed):
             return "its state is still on its way, or other peers have not answered"
+        if peer.observer.describe_ranks is not None:
+            return "its ranks have had no checkpoint"
         if peer.calls.call is not None:
             return f"it is busy in {peer.calls.signature}{_where()}"
         if membership.job_is_stopping:
@@ -153,25 +153,30 @@ def attach(launch: Launch) -> None:
     codec.allow_pickle(launch.allow_pickle)
 
 
-@stored_as("phoenix.runtime.process:run")
-def run(main: Callable[..., Awaitable[Result]], *args: object, allow_pickle: bool = True) -> Result:
-    """Run `main(*args)` as this peer's part of the job, and return its result.
+def has_job_waiting() -> bool:
+    """Whether a launcher has started this process as a peer, and the program has yet to be one."""
+    return _launched is not None and not _launched.is_used
 
-    A peer that leaves, or that the job ends without, raises SystemExit instead. Turning
-    `allow_pickle` off has the effect of `--no-pickle`.
-    """
-    check_main(main)
-    if PEER.get(None) is not None:
-        raise UsageError("phoenix.run was called inside a running job; await the function instead")
-    if is_importing_for_worker():
-        _check_is_last_statement(sys._getframe(1))
-        return cast(Result, None)
+
+def own_id() -> int:
+    """This process's id in the job that its launcher has put it in. Any thread may call this."""
+    assert _launched is not None and _launched._supervisor is not None
+    return _launched._supervisor.membership.me
+
+
+def run(
+    main: Callable[..., Awaitable[Result]],
+    *args: object,
+    allow_pickle: bool = True,
+    peer_class: type[Peer] = Peer,
+) -> Result:
+    """Run `main(*args)` as this peer's part of the job. `phoenix.run` describes the outcome."""
     launched = _launched
     if launched is not None and launched.is_used:
         raise UsageError("a peer can call phoenix.run only once; put all the work in one main")
 
     async def take_part() -> tuple[Ending, Result]:
-        supervisor = _alone() if launched is None else _under_launcher(launched)
+        supervisor = _alone() if launched is None else _under_launcher(launched, peer_class)
         return await supervisor.run(lambda: main(*args)), supervisor.peer.result
 
     try:
@@ -202,28 +207,13 @@ def check_main(main: object) -> None:
         raise TypeError(f"main must be an async function, not {main!r}; define it with `async def`")
 
 
-def _check_is_last_statement(caller: FrameType) -> None:
-    """Raise unless a worker can skip the `run` that `caller` makes, since nothing depends on it."""
-    last = None
-    if caller.f_code.co_name == "<module>":
-        last = ast.parse("".join(inspect.findsource(caller)[0])).body[-1]
-    match last:
-        case ast.Expr(ast.Call(ast.Name("run") | ast.Attribute(attr="run"))):
-            if last.lineno <= caller.f_lineno:
-                return
-    raise UsageError(
-        "a worker of multiprocessing reached phoenix.run while it imported the program; put that "
-        'call and what follows it under `if __name__ == "__main__":`'
-    )
-
-
 def _is_plain(function: Any) -> bool:
     # A lambda or a decorator's wrapper may well return a coroutine.
     is_indirect = function.__name__ == "<lambda>" or hasattr(function, "__wrapped__")
     return not (is_indirect or inspect.iscoroutinefunction(function))
 
 
-def _under_launcher(launched: _LaunchedMachine) -> Supervisor:
+def _under_launcher(launched: _LaunchedMachine, peer_class: type[Peer]) -> Supervisor:
     from phoenix._transport.tcp.transport import TcpTransport  # a job of one peer needs no sockets
 
     launched.is_used = True
@@ -237,8 +227,9 @@ def _under_launcher(launched: _LaunchedMachine) -> Supervisor:
         advertise=launch.advertise,
         tls=launch.tls,
         dead_after_s=launch.dead_after_s,
+        shared_memory=launch.shares_memory,
     )
-    supervisor = Supervisor(launch, connect, launched)
+    supervisor = Supervisor(launch, connect, launched, peer_class)
     launched.serve(supervisor)
     return supervisor
 
@@ -254,3 +245,11 @@ def _alone() -> Supervisor:
     founder = Member(0, ("", 0), "", 0, "")
     launch = Launch("", Program("", "", ()), "", report, founders=[founder])
     return Supervisor(launch, NullTransport, Machine())
+
+
+def is_in_transport() -> bool:
+    """Whether this thread is running the transport's code, or something that it has called."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(module.startswith("phoenix._transport.") for module in modules)

@@ -98,7 +98,7 @@ class Store(MutableMapping[int, Value]):
 
 def held_entries(name: str) -> dict[int, Any]:
     """Return a store's own dict of entries, which includes vps that are here but not owned."""
-    return current_using_state("a job-wide call").stores.shards[name].entries
+    return current_using_state("a job-wide call").stores.shards[name].unindexed_entries()
 
 
 def store_names() -> list[str]:

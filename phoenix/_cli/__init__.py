@@ -7,8 +7,9 @@ a job are its founders, and those that come later are joiners.
 Each of these imports only from those listed after it:
 
     main.py        the `phoenix` command
-    commands/      its larger subcommands, `bench` and `top`
+    commands/      its larger subcommands, such as `bench`, `rehearse` and `top`
     run.py         the `phoenix-run` command
+    peer/          the entry points of the peers and ranks that a launcher starts
     remote/        peers on other hosts, over ssh
     launcher/      starting peers, supervising them, and choosing the exit status
     options.py     the launcher's settings, parsed as flag_definitions.py says

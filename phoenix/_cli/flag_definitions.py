@@ -36,6 +36,14 @@ def _positive(text: str) -> float:
     return number
 
 
+def _interval(text: str) -> float | None:
+    """Parse the value of --checkpoint-every. None stands for `auto`."""
+    try:
+        return None if text == "auto" else _positive(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number above 0, nor auto") from None
+
+
 def _exit_status(text: str) -> int:
     if not text.isdecimal() or int(text) > 255:
         raise ValueError(f"{text!r} is not an exit status from 0 to 255")
@@ -144,12 +152,19 @@ FLAGS = (
     Flag(
         "checkpoint_every",
         "SECONDS",
-        _positive,
-        f"time between checkpoints ({Launch.checkpoint_every_s:g} s)",
+        _interval,
+        "time between checkpoints, or auto (the default): as often as 3%% of the time allows, and "
+        "at most once a second",
     ),
     Flag("checkpoint_dir", "DIR", _name, "also write checkpoints to DIR, which all peers share"),
     Flag("resume", None, _switch, "go on from the newest checkpoint in --checkpoint-dir, if any"),
     Flag("allow_changed", None, _switch, "resume although the program or its arguments changed"),
+    Flag(
+        "transport",
+        "auto|tcp",
+        _one_of("auto", "tcp"),
+        "auto uses shared memory within a host where it can; tcp never does (auto)",
+    ),
     Flag("no_tls", None, _switch, "do not encrypt links between machines"),
     Flag(
         "dead_after",
@@ -158,7 +173,14 @@ FLAGS = (
         f"a host that is silent for this long is dead ({Launch.dead_after_s:g} s)",
     ),
     Flag("evict_after", "SECONDS", _positive, "treat a peer unresponsive this long as crashed"),
-    Flag("mpi4py", None, _switch, "run a program written for mpi4py, with one rank a peer"),
+    Flag("mpi4py", None, _switch, "run a program written for mpi4py"),
+    Flag(
+        "ranks",
+        "N",
+        _count,
+        "the ranks of an mpi4py job that takes checkpoints (default: the starting peers, or the "
+        "checkpoint's)",
+    ),
     Flag("profile", None, _switch, "at the end, show where time and traffic went"),
     Flag("trace", "FILE", _name, "write a timeline that Perfetto opens"),
     Flag("metrics", "[HOST:]PORT", _local_address, "serve Prometheus metrics (on loopback)"),
@@ -184,9 +206,9 @@ FLAGS = (
 _HEADINGS = {
     "starting and joining": "peers job_file join no_rerun min_peers discover",
     "shares and leaving": "grace weight leave_status",
-    "the program": "no_pickle allow_pickle mpi4py export",
+    "the program": "no_pickle allow_pickle mpi4py ranks export",
     "checkpoints": "recover checkpoint_every checkpoint_dir resume allow_changed",
-    "the network": "listen advertise no_tls dead_after evict_after",
+    "the network": "listen advertise transport no_tls dead_after evict_after",
     "hosts and cores": "hosts hostfile map_by ssh remote_python remote_dir bind_to report_bindings",
     "watching a job": "tag_output profile trace metrics verbose",
 }

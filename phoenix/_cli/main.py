@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 from phoenix._cli import job_client
 from phoenix._cli.bootstrap.addresses import first_accepting
 from phoenix._cli.bootstrap.jobfile import RUNNING, JobFile
-from phoenix._cli.commands import bench
+from phoenix._cli.commands import bench, rehearse
 from phoenix._cli.flag_definitions import add_flags, flags_given
 from phoenix._cli.running_job import JobHandle, as_address
 from phoenix._observe import status_views
@@ -28,7 +27,7 @@ _JOB_HELP = (
 _ADD_FLAGS = (
     *("peers", "export", "ssh", "remote_python", "remote_dir", "listen", "advertise", "grace"),
     *("weight", "bind_to", "report_bindings", "allow_pickle", "no_tls", "dead_after"),
-    *("no_pickle", "tag_output", "verbose"),
+    *("transport", "no_pickle", "tag_output", "verbose"),
 )
 
 
@@ -86,6 +85,9 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     commands.add_parser("run", help="start a job or join one: the same as phoenix-run")
+    rehearse.add_arguments(
+        add("rehearse", "try a checkpoint and a restore of an mpi4py program", rehearse.run)
+    )
     status = add("status", "list a job's peers and their shares", _status)
     top = add("top", "watch a job's peers live; q quits", _top)
     stacks = add("stacks", "show where every peer, task, rank and thread is", _stacks)
@@ -123,13 +125,13 @@ def _seconds(text: str) -> float:
 
 def _status(arguments: argparse.Namespace) -> int:
     status = JobHandle(arguments.job).ask("health")
-    print(json.dumps(status) if arguments.json else status_views.status_text(status))
+    print(status_views.as_json(status) if arguments.json else status_views.status_text(status))
     return 0
 
 
 def _stacks(arguments: argparse.Namespace) -> int:
     status = JobHandle(arguments.job).ask("stacks")
-    print(json.dumps(status) if arguments.json else status_views.stacks_text(status))
+    print(status_views.as_json(status) if arguments.json else status_views.stacks_text(status))
     return 0
 
 

@@ -15,7 +15,7 @@ from phoenix._cli.bootstrap.hostfile import place_peers
 from phoenix._cli.bootstrap.slurm import current_task, was_requeued
 from phoenix._cli.flag_definitions import FLAGS, add_flags
 from phoenix._cli.python_command import add_python_flags, resolve_command
-from phoenix._runtime.cores import usable_cores
+from phoenix._runtime.host.cores import usable_cores
 from phoenix._runtime.launch_settings import Launch
 
 _MIN_LAUNCHER_TIMEOUT_SECONDS = 10.0
@@ -41,17 +41,20 @@ class Options:
     no_pickle: bool = False
     tag_output: bool = False
     recover: bool = False
-    checkpoint_every: float = Launch.checkpoint_every_s
+    checkpoint_every: float | None = Launch.checkpoint_every_s
     checkpoint_dir: str | None = None
     resume: bool = False
     allow_changed: bool = False
     slurm_job: str | None = None  # the id of the Slurm job that this launcher runs in
     slurm_restart: int = 0  # how many times that job has been requeued
     resume_own_only: bool = False  # `resume` was not asked for, but is implied by a requeue
+    transport: str = "auto"
     no_tls: bool = False
     dead_after: float = Launch.dead_after_s
     evict_after: float | None = None
     mpi4py: bool = False
+    ranks: int | None = None
+    rehearsal_dir: str | None = None  # set by `phoenix rehearse`, for the program's writes
     profile: bool = False
     trace: str | None = None
     metrics: Address | None = None
@@ -65,6 +68,16 @@ class Options:
     discover: Address | None = None
     bind_to: str = "none"
     report_bindings: bool = False
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether these flags start an mpi4py job whose ranks are checkpointed."""
+        return self.mpi4py and (self.recover or self.checkpoint_dir is not None)
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether links within a host may use shared memory."""
+        return self.transport == "auto"
 
     @property
     def launcher_timeout_s(self) -> float:
@@ -142,6 +155,9 @@ def parse_options(argv: Sequence[str], environment: Mapping[str, str]) -> Option
         _resolve_peers_and_hosts(values, given, environment)
     except ValueError as error:
         parser.error(str(error))
+    # This has no flag, since a process reads it as it imports Phoenix. ssh would not pass it on.
+    if pure_python := environment.get("PHOENIX_PURE_PYTHON"):
+        values.setdefault("export", {}).setdefault("PHOENIX_PURE_PYTHON", pure_python)
     values["slurm_job"] = environment.get("SLURM_JOB_ID") or None
     if was_requeued(environment):
         values["slurm_restart"] = int(environment["SLURM_RESTART_COUNT"])
@@ -261,9 +277,13 @@ def _recovery_conflict(options: Options) -> str | None:
     has_interval = options.checkpoint_every != Options.checkpoint_every
     if has_interval and not (takes_checkpoints or options.join):
         return "--checkpoint-every needs --recover or --checkpoint-dir"
-    if options.mpi4py and takes_checkpoints:
+    if options.ranks and not (options.is_resumable or options.join):
+        return "--ranks needs --mpi4py, with --recover or --checkpoint-dir; otherwise use -n"
+    if options.is_resumable and options.no_pickle:
+        return "the checkpoints of --mpi4py are pickles; leave out --no-pickle"
+    if options.is_resumable and (options.profile or options.trace):
         return (
-            "the ranks of --mpi4py cannot be checkpointed; leave out --recover and "
-            "--checkpoint-dir, or turn the program's loop into a phoenix.Rank"
+            "--profile and --trace do not see the ranks of a resumable job; measure a run without "
+            "--recover and --checkpoint-dir"
         )
     return None

@@ -59,9 +59,19 @@ def resolve_command(
             raise ValueError("give a PROGRAM for Python to run")
     if words == ["-m"]:
         raise ValueError("-m needs the name of a module")
+    if words[:2] == ["-m", "mpi4py"] and not _is_plain_program(words[2:]):
+        # Before a plain program, `-m mpi4py` does nothing, and is dropped later. Here it has work.
+        words = ["-m", "mpi4py.run", *words[2:]]
     if "-W" in flags or "-X" in flags:
         raise ValueError("-W and -X need an argument")
     return merge_flags(_inherited_flags(), flags), words
+
+
+def _is_plain_program(words: list[str]) -> bool:
+    """Return whether the words begin with a script or a module, as the launcher itself takes."""
+    first = words[0] if words else "-"
+    is_archive = os.path.isdir(first) or first.endswith((".zip", ".pyz"))
+    return first == "-m" or not (first.startswith("-") or is_archive)
 
 
 def merge_flags(first: Sequence[str], second: Sequence[str]) -> list[str]:

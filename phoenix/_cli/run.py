@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from phoenix._cli.bootstrap.jobfile import FINISHED, JobOver
 from phoenix._cli.bootstrap.slurm import current_task
 from phoenix._cli.launcher.console import Console, open_closed_streams
-from phoenix._cli.launcher.loop import INTERRUPTED, Launcher
+from phoenix._cli.launcher.loop import INTERRUPTED, Launcher, LaunchOwner
 from phoenix._cli.launcher.process_group import (
     LocalProcessGroup,
     ProcessGroup,
@@ -24,7 +24,7 @@ from phoenix._started_by import mpiexec_warning
 from phoenix.errors import PhoenixError, UsageError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, *, owner: LaunchOwner | None = None) -> int:
     """Parse the command line, run a launcher and return its exit status.
 
     This takes over the process's signal handlers and reaps all of its children, so call it in a
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, LEAVE_SIGNALS)
     console = Console()
     try:
-        return launch(options, console)
+        return launch(options, console, owner)
     except JobOver as reason:
         console.say(str(reason))
         # A job that failed, or whose end is unknown, must not pass for one that finished.
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UsageError) else 1
 
 
-def launch(options: Options, console: Console) -> int:
+def launch(options: Options, console: Console, owner: LaunchOwner | None = None) -> int:
     """Run a launcher with options that are already parsed, and return its exit status.
 
     Raises `JobOver` if the job to join has ended, and `PhoenixError` if the peers cannot be
@@ -80,7 +80,7 @@ def launch(options: Options, console: Console) -> int:
         group = SshProcessGroup(options, console.say)
     with contextlib.closing(group):
         plan = make_plan(options, group, console.say)
-        return Launcher(options, plan, group, console).run(metrics)
+        return Launcher(options, plan, group, console, owner).run(metrics)
 
 
 if __name__ == "__main__":

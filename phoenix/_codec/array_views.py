@@ -63,6 +63,12 @@ def address_of(array: Array) -> int:
     return address
 
 
+def bytes_of(array: Array) -> Array:
+    """Return a contiguous array's memory as a flat array of bytes, without copying it."""
+    flat: Array = array.ravel("K").view(np.uint8)
+    return flat
+
+
 def overlapping(arrays: Sequence[Array]) -> Iterator[tuple[list[int], int, int]]:
     """Group arrays whose ranges of addresses overlap. Yields (indices, first address, end).
 
@@ -120,6 +126,11 @@ def aligned(region: Region) -> Array:
     data = region.data
     if (address_of(data) - region.misalignment) % _NUMPY_ALIGNMENT == 0:
         return data
+    return aligned_copy(region)
+
+
+def aligned_copy(region: Region) -> Array:
+    data = region.data
     room = np.frombuffer(allocate(len(data) + _NUMPY_ALIGNMENT), np.uint8)
     start = (region.misalignment - address_of(room)) % _NUMPY_ALIGNMENT
     room[start : start + len(data)] = data

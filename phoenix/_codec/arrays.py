@@ -47,7 +47,7 @@ def dtype_tree(dtype: np.dtype[Any]) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _dtype(tree: Any) -> np.dtype[Any]:
+def dtype_from_tree(tree: Any) -> np.dtype[Any]:
     """Rebuild a dtype from the result of `dtype_tree`, refusing any that could hold objects."""
     dtype: np.dtype[Any]
     if type(tree) is str:
@@ -55,12 +55,12 @@ def _dtype(tree: Any) -> np.dtype[Any]:
             raise ValueError(f"{tree!r:.40} is not a sendable dtype")
         dtype = np.dtype(tree)
     elif len(tree) == 2:
-        dtype = np.dtype((_dtype(tree[0]), tree[1]))
+        dtype = np.dtype((dtype_from_tree(tree[0]), tree[1]))
     else:
         fields, itemsize, aligned, is_record = tree
         layout: Any = {
             "names": [name for name, _, _, _ in fields],
-            "formats": [_dtype(inner) for _, inner, _, _ in fields],
+            "formats": [dtype_from_tree(inner) for _, inner, _, _ in fields],
             "offsets": [offset for _, _, offset, _ in fields],
             "titles": [title for _, _, _, title in fields],
             "itemsize": itemsize,
@@ -132,9 +132,9 @@ def _build_array(parts: tuple[Any, ...]) -> NDArray[Any]:
     memory = data if is_own else bytearray(data)
     array: NDArray[Any]
     if fortran:
-        array = np.ndarray(shape, _dtype(name), memory, order="F")
+        array = np.ndarray(shape, dtype_from_tree(name), memory, order="F")
     else:
-        array = np.ndarray(shape, _dtype(name), memory)
+        array = np.ndarray(shape, dtype_from_tree(name), memory)
     if array.nbytes != len(memory):
         raise ValueError(f"an array of {array.nbytes} bytes came with {len(memory)}")
     return array.copy("K") if is_own and not array.flags.aligned else array

@@ -1,4 +1,6 @@
-"""A digest of a value's whole content, by which a rank's journal knows a message that it repeats.
+"""A digest of a value's whole content.
+
+By it, a rank's journal knows a message that it repeats, and peers compare a `steps` loop's state.
 
 The bytes of a pickle would not do, since they depend on which equal strings are the same object. So
 each object is taken apart as pickle would do it, and its parts are hashed.
@@ -6,7 +8,7 @@ each object is taken apart as pickle would do it, and its parts are hashed.
 
 import enum
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,9 +20,17 @@ from phoenix._codec.fingerprint import fingerprint
 _KNOWN_BY_NAME = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum)
 
 
-def deep_fingerprint(value: object) -> bytes:
-    """As `fingerprint`, but covering what is inside the objects that only pickle can send."""
-    if encoder.is_plain(value):
+def deep_fingerprint(
+    value: object,
+    stand_in_for: Callable[[Any], Any] | None = None,
+    parts_of: Callable[[Any], Iterable[Any] | None] | None = None,
+) -> bytes:
+    """As `fingerprint`, but covering what is inside the objects that only pickle can send.
+
+    `stand_in_for` may return a plain value that is hashed in place of an object, or else None.
+    `parts_of` may return the values that make up an object, or None to leave that to pickle.
+    """
+    if stand_in_for is None and encoder.is_plain(value):
         return fingerprint(value)
     digests: dict[int, tuple[object, bytes]] = {}  # holding each object keeps its id unique
     result: list[bytes] = []
@@ -32,15 +42,20 @@ def deep_fingerprint(value: object) -> bytes:
         for part in remaining:
             if type(part) in encoder.PLAIN:
                 parts.append(fingerprint(part))
+            elif stand_in_for and (stand_in := stand_in_for(part)) is not None:
+                parts.append(fingerprint(stand_in))
             elif id(part) in digests:
                 parts.append(digests[id(part)][1])
             else:
                 digests[id(part)] = part, b"a cycle"
-                inside = _inside(part)
+                inside = parts_of(part) if parts_of else None
+                inside = _inside(part) if inside is None else inside
                 known = [fingerprint(part)] if inside is None else []
                 stack.append((part, iter(inside or ()), known))
                 break
         else:
+            if parts is result:
+                break
             stack.pop()
             if type(whole) in (set, frozenset, dict):
                 parts.sort()

@@ -33,10 +33,15 @@ def pack_exception(error: BaseException, where: str) -> tuple[Any, ...]:
     return _pack(error), f"Raised on {where}:\n{trace}"
 
 
-def unpack_exception(packed: tuple[Any, ...]) -> BaseException:
-    """Rebuild a packed exception, with its text and notes, and a note of the original traceback."""
+def unpack_exception(
+    packed: tuple[Any, ...], classes: dict[str, type] | None = None
+) -> BaseException:
+    """Rebuild a packed exception, with its text and notes, and a note of the original traceback.
+
+    `classes` gives the classes for some names, which then need not be looked for.
+    """
     state, origin = packed
-    return _unpack(state, origin)
+    return _unpack(state, classes or {}, origin)
 
 
 def _text(error: BaseException) -> str:
@@ -99,28 +104,33 @@ def _pack(error: BaseException) -> tuple[Any, ...]:
     return lineage, cls.__name__, _text(error), notes, encoded_args, attributes, members
 
 
-def _unpack(state: tuple[Any, ...], *more_notes: str) -> BaseException:
+def _unpack(state: tuple[Any, ...], classes: dict[str, type], *more_notes: str) -> BaseException:
     lineage, short_name, text, notes, encoded_args, attributes, members = state
     args = [_decode_part(part) for part in encoded_args]
     if members is not None:
-        args.append([_unpack(member) for member in members])
+        args.append([_unpack(member, classes) for member in members])
     held = {name: _decode_part(part) for name, part in attributes}
-    error = _rebuilt(lineage, short_name, text, args, held)
+    found = [classes.get(name) or _defined_here(name) for name in lineage]
+    error = _rebuilt(lineage[0], found, short_name, text, args, held)
     if notes or more_notes:
         vars(error)["__notes__"] = [*notes, *more_notes]  # add_note fails on a frozen dataclass
     return error
 
 
 def _rebuilt(
-    lineage: tuple[str, ...], short_name: str, text: str, args: list[Any], held: dict[str, Any]
+    name: str,
+    found: list[type | None],
+    short_name: str,
+    text: str,
+    args: list[Any],
+    held: dict[str, Any],
 ) -> BaseException:
     """Make an instance of the original class if that gives the same text, or else of a proxy class.
 
-    `lineage` names the original class and its bases. Peers may have imported different modules, so
-    the proxy keeps every base that is defined here. An `except` clause then does the same on all
-    peers.
+    `found` has the original class and its bases, with None for those that are not defined here.
+    Peers may have imported different modules, so the proxy keeps every base that is. An `except`
+    clause then does the same on all peers.
     """
-    found = [_defined_here(name) for name in lineage]
     if found[0] is not None:
         with contextlib.suppress(Exception):
             error = _instance(found[0], args, held)
@@ -129,9 +139,9 @@ def _rebuilt(
     bases = tuple(dict.fromkeys(cls for cls in found if cls is not None))
     for nearest in range(len(bases)):
         with contextlib.suppress(Exception):  # a class may refuse subclasses, or these arguments
-            cls = _proxy_class(lineage[0], short_name, bases[nearest:])
+            cls = _proxy_class(name, short_name, bases[nearest:])
             return _instance(cls, args, held | {_TEXT: text})
-    return _instance(_proxy_class(lineage[0], short_name, (RemoteError,)), [text], {_TEXT: text})
+    return _instance(_proxy_class(name, short_name, (RemoteError,)), [text], {_TEXT: text})
 
 
 def _defined_here(name: str) -> type | None:

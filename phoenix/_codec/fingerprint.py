@@ -11,6 +11,7 @@ import hashlib
 import reprlib
 import sys
 import zlib
+from functools import partial
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -129,6 +130,9 @@ class _Describer(reprlib.Repr):
             return value.__qualname__
         if type(value).__name__ == "ndarray" and value.size > self.maxlist:
             return f"<{value.dtype} array {value.shape}, digest {fingerprint(value).hex()[:6]}>"
+        if isinstance(value, partial) and "ndarray" in (type(each).__name__ for each in value.args):
+            # Its own repr would print the arrays, which takes longer than a job-wide call does.
+            return f"partial{self.repr1((value.func, *value.args), level)}"
         if not any("__repr__" in vars(cls) for cls in type(value).__mro__[:-1]):
             return f"<{type(value).__qualname__}>"
         return " ".join(super().repr_instance(value, level).split())

@@ -44,7 +44,7 @@ def reduce(value: Any) -> Any:
         _classes[tag := user_classes.local_tag(value)] = value
         return _local_class, (tag, _constants(value))
     if cls is FunctionType:
-        return NotImplemented if _is_importable(value) else _reduce_function(value)
+        return NotImplemented if _is_importable(value) else reduce_function(value)
     if cls is CellType:
         # A cell may hold the function that it belongs to, so it is made empty and filled later.
         try:
@@ -153,7 +153,7 @@ def _frames_of_this_task() -> Iterator[FrameType]:
 # Functions.
 
 
-def _reduce_function(function: FunctionType) -> Any:
+def reduce_function(function: FunctionType) -> Any:
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     if module is None or vars(module) is not function.__globals__:
         return NotImplemented  # its globals are in no module, so pickle will refuse it

@@ -13,8 +13,9 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from functools import partial
 from types import CoroutineType, FunctionType, MethodType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -40,6 +41,16 @@ _BUFFER_OWNERS = (bytearray, array.array)
 _PATH_CHARACTERS = 120
 
 
+class GraphHooks(Protocol):
+    """Lets the owner of a graph decide first how each object is pickled."""
+
+    def reduce(self, value: Any) -> Any:
+        """Return what `__reduce__` would, or None to leave the object to the usual rules."""
+
+    def stand_in_for(self, value: Any) -> Any:
+        """Return an object to pickle as the persistent id of `value`, or None. This sees all."""
+
+
 class ObjectGraph:
     """Pickles `root` and all that it refers to. Raises UnsendableValue if that is not possible.
 
@@ -57,14 +68,16 @@ class ObjectGraph:
         *,
         origin: object,
         is_state: bool = False,
+        hooks: GraphHooks | None = None,
     ) -> None:
         """A refusal gives the path to the object at fault from `origin`, which the user knows."""
+        make = _GraphPickler if hooks is None else partial(_HookedPickler, hooks)
         try:
-            self._pickler = pickler = _GraphPickler(outside, is_state, set())
+            self._pickler = pickler = make(outside, is_state, set())
             pickler.save_root(root)
             owners = set(map(id, map(_owner_of, pickler.arrays))) - {id(None)}
-            if owners and (saved_owners := owners & pickler.memo.copy().keys()):
-                self._pickler = _GraphPickler(outside, is_state, saved_owners)
+            if owners and (saved_owners := owners & {*pickler.memo.copy(), *pickler.stood_in}):
+                self._pickler = make(outside, is_state, saved_owners)
                 self._pickler.save_root(root)
         except UnsendableValue as refusal:
             refusal.path = _path_to(refusal.value, origin)
@@ -96,10 +109,15 @@ def load(
     saved: SavedGraph,
     outside: Mapping[Hashable, object] = {},
     loads: Callable[[bytes, Any], Any] = pickling.loads,
+    memory: Mapping[int, Array] = {},
 ) -> Any:
-    """Rebuild the root of a graph. Its arrays use the memory of `saved`."""
+    """Rebuild the root of a graph. Its arrays use the memory of `saved`.
+
+    `memory` has, by index, regions that the caller has already copied to a place of its own.
+    """
     data, regions, views, for_torch, buffers = saved
-    token = _loading.set(_Loader(regions, views, for_torch, outside))
+    placed = {n: tensors.over(each) if n in for_torch else each for n, each in memory.items()}
+    token = _loading.set(_Loader(regions, views, for_torch, outside, placed))
     try:
         return loads(data, buffers)
     finally:
@@ -118,6 +136,7 @@ class _GraphPickler(pickling.TagPickler):
         self.buffers: list[pickle.PickleBuffer] = []
         self.arrays: list[Array] = []
         self.tensors: list[int] = []  # indices into `arrays`
+        self.stood_in: set[int] = set()  # the ids of the objects that were saved as stand-ins
         super().__init__(self.file, protocol=5, buffer_callback=self.buffers.append)
         self._outside = {id(value): key for key, value in outside.items()}
         self._is_state, self._saved_owners = is_state, saved_owners
@@ -190,6 +209,26 @@ class _GraphPickler(pickling.TagPickler):
         return _array, (len(self.arrays) - 1, value.dtype, value.flags.writeable)
 
 
+class _HookedPickler(_GraphPickler):
+    def __init__(self, hooks: GraphHooks, *arguments: Any) -> None:
+        self._reduce, self._stand_in_for = hooks.reduce, hooks.stand_in_for
+        super().__init__(*arguments)
+
+    def persistent_id(self, value: Any) -> Any:
+        if (stand_in := self._stand_in_for(value)) is not None:
+            self.stood_in.add(id(value))
+        return stand_in
+
+    def reducer_override(self, value: Any) -> Any:
+        self._latest = value
+        return self._reduce(value) or super().reducer_override(value)
+
+
+def has_other_owner(view: Array) -> bool:
+    """Whether an array's memory belongs to an object that pickle saves by itself."""
+    return _owner_of(view) is not None
+
+
 def _owner_of(view: Any) -> Any:
     """The bytearray or `array.array` whose memory an array uses, if there is one."""
     while isinstance(view, np.ndarray | memoryview):
@@ -241,7 +280,7 @@ def _reduce_generator(value: Any) -> Any:
     return NotImplemented
 
 
-def _reduce_table(value: Any) -> Any:
+def reduce_table(value: Any) -> Any:
     """Pickle a copy of a pandas table that shares memory only until one of the sharers is written.
 
     That is pandas's copy-on-write. Its record of the sharers is not pickled, so if the memory were
@@ -260,7 +299,7 @@ _REDUCERS = (
     local_definitions.reduce,
     _reduce_dataclass,
     _reduce_generator,
-    _reduce_table,
+    reduce_table,
     tensors.reduce_optimizer,
     subclasses.reduce,
 )
@@ -306,7 +345,7 @@ class _Loader:
     views: list[tuple[Any, ...]]
     for_torch: list[int]
     outside: Mapping[Hashable, object]
-    memory: dict[int, Any] = dataclasses.field(default_factory=dict)
+    memory: dict[int, Any]
 
     def locate(self, index: int) -> tuple[Any, View]:
         """Return a view, and its region's bytes: as a tensor if any tensor lies there."""

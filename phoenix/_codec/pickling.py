@@ -6,7 +6,7 @@ Phoenix's classes moved. The pickles made here name those classes by their stabl
 
 import io
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -38,14 +38,22 @@ def pickle_only_if(allowed: bool) -> Iterator[None]:
         allow_pickle(before)
 
 
-def loads(data: bytes, buffers: Iterable[Any] = ()) -> Any:
-    """Load a pickle. Raises ProtocolError unless pickle is allowed."""
+def loads(
+    data: bytes, buffers: Iterable[Any] = (), resolve: Callable[[Any], Any] | None = None
+) -> Any:
+    """Load a pickle. Raises ProtocolError unless pickle is allowed.
+
+    `resolve` returns the object for each persistent id, if the pickle has any.
+    """
     if not _is_allowed:
         raise ProtocolError(
             "a message or checkpoint holds a pickle, which --no-pickle forbids; give that flag to "
             "every launcher and every run of the job, or to none"
         )
-    return TagUnpickler(io.BytesIO(data), buffers=buffers).load()
+    if resolve is None:
+        return TagUnpickler(io.BytesIO(data), buffers=buffers).load()
+    resolving = type("Resolving", (TagUnpickler,), {"persistent_load": staticmethod(resolve)})
+    return resolving(io.BytesIO(data), buffers=buffers).load()
 
 
 class TagPickler(pickle.Pickler):

@@ -104,6 +104,14 @@ def storage_for(region: Region) -> Any:
         return room[region.misalignment :].copy_(torch.from_numpy(region.data))
 
 
+def over(data: Array) -> Any:
+    """Return a tensor like that of `storage_for`, but on the memory of an array of bytes."""
+    import torch
+
+    with torch.inference_mode(False):
+        return torch.from_numpy(data)
+
+
 def tensor_on(
     data: Any, view: View, cls: type, dtype: Any, requires_grad: bool, has_history: bool
 ) -> Any:

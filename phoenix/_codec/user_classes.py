@@ -276,7 +276,12 @@ def is_plain_dataclass(cls: type) -> bool:
 
     A base written in C, such as list or Exception, has state that the attributes do not show.
     """
-    return dataclasses.is_dataclass(cls) and not any(
+    return dataclasses.is_dataclass(cls) and not has_native_base(cls)
+
+
+def has_native_base(cls: type) -> bool:
+    """Whether a class that is written in C, other than `object`, makes the instances of `cls`."""
+    return any(
         base is not object and "__new__" in vars(base) and _is_native(base) for base in cls.__mro__
     )
 

@@ -26,11 +26,12 @@ from phoenix import _codec as codec
 from phoenix._comm.collectives import cost_model
 from phoenix._comm.collectives.channel import Envelope, new_envelope
 from phoenix._comm.endpoint import Context, Endpoint
+from phoenix._comm.groups import FEW_MEMBERS, Group, PackedMembers, unpack_members
 from phoenix._comm.matching import Pattern, PostedProbe, Receive
 from phoenix._comm.request import BaseRequest, CoroutineRequest, RunQueue, Wakeup
 from phoenix._comm.spill_store import SpillStore
 from phoenix._runtime.trio_compat import cancellation_check
-from phoenix._runtime.work import Call, Signal
+from phoenix._runtime.work import Call, PostedFrame, Signal
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix.errors import NotSendableError
 
@@ -71,19 +72,26 @@ class Demultiplexer:
         ranks_in: Callable[[VpSet], list[int]],
         peers: int,
         cost_parameters: str,
+        hosts: Sequence[int] = (),
+        splits_at_root: bool = False,
     ) -> None:
         """`homes` has each rank's vp, and `ranks_in` finds the ranks whose vps are in a set.
 
-        `peers` and `cost_parameters` are for the cost model, and must be equal on every peer.
+        `peers`, `cost_parameters` and `hosts` are for the cost model, and must be equal on every
+        peer. `hosts` has the host on which each rank began, or is empty if that does not matter.
+        `splits_at_root` allows the algorithm and the saved forms that suit large communicators.
         """
         self.homes = homes
         self.size = len(homes)
         self.drivers: dict[int, AsyncDriver] = {}  # by vp
+        self.groups: dict[str, Group] = {}  # by context id, for all communicators but the world
+        self.splits_at_root = splits_at_root
         self.spill_store = SpillStore()
         self.run_queue = RunQueue()
         self._ranks_in = ranks_in
         self._peers = peers
         self._cost_parameters = cost_parameters
+        self._hosts = hosts
         self.world_network = self.network_of(range(self.size))
 
     def attach(self, driver: AsyncDriver) -> None:
@@ -92,14 +100,24 @@ class Demultiplexer:
     def detach(self, driver: AsyncDriver) -> None:
         del self.drivers[driver.home]
 
+    def group(self, id: str, packed: PackedMembers | memoryview) -> Group:
+        """Return the group of the communicator `id`. Only the first call here reads `packed`."""
+        group = self.groups.get(id)
+        if group is None:
+            members = unpack_members(packed)
+            group = self.groups[id] = Group(members, self.network_of(members), self.splits_at_root)
+        return group
+
     def network_of(self, members: Sequence[int]) -> cost_model.NetworkModel:
         """Return the network model by which a communicator of `members` chooses algorithms.
 
         The model counts the peers that would hold these world ranks if the peers that began
-        `run_ranks` had equal shares. It therefore stays the same when ranks move.
+        `run_ranks` had equal shares, and has the hosts on which the ranks began. It therefore stays
+        the same when ranks move.
         """
         peers = {self.homes[member] * self._peers // SPACE for member in members}
-        return cost_model.network(len(peers), self._cost_parameters)
+        hosts = [self._hosts[member] for member in members] if self._hosts else []
+        return cost_model.network(len(peers), self._cost_parameters, hosts)
 
     def deliver(self, dest: int | VpSet, message: RankMessage) -> None:
         """Pass `message` to the rank at the vp `dest`, or to each rank in a set of vps.
@@ -139,18 +157,20 @@ class AsyncDriver:
         # because a handle that the program has dropped can never be waited for.
         self.uncollected: WeakSet[Any] = WeakSet()
         self._on_miss = on_miss
+        self._posted: set[PostedFrame] = set()
+        self._may_post = True
 
-    def open(self, id: str = WORLD, members: Sequence[int] = ()) -> AsyncCommunicator:
+    def open(self, id: str = WORLD, members: PackedMembers | memoryview = b"") -> AsyncCommunicator:
         """Return the rank's communicator with this id, setting up its state if it is new.
 
-        `members` lists the communicator's world ranks, and is not needed for the world itself.
+        `members` has the communicator's world ranks, and is not needed for the world itself.
         """
         demultiplexer, context = self.demultiplexer, self.endpoint.context(id)
         if id == WORLD:
             context.bind(range(demultiplexer.size), self.rank, demultiplexer.world_network, True)
         else:
-            network = demultiplexer.network_of(members)
-            context.bind(members, members.index(self.rank), network, False)
+            group = demultiplexer.group(id, members)
+            context.bind(group.members, group.rank_of(self.rank), group.network, False)
         return AsyncCommunicator(context, self.task)
 
     # Messages.
@@ -185,6 +205,35 @@ class AsyncDriver:
         if self.message_log is not None:
             self.message_log.missed()
         self._on_miss()
+
+    # Posted buffers.
+
+    def post_receive(self, like: RankMessage, is_to_all: bool) -> PostedFrame | None:
+        """Post the arrays of `like` for a message that is otherwise equal to it, if that is safe.
+
+        A rank in a collective cannot move, and can be saved only by its journal. So as long as it
+        has no journal, only the rank itself can see a half-written array.
+        """
+        if self.message_log is not None or not self._may_post:
+            return None
+        # A broadcast that is also for other ranks may be forwarded, and so must not match.
+        posted = self.call.post_receive(VpSet.of([self.home]) if is_to_all else self.home, like)
+        self._posted.add(posted)
+        return posted
+
+    def withdraw_receive(self, posted: PostedFrame, is_delivered: bool) -> None:
+        if posted in self._posted:
+            self.call.withdraw_receive(posted, is_delivered=is_delivered)
+            self._posted.remove(posted)
+
+    def stop_posting(self) -> None:
+        """Withdraw every posted buffer, and post no more, because the rank's task has ended.
+
+        A collective that was begun by `Comm.start` is not cancelled with the task.
+        """
+        self._may_post = False
+        for posted in list(self._posted):
+            self.withdraw_receive(posted, False)
 
     # Requests.
 
@@ -400,6 +449,15 @@ class AsyncCommunicator:
         others = VpSet.of(homes[member] for member in members if member != driver.rank)
         await self.caller.send(others, message)
 
+    def post_receive(self, like: Envelope, is_to_all: bool) -> PostedFrame | None:
+        demultiplexer = self.driver.demultiplexer
+        if demultiplexer.homes[self.context.members[like.source]] in demultiplexer.drivers:
+            return None  # the message will not pass through the transport
+        return self.driver.post_receive((COLLECTIVE, self.context.id, *like), is_to_all)
+
+    def withdraw_receive(self, posted: PostedFrame, is_delivered: bool) -> None:
+        self.driver.withdraw_receive(posted, is_delivered)
+
     async def _route(self, dest: int, message: RankMessage, give: bool) -> None:
         """Deliver directly to a rank on this peer, and send to any other through its vp.
 
@@ -425,7 +483,12 @@ def _wait_naming_members(
     wait: _Wait, members: Sequence[int], wakeup: Any, why: Callable[[], str]
 ) -> Awaitable[None]:
     """Call `wait`, adding the communicator's world ranks to its text for a deadlock report."""
-    return wait(wakeup, lambda: f"{why()} (in the communicator of world ranks {list(members)})")
+    return wait(wakeup, lambda: f"{why()} (in the communicator of world ranks {_listed(members)})")
+
+
+def _listed(members: Sequence[int]) -> str:
+    more = ", ..." if len(members) > FEW_MEMBERS else ""
+    return f"[{', '.join(map(str, members[:FEW_MEMBERS]))}{more}]"
 
 
 def _copied(message: RankMessage) -> RankMessage:

@@ -28,24 +28,34 @@ class Context(Generic[Driver, ContextId]):
 
     A message can arrive before the rank has made the communicator. The context then exists but is
     not yet bound to its members, and it only keeps what arrives.
+
+    An MPI intercommunicator has two contexts. The first carries its point-to-point messages, so its
+    `members` and `size` are those of the remote group, while `rank` is in the local group. Its
+    `joint` is an ordinary context of both groups, on which the collectives run.
     """
 
-    members: Sequence[int] = ()  # the world rank of each rank of the communicator
+    # The C extension reads these, and finds slots sooner than other attributes.
+    __slots__ = ("__dict__", "__weakref__", "collectives", "id", "matcher", "members", "rank")
+
     rank: int
     size: int
     network: NetworkModel  # what the collectives' cost model plans for
     is_world: bool
     # The API calls this with the error of any failed request on the communicator.
     error_handler: Callable[[Any], None] | None = None
+    joint: Context[Driver, ContextId] | None = None
+    is_joint = False  # whether this is the `joint` of another context
+    local_members: Sequence[int]  # the same as `members`, except in an intercommunicator
 
     def __init__(
         self, driver: Driver, id: ContextId, matcher: Matcher, collectives: CollectiveLog
     ) -> None:
         self.driver = driver
         self.id: ContextId = id
+        self.members: Sequence[int] = ()  # the world rank of each rank of the communicator
         self.matcher = matcher
         self.collectives = collectives
-        self._handler: Callable[[int, Any], None] | None = None
+        self.active_handler: Callable[[int, Any], None] | None = None
         self._unhandled: list[tuple[int, Any]] = []
 
     def bind(
@@ -53,7 +63,7 @@ class Context(Generic[Driver, ContextId]):
     ) -> None:
         """Record the communicator's members and this rank's number, once the rank has made it."""
         self.members, self.rank, self.size = members, rank, len(members)
-        self.network, self.is_world = network, is_world
+        self.network, self.is_world, self.local_members = network, is_world, members
         self.collectives.bind(rank)
 
     @cached_property
@@ -68,25 +78,30 @@ class Context(Generic[Driver, ContextId]):
             return ""
         shown = ", ".join(map(str, self.members[:_MEMBERS_IN_REPORT]))
         more = ", ..." if self.size > _MEMBERS_IN_REPORT else ""
-        return f", on the communicator of world ranks [{shown}{more}]"
+        kind = "communicator of" if self.joint is None else "intercommunicator to"
+        if self.is_joint:
+            kind = "intercommunicator of"
+        return f", on the {kind} world ranks [{shown}{more}]"
 
     def set_error_handler(self, handler: Callable[[Any], None] | None) -> None:
         self.error_handler = handler
+        if self.joint is not None:
+            self.joint.error_handler = handler
 
     # Active messages are not matched with receives. Each goes to a handler as soon as it arrives.
 
     def set_active_handler(self, handler: Callable[[int, Any], None]) -> None:
         """Call `handler(source, message)` for each active message, including those kept so far."""
-        self._handler = handler
+        self.active_handler = handler
         kept, self._unhandled = self._unhandled, []
         for world_rank, message in kept:
             handler(self.ranks[world_rank], message)
 
     def deliver_active(self, world_rank: int, message: Any) -> None:
-        if self._handler is None:
+        if self.active_handler is None:
             self._unhandled.append((world_rank, message))
         else:
-            self._handler(self.ranks[world_rank], message)
+            self.active_handler(self.ranks[world_rank], message)
 
 
 class Endpoint(Generic[Driver, ContextId]):
@@ -169,6 +184,26 @@ class Endpoint(Generic[Driver, ContextId]):
             matcher = Matcher.restore(matchers[id], store) if id in matchers else Matcher(store)
             log = CollectiveLog.restore(logs[id], store) if id in logs else CollectiveLog(store)
             self.contexts[id] = Context(self._driver, id, matcher, log)
+
+    # Restoring in place, for a rank of a resumable job whose replay has made its own contexts.
+
+    def all_contexts(self) -> list[Context[Driver, ContextId]]:
+        return list(self.contexts.values()) + list(self._freed.values())
+
+    def keep_only(self, contexts: Iterable[Context[Driver, ContextId]]) -> None:
+        """Drop every waiting message, and forget all other contexts."""
+        for context in self.all_contexts():
+            context.matcher.discard()
+            for number in list(context.collectives.early):
+                context.collectives.abandon(number)
+        self.contexts, self._freed = {context.id: context for context in contexts}, {}
+
+    def refill(self, context: Context[Driver, ContextId], matcher: Any, log: Any) -> None:
+        """Give a context the results of `Matcher.snapshot` and `CollectiveLog.export`."""
+        context.matcher = Matcher.restore(matcher, self.spill_store)
+        explain_stray = context.collectives.explain_stray
+        context.collectives = CollectiveLog.restore(log, self.spill_store)
+        context.collectives.explain_stray = explain_stray
 
     def _logs(self) -> dict[ContextId, CollectiveLog]:
         logs = ((id, context.collectives) for id, context in self.contexts.items())

@@ -7,17 +7,21 @@ every later receive searches first. Messages from one sender are matched in the 
 A rank that moves can overtake its own messages. So such ranks give each message a sequence number,
 and `Matcher.deliver` holds a message back until all earlier ones from its sender have come. Ranks
 that never move get their messages in order, and call `Matcher.arrive` directly.
+
+Both queues are searched from the front, which is quickest while matches are found near it. After a
+long search, that queue is kept in an index (`match_indexes.py`) until it is nearly empty.
 """
 
 from __future__ import annotations
 
-import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import partial
-from typing import Any, Final, NamedTuple, TypeAlias
+from itertools import chain, islice
+from typing import Any, Final, TypeAlias
 
+from phoenix._comm.match_indexes import PostedIndex, Unexpected, UnexpectedIndex
 from phoenix._comm.request import BaseRequest, Wakeup
 from phoenix._comm.spill_store import HANDLES, SMALL_BYTES, SpilledChain, SpillStore, is_small
 from phoenix._tags import stored_as
@@ -40,19 +44,12 @@ ANY: Final = Wildcard.ANY
 
 Pattern: TypeAlias = int | Wildcard
 
-# A receive from any rank looks at each of up to this many senders. With more, it uses a heap.
-_FEW_SENDERS = 4
+# A search is long if it passes this many entries of a queue, or looks at more senders than this.
+_LONG_SEARCH = 64
+_FEW_SENDERS = 16
+# An index is given up when it has no more entries than this.
+_FEW_LEFT = 4
 _UNEXPECTED_IN_REPORT = 3
-
-
-class Unexpected(NamedTuple):
-    """A message in the unexpected queue."""
-
-    order: int  # its place in the order of arrival, counted from 1
-    source: int
-    tag: int
-    value: Any  # while the message is queued, this may be a handle from the spill store
-
 
 # Makes an `Unexpected` from a tuple, without the Python call that the class's constructor costs.
 _new_unexpected: Callable[[tuple[int, int, int, Any]], Unexpected] = partial(
@@ -97,8 +94,11 @@ class PostedProbe(Receive):
 class Matcher:
     """The posted receives and the unexpected messages of one rank on one communicator."""
 
+    # The C extension reads these, and finds slots sooner than other attributes.
+    __slots__ = ("__dict__", "_index", "_unexpected", "posted")
+
     def __init__(self, spill_store: SpillStore) -> None:
-        self.posted: list[Receive] = []  # in the order posted
+        self.posted: list[Receive] | PostedIndex[Receive] = []  # in the order posted
         self.sent: dict[int, int] = {}  # the next sequence number to give, by receiver
         self._expected: dict[int, int] = {}  # the next sequence number to accept, by sender
         self._spill_store = spill_store
@@ -108,12 +108,10 @@ class Matcher:
         # The unexpected queue, by sender. An entry whose handle is a chain on disk stands for all
         # the messages of that chain. A value that has no handle is charged SMALL_BYTES.
         self._unexpected: dict[int, deque[Unexpected]] = {}
+        # While there is an index, it has the entries. `_unexpected` then has an empty queue for
+        # each of their senders, because the C extension asks it who has messages waiting.
+        self._index: UnexpectedIndex | None = None
         self._arrivals = 0
-        # For receives from any rank: a heap of (order, sender), with each sender's first message
-        # that has `_heap_tag`. It covers the messages whose order is at most `_heap_until`.
-        self._heap: list[tuple[int, int]] = []
-        self._heap_tag: Pattern = ANY
-        self._heap_until = 0
 
     # Messages that come in.
 
@@ -133,7 +131,10 @@ class Matcher:
     def arrive(self, source: int, tag: int, value: Any) -> None:
         """Give the sender's next message to the first receive that matches, or else queue it."""
         is_probed = False
-        for receive in self.posted:
+        posted = self.posted
+        if posted and (type(posted) is not list or len(posted) > _LONG_SEARCH):
+            posted = self._likely_receives(source, tag)
+        for receive in posted:
             if receive.source in (source, ANY) and receive.tag in (tag, ANY):
                 if receive.consumes:
                     self.posted.remove(receive)
@@ -143,19 +144,46 @@ class Matcher:
                 is_probed = True
         self._arrivals = order = self._arrivals + 1
         queue = self._unexpected.get(source)
-        spill_store = self._spill_store
+        spill_store, index = self._spill_store, self._index
         # A value that is small, or is about to be received, is not worth measuring.
-        if (is_probed and not queue) or (spill_store.room_bytes > 0 and is_small(value)):
+        if (is_probed and queue is None) or (spill_store.room_bytes > 0 and is_small(value)):
             spill_store.room_bytes -= SMALL_BYTES
-        elif queue and queue[-1].tag == tag and spill_store.extend(queue[-1].value, value, order):
-            return
         else:
+            last = queue[-1] if queue else None if index is None else index.newest_from(source)
+            if last and last.tag == tag and spill_store.extend(last.value, value, order):
+                return
             value = spill_store.keep(value)
         arrival = _new_unexpected((order, source, tag, value))
         if queue:
             queue.append(arrival)
-        else:
+        elif index is None:
             self._unexpected[source] = deque((arrival,))
+        else:
+            index.add(arrival)
+            if queue is None:
+                self._unexpected[source] = deque()
+
+    def _likely_receives(self, source: int, tag: int) -> list[Receive]:
+        """Posted receives, in order, among which a short search finds those that a message gets."""
+        posted = self.posted
+        if isinstance(posted, list):
+            for receive in islice(posted, _LONG_SEARCH):
+                if (
+                    receive.consumes
+                    and receive.source in (source, ANY)
+                    and receive.tag in (tag, ANY)
+                ):
+                    return posted
+            posted = self._index_posted(posted)
+        elif len(posted) <= _FEW_LEFT:
+            self.posted = list(posted)
+            return self.posted
+        return posted.matching(source, tag)
+
+    def _index_posted(self, posted: list[Receive]) -> PostedIndex[Receive]:
+        self.posted = index = PostedIndex(posted, ANY)
+        posted.clear()  # the C extension may still refer to the list
+        return index
 
     # Receives.
 
@@ -169,8 +197,12 @@ class Matcher:
 
     def withdraw(self, receive: Receive) -> bool:
         """Cancel a posted receive. Return False if it is no longer posted, as after a match."""
-        if was_posted := receive in self.posted:
-            self.posted.remove(receive)
+        posted = self.posted
+        is_long = len(posted) > _LONG_SEARCH
+        if is_long and isinstance(posted, list) and receive not in posted[:_LONG_SEARCH]:
+            posted = self._index_posted(posted)
+        if was_posted := receive in posted:
+            posted.remove(receive)
         return was_posted
 
     def find(self, source: Pattern, tag: Pattern, take: bool) -> Unexpected | None:
@@ -178,14 +210,18 @@ class Matcher:
 
         With `take`, the message leaves the queue. Without it, use `peek` to read the value.
         """
+        if self._index is not None or (source is ANY and len(self._unexpected) > _FEW_SENDERS):
+            return self._find_in_index(source, tag, take)
         found: Unexpected | None = None
         found_at = 0
-        for sender in self._likely_senders(tag) if source is ANY else (source,):
+        for sender in self._unexpected if source is ANY else (source,):
             for index, arrival in enumerate(self._unexpected.get(sender, ())):
                 if tag is ANY or arrival.tag == tag:
                     if found is None or arrival.order < found.order:
                         found, found_at = arrival, index
                     break
+                if index >= _LONG_SEARCH:
+                    return self._find_in_index(source, tag, take)
         if found is None or not take:
             return found
         order, sender, its_tag, handle = found
@@ -206,45 +242,43 @@ class Matcher:
         """Return the value of a message that `find` has left in the queue."""
         return self._spill_store.peek(arrival.value)
 
-    def _likely_senders(self, tag: Pattern) -> Iterable[int]:
-        """A few senders, one of whom sent the earliest unexpected message with `tag`.
+    def _find_in_index(self, source: Pattern, tag: Pattern, take: bool) -> Unexpected | None:
+        """As `find`. This makes the index if there is none, and drops it once it is small."""
+        index = self._index
+        if index is None:
+            index = self._index = UnexpectedIndex(self._entries())
+            for queue in self._unexpected.values():
+                queue.clear()
+        found = index.first(None if source is ANY else source, None if tag is ANY else tag)
+        if found is None or not take:
+            return found
+        order, sender, its_tag, handle = found
+        value = self._release(handle)
+        index.remove(found)
+        if type(handle) is SpilledChain and handle.count:  # the rest of the chain stays queued
+            index.add(_new_unexpected((handle.label, sender, its_tag, handle)))
+        elif not index.counts[sender]:
+            del self._unexpected[sender]
+        if len(index.arrivals) <= _FEW_LEFT:
+            for arrival in self.unexpected():
+                self._unexpected[arrival.source].append(arrival)
+            self._index = None
+        return _new_unexpected((order, sender, its_tag, value))
 
-        With many senders, looking at each for every receive would take quadratic time. So their
-        first messages are kept in a heap, whose stale entries are corrected as they reach the top.
-        The heap is rebuilt when it runs out, or when another tag is asked for.
-        """
-        if len(self._unexpected) <= _FEW_SENDERS:
-            return self._unexpected
-        heap = self._heap if tag == self._heap_tag else []
-        while heap:
-            noted, sender = heap[0]
-            order = self._first_order(sender, tag)
-            if order == noted:
-                return (sender,)
-            if 0 < order <= self._heap_until:
-                heapq.heapreplace(heap, (order, sender))
-            else:
-                heapq.heappop(heap)
-        firsts = ((self._first_order(sender, tag), sender) for sender in self._unexpected)
-        self._heap = sorted(first for first in firsts if first[0])
-        self._heap_tag, self._heap_until = tag, self._arrivals
-        return [sender for _, sender in self._heap[:1]]
-
-    def _first_order(self, sender: int, tag: Pattern) -> int:
-        """Return the arrival number of the sender's first queued message with `tag`, or else 0."""
-        for arrival in self._unexpected.get(sender, ()):
-            if tag is ANY or arrival.tag == tag:
-                return arrival.order
-        return 0
+    def _entries(self) -> Iterable[Unexpected]:
+        """The entries of the unexpected queue, in no particular order across senders."""
+        if self._index is not None:
+            return self._index.arrivals.values()
+        return chain.from_iterable(self._unexpected.values())
 
     # Reports.
 
     def unexpected(self) -> list[Unexpected]:
         """List the unexpected queue in order of arrival. Values may be spill store handles."""
-        return sorted(arrival for queue in self._unexpected.values() for arrival in queue)
+        return sorted(self._entries())
 
     def count_unexpected(self) -> int:
-        return sum(map(_count_messages, self._unexpected.values()))
+        return sum(map(_count_messages, self._entries()))
 
     def balance(self) -> int:
         """Count the messages sent, less those received. Only those with sequence numbers count."""
@@ -275,8 +309,8 @@ class Matcher:
         """
         if not any(type(handle) is SpilledChain for handle in self._handles()):
             return
-        for source, queue in self._unexpected.items():
-            self._expected[source] -= _count_messages(queue)
+        for entry in self._entries():
+            self._expected[entry.source] -= _count_messages(entry)
         sequences = dict(self._expected)
         while (arrival := self.find(ANY, ANY, True)) is not None:
             yield arrival.source, sequences[arrival.source], arrival.tag, arrival.value
@@ -331,9 +365,8 @@ class Matcher:
 
     def _handles(self) -> Iterator[Any]:
         yield from (handle for _, handle in self._out_of_order.values())
-        for queue in self._unexpected.values():
-            yield from (arrival.value for arrival in queue)
+        yield from (arrival.value for arrival in self._entries())
 
 
-def _count_messages(queue: deque[Unexpected]) -> int:
-    return sum(each.value.count if type(each.value) is SpilledChain else 1 for each in queue)
+def _count_messages(entry: Unexpected) -> int:
+    return entry.value.count if type(entry.value) is SpilledChain else 1

@@ -2,7 +2,7 @@
 
 The sender sends an *offer* (elsewhere called "request to send"), which is matched as any message
 is. The receiver posts its buffer with the transport and sends an *answer* ("clear to send"). The
-sender then writes the bytes. The rules are:
+sender then writes the bytes, in one of the ways of blocking/transfers.py. The rules are:
 
 - An offer is answered once, and its send is done when the bytes wanted have been written.
 - The offer of a synchronous send is answered only when a receive has matched it.
@@ -40,9 +40,12 @@ class RendezvousSender(Protocol):
     ) -> None: ...
 
     def send_answer(
-        self, dest: int, number: int, buffer: memoryview, on_filled: Callable[[], None]
+        self, dest: int, number: int, buffer: memoryview, on_filled: Callable[[], None], helps: bool
     ) -> None:
-        """Post `buffer`, and ask `dest` to fill it with the bytes of its offer `number`."""
+        """Post `buffer`, and ask `dest` to fill it with the bytes of its offer `number`.
+
+        `helps` says that this rank waits for nothing else, and so may be asked to do some copying.
+        """
 
     def write(self, dest: int, key: int, data: memoryview) -> PendingSend | None:
         """Write `data` into the buffer that `dest` has posted under `key`."""
@@ -100,8 +103,11 @@ class BufferReceive(Receive):
     - A `tuple` holds the separate buffers of a message that was sent in parts.
     """
 
-    size = 0
+    # The C extension makes receives too, and sets slots sooner than other attributes.
+    __slots__ = ("buffer", "context", "done", "room", "size", "source", "tag")
+
     is_cancelled = False
+    is_blocking = False  # the program does nothing else until this receive is done
 
     def __init__(
         self,
@@ -116,6 +122,13 @@ class BufferReceive(Receive):
         self.tag = tag
         self.buffer = buffer
         self.room = room
+        self.size = 0
+        self.done = False
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """Load a snapshot's fields. Pickle itself would put them in `__dict__`, and miss slots."""
+        for name, value in fields.items():
+            setattr(self, name, value)
 
     def match(self, source: int, tag: int, value: Any) -> None:
         self.source = source
@@ -201,10 +214,14 @@ class Rendezvous:
         self._sender.send_offer(context, dest, tag, number, len(data), synchronous)
         return send
 
+    def offered_data(self, number: int) -> memoryview:
+        data = self.unanswered[number].data
+        assert data is not None
+        return data
+
     def on_answer(self, source: int, number: int, key: int, size: int) -> None:
-        send = self.unanswered.pop(number)
-        assert send.data is not None
-        send.hand_over(self._sender.write(source, key, send.data[:size]))
+        data = self.offered_data(number)[:size]
+        self.unanswered.pop(number).hand_over(self._sender.write(source, key, data))
 
     # The receiver's side.
 
@@ -235,9 +252,10 @@ class Rendezvous:
             view = buffer if buffer is None or isinstance(buffer, memoryview) else buffer.view
             if view is None:
                 view = allocate(size)
-                self._sender.send_answer(source, number, view, partial(receive.fill, view))
+                on_filled: Callable[[], None] = partial(receive.fill, view)
             else:
-                self._sender.send_answer(source, number, view[:size], receive.complete)
+                view, on_filled = view[:size], receive.complete
+            self._sender.send_answer(source, number, view, on_filled, receive.is_blocking)
 
     @property
     def has_pullable(self) -> bool:
@@ -257,7 +275,35 @@ class Rendezvous:
             spill_store.room_bytes -= offer.size
             view = allocate(offer.size)
             on_filled = partial(self._on_pulled, offer, view)
-            self._sender.send_answer(offer.source, offer.number, view, on_filled)
+            self._sender.send_answer(offer.source, offer.number, view, on_filled, False)
+
+    # Saving, while no frame is in flight.
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """Return this rank's unanswered offers, and those of others that nothing has matched."""
+        peek = self._spill_store.peek
+        incoming = [
+            (
+                *key,
+                each.size,
+                key in self._pullable,
+                None if each.handle is None else peek(each.handle),
+            )
+            for key, each in self._unmatched.items()
+        ]
+        return dict(self.unanswered), next(self._numbers), incoming
+
+    def restore(self, saved: tuple[Any, ...]) -> None:
+        """Replace all offers with the result of `snapshot`."""
+        for offer in self._unmatched.values():
+            if offer.handle is not None:
+                self._spill_store.take(offer.handle)
+        self.unanswered, number, incoming = saved
+        self._numbers, self._unmatched, self._pullable = count(number), {}, {}
+        for source, number, size, is_pullable, data in incoming:
+            self.on_offer(source, number, size, not is_pullable)
+            if data is not None:
+                self._unmatched[source, number].handle = self._spill_store.keep(data)
 
     def _on_pulled(self, offer: _IncomingOffer, view: memoryview) -> None:
         self._spill_store.room_bytes += offer.size

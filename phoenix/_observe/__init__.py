@@ -8,35 +8,19 @@ metrics.
 
 from __future__ import annotations
 
-import logging
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from phoenix._runtime.launch_settings import Launch, Report
+    from phoenix._runtime.launch_settings import Launch
     from phoenix._runtime.observer import Observer
 
 
 def observer_for(launch: Launch) -> Observer:
     """Create the observer for a peer that a launcher has started, and set up verbose logging."""
+    # A launcher imports this package too, and needs neither the runtime nor `logging`.
+    from phoenix._observe.launcher_log import log_to_launcher
     from phoenix._observe.peer_observer import PeerObserver
 
     if launch.verbosity:
-        logger = logging.getLogger("phoenix")
-        logger.setLevel(logging.INFO if launch.verbosity == 1 else logging.DEBUG)
-        logger.addHandler(_LauncherLogHandler(launch.report))
-        logger.propagate = False
+        log_to_launcher(launch)
     return PeerObserver(launch)
-
-
-class _LauncherLogHandler(logging.Handler):
-    """Sends log records to the launcher.
-
-    Every peer logs an event in the same words, so the launcher can drop the repeats.
-    """
-
-    def __init__(self, report: Report) -> None:
-        super().__init__()
-        self._report = report
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._report({"event": "say", "text": record.getMessage()})

@@ -8,19 +8,18 @@ start-up quick.
 
 from __future__ import annotations
 
-import os
-import resource
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from phoenix._api import hooks
+from phoenix._observe.link_kinds import own_links
+from phoenix._observe.memory import resident_bytes
 from phoenix._observe.status_collector import StatusCollector
 from phoenix._runtime.busy_meter import Meter
 from phoenix._runtime.launch_settings import Launch
@@ -196,17 +195,31 @@ class PeerObserver(Observer):
         peer = self.peer
         signature = peer.calls.signature
         own: dict[str, Any] = {"call": str(signature) if signature else None}
+        ranks = self.describe_ranks() if self.describe_ranks else None
         if topic == "load":
-            own |= self._load()
+            own |= self._load() if ranks is None else self._load_with(ranks)
+        elif topic == "stacks" and ranks is not None:
+            own["stacks"] = [
+                {
+                    "name": f"rank {each['rank']}",
+                    "doing": each.get("doing", "starts"),
+                    "frames": each.get("frames", []),
+                }
+                for each in ranks
+            ]
         elif topic == "stacks":
             from phoenix._observe.stacks import stacks
 
             own["stacks"] = stacks(peer, self.meter, self._trio_thread)
+        stats = peer.transport.stats()
         return {
             "job": peer.commands.history(),
             "own": own,
+            "ranks": peer.commands.own_ranks(),
             "progress": peer.commands.progress(),
-            "relayed": peer.transport.stats().relayed,
+            "relayed": stats.relayed,
+            "links": own_links(stats),
+            "rank_links": {each["rank"]: each.get("links", {}) for each in ranks or ()},
         }
 
     def _load(self) -> dict[str, Any]:
@@ -214,7 +227,7 @@ class PeerObserver(Observer):
         self._start_meter()
         self._count_traffic()
         mailbox = self.peer.mailbox
-        waiting = len(mailbox.ready) + len(mailbox.parked) + len(mailbox.private)
+        waiting = mailbox.ready.messages + mailbox.parked.messages + len(mailbox.private)
         with suppress(RuntimeError):  # the ranks' tables may change under this thread
             waiting += self.backlog()
         busy_s, timed_s = self.meter.busy_s()
@@ -222,15 +235,15 @@ class PeerObserver(Observer):
             "busy_s": busy_s,
             "timed_s": timed_s,
             "cpu_s": time.process_time(),
-            "memory_bytes": _resident_bytes(),
+            "memory_bytes": resident_bytes(),
             "mailbox": waiting,
             "sent_bytes": sum(sent for sent, _ in self._traffic.values()),
             "received_bytes": sum(received for _, received in self._traffic.values()),
         }
 
-
-def _resident_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # the peak, in bytes off Linux
+    def _load_with(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return those counters with the ranks' added. A rank is busy while it uses a core."""
+        load = self._load()
+        for key in ("cpu_s", "memory_bytes", "mailbox", "sent_bytes", "received_bytes"):
+            load[key] += sum(each.get(key, 0) for each in ranks)
+        return load | {"busy_s": sum(each.get("cpu_s", 0) for each in ranks) / max(len(ranks), 1)}

@@ -118,7 +118,7 @@ class Profiler:
         if peer.membership.is_member and peer.membership.roster.leader == peer.me:
             with peer.lock:
                 self._refresh_own_profile()
-            peer.launch.report({"event": "log", "text": render(self._profiles)})
+            peer.launch.report({"event": "log", "text": render(self._profiles), "is_last": True})
 
     def _on_update(self, sender: int, update: ProfileUpdate) -> None:
         for number, theirs in update.by_peer.items():

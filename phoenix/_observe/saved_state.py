@@ -93,8 +93,10 @@ def _read(folder: CheckpointFolder, stored: StoredCheckpoint) -> Checkpoint:
                         ranks[rank], steps[rank] = _rank_attributes(attributes, fields), count
                 case "reports" if has_ranks:
                     for rank, _, packed in decode(*block)[1]:
-                        # `run_ranks` is two calls. The first has a pair, and no result of a rank.
-                        if len(report := decode(*packed_value.split(packed))) == 3:
+                        # `run_ranks` is two calls. Only the second has the results of ranks, and
+                        # only its reports end with a count of messages.
+                        report = decode(*packed_value.split(packed))
+                        if type(report[-1]) is int:
                             results[rank] = report[0]
     except (CheckpointError, MemoryError):
         raise

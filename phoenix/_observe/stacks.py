@@ -95,6 +95,11 @@ def _threads(meter: Meter, trio_thread: int) -> list[dict[str, Any]]:
     return entries
 
 
+def program_frames_of(innermost: FrameType | None) -> list[tuple[str, int, str, str]]:
+    """Describe the program's own frames in the stack that ends at `innermost`."""
+    return _program_frames(_walk(innermost))
+
+
 def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:
     """Return the stack that ends at `frame`, outermost first, with each frame's line number."""
     return [] if frame is None else list(traceback.walk_stack(frame))[::-1]
@@ -102,7 +107,7 @@ def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:
 
 def _program_frames(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, str, str]]:
     """Return the path, line, function and source of the innermost frames outside the libraries."""
-    hidden = (*LIBRARIES, "<frozen ", threading.__file__)
+    hidden = (*LIBRARIES, "<frozen ", "<string>", threading.__file__)
     return [
         (path, line, frame.f_code.co_qualname, linecache.getline(path, line or 0).strip())
         for frame, line in frames

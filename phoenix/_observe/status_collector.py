@@ -18,6 +18,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from phoenix import _limits
+from phoenix._observe.link_kinds import merge_links, merge_rank_links
 from phoenix._protocol import messages as m
 
 if TYPE_CHECKING:
@@ -194,6 +195,18 @@ class StatusCollector:
                     for other, via in facts["relayed"].items()
                     if other in peer.membership.roster.members
                 ]
+        reports = {member: facts["links"] for member, facts in query.replies.items()}
+        answer["links"] = merge_links(reports, peer.membership.roster.members)
+        if "ranks" in answer:
+            ranks = (rank for facts in query.replies.values() for rank in facts["ranks"])
+            answer["ranks"] = sorted(ranks, key=itemgetter("rank"))
+            reports = {
+                rank: kinds
+                for facts in query.replies.values()
+                for rank, kinds in facts["rank_links"].items()
+            }
+            peer_of = {each["rank"]: each["peer"] for each in answer["ranks"]}
+            answer["rank_links"] = merge_rank_links(reports, peer_of, answer["links"])
         reported = [answer["progress"], *(facts["progress"] for facts in query.replies.values())]
         answer["progress"] = min(filter(None, reported), key=itemgetter("age_s"), default=None)
         links = {(link["from"], link["to"]): link for link in answer["relayed"]}

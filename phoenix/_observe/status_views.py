@@ -1,14 +1,25 @@
 """Formats a job's status as the text that `phoenix status` and `phoenix stacks` print."""
 
+import json
 import shlex
 from collections import defaultdict
+from itertools import groupby
 from typing import Any, TypeAlias
 
 from phoenix._observe.formatting import show_age, show_seconds, table
+from phoenix._observe.link_kinds import RELAYED, SHARED_MEMORY, TCP, Link
+from phoenix._protocol.roster import NOT_BUILT, NOT_LINUX, TURNED_OFF
 from phoenix._terminal import plain
 
 # A job's status as a member reports it. `phoenix status --json` prints the same keys.
 Status: TypeAlias = dict[str, Any]
+
+_KINDS = {SHARED_MEMORY: "shared memory", TCP: "TCP", RELAYED: "relayed"}
+_WHY_PURE_PYTHON = {
+    NOT_BUILT: "installed without the C extension",
+    TURNED_OFF: "PHOENIX_PURE_PYTHON is set",
+    NOT_LINUX: "the C extension needs Linux",
+}
 
 
 def headline(status: Status) -> str:
@@ -48,6 +59,59 @@ def progress_lines(status: Status) -> list[str]:
     return lines
 
 
+def rank_lines(status: Status) -> list[str]:
+    """Say which peer runs each rank, if the job is a resumable mpi4py job."""
+    if "ranks" not in status:
+        return []
+    by_peer = defaultdict(list)
+    for each in status["ranks"]:
+        by_peer[each["peer"]].append(f"rank {each['rank']} (pid {each['pid']})")
+    lines = [f"peer {peer} runs {', '.join(ranks)}" for peer, ranks in sorted(by_peer.items())]
+    return lines or ["no rank is running"]
+
+
+def link_lines(links: list[Link], noun: str) -> list[str]:
+    """Return a line for each kind of link, such as "TCP: peer 0 to peers 2-5; peer 1 to peer 2"."""
+    lines = []
+    for kind, label in _KINDS.items():
+        others = defaultdict(list)
+        for link in links:
+            if link["kind"] == kind:
+                others[link["from"]].append(link["to"])
+        if parts := [f"{noun} {end} to {_numbered(noun, to)}" for end, to in others.items()]:
+            lines.append(f"{label}: {'; '.join(parts)}")
+    return lines
+
+
+def pure_python_lines(status: Status) -> list[str]:
+    """Say which peers run without the C extension, and why."""
+    return [
+        f"pure Python: {_numbered('peer', ids)} ({text})"
+        for why, text in _WHY_PURE_PYTHON.items()
+        if (ids := [peer["id"] for peer in status["peers"] if peer["pure_python"] == why])
+    ]
+
+
+def _numbered(noun: str, numbers: list[int]) -> str:
+    """Return "peer 3" for one number, and the likes of "peers 1-4, 7" for several."""
+    runs = []
+    for _, run in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(runs)}"
+
+
+def as_json(status: Status) -> str:
+    """Return the output of `--json`. For a resumable job, "checkpoint" is only the number."""
+    if "ranks" in status:
+        details = status["checkpoint"]
+        status = status | {
+            "checkpoint": details and details["number"],
+            "checkpoint_details": details,
+        }
+    return json.dumps(status)
+
+
 def status_text(status: Status) -> str:
     """Return the output of `phoenix status`: a table of the peers, and notes on the job."""
     rows = [("PEER", "HOST", "PID", "ADDRESS", "SHARE", "")]
@@ -63,7 +127,16 @@ def status_text(status: Status) -> str:
         + ", then ".join(f"peer {relay}" for relay in link["via"])
         for link in status["relayed"]
     ]
-    notes = [*relayed, *progress_lines(status), recovery_summary(status)]
+    direct = [link for link in status["links"] if link["kind"] != RELAYED]
+    notes = [
+        *rank_lines(status),
+        *pure_python_lines(status),
+        *link_lines(direct, "peer"),
+        *relayed,
+        *link_lines(status.get("rank_links", []), "rank"),
+        *progress_lines(status),
+        recovery_summary(status),
+    ]
     return "\n".join(filter(None, [headline(status), table(rows), *notes]))
 
 

@@ -12,7 +12,13 @@ from typing import Any
 from rich.text import Text
 
 from phoenix._observe.formatting import show_age, show_bytes
-from phoenix._observe.status_views import Status, headline, progress_lines, recovery_summary
+from phoenix._observe.status_views import (
+    Status,
+    headline,
+    progress_lines,
+    rank_lines,
+    recovery_summary,
+)
 from phoenix._space.vpset import SPACE
 from phoenix._terminal import plain
 
@@ -48,7 +54,7 @@ def screen(now: Status, before: Status | None, width: int, height: int | None) -
     peers = now["peers"]
     earlier = {peer["id"]: peer for peer in before["peers"]} if before else {}
     rows = [_PeerRow(peer, earlier.get(peer["id"]), now["call"]) for peer in peers]
-    summary, notes = _summary(now, rows, width), progress_lines(now)
+    summary, notes = _summary(now, rows, width), rank_lines(now) + progress_lines(now)
     if now["checkpoint"] and recovery_summary(now) not in summary:
         notes.append(recovery_summary(now))
     top = [Text(headline(now), "bold"), Text(summary), _ownership_bar(now, width)]

@@ -3,7 +3,7 @@
 leader/checkpoints.py explains the order in which they are sent.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from phoenix._protocol.messages import LeaderRequest, Message, Signature, message
@@ -15,7 +15,7 @@ class CheckpointSettings:
     """A job's settings for checkpoints. A joiner adopts them from the leader."""
 
     recover: bool = False
-    every_s: float = 30.0
+    every_s: float | None = None  # None is `--checkpoint-every auto`
     folder: str | None = None
     resume: bool = False
     allow_changed: bool = False
@@ -25,6 +25,8 @@ class CheckpointSettings:
     directory: str = ""  # the founders' working directory
     first_run: str = ""  # the run that started from the beginning, and that later runs resume
     restores: tuple[tuple[int, int], ...] = ()  # (generation, round) of each recovery or resume
+    # A cluster takes checkpoints only in the call SAVE_RUN, so a recovery undoes a whole run.
+    between_runs: bool = False
 
     @property
     def saves(self) -> bool:
@@ -80,6 +82,8 @@ class Save(Message):
 
     round: int
     reports: list[tuple[int, int, bytes]]  # the call's results so far, which one peer saves
+    # A member whose state has grown by more than this since it last saved puts the checkpoint off.
+    allowed_growth_bytes: int | None = None
 
 
 @message
@@ -89,6 +93,9 @@ class Proceed(Message):
     saved: bool
     to_disk: bool = False
     timed_out: bool = False
+    # If `saved`, the longest that any member's work was paused. Otherwise, what a checkpoint that
+    # was put off for its size is expected to cost.
+    cost_s: float = 0.0
 
 
 @message
@@ -98,6 +105,8 @@ class SendReplica(Message):
     number: int
     part: int
     to: int
+    # The parts of the committed checkpoint that both peers hold. Their pieces need not be sent.
+    shared_parts: list[int] = field(default_factory=list)
 
 
 @message
@@ -164,7 +173,15 @@ class CheckpointRequest(LeaderRequest):
 
 @message
 class CheckpointDue(CheckpointRequest):
-    """The leader's own timer says that it is time for a checkpoint."""
+    """The leader's own timer says that it is time for a checkpoint, or a `Work` asks for one."""
+
+    allowed_growth_bytes: int | None = None  # as in Save; the timer gives it under `auto`
+    cost_s: float = 0.0  # for which the work has already paused, to prepare this checkpoint
+
+
+@message
+class PlaceReplicas(CheckpointRequest):
+    """From the leader to itself: choose who keeps the replicas, now that the pause is over."""
 
 
 @message
@@ -184,6 +201,8 @@ class CannotCheckpoint(CheckpointRequest):
     attempt: int
     why: str = ""  # for a warning
     timed_out: bool = False
+    part: Part | None = None  # what the sender would have saved, if it got as far as to know
+    cost_s: float = 0.0  # if not 0, the state has grown too much, and saving it would cost this
 
 
 @message
@@ -192,6 +211,7 @@ class Saved(CheckpointRequest):
 
     round: int
     part: Part | None  # None if the sender has sent or received since its last Paused
+    paused_s: float = 0.0  # for how long the sender's work has been paused
 
 
 @message
@@ -256,11 +276,18 @@ class CannotReachCheckpoint(CheckpointRequest):
 
 @message
 class ReplicaHeader(Message):
-    """The next frames of this stream are the bytes of a replica of a part."""
+    """The next frames of this stream are the bytes of a replica of a part.
+
+    A *piece* is the body or a buffer of a block. `pieces` has, for each block, the sizes of its
+    pieces. A piece that the receiver has already is not sent, and has `~index` in place of its
+    size. That is its index among all the pieces of the `shared_parts` of checkpoint `base`.
+    """
 
     number: int
     part: int
-    sizes: list[list[int]]  # for each block, the size of its body and then those of its buffers
+    pieces: list[list[int]]
+    base: int = 0
+    shared_parts: list[int] = field(default_factory=list)
 
 
 @message

@@ -103,7 +103,9 @@ class Election:
         self.ballot = 0
         self.reports: dict[int, Inventory] = {}  # of the present ballot; only the candidate has any
         self._inventory = inventory
-        self._heard: set[int] = set()  # peers whose election messages were accepted
+        # The peers whose election messages were accepted while some peer was out of reach. One that
+        # was heard earlier may have been cut off since, by a split that began during the election.
+        self._heard: set[int] = set()
 
     @property
     def alive(self) -> tuple[int, ...]:
@@ -158,8 +160,9 @@ class Election:
         if self._is_of_another_side(message.losses):
             loss = Loss(f"{self.members[sender]} is on the other side of a split", exited=False)
             return [((sender,), VoteRefused()), *self.lose(sender, loss)]
-        self._heard.add(sender)
         has_news = self._adopt(message.losses)
+        if not all(loss.exited for loss in self.losses.values()):
+            self._heard.add(sender)
         if isinstance(message, StartViewChange):
             return [((sender,), ViewChangeVote(message.ballot, dict(self.losses), self._inventory))]
         if has_news:
@@ -192,7 +195,7 @@ class Election:
 
         A split can heal after only some of its links have timed out. Accusations from both sides
         then arrive, and believing them all would leave no majority. The sign of the other side is
-        that it accuses a peer that this one has heard from in this election, and has not lost a
+        that it accuses a peer that this one has heard from since the split, and has not lost a
         peer that this one cannot reach.
         """
         accused = {peer for peer, loss in theirs.items() if not loss.exited}

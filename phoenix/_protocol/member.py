@@ -23,6 +23,7 @@ from phoenix._address import Address
 from phoenix._protocol import checkpoint_messages as c
 from phoenix._protocol import election as e
 from phoenix._protocol import messages as m
+from phoenix._protocol.announcements import AnnouncementQueue, Announcer
 from phoenix._protocol.heartbeat import Ping, Pong
 from phoenix._protocol.leader.coordinator import Coordinator
 from phoenix._protocol.lifecycle import (
@@ -94,6 +95,8 @@ class Membership:
         self.has_returned = False  # from `main`
         self.job_is_stopping = False  # every peer is leaving, so the next checkpoint is the last
         self.coordinator: Coordinator | None = None  # set while this peer leads
+        self.announcements = AnnouncementQueue()
+        self._announcer = Announcer()
         self._is_parked = False  # the program waits in `leave()` for good
         # Requests for the leader, with their senders, that arrived before the coordinator did.
         self._early_requests: list[tuple[int, m.LeaderRequest]] = []
@@ -173,6 +176,7 @@ class Membership:
             self.roster.joining.add(self.me)
         self.roster.serial, self._next_id = welcome.serial, welcome.next_id
         self.first_round = welcome.checkpoint_round
+        self.replicas.calls.update(welcome.checkpoint_calls)
         actions += [self._admitted(), Notice.MEMBERS_CHANGED, *self._ask_to_leave()]
         if welcome.ownership is not None:
             self._move(Trigger.START)
@@ -255,6 +259,7 @@ class Membership:
                 return [Notice.ROLES_CHANGED]
             case m.MemberLeft(leaver):
                 roster.remove(leaver)
+                self.announcements.passed_to.discard(leaver)
                 if leaver == self.me:
                     return [Notice.MEMBERS_CHANGED, *self.end_as_leaver()]
                 return [Notice.MEMBERS_CHANGED, Unlink(leaver, is_dead=False)]
@@ -325,6 +330,10 @@ class Membership:
 
     # Leading.
 
+    def announce(self, effects: list[m.Effect]) -> list[Action]:
+        """Send messages as the leader, so that each member handles them in this order."""
+        return _sends(self._announcer.route(self.me, effects))
+
     def _pass_to_coordinator(self, sender: int, request: m.LeaderRequest) -> list[Action]:
         if self.coordinator is None:
             self._early_requests.append((sender, request))
@@ -334,10 +343,11 @@ class Membership:
     def _from_coordinator(self, effects: list[m.Effect]) -> list[Action]:
         if any(isinstance(message, m.LeadershipTransfer) for _, message in effects):
             self.coordinator = None  # it travels to the next leader in that message
-        return _sends(effects)
+        return self.announce(effects)
 
     def _take_over(self, coordinator: Coordinator) -> list[Action]:
         self.coordinator = coordinator
+        self._announcer.dismissed.update(coordinator.departures.dismissed)
         actions = self._from_coordinator(coordinator.take_over())
         requests, self._early_requests = self._early_requests, []
         for sender, request in requests:
@@ -516,13 +526,14 @@ class Membership:
     def tick(self) -> list[Action]:
         """End the job if the leader has not acted on a loss that this peer reported to it.
 
-        Call this a few times a second. The leader has until the second call after the report.
+        Call this a few times a second, while `is_live`. The leader has until the second call after
+        the report. On the leader, this is the coordinator's tick too.
         """
         overdue, self._overdue_suspects, self._suspects = self._overdue_suspects, self._suspects, {}
         for peer, cause in overdue.items() if self.is_live else ():
             if peer in self.roster.members and peer not in self.roster.leaving:
                 return self._abort_for_loss(cause)
-        return []
+        return self._from_coordinator(self.coordinator.tick()) if self.coordinator else []
 
     def note_loss(self, peer: int, reason: str, *, exited: bool) -> list[Action]:
         """Record that `peer` is lost, for the current or next election.

@@ -8,7 +8,7 @@ held by one member at a time. The main exchanges are:
     start         MemberReady, AllMembersReady, JobStarted
     call          CallEntered, CallOpened, CallResults, CallClosed
     move          MoveOrder, MoveBegin, MoveEnd, MoveArrived, MoveCommitted,
-                  Fence, RouteSwitched, FenceCleared
+                  Fence, FenceCleared, RouteSwitched
     join          JoinRequest, IdAssigned, JoinRequest, JoinInvite,
                   CatchUpRequest, CatchUpResults, ..., MemberJoined, JoinAccepted
     leave         LeaveRequest, MemberLeaving, (moves), LeaveGranted,
@@ -16,10 +16,11 @@ held by one member at a time. The main exchanges are:
     new leader    NewLeader, NewLeaderAck, LeadershipTransfer
     quiescence    IdleReport, IdleProbe, IdleProbeReply
 
-The messages for checkpoints, elections and heartbeats are defined in the files for those subjects.
+The messages for checkpoints, elections, heartbeats and the tree of announcements are defined in the
+files for those subjects.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final, TypeAlias, TypeVar, dataclass_transform
 
 from phoenix._address import Address
@@ -61,6 +62,10 @@ Effect: TypeAlias = tuple[tuple[int, ...], Message]
 # `main` returns. They end at quiescence, when every peer is idle and no message is in flight.
 MESSAGES: Final = "messages"
 RETURN: Final = "return from main"
+# The name of the call in which a resumable mpi4py job runs. Its `total` is the number of ranks.
+RANK_PROCESSES: Final = "mpi4py ranks"
+# The name of the call in which a cluster saves what a run has left behind.
+SAVE_RUN: Final = "cluster checkpoint"
 
 
 @dataclass
@@ -99,6 +104,42 @@ class Outcome:
     values: list[bytes]
     error: bytes | None = None
     cut_short: bool = False  # some peer left its messages() loop early
+
+
+@dataclass
+class LoopSnapshot:
+    """The state of a `phoenix.steps` loop at the top of an iteration, to which a replay may jump.
+
+    Checkpoints store the fields in this order.
+    """
+
+    loop: int  # how many such loops `main` had begun before this one
+    first_call: int  # how many job-wide calls had finished when the loop began
+    call: int  # and how many at this iteration, which is more
+    iteration: int  # counted from 0
+    item_digest: bytes  # of what the iterable gave for this iteration
+    loops_begun: int  # with the inner loops of the earlier iterations
+    first_live_phase: int  # as in `Mailbox`
+    notes: list[str]  # as in `StepLoops`
+    state: bytes
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """Orders snapshots as `main` takes them. Between two calls, an inner loop's is first."""
+        return self.call, -self.loop
+
+
+# An outcome with the number of its call, or a snapshot with that of the call after it.
+LogEntry: TypeAlias = tuple[int, Outcome | LoopSnapshot]
+
+
+@dataclass
+class Move:
+    """Some vps whose state has gone from one peer to another."""
+
+    vps: VpSet
+    source: int
+    destination: int
 
 
 # The log. The leader sends these to every member, and all members see them in the same order.
@@ -155,17 +196,15 @@ class MemberLeft(Message):
 
 @message
 class MoveCommitted(Message):
-    """The leader announces that the state of `vps` has reached `destination`.
+    """The leader announces one change of the ownership map, made of moves whose state has arrived.
 
-    Each member updates its ownership map. A member that has ever sent to `source` then sends a
-    Fence along the old route, and any other member answers RouteSwitched at once. `move` is the
-    number by which those messages refer to this move.
+    Each member updates its own map, and sends a Fence along the old route of each move whose source
+    it has ever sent to. When all those have cleared, it answers RouteSwitched. `change` is the
+    number by which those messages refer to this one.
     """
 
-    move: int
-    vps: VpSet
-    source: int
-    destination: int
+    change: int
+    moves: list[Move]
 
 
 @message
@@ -226,16 +265,6 @@ class CancelMoveOrder(Message):
 
     order: int
     at_once: bool  # if false, the source first sends what it can at its next safe point
-
-
-@message
-class FenceCleared(Message):
-    """The leader tells a member that its Fence has reached the destination of `move`.
-
-    The member then sends the messages that it has held back, along the new route.
-    """
-
-    move: int
 
 
 @message
@@ -379,6 +408,14 @@ class ClaimRequest(LeaderRequest):
 
 
 @message
+class CannotRunRank(LeaderRequest):
+    """A member of a resumable job asks the leader to put `rank` on another peer, and says why."""
+
+    rank: int
+    cause: str
+
+
+@message
 class MoveRequest(LeaderRequest):
     """A member asks the leader to move `vps` to `destination`, as balancing would.
 
@@ -393,7 +430,7 @@ class MoveRequest(LeaderRequest):
 class MoveArrived(LeaderRequest):
     """The destination of a move tells the leader that all the state of `vps` has arrived.
 
-    The leader updates the ownership map and announces MoveCommitted.
+    The leader updates the ownership map, and includes the move in its next MoveCommitted.
     """
 
     order: int
@@ -413,16 +450,9 @@ class MoveDeclined(LeaderRequest):
 
 @message
 class RouteSwitched(LeaderRequest):
-    """Tells the leader that no message from `sender` is left on the old route of `move`.
+    """A member tells the leader that none of its messages is left on the old routes of `change`."""
 
-    If `fenced`, this comes from the move's destination, which has received the sender's Fence, and
-    the leader passes FenceCleared to the sender. Otherwise it comes from the sender itself, which
-    never used the old route.
-    """
-
-    move: int
-    sender: int
-    fenced: bool
+    change: int
 
 
 @message
@@ -549,12 +579,20 @@ class Fence(Message):
 
     The sender sends it to the move's source, on the same FIFO lane as the program's messages, and
     the source forwards it to `destination`. The destination then has all of the sender's earlier
-    messages, and sends RouteSwitched to the leader. See router.py.
+    messages, and answers FenceCleared. See router.py.
     """
 
-    move: int
+    change: int
     sender: int
     destination: int
+
+
+@message
+class FenceCleared(Message):
+    """Tells `sender` that its Fence has arrived. It goes back by way of the move's source."""
+
+    change: int
+    sender: int
 
 
 @message
@@ -564,6 +602,16 @@ class FlushMarker(Message):
     It travels on the same FIFO lane as the program's messages. The receiver sends FlushAck to the
     leader.
     """
+
+
+@message
+class StateDigests(Message):
+    """A member gives the leader digests of the state of a `phoenix.steps` loop, to compare."""
+
+    loop: int
+    iteration: int
+    where: str  # the loop's file and line
+    digests: dict[str, bytes]  # by the state's key or attribute
 
 
 @message
@@ -651,20 +699,30 @@ class CatchUpRequest(Message):
     JoinDeferred, JoinTooLate or JoinRefused.
     """
 
-    known_calls: int  # how many outcomes the joiner already has
+    known_calls: int  # the length of the joiner's own log
     ready: bool  # the joiner wants to be admitted if there are no more outcomes
     signature: Signature | None  # the call that the joiner has entered, if any
+    known_position: tuple[int, int] = (0, 0)  # of the newest snapshot that the joiner has
+    patience_s: float = 0.0  # the answer should wait this long for a newer snapshot
 
 
 @message
 class CatchUpResults(Message):
-    """The leader sends a joiner the next outcomes from the result log.
+    """The leader sends a joiner the next entries of the result log.
 
     The joiner replays `main`, and each job-wide call returns its logged outcome without doing the
     work again.
     """
 
-    outcomes: list[Outcome]
+    entries: list[LogEntry]
+    is_all: bool  # the leader's log ends with them
+
+
+@message
+class CallsFinished(Message):
+    """The leader tells a joiner now and then how far the job is, to show if it is catching up."""
+
+    calls: int
 
 
 @message
@@ -689,6 +747,8 @@ class JoinAccepted(Message):
     senior: int | None  # as in CallOpened, if a call is open
     next_id: int  # lower ids are never assigned again
     checkpoint_round: int = 0  # the leader's current round, which is the joiner's first epoch
+    # By number, the call in which each checkpoint in memory was taken.
+    checkpoint_calls: dict[int, int] = field(default_factory=dict)
 
 
 @message

@@ -1,11 +1,16 @@
 """The membership of a job: which peers belong to it, which one leads, and what program they run."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from phoenix._address import Address
 
 Versions: TypeAlias = tuple[tuple[str, str], ...]  # (name, version) of Python, NumPy and SciPy
+
+# Why a peer runs without the C extension. `phoenix status --json` shows these words.
+NOT_BUILT: Final = "not_built"
+TURNED_OFF: Final = "turned_off"
+NOT_LINUX: Final = "not_linux"
 
 
 def version_differences(ours: Versions, theirs: Versions) -> list[tuple[str, str, str]]:
@@ -25,6 +30,8 @@ class Member:
     launcher: str  # identifies the launcher process that started this peer
     weight: float = 1.0  # its share of the vps is in proportion to this
     versions: Versions = ()  # empty until a founder has reported to the leader
+    why_pure_python: str | None = None  # None if it has the C extension, or has not yet reported
+    memory_bytes: int = 0  # that were free on its host when it started, or 0 if that is not known
 
     def __str__(self) -> str:
         if not self.pid and self.launcher:

@@ -11,8 +11,8 @@ holder is still forwarding. A fence prevents that:
 1. The sender keeps to the old route until the leader announces the move.
 2. The sender then holds back its messages for the moved vps, and sends a Fence along the old route.
    Links are FIFO, so the fence reaches the destination after all the earlier messages.
-3. The destination tells the leader, and the leader tells the sender, which sends the held messages
-   along the new route.
+3. The destination answers along the same route. One change of the map may hold many moves. When all
+   its fences have cleared, the sender sends the held messages along the new routes.
 
 **Broadcast.** A broadcast carries the set of vps that it has yet to reach. Each receiver keeps the
 part that it accepts and divides the rest between at most two other peers, which forms a binary
@@ -38,19 +38,20 @@ class Router:
         self.me = me
         self.ownership = ownership
         self.accepted = ownership.held_by(me)  # frames for other vps are forwarded
-        self.fenced: dict[int, VpSet] = {}  # by move, the vps whose messages are held back
+        self.fenced: dict[int, VpSet] = {}  # by change, the vps whose messages are held back
+        self._open_fences: dict[int, int] = {}  # by change, how many have yet to clear
         # Frames exchanged with each peer, which quiescence detection adds up.
         self.sent: defaultdict[int, int] = defaultdict(int)
         self.received: defaultdict[int, int] = defaultdict(int)
 
     def fence_before(self, vp: int) -> int | None:
-        """Return the number of the move that holds up messages to `vp`, or None if none does.
+        """Return the change of the map that holds up messages to `vp`, or None if none does.
 
-        They are held until this peer's Fence marker has travelled that move's old route.
+        They are held until this peer's Fence markers have travelled that change's old routes.
         """
-        for move, vps in self.fenced.items():
+        for change, vps in self.fenced.items():
             if vp in vps:
-                return move
+                return change
         return None
 
     def spread(self, target: VpSet) -> tuple[VpSet, list[tuple[int, VpSet]]]:
@@ -74,21 +75,27 @@ class Router:
         """
         self.accepted |= vps
 
-    def moved(self, moved: m.MoveCommitted) -> bool:
-        """Update the map for a finished move, and return whether to send a Fence marker.
+    def moved(self, committed: m.MoveCommitted) -> list[m.Move]:
+        """Update the map, and return the moves whose old routes need a Fence marker.
 
         The marker flushes the old route. It is not needed if this peer has never sent anything to
         the move's source.
         """
-        self.ownership = self.ownership.assign(moved.vps, moved.destination)
-        if moved.source not in self.sent:
-            return False
-        self.fenced[moved.move] = moved.vps
-        return True
+        for move in committed.moves:
+            self.ownership = self.ownership.assign(move.vps, move.destination)
+        to_fence = [move for move in committed.moves if move.source in self.sent]
+        if to_fence:
+            self.fenced[committed.change] = VpSet.union_of(move.vps for move in to_fence)
+            self._open_fences[committed.change] = len(to_fence)
+        return to_fence
 
-    def released(self, move: int) -> None:
-        """Stop holding back messages for `move`, whose fence has reached the destination."""
-        del self.fenced[move]
+    def cleared(self, change: int) -> bool:
+        """Count a fence as cleared. If it was the last, release `change` and return True."""
+        self._open_fences[change] -= 1
+        if self._open_fences[change]:
+            return False
+        del self.fenced[change], self._open_fences[change]
+        return True
 
     def forget(self, peer: int) -> None:
         """Drop the counts for a peer that has left, whose own counts have left with it."""

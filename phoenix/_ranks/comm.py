@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import operator
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar, final
+
+import numpy as np
 
 from phoenix import _codec as codec
 from phoenix._api import hooks
-from phoenix._comm import collectives
+from phoenix._comm import collectives, grids
 from phoenix._comm.async_driver import AsyncCommunicator, StartedRequest
 from phoenix._comm.collectives import Op
 from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.groups import FEW_MEMBERS
 from phoenix._comm.matching import ANY, Pattern
+from phoenix._ranks import split
 from phoenix._ranks.request import Request
 from phoenix._tags import stored_as
-from phoenix.errors import MismatchError, UsageError
+from phoenix.errors import UsageError
 
 T = TypeVar("T")
 
@@ -53,6 +57,50 @@ class Comm:
 
     def __repr__(self) -> str:
         return f"<Comm: rank {self.rank} of {self.size}>"
+
+    def dims(self, shape: int | Sequence[int]) -> tuple[int, ...]:
+        """Return the sides of a balanced grid of all the ranks, such as (4, 3) for 12 ranks.
+
+        `shape` is the number of axes, or else the sides, with 0 for each that is to be chosen.
+        """
+        if np.iterable(shape):
+            given = _sides(shape, "shape")
+        elif (axes := _integer(shape, "the number of axes")) < 1:
+            raise ValueError(f"a grid has at least one axis, not {axes}")
+        else:
+            given = [0] * axes
+        if (sides := grids.balanced(self.size, given)) is None:
+            raise ValueError(f"{self.size} ranks cannot make a grid of {tuple(given)}")
+        return tuple(sides)
+
+    def coords(self, dims: Sequence[int], rank: int | None = None) -> tuple[int, ...]:
+        """Return the place of this rank, or of `rank`, in the grid `dims`, in row-major order."""
+        rank = self.rank if rank is None else self._rank(rank, "rank")
+        return tuple(grids.coords(self._grid(dims), rank))
+
+    def shift(
+        self,
+        dims: Sequence[int] | None = None,
+        axis: int = 0,
+        by: int = 1,
+        *,
+        periodic: bool = False,
+    ) -> tuple[int | None, int | None]:
+        """Return the ranks that are `by` places before and after this one, along `axis` of a grid.
+
+        Without `dims`, the ranks form a line. Past an edge there is None, unless it is `periodic`.
+        """
+        sides = [self.size] if dims is None else self._grid(dims)
+        axis, by = _integer(axis, "axis"), _integer(by, "by")
+        if not -len(sides) <= axis < len(sides):
+            raise ValueError(f"a grid of {tuple(sides)} has no axis {axis}")
+        if periodic not in (True, False):  # a list with a flag for each axis would count as true
+            raise TypeError(f"periodic is True or False, for this one axis, not {periodic!r:.60}")
+        before, after = (
+            grids.shifted(sides, self.rank, axis % len(sides), steps, periodic)
+            for steps in (-by, by)
+        )
+        return before, after
 
     async def send(self, obj: Any, dest: int, tag: int = 0) -> None:
         """Send `obj`, without waiting for the receive. On return the caller may change it."""
@@ -153,19 +201,13 @@ class Comm:
         A rank whose color is None gets None.
         """
         core, channel = self._core, self._channel()
-        choices = await collectives.allgather(channel, SplitChoice(color, key), "auto", None)
-        strangers = [rank for rank, choice in enumerate(choices) if type(choice) is not SplitChoice]
-        if strangers:
-            raise MismatchError(
-                f"rank {core.rank} called split, but rank {strangers[0]} called allgather; "
-                "every rank must call the same collectives, in the same order"
-            )
-        if color is None:
+        is_large = core.size > FEW_MEMBERS and core.driver.demultiplexer.splits_at_root
+        algorithm = split.through_root if is_large else split.by_allgather
+        group = await algorithm(channel, core.context.members, color, key)
+        if group is None:
             return None
-        ranks = [rank for rank, choice in enumerate(choices) if choice.color == color]
-        ranks.sort(key=lambda rank: choices[rank].key)
-        id = f"{core.context.id}/{channel.number}.{ranks[0]}"
-        return Comm(core.driver.open(id, [core.context.members[rank] for rank in ranks]))
+        first, members = group
+        return Comm(core.driver.open(f"{core.context.id}/{channel.number}.{first}", members))
 
     def start(
         self, operation: Callable[..., Awaitable[T]], *args: Any, **kwargs: Any
@@ -210,7 +252,7 @@ class Comm:
         return request
 
     def _channel(self) -> Channel:
-        return Channel(self._core, self._core.context.collectives)
+        return Channel(self._core, self._core.context.collectives, None, self._core)
 
     def _rank(self, value: Any, what: str) -> int:
         rank = value if type(value) is int else _integer(value, what)
@@ -219,6 +261,14 @@ class Comm:
         raise ValueError(
             f"{what} {rank} is not a rank of this communicator, which has 0 to {self.size - 1}"
         )
+
+    def _grid(self, dims: Any) -> list[int]:
+        sides = _sides(dims, "dims")
+        if min(sides, default=1) < 1 or math.prod(sides) != self.size:
+            raise ValueError(
+                f"{tuple(sides)} is not a grid of {self.size} ranks; comm.dims makes one that is"
+            )
+        return sides
 
     def _pattern(self, source: Pattern, tag: Pattern) -> tuple[Pattern, Pattern]:
         return (
@@ -244,13 +294,10 @@ _cover(hooks.size_of_argument(0), "send sendrecv bcast scatter gather allgather 
 _cover(hooks.size_of_argument(0), "reduce allreduce reduce_scatter scan exscan")
 
 
-@stored_as("phoenix.ranks.comm:SplitChoice")
-@dataclass(frozen=True)
-class SplitChoice:
-    """One rank's arguments to `Comm.split`. Checkpoints store the fields in this order."""
-
-    color: Any
-    key: Any
+def _sides(values: Any, what: str) -> list[int]:
+    if not np.iterable(values):
+        raise TypeError(f"{what} must be the sides of a grid, such as (4, 3), not {values!r:.60}")
+    return [_integer(side, "a side of a grid") for side in values]
 
 
 def _tag(value: Any) -> int:

@@ -6,6 +6,8 @@ every rank, and `CutSearch` turns it into an order:
 
 - Only the ranks that are waited for take another step. Most programs so end up with every
   rank at a boundary, and nothing need be assumed about their steps.
+- Many ranks that talk only to their neighbours drift several steps apart. They are all told at
+  once to catch up with the furthest, since a survey for each step would cost more than the steps.
 - If every such step leaves another rank waiting, ranks keep *journals* (logs of a step's messages,
   from which the step can be run again) and are saved in mid-step.
 - If that fails too, the checkpoint is given up.
@@ -15,8 +17,9 @@ An order is safe whenever it arrives, since each peer checks for itself that its
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 # The search turns to journals once the furthest waiting rank is this many steps beyond where the
 # furthest was at the first stall. Ranks that merely had to catch up would have stopped by then.
@@ -25,6 +28,8 @@ _CATCH_UP_STEPS = 3
 # paused rank that has finished as many steps as a waiting one. Ranks that run in lockstep would
 # otherwise be released one survey at a time.
 _LEVELLING_SURVEYS = 3
+# With more ranks than this, those first surveys may order ranks that have drifted to catch up.
+_FEW_RANKS = 64
 # A survey is fruitless if it finds the same ranks waiting in the same steps as the one before.
 # After these numbers of them in a row, the search stops preferring to release ranks that are
 # behind, turns to journals, and gives up.
@@ -47,8 +52,14 @@ class RankStatus:
     is_polling: bool = False  # it has looked for a message and gone on without it
     is_slow: bool = False  # it made an earlier checkpoint fail, so it now journals every step
     needs: list[int] = field(default_factory=list)  # it waits for each of these world ranks
-    # It waits for any one rank of each of these groups. None is the group of all ranks.
-    needs_any: list[Sequence[int] | None] = field(default_factory=list)
+    # It waits for any one rank of each of these communicators, which are given by context id.
+    needs_any: list[str] = field(default_factory=list)
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        """The arguments that make this status again, which are much quicker to send than it is."""
+        if self.is_savable:
+            return self.rank, self.steps, self.is_paused, True
+        return tuple(vars(self).values())
 
 
 @dataclass
@@ -58,6 +69,14 @@ class TakeSteps:
     ranks: list[int]
     steps: int
     with_journals: bool
+
+
+@dataclass
+class CatchUp:
+    """An order for each rank that has taken at least `least` steps to pause only after `steps`."""
+
+    least: int
+    steps: int
 
 
 @dataclass
@@ -86,12 +105,13 @@ class CutSearch:
         self._released_at: dict[int, int] = {}
 
     def decide(
-        self, statuses: list[RankStatus], is_stalled: bool
-    ) -> TakeSteps | SaveByJournal | GiveUpCut | None:
+        self, statuses: list[RankStatus], members: Mapping[str, Sequence[int]], is_stalled: bool
+    ) -> TakeSteps | CatchUp | SaveByJournal | GiveUpCut | None:
         """Return what the ranks should do next, given every unfinished rank's status.
 
         None means to go on waiting. `is_stalled` says that no rank can run. If it is False, the
-        statuses were collected because a rank is polling for a message.
+        statuses were collected because a rank is polling for a message. `members` has the world
+        ranks of each communicator that a status names.
         """
         unsaved = [each for each in statuses if not each.is_savable]
         waiting = [each for each in unsaved if is_stalled or each.is_polling or each.needs]
@@ -111,8 +131,11 @@ class CutSearch:
             ):
                 return self._give_up([each for each in waiting if not each.has_journal])
         self._surveys += 1
+        is_early = self._surveys <= _LEVELLING_SURVEYS and self._journals_since is None
+        if is_stalled and is_early and (order := _catch_up(statuses, waiting)):
+            return order
         ranks = self._ranks_to_release(
-            waiting, {each.rank: each for each in statuses if each.is_paused}
+            waiting, {each.rank: each for each in statuses if each.is_paused}, members
         )
         if not ranks:
             return GiveUpCut([]) if is_stalled else None  # a deadlock, or a wait for another peer
@@ -133,7 +156,10 @@ class CutSearch:
             self._journals_since = self._surveys
 
     def _ranks_to_release(
-        self, waiting: list[RankStatus], paused: dict[int, RankStatus]
+        self,
+        waiting: list[RankStatus],
+        paused: dict[int, RankStatus],
+        members: Mapping[str, Sequence[int]],
     ) -> list[int]:
         """Choose the paused ranks that should take a step.
 
@@ -147,11 +173,8 @@ class CutSearch:
             needed |= {rank for rank, each in paused.items() if needed and each.steps in levels}
         if needed:
             return sorted(needed)
-        groups = [group for each in waiting for group in each.needs_any]
-        if any(group is None for group in groups):
-            candidates = set(paused)
-        else:
-            candidates = {rank for group in groups for rank in group or () if rank in paused}
+        named = {id for each in waiting for id in each.needs_any}
+        candidates = {rank for id in named for rank in members[id] if rank in paused}
         # One rank may be enough, and each rank that starts a step may itself be left waiting.
         turns = sorted(candidates, key=lambda rank: (self._released_at.get(rank, 0), rank))
         levels = {each.steps for each in waiting if each.needs_any}
@@ -176,3 +199,23 @@ class CutSearch:
             f"the ranks are never all between steps at once, and rank {min(ranks)} cannot be saved "
             "in mid-step: its step polls, uses stores or P_send, receives too much, or is too long",
         )
+
+
+def _catch_up(statuses: list[RankStatus], waiting: list[RankStatus]) -> CatchUp | None:
+    """Return an order to catch up, if many ranks seem to have drifted apart in a common loop.
+
+    In such a loop a rank waits for one that is in the same step or the one before, so their counts
+    of steps form an unbroken run. A rank below that run keeps a pace of its own, and is left alone.
+    """
+    steps = {each.rank: each.steps for each in statuses}
+    if len(steps) <= _FEW_RANKS:
+        return None
+    for each in waiting:
+        lags = (each.steps - steps.get(rank, each.steps) for rank in each.needs)
+        if not each.needs or not all(0 <= lag <= 1 for lag in lags):
+            return None
+    levels = set(steps.values())
+    least = front = max(each.steps for each in waiting)
+    while least - 1 in levels:
+        least -= 1
+    return CatchUp(least, front + 1) if least < front else None

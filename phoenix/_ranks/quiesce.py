@@ -7,15 +7,23 @@ do, and sends the order to every peer. This file does the messaging, and `consis
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import trio
 
-from phoenix._comm.async_driver import CONTROL
-from phoenix._ranks import placement
-from phoenix._ranks.consistent_cut import CutSearch, GiveUpCut, RankStatus, SaveByJournal, TakeSteps
+from phoenix._comm.async_driver import CONTROL, WORLD
+from phoenix._comm.groups import Group, unpack_members
+from phoenix._ranks.consistent_cut import (
+    CatchUp,
+    CutSearch,
+    GiveUpCut,
+    RankStatus,
+    SaveByJournal,
+    TakeSteps,
+)
 from phoenix._runtime.work import Call
+from phoenix._space import rank_homes
 from phoenix._space.vpset import SPACE, VpSet
 
 _COORDINATOR_VP = 0
@@ -32,9 +40,13 @@ class PausableRank(Protocol):
 
     def is_savable(self) -> bool: ...
 
+    def stays_savable(self) -> bool: ...
+
     def status(self) -> RankStatus: ...
 
     def allow(self, steps: int) -> None: ...
+
+    def catch_up(self, least: int, steps: int) -> None: ...
 
     def journal_every_step(self) -> None: ...
 
@@ -45,12 +57,15 @@ class Quiescer:
     The peers' messages to each other are (CONTROL, subject, *details).
     """
 
-    def __init__(self, call: Call, tasks: Mapping[int, PausableRank], size: int) -> None:
-        """`tasks` is a live view of the ranks on this peer, by rank."""
+    def __init__(
+        self, call: Call, tasks: Mapping[int, PausableRank], size: int, groups: Mapping[str, Group]
+    ) -> None:
+        """`tasks` and `groups` are live views of this peer's ranks, and of their communicators."""
         self.is_held = False  # a checkpoint is wanted
         self.with_journals = False  # ranks that take a step must keep a journal of it
         self.paused: set[PausableRank] = set()
-        self._call, self._tasks, self._size = call, tasks, size
+        self._doubtful: set[PausableRank] = set()  # those paused ranks that may not be savable
+        self._call, self._tasks, self._size, self._groups = call, tasks, size, groups
         self._may_use_journals = False
         self._pause_s = self._ask_at = 0.0
         # Only the coordinator uses the rest.
@@ -58,6 +73,7 @@ class Quiescer:
         self._survey = 0
         self._is_stalled = False
         self._statuses: list[RankStatus] = []
+        self._members: dict[str, Sequence[int]] = {WORLD: range(size)}  # by context id
         self._unanswered_vps = 0
 
     # For the scheduler.
@@ -74,11 +90,14 @@ class Quiescer:
 
     def is_at_rest(self) -> bool:
         """Whether every rank here can be saved now."""
-        if not self._may_use_journals and len(self.paused) < len(self._tasks):
+        if len(self.paused) >= len(self._tasks):
+            tasks: Iterable[PausableRank] = self._doubtful
+        elif self._may_use_journals:
+            tasks = self._tasks.values()
+        else:
             return False
         return all(
-            task.is_savable() or (self._may_use_journals and task.has_journal)
-            for task in self._tasks.values()
+            (self._may_use_journals and task.has_journal) or task.is_savable() for task in tasks
         )
 
     def changed(self) -> None:
@@ -99,12 +118,17 @@ class Quiescer:
         match message[1:]:
             case ("survey", number) if isinstance(dest, VpSet):
                 statuses = [task.status() for task in self._tasks_in(dest)]
-                self._call.post(_COORDINATOR_VP, (CONTROL, "statuses", number, dest.size, statuses))
+                named = {id for status in statuses for id in status.needs_any} - {WORLD}
+                groups = {id: self._groups[id].saved for id in sorted(named)}
+                fields = [status.as_tuple() for status in statuses]
+                answer = CONTROL, "statuses", number, dest.size, fields, groups
+                self._call.post(_COORDINATOR_VP, answer)
             case ("ask",) if self.is_held and not self._unanswered_vps:
                 self._begin_survey(is_stalled=False)
-            case ("statuses", number, vps, statuses):
+            case ("statuses", number, vps, statuses, groups):
                 if number == self._survey and self._unanswered_vps:
-                    self._statuses += statuses
+                    self._statuses += [RankStatus(*fields) for fields in statuses]
+                    self._members |= {id: unpack_members(each) for id, each in groups.items()}
                     self._unanswered_vps -= vps
                     if not self._unanswered_vps:
                         self._decide()
@@ -112,6 +136,10 @@ class Quiescer:
                 self._may_use_journals, self.with_journals = False, with_journals
                 for task in self._tasks_in(dest, set(ranks)):
                     task.allow(steps)
+            case ("catch up", least, steps) if self.is_held:
+                self._may_use_journals = False
+                for task in self._tasks_in(dest):
+                    task.catch_up(least, steps)
             case ("cut",) if self.is_held:
                 self._may_use_journals = True
                 self.changed()
@@ -123,10 +151,13 @@ class Quiescer:
 
     def pause(self, task: PausableRank) -> None:
         self.paused.add(task)
+        if not task.stays_savable():
+            self._doubtful.add(task)
         self.changed()
 
     def unpaused(self, task: PausableRank) -> None:
         self.paused.discard(task)
+        self._doubtful.discard(task)
 
     def polled(self) -> None:
         """Note that a rank on this peer polled for a message that had not come.
@@ -144,7 +175,7 @@ class Quiescer:
         assert isinstance(vps, VpSet)
         return [
             self._tasks[rank]
-            for rank in placement.living_in(vps, self._size)
+            for rank in rank_homes.living_in(vps, self._size)
             if rank in self._tasks and (among is None or rank in among)
         ]
 
@@ -156,9 +187,11 @@ class Quiescer:
         self._tell_all("survey", self._survey)
 
     def _decide(self) -> None:
-        match self._search.decide(self._statuses, self._is_stalled):
+        match self._search.decide(self._statuses, self._members, self._is_stalled):
             case TakeSteps(ranks, steps, with_journals):
                 self._tell_all("go", ranks, steps, with_journals)
+            case CatchUp(least, steps):
+                self._tell_all("catch up", least, steps)
             case SaveByJournal():
                 self._tell_all("cut")
             case GiveUpCut(slow, warning):

@@ -18,7 +18,7 @@ import numpy as np
 import trio
 
 from phoenix import _codec as codec
-from phoenix._comm.async_driver import AsyncDriver, Demultiplexer, StartedRequest
+from phoenix._comm.async_driver import WORLD, AsyncDriver, Demultiplexer, StartedRequest
 from phoenix._comm.matching import ANY
 from phoenix._comm.request import BaseRequest
 from phoenix._ranks import state
@@ -251,6 +251,10 @@ class RankTask:
         """Whether the rank can be saved as it is, without a journal."""
         return self in self._quiescer.paused and self._is_self_contained()
 
+    def stays_savable(self) -> bool:
+        """Whether the rank, which has paused, can be saved whatever messages reach it meanwhile."""
+        return not self.driver.has_open_requests and self._is_self_contained()
+
     def snapshot(self) -> tuple[Any, ...]:
         """The fields of a `SavedRank`, for a checkpoint. The rank is unchanged."""
         if self.is_savable():
@@ -267,6 +271,12 @@ class RankTask:
         if steps or not self._quiescer.is_held:
             self._quiescer.unpaused(self)
             self._released.set()
+
+    def catch_up(self, least: int, steps: int) -> None:
+        """Let the rank go on until it has taken `steps` in all, if it has already taken `least`."""
+        if least <= self._steps < steps:
+            is_in_step = self not in self._quiescer.paused
+            self.allow(steps - self._steps - is_in_step)
 
     def journal_every_step(self) -> None:
         self._is_slow = True
@@ -356,9 +366,7 @@ def is_rank_class(program: Any) -> bool:
     return isinstance(program, type) and issubclass(program, Rank)
 
 
-def _awaited_ranks(
-    driver: AsyncDriver, is_paused: bool
-) -> tuple[list[int], list[Sequence[int] | None]]:
+def _awaited_ranks(driver: AsyncDriver, is_paused: bool) -> tuple[list[int], list[str]]:
     """Return the ranks that a rank waits for, as `RankStatus.needs` and `RankStatus.needs_any`.
 
     A receive that was started and that nobody waits for counts only if there is no other wait, and
@@ -377,13 +385,13 @@ def _awaited_ranks(
             source = None if receive.source is ANY else receive.source
             (background_waits if is_idle else waits).append((context, source))
     needs: list[int] = []
-    groups: list[Sequence[int] | None] = []
+    groups: list[str] = []
     for context, source in waits or background_waits:
         if source is not None:
             needs.append(context.members[source])
         else:
-            groups.append(None if context.is_world else list(context.members))
-    return needs, groups if needs or groups or is_paused else [None]
+            groups.append(context.id)
+    return needs, groups if needs or groups or is_paused else [WORLD]
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Awaitable[Any]:

@@ -50,12 +50,16 @@ class Journal:
         self.due_in_step = 0  # by the end of this step, all of those must have been repeated
         self._rank = rank
         self._start = pack(start)
-        self._received: list[bytes] = []
+        self._received: list[bytes | RankMessage] = []  # packed, unless that is needless
         self._room_bytes = _limits.RANK_JOURNAL_BYTES
         self._has_missed = False
 
     def received(self, message: RankMessage) -> None:
-        if self.is_usable:
+        if self.is_usable and message[0] == COLLECTIVE and _is_only_bytes(message):
+            # Bytes cannot change, so the ranks of a peer can share those that were sent to all.
+            self._received.append(message[1:])
+            self._charge(len(message[-1]))
+        elif self.is_usable:
             try:
                 self._received.append(pack(message[1:]))
             except (NotSendableError, MemoryError):
@@ -107,7 +111,7 @@ class Journal:
 
     def export(self, step: int) -> tuple[Any, ...]:
         """The fields of a `SavedRank` for a rank that is now in step number `step`."""
-        received = [unpack(message) for message in self._received]
+        received = [unpack(each) if isinstance(each, bytes) else each for each in self._received]
         return *unpack(self._start), (received, self.sent, max(step, self.due_in_step))
 
     def replay(self, saved: tuple[Any, ...]) -> list[RankMessage]:
@@ -131,6 +135,11 @@ class Journal:
             "mid-step, as these ranks were never all between steps at once; make what it sends "
             "depend only on its attributes and messages (keep a seeded Generator in an attribute)"
         )
+
+
+def _is_only_bytes(message: RankMessage) -> bool:
+    """Whether a collective's message has bytes as its value, and no plan."""
+    return type(message[-1]) is bytes and message[-2] is None
 
 
 def _whom(dest: int) -> str:

@@ -12,9 +12,11 @@ from phoenix._api.job_wide_calls import once, perform
 from phoenix._api.messaging import log
 from phoenix._comm.collectives import cost_model
 from phoenix._comm.endpoint import audit_collectives
+from phoenix._comm.groups import FEW_MEMBERS
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.scheduler import RankScheduler
 from phoenix._runtime.work import Call, Work
+from phoenix._space.rank_homes import home
 from phoenix._space.vpset import VpSet
 from phoenix._tags import stored_as
 from phoenix.errors import UsageError
@@ -32,8 +34,8 @@ async def run_ranks(
     """
     _check_program(program, args)
     size = _checked_size(size)
-    [(peers, parameters)] = await perform("run_ranks", (program, args, size), _CostModelInputs(), 1)
-    scheduler = RankScheduler(program, args, size, peers, parameters)
+    [inputs] = await perform("run_ranks", (program, args, size), _CostModelInputs(size), 1)
+    scheduler = RankScheduler(program, args, size, *inputs)
     reports = await perform("run_ranks", (program,), scheduler, size)
     audit_collectives(summaries for _, summaries, _ in reports)
     if lost := sum(balance for _, _, balance in reports):
@@ -47,12 +49,36 @@ async def run_ranks(
 class _CostModelInputs(Work):
     """Gives every peer the same inputs for the cost model, as the holder of vp 0 sees them.
 
-    Ranks must choose the same algorithm for "auto", even after peers have joined or left.
+    Ranks must choose the same algorithm for "auto", even after peers have joined or left. The
+    inputs are in the result log, so a step that is replayed from a checkpoint chooses as it did
+    before. The hosts are left out if there is only one, as they are in older checkpoints.
+
+    With many ranks there is a fourth item, which lets `split` go through rank 0. A checkpoint
+    without it may hold a rank in the middle of a `split` by allgather.
     """
 
+    def __init__(self, size: int) -> None:
+        self._size = size
+
     def begin(self, call: Call, vps: VpSet) -> None:
-        if 0 in vps:
-            call.report(0, (len(call.peers), cost_model.job_parameters()))
+        if 0 not in vps:
+            return
+        inputs = len(call.peers), cost_model.job_parameters()
+        hosts = self._hosts_of_ranks(call)
+        if self._size > FEW_MEMBERS:
+            call.report(0, (*inputs, hosts if any(hosts) else [], True))
+        else:
+            call.report(0, (*inputs, hosts) if any(hosts) else inputs)
+
+    def _hosts_of_ranks(self, call: Call) -> list[int]:
+        """Number the hosts from 0, and return that of each rank.
+
+        The ownership map may be stale, and name a peer that has left. That can only cost time.
+        """
+        names, ownership = call.hosts, call.ownership
+        holders = (ownership.holder(home(rank, self._size)) for rank in range(self._size))
+        numbers: dict[str | None, int] = {}
+        return [numbers.setdefault(names.get(peer), len(numbers)) for peer in holders]
 
 
 def _check_program(program: Any, args: tuple[Any, ...]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -10,15 +10,18 @@ from typing import Any
 import trio
 
 from phoenix._comm.async_driver import CONTROL, Demultiplexer
-from phoenix._ranks import placement
+from phoenix._ranks import garbage
 from phoenix._ranks.quiesce import Quiescer
 from phoenix._ranks.rank_task import SETUP, MovableRanks, RankTask, SavedRank, is_rank_class
 from phoenix._runtime.current import current
 from phoenix._runtime.work import Call, Signal, Work
+from phoenix._space import rank_homes
 from phoenix._space.vpset import VpSet
 
 _FINISHED_IN_REPORT = 16
 _FAILURES_IN_REPORT = 3
+# A pause of this many ranks collects garbage only after this many new objects for each rank.
+_MANY_RANKS, _OBJECTS_PER_RANK = 256, 100
 
 
 class RankScheduler(Work):
@@ -28,14 +31,23 @@ class RankScheduler(Work):
     """
 
     def __init__(
-        self, program: Any, args: tuple[Any, ...], size: int, peers: int, cost_parameters: str
+        self,
+        program: Any,
+        args: tuple[Any, ...],
+        size: int,
+        peers: int,
+        cost_parameters: str,
+        hosts: Sequence[int] = (),
+        splits_at_root: bool = False,
     ) -> None:
         self.units = self._size = size
         self._program = program
         self._args = args
-        self._living_in = partial(placement.living_in, size=size)
-        homes = [placement.home(rank, size) for rank in range(size)]
-        self._demultiplexer = Demultiplexer(homes, self._living_in, peers, cost_parameters)
+        self._living_in = partial(rank_homes.living_in, size=size)
+        homes = [rank_homes.home(rank, size) for rank in range(size)]
+        self._demultiplexer = Demultiplexer(
+            homes, self._living_in, peers, cost_parameters, hosts, splits_at_root
+        )
         self._tasks: dict[int, RankTask] = {}  # by rank
         self._movable = MovableRanks()
         self._occupied = VpSet.empty()  # the vps of the ranks in `_tasks`
@@ -43,9 +55,10 @@ class RankScheduler(Work):
         self._unstarted: list[tuple[RankTask, Callable[[], Awaitable[None]]]] = []
         self._failure: BaseException | None = None
         self._changed = Signal()
+        self._is_running = False
 
     def begin(self, call: Call, vps: VpSet) -> None:
-        self._quiescer = Quiescer(call, self._tasks, self._size)
+        self._quiescer = Quiescer(call, self._tasks, self._size, self._demultiplexer.groups)
         for rank in self._living_in(vps):
             task = self._add(rank)
             self._unstarted.append((task, partial(task.start, self._program, self._args)))
@@ -55,6 +68,8 @@ class RankScheduler(Work):
         observer.count_backlog_with(self._count_unexpected)
         with closing(self._demultiplexer.spill_store), ExitStack() as stack:
             stack.callback(observer.count_backlog_with, lambda: 0)
+            stack.callback(self._note_end)
+            self._is_running = True
             async with trio.open_nursery() as nursery:
                 while self._failure is None:
                     while self._unstarted:
@@ -112,7 +127,11 @@ class RankScheduler(Work):
         if on and is_function and any(task.has_started for task in self._tasks.values()):
             self.call.decline("")  # a plain function has no step boundary at which to stop
         else:
+            if on and len(self._tasks) >= _MANY_RANKS and self._is_running:
+                garbage.postpone(self, _OBJECTS_PER_RANK * len(self._tasks))
             self._quiescer.hold(on)
+            if not on:
+                garbage.allow(self)
 
     def is_at_rest(self) -> bool:
         return self._quiescer.is_at_rest()
@@ -152,6 +171,12 @@ class RankScheduler(Work):
         else:
             self._remove(task)
             self._changed.set()  # the rank's result must be sent, and its vp may be wanted
+        finally:
+            task.driver.stop_posting()
+
+    def _note_end(self) -> None:
+        self._is_running = False
+        garbage.allow(self)
 
     def _count_unexpected(self) -> int:
         drivers = self._demultiplexer.drivers.values()

@@ -24,7 +24,8 @@ from phoenix._codec.exceptions import pack_exception, unpack_exception
 from phoenix._codec.user_classes import UnsendableValue, attributes
 from phoenix._comm.async_driver import AsyncDriver, StartedRequest
 from phoenix._comm.endpoint import Context
-from phoenix._comm.matching import ANY, Wildcard
+from phoenix._comm.groups import PackedMembers
+from phoenix._comm.matching import ANY, Receive, Wildcard
 from phoenix._comm.request import BaseRequest, FinishedRequest
 from phoenix._ranks.comm import Comm
 from phoenix._ranks.rank import Rank
@@ -41,7 +42,7 @@ OWN_RANK = "rank"
 
 # A started receive that is still open: its context id, its communicator's world ranks or [] for the
 # world, "recv", "status" or "probe", its source, and its tag. None stands for ANY.
-SavedReceive: TypeAlias = tuple[str, list[int], str, int | None, int | None]
+SavedReceive: TypeAlias = tuple[str, PackedMembers, str, int | None, int | None]
 
 _ADVICE = "or name it in `transient` and rebuild it in `arrived`"
 
@@ -51,7 +52,7 @@ class _Packing:
     """What encoding or decoding a `Comm` or a `Request` needs to know about its rank."""
 
     driver: AsyncDriver
-    receives: Sequence[BaseRequest]  # still open, in the order started
+    receives: dict[BaseRequest, int]  # those still open, numbered in the order started
     requests: list[Request[Any]]  # those met in packing; in unpacking, one for each receive
     comms: dict[str, Comm] = field(default_factory=dict)
 
@@ -65,12 +66,13 @@ def pack(rank: Rank, driver: AsyncDriver, receives: Sequence[BaseRequest] = ()) 
     The result refers to large arrays without copying them, so this also serves as a cheap check.
     `receives` are the rank's open receives, as `open_receives` lists them.
     """
-    return _pack(rank, _Packing(driver, receives, []))
+    numbers = {receive: number for number, receive in enumerate(receives)}
+    return _pack(rank, _Packing(driver, numbers, []))
 
 
 def holds_open_requests(rank: Rank, driver: AsyncDriver) -> bool:
     """Whether every open request of the rank is held in an attribute that is not transient."""
-    packing = _Packing(driver, (), [])
+    packing = _Packing(driver, {}, [])
     with suppress(UsageError):
         _pack(rank, packing)
     operations = {request._operation for request in packing.requests}
@@ -136,7 +138,7 @@ def unpack(
     kind: type[Rank], packed: PackedAttributes, driver: AsyncDriver, requests: list[Request[Any]]
 ) -> Rank:
     rank = kind.__new__(kind)
-    with _during(_Packing(driver, (), requests)):
+    with _during(_Packing(driver, {}, requests)):
         values = {name: unpack_value(value) for name, value in packed.items()}
         if GRAPH in values:
             values = object_graph.load(values[GRAPH], {OWN_RANK: rank})
@@ -153,9 +155,14 @@ def open_receives(driver: AsyncDriver) -> dict[BaseRequest, SavedReceive] | None
     yet seen the error.
     """
     receives: dict[BaseRequest, SavedReceive] = {}
+    if not driver.unsettled:
+        return receives
+    contexts = driver.endpoint.contexts.values()
+    by_wakeup: dict[object, Receive] = {
+        each.wakeup: each for context in contexts for each in context.matcher.posted
+    }
     for request in driver.unsettled:
-        all_posted = request.context.matcher.posted
-        posted = next((each for each in all_posted if each.wakeup is request), None)
+        posted = by_wakeup.get(request)
         if posted is None or not isinstance(request, StartedRequest):
             return None
         receives[request] = (
@@ -177,9 +184,10 @@ def start_again(driver: AsyncDriver, receive: SavedReceive) -> Request[Any]:
     return comm.start(comm.recv, source, tag, kind == "status")
 
 
-def _identify(context: Context[AsyncDriver, str]) -> tuple[str, list[int]]:
+def _identify(context: Context[AsyncDriver, str]) -> tuple[str, PackedMembers]:
     """The arguments with which `AsyncDriver.open` makes this communicator again."""
-    return context.id, [] if context.is_world else list(context.members)
+    groups = context.driver.demultiplexer.groups
+    return context.id, [] if context.is_world else groups[context.id].saved
 
 
 @contextmanager
@@ -196,12 +204,12 @@ def _check_packing(what: str) -> None:
         raise NotSendableError(f"a {what} belongs to its rank, and travels only in its attributes")
 
 
-def _encode_comm(comm: Comm) -> tuple[str, list[int]]:
+def _encode_comm(comm: Comm) -> tuple[str, PackedMembers]:
     _check_packing("Comm")
     return _identify(comm._core.context)
 
 
-def _decode_comm(encoded: tuple[str, list[int]]) -> Comm:
+def _decode_comm(encoded: tuple[str, PackedMembers]) -> Comm:
     name, members = encoded
     driver, comms = _packing.get().driver, _packing.get().comms
     if name not in comms:
@@ -218,7 +226,7 @@ def _encode_request(request: Request[Any]) -> Any:
     packing = _packing.get()
     packing.requests.append(request)
     if request._operation in packing.receives:
-        return packing.receives.index(request._operation)
+        return packing.receives[request._operation]
     result, error = request._operation.value, request._operation.error
     return result, None if error is None else pack_exception(error, "the rank's earlier peer")
 

@@ -15,6 +15,8 @@ class Meter:
     resting while one of them is blocked in an MPI call.
     """
 
+    __slots__ = ("__dict__", "is_on")  # the C extension finds a slot sooner
+
     def __init__(self) -> None:
         self.is_on = False
         self.follows_trio = True

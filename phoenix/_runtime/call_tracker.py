@@ -35,6 +35,7 @@ class CallTracker:
         self.senior: int | None = None  # set when the leader has opened that call
         self.call: Call | None = None  # set while this peer does its part
         self.misuse: UsageError | None = None  # raised at the program's next use of the job
+        self._early_snapshots: list[m.LoopSnapshot] = []  # taken while `is_ahead`
         self._lock = dispatcher.lock
         self._membership, self._dispatcher = membership, dispatcher
         self._waiting, self._mailbox = waiting, mailbox
@@ -114,6 +115,26 @@ class CallTracker:
         self.place = place_of(self.finished, BETWEEN)
         return outcome
 
+    @needs_lock
+    def add_snapshot(self, snapshot: m.LoopSnapshot) -> None:
+        """Add a snapshot of a `steps` loop to the result log, once that has got as far."""
+        if self.is_ahead:
+            self._early_snapshots.append(snapshot)
+        else:
+            self.result_log.add_snapshot(snapshot)
+            self.compact_log()
+
+    @needs_lock
+    def compact_log(self) -> None:
+        """Drop the results that no replay will need."""
+        self.result_log.compact(self._membership.replicas.calls.values())
+
+    @needs_lock
+    def jump_to(self, snapshot: m.LoopSnapshot) -> None:
+        """In a replay, count all the calls before `snapshot` as finished."""
+        self.finished, self.place = snapshot.call, place_of(snapshot.call, BETWEEN)
+        self._mailbox.skip_to(snapshot.call, snapshot.first_live_phase)
+
     def cut_short(self) -> None:
         """Move past a `messages()` loop that the program left early, and tell the leader.
 
@@ -139,6 +160,8 @@ class CallTracker:
 
     def _on_closed(self, _: int, closed: m.CallClosed) -> None:
         self.result_log.append(closed.outcome)
+        while self._early_snapshots:
+            self.add_snapshot(self._early_snapshots.pop(0))
         if self.call is not None:
             self._waiting.on_trio_thread(self.call.stop)
         self._waiting.request_safe_point()

@@ -44,5 +44,5 @@ def watch_this_task(on_use: Callable[[], None] | None) -> None:
 def outside_a_job(caller: str) -> UsageError:
     return UsageError(
         f"{caller} was called outside phoenix.run; call it from the async function that you pass "
-        "to phoenix.run"
+        "to phoenix.run or cluster.run"
     )

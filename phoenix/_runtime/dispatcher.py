@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 from phoenix import _codec as codec
 from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
+from phoenix._protocol.announcements import TreeMessage
 from phoenix._protocol.lifecycle import Action, Ending, MemberState, Send
 from phoenix._protocol.member import Membership
 from phoenix._runtime.failure import own_failure
@@ -74,13 +75,16 @@ class Dispatcher:
         # has started, or that a new generation has begun, before this peer does.
         self._deferred: list[tuple[int, Frame]] = []
         self._deferred_in = membership.state  # they are sorted again when the state is another
+        # In a cluster, this gets its client's frames and the end of every client's link, in any
+        # state of the peer.
+        self.cluster_handler: Handler | None = None
         self.forget_handlers()
 
     # Registering. A later handler replaces an earlier one.
 
     def forget_handlers(self) -> None:
         """Drop all handlers and queued messages, so that a new `Peer` can register its own."""
-        self._handlers: dict[object, Handler] = {}
+        self._handlers: dict[object, Handler] = {TreeMessage: self._on_announcement}
         self._applicant_handlers: dict[type[m.Message], Handler] = {}
         self._client_handlers: dict[type[m.Message], Handler] = {}
         self._offer_to_joiner: Callable[[int, m.Message], bool] = lambda sender, message: False
@@ -125,8 +129,13 @@ class Dispatcher:
 
     @needs_lock
     def emit(self, effects: Iterable[m.Effect]) -> None:
-        """Send the message of each `(peers, message)` pair to those peers."""
+        """Send the message of each `(peers, message)` pair straight to those peers."""
         self.apply([Send(peers, message) for peers, message in effects])
+
+    @needs_lock
+    def announce(self, effects: list[m.Effect]) -> None:
+        """As `emit`, for the leader's messages, which must keep their place in its log."""
+        self.apply(self._membership.announce(effects))
 
     @needs_lock
     def stream(self, peer: int, frames: Iterator[Frame]) -> None:
@@ -244,6 +253,11 @@ class Dispatcher:
 
     def _on_link_event(self, peer: int, event: Event) -> None:
         membership = self._membership
+        if peer < 0 and self.cluster_handler is not None:
+            if isinstance(event, DirectFrame):
+                return self.cluster_handler(peer, event)
+            if isinstance(event, LinkLost | LinkClosed):
+                self.cluster_handler(peer, None)
         if isinstance(event, LinkLost):
             self._tell_parts_of_loss(peer, event)
             exited = isinstance(event.reason, Exited)
@@ -322,6 +336,12 @@ class Dispatcher:
             handler(sender, message)
         elif not self._offer_to_joiner(sender, message):
             self._deferred.append((sender, frame))
+
+    def _on_announcement(self, _: int, announcement: TreeMessage) -> None:
+        """Pass a message of the leader down the tree, and handle it before any other."""
+        onward, messages = self._membership.announcements.receive(announcement)
+        self.emit(onward)
+        self._inbox.extendleft((announcement.leader, message) for message in reversed(messages))
 
     def _handle_inbox(self) -> None:
         """Handle the queued messages. If this peer's state has changed, retry early frames."""

@@ -115,7 +115,8 @@ class IdleReporter:
     def _report(self, waits: list[str] | None) -> None:
         self._at_last_report, self._reported_blocked = self._activity(), waits is not None
         mailbox, call = self._delivery.mailbox, self._calls.result_log.length
-        unread, balance = len(mailbox.ready) + len(mailbox.parked), self._delivery.router.balance()
+        unread = mailbox.ready.messages + mailbox.parked.messages
+        balance = self._delivery.router.balance()
         idle = m.IdleReport(call, balance, self._is_resting(), waits, unread, self.has_received)
         self._dispatcher.request(idle)
 

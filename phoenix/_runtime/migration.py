@@ -15,9 +15,9 @@ from phoenix._protocol import messages as m
 from phoenix._protocol.held_vps import Holdings, call_at, is_open, may_install
 from phoenix._protocol.member import Membership
 from phoenix._runtime.call_tracker import CallTracker
-from phoenix._runtime.delivery import Delivery
+from phoenix._runtime.delivery import Delivery, Mailbox
 from phoenix._runtime.dispatcher import Dispatcher, message_frame
-from phoenix._runtime.machine import Machine
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.observer import Observer
 from phoenix._runtime.stores import Stores
 from phoenix._runtime.waiting import Waiting
@@ -38,6 +38,15 @@ class _Arrival:
     blocks: list[Block] = field(default_factory=list)
     is_complete: bool = False
     is_shared: bool = False  # the blocks are still part of a checkpoint
+
+
+@dataclass
+class _Departure:
+    """Some vps that have been sealed, until their stream begins."""
+
+    destination: int
+    vps: VpSet
+    blocks: Iterator[Block]
 
 
 class Migration:
@@ -158,6 +167,15 @@ class Migration:
             self._dispatcher.request(declined)
 
     def _serve_orders(self) -> None:
+        """Seal whatever can go now, and stream it. One pass over the mailbox serves all orders."""
+        if departures := list(self._seal_ordered()):
+            parts = [each.vps for each in departures]
+            queues = _divide(self._delivery.mailbox.take(VpSet.union_of(parts)), parts)
+            for each, messages in zip(departures, queues, strict=True):
+                self._dispatcher.stream(each.destination, self._frames(each.blocks, messages))
+            self._waiting.notify()
+
+    def _seal_ordered(self) -> Iterator[_Departure]:
         holdings, call = self._holdings, self._calls.call
         blocked, self._blocked = self._blocked, {}
         for give in list(holdings.orders.values()):
@@ -177,9 +195,9 @@ class Migration:
                 continue
             items = call.export(vps) if call is not None else []
             if items is not None:
-                self._seal(give, vps, items)
+                yield self._seal(give, vps, items)
 
-    def _seal(self, give: m.MoveOrder, vps: VpSet, items: list[Any]) -> None:
+    def _seal(self, give: m.MoveOrder, vps: VpSet, items: list[Any]) -> _Departure:
         destination = give.destination
         begin = self._holdings.seal(give, vps, self._calls.place)
         self._delivery.router.sealed(vps, destination)
@@ -187,8 +205,7 @@ class Migration:
         entries = {name: shard.take(vps) for name, shard in self._stores.shards.items()}
         blocks = encode_state(list(items), entries, "move to another peer")
         self._dispatcher.tell(destination, begin)
-        self._dispatcher.stream(destination, self._frames(blocks, self._delivery.mailbox.take(vps)))
-        self._waiting.notify()
+        return _Departure(destination, vps, blocks)
 
     def _frames(self, blocks: Iterator[Block], messages: FrameQueue[Frame]) -> Iterator[Frame]:
         try:
@@ -262,3 +279,16 @@ class Migration:
         if is_open(begin.place) and call is not None:
             call.install(begin.vps, contents.items)
         self._waiting.notify()
+
+
+def _divide(messages: FrameQueue[Frame], parts: list[VpSet]) -> list[FrameQueue[Frame]]:
+    """Share out `messages` among the disjoint `parts` that they are for, keeping their order.
+
+    The parts are halved again and again, so each message is looked at about log2(parts) times.
+    """
+    if len(parts) == 1:
+        return [messages]
+    half, rest = len(parts) // 2, Mailbox()
+    rest.ready = messages
+    first = rest.take(VpSet.union_of(parts[:half]))
+    return _divide(first, parts[:half]) + _divide(rest.ready, parts[half:])

@@ -56,6 +56,9 @@ class Observer:
         self.message_recorder: MessageRecorder | None = None
         self.meter = Meter()
         self.backlog: Callable[[], int] = int  # counts messages that ranks have yet to receive
+        # Lists this peer's rank processes. It is set only in a resumable mpi4py job.
+        self.describe_ranks: Callable[[], list[dict[str, Any]]] | None = None
+        self.rank_recoveries = 0  # in such a job, those after the crash of a rank and not of a peer
         self.events: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED_EVENTS)
         self.checkpoint: tuple[float, int] | None = None  # the last whole one: when, and its number
         self.checkpoint_on_disk: int | None = None  # the number of the last one that was written
@@ -116,11 +119,26 @@ class Observer:
         if LOG.isEnabledFor(level):
             LOG.log(level, "%s", words.format(me=self._membership.me, **facts))
 
+    def note_rank_recovery(self, text: str) -> None:
+        """Record that a resumable job's ranks start again, because one of them has crashed."""
+        self.rank_recoveries += 1
+        self.events.append((monotonic(), text))
+        LOG.debug("%s", text)  # the launcher says so in any case
+
     def note_on_disk(self, number: int) -> None:
         """Record that a checkpoint is whole on disk, even if it never gets its replicas."""
         self.checkpoint_on_disk = number
         if self.checkpoint is None or self.checkpoint[1] < number:
             self.checkpoint = monotonic(), number
+
+    def note_restored(self, number: int | None, *, is_from_disk: bool) -> None:
+        """Record that the job goes on from checkpoint `number`, or with None from the beginning."""
+        if number is None:
+            self.checkpoint = None
+        elif self.checkpoint is None or self.checkpoint[1] != number:
+            self.checkpoint = monotonic(), number
+        if is_from_disk:
+            self.checkpoint_on_disk = number
 
     def flush_to_leader(self) -> None:
         """Send the leader any remaining profile and trace data, as there may be no later chance."""

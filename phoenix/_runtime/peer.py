@@ -23,15 +23,17 @@ from phoenix._runtime.checkpoints.writer import CheckpointWriter
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher
 from phoenix._runtime.failure import MainStopped, is_cancellation, sole_cause
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.idle_reporter import IdleReporter
 from phoenix._runtime.launch_settings import Launch
-from phoenix._runtime.machine import Machine
 from phoenix._runtime.membership.admission import Admission
 from phoenix._runtime.membership.command_server import CommandServer
 from phoenix._runtime.membership.eviction import Eviction
 from phoenix._runtime.membership.item_announcer import ItemAnnouncer
-from phoenix._runtime.membership.joiner import Joiner, Replayer, SavedParts
+from phoenix._runtime.membership.joiner import Joiner
+from phoenix._runtime.membership.replayer import Replayer, SavedParts
 from phoenix._runtime.migration import Migration
+from phoenix._runtime.step_loops import StepLoops
 from phoenix._runtime.stores import Stores
 from phoenix._runtime.waiting import Waiting
 from phoenix._runtime.work import Call, Work
@@ -99,6 +101,7 @@ class Peer:
         self.commands = CommandServer(membership, dispatcher, delivery, calls, launch)
         self.eviction = Eviction(evict_after_s, membership, dispatcher, launch)
         self.items = ItemAnnouncer(membership, dispatcher, launch, machine)
+        self.loops = StepLoops(membership, dispatcher, machine)
         dispatcher.on(LinkLost, self._on_link_lost)
 
     @property
@@ -265,12 +268,18 @@ class Peer:
         addresses = [member.address for member in members.values()]
         self.launch.report({"event": "members", "serial": roster.serial, "addresses": addresses})
         self.launch.warn_of_versions(members.values())
+        self.launch.note_missing_extension(members.values(), self.me)
         if self.me in members and self.machine.spin_s:
             neighbours = sum(member.host == members[self.me].host for member in members.values())
             has_a_core = len(members) > 1 and neighbours <= self.machine.cores()
             self.waiting.allow_spinning(self.machine.spin_s if has_a_core else 0.0)
         self.files.share_names()
         self.observer.members_changed()
+
+    @needs_lock
+    def began_leaving(self) -> None:
+        self.joiner.end_if_leaving()
+        self.waiting.request_safe_point()
 
     @needs_lock
     def member_left(self, leaver: int) -> None:
@@ -374,7 +383,8 @@ class Peer:
         with self.lock:
             if membership.is_live:
                 self.observer.flush_to_leader()
-                receivers = list(self.delivery.router.sent) if membership.is_active else []
+                sent_to = self.delivery.router.sent.keys() if membership.is_active else set()
+                receivers = sorted(sent_to | membership.announcements.passed_to)
                 for receiver in receivers:
                     self.dispatcher.tell(receiver, m.FlushMarker(), DATA)
                 self.dispatcher.request(m.LeaverFinished(receivers))

@@ -16,14 +16,22 @@ class Shard:
     """One store's entries at one peer, for all the vps that it holds.
 
     The first read in vp order sorts the keys. Later ones only place the keys written since, so a
-    program may write and read parts in turn. Code that changes `entries` directly must not
-    call `vps_in` or `count_in`, because their index would be stale.
+    program may write and read parts in turn. Moves use the same index. Code that adds or removes
+    keys by itself must get the dict from `unindexed_entries`.
     """
 
     def __init__(self) -> None:
         self.entries: dict[int, Any] = {}
         self._sorted: SortedList | None = None
         self._unsorted: set[int] = set()  # keys that `_sorted` has yet to be given
+        self._may_index = True
+        self._was_scanned = False
+
+    def unindexed_entries(self) -> dict[int, Any]:
+        """Return `entries` for the caller to change at will. No index is kept from now on."""
+        self._may_index = False
+        self._forget_order()
+        return self.entries
 
     def put(self, vp: int, value: Any) -> None:
         if self._sorted is not None and vp not in self.entries:
@@ -48,20 +56,42 @@ class Shard:
 
     def take(self, vps: VpSet) -> list[tuple[int, Any]]:
         """Remove and return the entries at `vps`."""
-        intervals = vps.intervals()
-        if len(intervals) == 1:
-            [(lo, hi)] = intervals
-            keys = [vp for vp in self.entries if lo <= vp < hi]
-        else:
-            keys = [vp for vp in self.entries if vp in vps]
-        self._forget_order()
+        keys = self._scan(vps) if self._is_worth_scanning() else self._take_from_index(vps)
         return list(zip(keys, map(self.entries.pop, keys), strict=True))
 
     def add(self, pairs: list[tuple[int, Any]]) -> None:
+        if self._sorted is not None:
+            self._unsorted.update(vp for vp, _ in pairs if vp not in self.entries)
         self.entries.update(pairs)
+
+    def clear(self) -> None:
+        self.entries.clear()
         self._forget_order()
 
+    def _is_worth_scanning(self) -> bool:
+        """One look at every key costs less than sorting them, so only a second move sorts."""
+        return not self._may_index or (self._sorted is None and not self._was_scanned)
+
+    def _scan(self, vps: VpSet) -> list[int]:
+        self._was_scanned = True
+        intervals = vps.intervals()
+        if len(intervals) == 1:
+            [(lo, hi)] = intervals
+            return [vp for vp in self.entries if lo <= vp < hi]
+        return [vp for vp in self.entries if vp in vps]
+
+    def _take_from_index(self, vps: VpSet) -> list[int]:
+        index, keys = self._keys(), []
+        for lo, hi in vps.intervals() if index else ():
+            start, stop = index.bisect_left(lo), index.bisect_left(hi)
+            if start < stop:
+                keys += index[start:stop]
+                del index[start:stop]
+        return keys
+
     def _keys(self) -> SortedList:
+        if not self._may_index:
+            return SortedList(self.entries)
         if self._sorted is None:
             self._sorted = SortedList(self.entries)
         elif self._unsorted:
@@ -95,4 +125,4 @@ class Stores:
 
     def discard(self) -> None:
         for shard in self.shards.values():
-            shard.entries.clear()
+            shard.clear()

@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from threading import RLock, get_ident
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import trio
 
+from phoenix._locks import new_lock
 from phoenix._protocol import checkpoint_messages as c
 from phoenix._protocol import messages as m
 from phoenix._protocol import suspect_items
@@ -36,10 +37,10 @@ from phoenix._protocol.roster import Member
 from phoenix._runtime import trio_compat
 from phoenix._runtime.dispatcher import Dispatcher
 from phoenix._runtime.failure import is_cancellation, sole_cause
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.launch_settings import Launch
-from phoenix._runtime.machine import Machine
 from phoenix._runtime.membership.eviction import KILLING_S
-from phoenix._runtime.membership.joiner import SavedParts
+from phoenix._runtime.membership.replayer import SavedParts
 from phoenix._runtime.peer import Peer
 from phoenix._storage.result_log import ResultLog
 from phoenix._transport.interface import Transport
@@ -71,13 +72,18 @@ class Supervisor:
         peer_class: type[Peer] = Peer,
     ) -> None:
         self.launch, self.machine = launch, machine
-        self.lock = RLock()
+        self.lock = new_lock()
         self._make_transport, self._peer_class = make_transport, peer_class
         self._thread, self._token = get_ident(), trio.lowlevel.current_trio_token()
         self._changed = trio.Event()
         self._claim: FolderClaim | None = None
         identity = Member(-1, ("", 0), *machine.identity(), launch.launcher, launch.weight)
-        identity = replace(identity, versions=launch.program.versions)
+        identity = replace(
+            identity,
+            versions=launch.program.versions,
+            why_pure_python=launch.why_pure_python,
+            memory_bytes=machine.memory_bytes(),
+        )
         self._set_up(Membership(identity, launch.min_peers), launch.evict_after_s)
 
     @property
@@ -130,6 +136,8 @@ class Supervisor:
         with self.lock:
             membership, grace = self.membership, f"{self.launch.grace_s:g} s"
             advice = "reach a safe point more often, or raise --grace"
+            if self.launch.observer.describe_ranks is not None:
+                advice = "heed any warning about the program's loop, or raise --grace"
             trouble = f"could not hand over within {grace}, because {excuse}; {advice}"
             if membership.job_is_stopping and membership.is_live:
                 why = f"none was done within the grace of {grace}: {excuse}"
@@ -169,8 +177,7 @@ class Supervisor:
                 observer.note("recovered", generation=membership.recoveries, checkpoint=number)
             case Notice.BEGAN_LEAVING:
                 self.machine.began_leaving()
-                peer.joiner.end_if_leaving()
-                peer.waiting.request_safe_point()
+                peer.began_leaving()
             case Notice.NEEDS_SAFE_POINT:
                 peer.waiting.request_safe_point()
             case Notice.LAST_CONTACT:
@@ -239,6 +246,7 @@ class Supervisor:
             run=f"{launch.job_id:x}",
             directory=launch.directory,
             first_run=f"{launch.job_id:x}",
+            between_runs=launch.checkpoints_between_runs,
         )
         if folder is not None:
             self._new_claim(settings)
@@ -436,7 +444,9 @@ class Supervisor:
             if membership.recoveries:
                 furthest = max(old.calls.finished, old.items.interrupted_call)
                 self.peer.items.interrupted_call = furthest
-            self.launch.observer.began(self.peer)
+            observer = self.launch.observer
+            observer.began(self.peer)
+            observer.note_restored(self._restored_checkpoint, is_from_disk=plan.stored is not None)
             self.dispatcher.apply(membership.begin_generation())
         return True
 

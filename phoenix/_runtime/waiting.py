@@ -25,6 +25,10 @@ from phoenix._transport.interface import PendingSend, SendsWritten
 # What a task waits for, in a deadlock report. None: for something that needs no other program.
 Why: TypeAlias = str | Callable[[], str] | None
 
+# When more tasks than this wait for a turn, their time slices shrink in proportion. Otherwise
+# thousands of busy ranks would keep the runtime's own tasks waiting for many seconds.
+_FULL_SLICES = 128
+
 
 class Signal:
     """A flag that one task can wait for, in `Call.wait`. Use it on trio's thread only."""
@@ -78,6 +82,7 @@ class Waiting:
         self._token = trio.lowlevel.current_trio_token()
         self._unsignalled: dict[Task, None] = {}  # the sleepers that have no signal
         self._woken = 0  # tasks that are woken, and not yet running
+        self._yielded = 0  # tasks that have used up a time slice, and wait for the next
         self._is_attended = False  # some task is about to deliver the call's messages
         self._wake_is_due = False
         self._was_alone = False  # no other task could run, when trio was last asked
@@ -153,10 +158,18 @@ class Waiting:
             await checkpoint_if_cancelled()
         else:
             self._is_attended |= attending
-            await checkpoint()
+            self._yielded += 1
+            try:
+                await checkpoint()
+            finally:
+                self._yielded -= 1
             if attending:
                 self._is_attended = False
-            self.yield_at = perf_counter() + self._slice_s
+            self._begin_time_slice()
+
+    def end_time_slice(self) -> None:
+        """Make the running task yield at its next `pace`."""
+        self.yield_at = -math.inf
 
     async def until(self, done: Callable[[], object], why: Why, *, safe: bool = True) -> None:
         """Wait until `done()` is true. With `safe`, vps may move during the wait.
@@ -261,7 +274,7 @@ class Waiting:
         self._woken -= 1
         if signal is not None:
             self._is_attended = False
-        self.yield_at = perf_counter() + self._slice_s
+        self._begin_time_slice()
 
     # For quiescence and deadlock detection.
 
@@ -288,20 +301,27 @@ class Waiting:
         for its children counts as blocked, but is not listed. The tasks in the first
         `outer_nurseries` nurseries of `root` are ignored.
         """
+        if not self.is_calm:
+            return None
         blocked: dict[Task, Why] = {}
-        tasks = [(root, outer_nurseries)]
+        sleepers, tasks = self.sleepers, [root]
         while tasks:
-            task, outer = tasks.pop()
-            nurseries = task.child_nurseries[outer:]
-            children = [(child, 0) for nursery in nurseries for child in nursery.child_tasks]
-            tasks += children
-            if (sleeper := self.sleepers.get(task)) is not None:
+            task = tasks.pop()
+            others = len(tasks)
+            for nursery in task.child_nurseries[outer_nurseries if task is root else 0 :]:
+                tasks += nursery.child_tasks
+            if (sleeper := sleepers.get(task)) is not None:
                 if sleeper.why is None:
                     return None
                 blocked[task] = sleeper.why
-            elif not (children and waits_for_children(task.iter_await_frames())):
+            elif not (len(tasks) > others and waits_for_children(task.iter_await_frames())):
                 return None
         return blocked if self.is_calm else None
+
+    def _begin_time_slice(self) -> None:
+        others = self._yielded + self._woken
+        share = 1 if others <= _FULL_SLICES else _FULL_SLICES / others
+        self.yield_at = perf_counter() + share * self._slice_s
 
     def _forget(self, task: Task) -> None:
         self.wakings += 1

@@ -28,13 +28,14 @@ from phoenix._runtime.checkpoints.output_files import OutputFiles
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher
 from phoenix._runtime.failure import never_a_success, sole_cause
-from phoenix._runtime.machine import Machine
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.waiting import Signal as Signal
 from phoenix._runtime.waiting import Waiting
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import CALL, TO_SENIOR, Frame
 from phoenix._transport.interface import PendingSend
+from phoenix._transport.posted_frame import PostedFrame as PostedFrame
 
 # A peer tells the leader its speed after this much computing.
 _SPEED_WINDOW_S = 0.15
@@ -157,6 +158,7 @@ class Call:
         self._lock, self._inbox = dispatcher.lock, delivery.mailbox.private
         self._task = trio.lowlevel.current_task()
         self._outer_nurseries = len(self._task.child_nurseries)  # the program's, around the call
+        self._blocked_at = -1  # `Waiting.wakings` when the work was last found to be blocked
         self._held_for = 0  # the attempt at a checkpoint, while the work is held
         self._signature: m.Signature | None = None
         self._scope = trio.CancelScope()
@@ -171,6 +173,12 @@ class Call:
     def peers(self) -> tuple[int, ...]:
         with self._lock:
             return tuple(self._membership.roster.members)
+
+    @property
+    def hosts(self) -> dict[int, str]:
+        """The name of each peer's host."""
+        with self._lock:
+            return {peer: each.host for peer, each in self._membership.roster.members.items()}
 
     @property
     def held(self) -> VpSet:
@@ -219,6 +227,34 @@ class Call:
             if self.senior in self._membership.roster.members:
                 self._delivery.send_to_peer(self.senior, frame)
 
+    def post_to_all(self, message: object) -> None:
+        """Send `message` to the `Work` of every peer that holds vps, and of those that hold none.
+
+        The latter get -1 as `dest`, and are left out while they are joining or leaving.
+        """
+        self.post(VpSet.all(), message)
+        encoded = codec.encode(message)
+        with self._lock:
+            roster = self._membership.roster
+            for peer in roster.staying():
+                if peer not in roster.joining and peer not in self.ownership.holders:
+                    self._delivery.send_to_peer(peer, Frame(CALL, self.number, TO_SENIOR, *encoded))
+
+    def post_receive(self, dest: int | VpSet, like: object) -> PostedFrame:
+        """Let a message to `dest` that differs from `like` only in its large arrays land in those.
+
+        The arrays must be contiguous. Until `withdraw_receive`, they may be written at any time,
+        and `dest` must be a single vp that stays on this peer, so that nothing is forwarded.
+        """
+        frame = Frame(CALL, self.number, dest, *codec.encode(like))
+        with self._lock:
+            return self._delivery.post_frame(frame)
+
+    def withdraw_receive(self, posted: PostedFrame, *, is_delivered: bool) -> None:
+        """End a `post_receive`. Unless it `is_delivered`, its message stops using the arrays."""
+        with self._lock:
+            self._delivery.withdraw_frame(posted, is_consumed=is_delivered)
+
     def report(self, key: int, value: object, weight: int = 1) -> None:
         """Add `value` to the job-wide call's results, which are ordered by `key`.
 
@@ -251,6 +287,8 @@ class Call:
     async def safe_point(self) -> None:
         """Deliver the messages that have come, and let vps come and go."""
         waiting = self._waiting
+        if self._checkpointer.attempt > self._held_for:
+            waiting.end_time_slice()  # the checkpointer's task needs a turn, to pause the work
         await waiting.pace()
         self.poll()
         if waiting.safe_point_is_due:
@@ -376,8 +414,16 @@ class Call:
             self._guarded(self.work.hold, False)
 
     def is_blocked(self) -> bool:
-        """Whether every task of the work waits for another peer."""
-        return self._waiting.blocked_tasks(self._task, self._outer_nurseries) is not None
+        """Whether every task of the work waits for another peer.
+
+        Blocked tasks stay so until one of them is woken, so only then are they looked at again.
+        """
+        waiting = self._waiting
+        if waiting.wakings != self._blocked_at:
+            if waiting.blocked_tasks(self._task, self._outer_nurseries) is None:
+                return False
+            self._blocked_at = waiting.wakings
+        return waiting.is_calm
 
     def is_at_rest(self) -> bool:
         return not self._reports and bool(self._guarded(self.work.is_at_rest))

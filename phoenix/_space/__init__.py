@@ -1,4 +1,4 @@
-"""The space of vps (virtual nodes): sets of vps, the map of who holds them, and keys' vps.
+"""The space of vps (virtual nodes): sets of vps, and the map of who holds them.
 
 Everything here is plain data, with no I/O, clock or randomness.
 """

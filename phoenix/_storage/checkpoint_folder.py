@@ -75,6 +75,18 @@ class CheckpointFolder:
         with _synced_file(draft / part) as file:
             return checkpoint_format.write_blocks(file, blocks)
 
+    def link_part(self, source: str, name: str, part: str, size_bytes: int) -> bool:
+        """Give the draft `name` a hard link to a file of the checkpoint `source`, if possible.
+
+        It is not if that file is gone or has the wrong size, or if the file system has no links.
+        """
+        path = self.folder / source / part
+        with suppress(OSError):
+            if path.stat().st_size == size_bytes:
+                os.link(path, self.folder / (name + _DRAFT) / part)
+                return True
+        return False
+
     def commit(
         self, name: str, summary: Mapping[str, Any], parts: Mapping[str, PartChecksum]
     ) -> None:
@@ -254,7 +266,7 @@ def main_folder(path: str) -> Path:
 
 
 def number_of(name: str) -> int:
-    """Return the number at the end of the name of a checkpoint or of a set-aside run."""
+    """Return the number at the end of the name of a checkpoint, a set-aside run or a file."""
     return int(name.removesuffix(_DRAFT).rpartition("-")[2])
 
 

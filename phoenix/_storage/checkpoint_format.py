@@ -13,7 +13,7 @@ import json
 import re
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import BufferedIOBase
 from typing import Any, Final, TypeAlias
 
@@ -21,7 +21,7 @@ from phoenix import _limits
 from phoenix._codec.buffer_pool import allocate
 from phoenix.errors import CheckpointError
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 PART_NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 # What the manifest records about a part: its size in bytes, and the CRC-32 of its block headers.
@@ -30,6 +30,7 @@ PartChecksum: TypeAlias = tuple[int, int]
 
 _MAGIC: Final = b"PHXPART1"
 _BLOCK_HEADER: Final = struct.Struct("<QI")  # length, CRC-32
+_BUFFER_COUNT: Final = struct.Struct("<Q")
 
 
 class NewerFormatError(CheckpointError):
@@ -77,6 +78,26 @@ def read_blocks(file: BufferedIOBase, expected: PartChecksum) -> Iterator[memory
         raise CheckpointError("is not the one that the manifest lists")
 
 
+def flatten(values: Iterable[tuple[bytes, Sequence[memoryview]]]) -> Iterator[bytes | memoryview]:
+    """Turn each encoded value into blocks of a part: first its body, and then each buffer.
+
+    The body is prefixed with the number of buffers, so that `regroup` can undo this.
+    """
+    for body, buffers in values:
+        yield _BUFFER_COUNT.pack(len(buffers)) + body
+        yield from buffers
+
+
+def regroup(blocks: Iterator[memoryview]) -> Iterator[tuple[bytes, Sequence[memoryview]]]:
+    """Yield the encoded values in the blocks of a part. Raises ValueError if one is cut short."""
+    for head in blocks:
+        (count,) = _BUFFER_COUNT.unpack_from(head)
+        buffers = [buffer for _, buffer in zip(range(count), blocks, strict=False)]
+        if len(buffers) != count:
+            raise ValueError("one of its files ends inside a value")
+        yield bytes(head[_BUFFER_COUNT.size :]), buffers
+
+
 def encode_manifest(summary: Mapping[str, Any], parts: Mapping[str, PartChecksum]) -> bytes:
     content = {"format": FORMAT, "summary": summary, "parts": parts}
     return with_checksum(json.dumps(content, sort_keys=True).encode())
@@ -101,7 +122,7 @@ def decode_manifest(data: bytes) -> tuple[dict[str, Any], dict[str, PartChecksum
             raise NewerFormatError(
                 f"has format {version}, and this Phoenix reads up to {FORMAT}; upgrade Phoenix"
             )
-        case {"format": 1, "summary": dict(summary), "parts": dict(parts)}:
+        case {"format": 1 | 2, "summary": dict(summary), "parts": dict(parts)}:
             return summary, {name: _parse_checksum(name, listed) for name, listed in parts.items()}
     raise CheckpointError("lacks its format, summary or parts")
 

@@ -1,8 +1,8 @@
 """Saves a job's state as the files of a checkpoint, and loads it back.
 
-Each peer's state goes into a file of its own, `part-N`. One more file, `record`, holds an index of
-those parts and the result log. docs/design/checkpoint-format.md gives the layout. Every function
-here blocks on the disk.
+Each peer's state goes into a file of its own, `part-N`. The file `record` holds an index of those
+parts, and `results_files.py` adds the result log. docs/design/checkpoint-format.md gives the
+layout. Every function here blocks on the disk.
 """
 
 import io
@@ -23,18 +23,19 @@ from phoenix._protocol.checkpoint_messages import CheckpointSettings, Manifest, 
 from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Program
 from phoenix._space.vpset import SPACE, VpSet
+from phoenix._storage import results_files
 from phoenix._storage.checkpoint_folder import CheckpointFolder, StoredCheckpoint
+from phoenix._storage.checkpoint_format import PartChecksum, flatten, regroup
 from phoenix._storage.result_log import ResultLog
-from phoenix._storage.state_blocks import Block, plain_outcome, plain_signature
+from phoenix._storage.state_blocks import Block, plain_signature
 from phoenix.errors import CheckpointError, ProtocolError
 
-_RESULT_LOG_FILE = "record"
-_BUFFER_COUNT = struct.Struct("<Q")
+_INDEX_FILE = "record"  # in format 1, the result log follows the index in this file
 
 
 def write_part(checkpoints: CheckpointFolder, name: str, part: int, blocks: Iterable[Block]) -> Any:
     """Write one peer's state into the draft `name`, and return a receipt for `commit`."""
-    checksum = checkpoints.write_part(name, _part_file(part), _flatten(blocks))
+    checksum = checkpoints.write_part(name, _part_file(part), flatten(blocks))
     return checksum, user_classes.known_field_names()
 
 
@@ -43,26 +44,20 @@ def commit(
     name: str,
     manifest: Manifest,
     program: Program,
-    outcomes: Iterable[list[m.Outcome]],
+    results: dict[str, PartChecksum],
     receipts: dict[int, Any],
     run: str = "",
     first_run: str = "",
 ) -> None:
-    """Write the index and the result log, and commit the draft `name`.
+    """Write the index, and commit the draft `name`.
 
-    `outcomes` is the result log in batches. `receipts` has what `write_part` returned for each
+    `results` lists the files of the result log. `receipts` has what `write_part` returned for each
     part. `run` and `first_run` are as in `CheckpointSettings`.
     """
-
-    def blocks() -> Iterator[Block]:
-        index = {number: (part.vps, part.size_bytes) for number, part in manifest.parts.items()}
-        signature = plain_signature(manifest.signature)
-        yield codec.encode((signature, manifest.is_open, manifest.manual, index))
-        for batch in outcomes:
-            yield codec.encode([plain_outcome(outcome) for outcome in batch])
-
-    files = {_part_file(part): checksum for part, (checksum, _) in receipts.items()}
-    files[_RESULT_LOG_FILE] = checkpoints.write_part(name, _RESULT_LOG_FILE, _flatten(blocks()))
+    parts = {number: (part.vps, part.size_bytes) for number, part in manifest.parts.items()}
+    index = plain_signature(manifest.signature), manifest.is_open, manifest.manual, parts
+    files = {_part_file(part): checksum for part, (checksum, _) in receipts.items()} | results
+    files[_INDEX_FILE] = checkpoints.write_part(name, _INDEX_FILE, flatten([codec.encode(index)]))
     summary = {
         "program": program.name,
         "digest": program.digest,
@@ -157,7 +152,7 @@ def read_header(
         )
         written = datetime.fromtimestamp(summary.get("time", 0)).astimezone()
         signature, is_open, manual, index = codec.decode(
-            *next(_read_values(checkpoints, stored, _RESULT_LOG_FILE))
+            *next(_read_values(checkpoints, stored, _INDEX_FILE))
         )
         saved_parts = {int(number): Part(*part) for number, part in index.items()}
         sets = [part.vps for part in saved_parts.values()]
@@ -194,7 +189,8 @@ def read_progress(
     """
     signature, weight, steps = manifest.signature, 0, []
     with _rejecting_malformed(str(checkpoints.folder / stored.name)):
-        deque(checkpoints.read_part(stored, _RESULT_LOG_FILE), maxlen=0)
+        for file in _INDEX_FILE, *results_files.in_order(stored.parts):
+            deque(checkpoints.read_part(stored, file), maxlen=0)
         for block in read_state(checkpoints, stored, manifest):
             kind = kind_of(block)
             if kind == "reports":
@@ -225,11 +221,11 @@ def load(plan: RecoveryPlan, path: str, me: int) -> tuple[ResultLog, dict[int, l
     with _rejecting_malformed(str(checkpoints.folder / stored.name)):
         fields = checkpoints.stored(stored.name).summary.get("fields", {})
         user_classes.restored_field_names.update(fields)
-        blocks = _read_values(checkpoints, stored, _RESULT_LOG_FILE)
+        files = _INDEX_FILE, *results_files.in_order(stored.parts)
+        blocks = (block for file in files for block in _read_values(checkpoints, stored, file))
         next(blocks)
         for block in blocks:
-            for signature, *rest in codec.decode(*block):
-                result_log.append(m.Outcome(m.Signature(*signature), *rest))
+            results_files.add_to_log(result_log, codec.decode(*block))
         if result_log.length != plan.manifest.call:
             raise ValueError(f"its record has {result_log.length} calls, not {plan.manifest.call}")
         mine = [part for part, destination in plan.destinations.items() if destination == me]
@@ -242,27 +238,11 @@ def _part_file(part: int) -> str:
     return f"part-{part}"
 
 
-def _flatten(blocks: Iterable[Block]) -> Iterator[bytes | memoryview]:
-    """Turn each encoded value into blocks of the file: first its body, and then each buffer.
-
-    The body is prefixed with the number of buffers, so that `_read_values` can regroup them.
-    """
-    for body, buffers in blocks:
-        yield _BUFFER_COUNT.pack(len(buffers)) + body
-        yield from buffers
-
-
 def _read_values(
     checkpoints: CheckpointFolder, stored: StoredCheckpoint, file: str
 ) -> Iterator[Block]:
-    """Yield the encoded values in one file of a checkpoint. This undoes `_flatten`."""
-    flat = checkpoints.read_part(stored, file)
-    for head in flat:
-        (count,) = _BUFFER_COUNT.unpack_from(head)
-        buffers = [buffer for _, buffer in zip(range(count), flat, strict=False)]
-        if len(buffers) != count:
-            raise ValueError(f"its file {file} ends inside a value")
-        yield bytes(head[_BUFFER_COUNT.size :]), buffers
+    """Yield the encoded values in one file of a checkpoint."""
+    return regroup(checkpoints.read_part(stored, file))
 
 
 @contextmanager

@@ -4,8 +4,9 @@ A block is one encoded tuple, such as `("store", name, entries)`. docs/design/ch
 lists the kinds.
 
 The blocks of a move refer to the program's arrays without copying them, which is safe because the
-program has given that state up. The blocks of a checkpoint are copies. They share no memory with
-the program and never change, so any thread may send them or write them to disk.
+program has given that state up. The blocks of a checkpoint are copies, which `unchanged_pieces.py`
+makes. They share no memory with the program and never change, so any thread may send them or write
+them to disk.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from phoenix import _limits
 from phoenix._codec import buffer_pool
 from phoenix._protocol import messages as m
 from phoenix._space.vpset import VpSet
-from phoenix._transport.frame import USER, Frame
+from phoenix._transport.frame import TO_EACH, USER, Frame
 from phoenix._transport.frame_queue import FrameQueue
 from phoenix.errors import CheckpointError, NotSendableError
 
@@ -60,7 +61,7 @@ def save_messages(*queues: FrameQueue[Frame]) -> list[Block]:
     """Return blocks with copies of the messages that wait in `queues`, for a checkpoint."""
     waiting = [message for queue in queues for message in queue.map(_plain_message)]
     # `_plain_message` has already copied the buffers, so these blocks need no further copy.
-    return list(_batches(waiting, lambda batch: codec.encode(("messages", batch))))
+    return list(_batches(waiting, _encode_messages))
 
 
 def save_state(
@@ -69,10 +70,10 @@ def save_state(
     items: list[Any],
     reports: list[tuple[int, int, bytes]],
 ) -> list[Block]:
-    """Return blocks with a copy of one peer's state for a checkpoint, without its messages."""
+    """Encode one peer's state for a checkpoint, without its messages. Arrays are not yet copied."""
     blocks = [codec.encode(("owned", owned))]
     blocks += _batches(list(reports), lambda batch: codec.encode(("reports", batch)))
-    blocks += map(_copied, encode_state(list(items), stores, "be saved"))
+    blocks += encode_state(list(items), stores, "be saved")
     return blocks
 
 
@@ -100,7 +101,7 @@ def restore(
                 contents.items += items
             case ("store", str(name), list(entries)):
                 add_entries(name, entries)
-            case ("messages", list(messages)):
+            case ("messages" | "messages and batches", list(messages)):
                 for phase, dest, body, buffers in messages:
                     waiting.append(
                         Frame(USER, phase, dest, body, list(map(buffer_pool.copy_of, buffers)))
@@ -110,17 +111,22 @@ def restore(
     return contents
 
 
-def plain_outcome(outcome: m.Outcome) -> tuple[Any, ...]:
-    """Convert an outcome to built-in types, so that a checkpoint does not depend on class names."""
-    return plain_signature(outcome.signature), outcome.values, outcome.error, outcome.cut_short
-
-
 def plain_signature(signature: m.Signature) -> tuple[str, bytes, str, int]:
     return signature.name, signature.digest, signature.arguments, signature.total
 
 
 def _plain_message(frame: Frame) -> tuple[Any, ...]:
     return frame.phase, frame.dest, frame.body, [bytes(buffer) for buffer in frame.buffers]
+
+
+def _encode_messages(messages: list[Any]) -> Block:
+    """Encode waiting messages.
+
+    A block with a batch of `P_send_many` has a kind of its own. A release that knows no batches
+    then refuses the checkpoint, where otherwise it would never deliver them.
+    """
+    has_batch = any(dest == TO_EACH for _, dest, _, _ in messages)
+    return codec.encode(("messages and batches" if has_batch else "messages", messages))
 
 
 def _batches(values: list[Any], encode: Callable[[list[Any]], Block]) -> Iterator[Block]:

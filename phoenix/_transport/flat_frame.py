@@ -62,6 +62,7 @@ def read_flat(posted: PostedBuffers | None = None) -> Generator[memoryview, None
     This generator yields one empty buffer after another, none of length 0. The caller fills each
     with the next bytes before it asks for another. Every length is checked against its limit before
     memory is allocated for it. If the frame names a posted receive buffer, that is yielded last.
+    If it matches a `PostedFrame`, that one's buffers are yielded instead of new ones.
     """
     head = allocate(_HEAD.size)
     yield head
@@ -88,6 +89,14 @@ def read_flat(posted: PostedBuffers | None = None) -> Generator[memoryview, None
             raise ProtocolError(str(error)) from None
     body = bytes(front[body_start:])
     del front
+
+    if kind < DIRECT and sizes and posted is not None and posted.frames:
+        awaited = posted.frames.pop((kind, first, second, dest, body, sizes), None)
+        if awaited is not None:
+            claimed = awaited.claim()
+            yield from claimed  # a withdrawal may replace the list's items between two of these
+            awaited.is_complete = True
+            return Frame(kind, second, dest, body, claimed, first)
 
     last = None
     if kind >= DIRECT and third and sizes and posted is not None:

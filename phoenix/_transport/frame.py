@@ -9,7 +9,7 @@ from phoenix._space.vpset import VpSet
 
 # The kinds of `Frame`. They are plain integers, since an enum would show in the latency.
 PROTOCOL: Final = 0  # a message between two runtimes, from `_protocol`
-USER: Final = 1  # a message of `P_send` or `P_broadcast`
+USER: Final = 1  # a message of `P_send` or `P_broadcast`, or a batch of `P_send_many`
 CALL: Final = 2  # a message that is private to one job-wide call
 ELECTION: Final = 3  # a message of a recovery's election, which belongs to no generation
 STATE: Final = 4  # a block of the state of vps that are moving
@@ -19,6 +19,10 @@ REPLICA: Final = 7  # a block of a checkpoint, for the receiver to keep
 
 # As the `dest` of a CALL frame: the call's senior peer, whichever vps that peer holds.
 TO_SENIOR: Final = -1
+# As the `dest` of a USER frame: the frame is a batch, and its first buffer holds the vp of each of
+# its messages. `batch_frame.py` has the rest.
+TO_EACH: Final = -2
+VP_BYTES: Final = 8
 
 
 @dataclass(slots=True)
@@ -72,6 +76,13 @@ def size_bytes(frame: AnyFrame) -> int:
     return len(frame.body) + sum(map(len, frame.buffers))
 
 
+def message_count(frame: AnyFrame) -> int:
+    """How many of the program's messages `frame` stands for, which is 1 unless it is a batch."""
+    if isinstance(frame, Frame) and frame.dest == TO_EACH and frame.buffers:
+        return len(frame.buffers[0]) // VP_BYTES
+    return 1
+
+
 def readdressed(frame: Frame, dest: VpSet) -> Frame:
     """Return a frame like `frame` but addressed to `dest`. The two share their buffers."""
     return Frame(frame.kind, frame.phase, dest, frame.body, frame.buffers, frame.generation)
@@ -80,7 +91,8 @@ def readdressed(frame: Frame, dest: VpSet) -> Frame:
 def divided(frame: Frame, vps: VpSet) -> tuple[Frame | None, Frame | None]:
     """Split a frame by destination into a frame for `vps` and a frame for all other vps.
 
-    Either is None if it would have no destination. The two share no memory.
+    Either is None if it would have no destination. The two share no memory. `frame` must not be a
+    batch.
     """
     dest = frame.dest
     if isinstance(dest, int):

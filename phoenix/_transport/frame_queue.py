@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from phoenix import _limits
 from phoenix._transport.flat_frame import flatten, read_flat
-from phoenix._transport.frame import SomeFrame, size_bytes
+from phoenix._transport.frame import SomeFrame, message_count, size_bytes
 from phoenix.errors import ResourceError
 
 T = TypeVar("T")
@@ -21,10 +21,11 @@ FRAME_OVERHEAD_BYTES = 200
 class FrameQueue(Generic[SomeFrame]):
     """A FIFO queue. The oldest frames are in memory, and the rest in unlinked temporary files."""
 
-    __slots__ = ("_disk", "_memory", "_room_bytes", "count")
+    __slots__ = ("_disk", "_extra_messages", "_memory", "_room_bytes", "count")
 
     def __init__(self, memory_bytes: int = _limits.QUEUE_MEMORY_BYTES) -> None:
         self.count = 0  # the same as `len`, without the cost of a call
+        self._extra_messages = 0  # those that the batches hold, beyond one for each frame
         self._memory: deque[SomeFrame] = deque()
         self._room_bytes = memory_bytes
         self._disk: _DiskQueue[SomeFrame] | None = None
@@ -32,33 +33,50 @@ class FrameQueue(Generic[SomeFrame]):
     def __len__(self) -> int:
         return self.count
 
+    @property
+    def messages(self) -> int:
+        """The number of messages in the queue, counting each one of a batch."""
+        return self.count + self._extra_messages
+
     def append(self, frame: SomeFrame) -> None:
         """Add `frame`, without copying its buffers. Raises ResourceError if spilling it fails."""
         if self._disk is None:
             # The frame that crosses the limit is not spilled, since it is in memory already.
             if self._room_bytes > 0:
                 self._memory.append(frame)
-                size = size_bytes(frame) if frame.buffers else len(frame.body)
+                size = self._tally(frame, 1) if frame.buffers else len(frame.body)
                 self._room_bytes -= size + FRAME_OVERHEAD_BYTES
                 self.count += 1
                 return
             self._disk = _DiskQueue()
         self._disk.append(frame)
+        self._tally(frame, 1)
+        self.count += 1
+
+    def appendleft(self, frame: SomeFrame) -> None:
+        """Put back what is left of the frame that was just removed. It stays in memory."""
+        self._memory.appendleft(frame)
+        self._room_bytes -= self._tally(frame, 1) + FRAME_OVERHEAD_BYTES
         self.count += 1
 
     def popleft(self) -> SomeFrame:
         """Remove and return the oldest frame. Raises IndexError if the queue is empty."""
         if self._memory or self._disk is None:
             frame = self._memory.popleft()
-            size = size_bytes(frame) if frame.buffers else len(frame.body)
+            size = self._tally(frame, -1) if frame.buffers else len(frame.body)
             self._room_bytes += size + FRAME_OVERHEAD_BYTES
             self.count -= 1
             return frame
         frame = self._disk.popleft()
+        self._tally(frame, -1)
         self.count -= 1
         if not self._disk.count:
             self.close()
         return frame
+
+    def peek(self) -> SomeFrame | None:
+        """Return the oldest frame without removing it, or None unless it is in memory."""
+        return self._memory[0] if self._memory else None
 
     def map(self, convert: Callable[[SomeFrame], T]) -> list[T]:
         """Return `convert(frame)` for each frame in order. No frame is removed, even on error."""
@@ -73,6 +91,12 @@ class FrameQueue(Generic[SomeFrame]):
             self._disk = None
         while self._memory:
             self.popleft()
+        self._extra_messages = 0
+
+    def _tally(self, frame: SomeFrame, sign: int) -> int:
+        """Count the messages of a frame that comes (1) or goes (-1), and return its size."""
+        self._extra_messages += sign * (message_count(frame) - 1)
+        return size_bytes(frame)
 
 
 class _DiskQueue(Generic[SomeFrame]):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from threading import RLock
 from typing import TYPE_CHECKING, Final, TypeAlias
 from weakref import WeakValueDictionary
@@ -144,6 +144,7 @@ class QueuedSend:
     def detach(self) -> None:
         # The sender calls this directly, so no method of the transport has taken the lock.
         with self._outbox.lock:
+            self._outbox.recall()
             if not self.written:
                 self.chunks = deque(map(copied, self.chunks))
                 self._outbox.byte_stream.copy_borrowed()
@@ -188,6 +189,11 @@ class _LaneQueue:
                 self._load(held or QueuedSend(self._outbox), frame)
         return chunk
 
+    def upcoming(self) -> list[Chunk]:
+        """The chunks of the first frame, but for one whose `take` would have to read the disk."""
+        upcoming = list(self.sends[0].chunks)
+        return upcoming[:-1] if self._spilled else upcoming
+
     def clear(self) -> list[SendStatus]:
         """Drop every frame, and return their sends."""
         dropped: list[SendStatus] = [*self.sends, *self._spilled_sends.values()]
@@ -222,6 +228,7 @@ class Outbox:
         self.ack = b""  # an ack chunk, which goes first, even if the retransmit buffer is full
         self._lanes = [_LaneQueue(self, lane) for lane in (CONTROL, DATA, BULK)]
         self._turn: Lane = DATA
+        self.recall: Callable[[], object] = bool  # takes the link back, if it is lent
 
     @property
     def is_empty(self) -> bool:
@@ -263,6 +270,30 @@ class Outbox:
                     stream.release()
                 stream.append(queue.take(stream.finishing))
         return bool(stream.unwritten)
+
+    def upcoming(self) -> list[Chunk]:
+        """The chunks of one frame that `refill` would feed next, if nothing else were queued.
+
+        There are none while lanes must take turns, or while the byte stream holds the end of an
+        earlier send, whose completion they would delay.
+        """
+        stream = self.byte_stream
+        busy = [lane for lane in self._lanes if lane.sends]
+        if len(busy) != 1 or stream.finishing or (self.streams and not self._lanes[BULK].sends):
+            return []
+        upcoming, room_bytes = [], stream.buffer.room_bytes
+        for chunk in busy[0].upcoming():
+            if room_bytes <= 0:
+                break
+            upcoming.append(chunk)
+            room_bytes -= sum(map(len, chunk))
+        return upcoming
+
+    def feed_upcoming(self, count: int) -> None:
+        """Give the byte stream the first `count` chunks of `upcoming`."""
+        for _ in range(count):
+            queue = next(lane for lane in self._lanes if lane.sends)
+            self.byte_stream.append(queue.take(self.byte_stream.finishing))
 
     def clear(self) -> None:
         """Discard all that is queued here or in the byte stream, and mark its sends as written."""
@@ -396,6 +427,10 @@ class Decoder:
             self._unparsed = data[at:]
         return frames
 
+    @property
+    def is_between_frames(self) -> bool:
+        return not (self.partial or self._unparsed)
+
     def gap(self) -> memoryview:
         """Return the buffer into which the caller can receive the current chunk's next bytes."""
         return self.partial[self._lane].gap[: self.owed]
@@ -420,6 +455,27 @@ class Decoder:
         except MemoryError as error:
             raise ProtocolError(f"a frame does not fit in memory: {error}") from None
         return []
+
+    def lend(self) -> tuple[memoryview, int, Lane]:
+        """Return a buffer for the next chunks of one lane, the bytes before a head, and the lane.
+
+        The buffer lacks its last byte, so filling it never completes a frame. If the decoder holds
+        part of a head, the buffer is empty and one byte is said to be owed, so nothing can be read.
+        """
+        partial = self.partial.get(self._lane)
+        if partial is None or self._unparsed:
+            return memoryview(bytearray()), int(bool(self._unparsed)), self._lane
+        return partial.gap[:-1], self.owed, self._lane
+
+    def take_back(self, filled_bytes: int, owed: int) -> None:
+        """Record how much of the buffer from `lend` was filled, and what is now owed."""
+        if (partial := self.partial.get(self._lane)) and not self._unparsed:
+            partial.gap, self.owed = partial.gap[filled_bytes:], owed
+
+    def redirect(self, redirected: Callable[[memoryview], memoryview]) -> None:
+        """Replace the gap of each frame that is half read. No buffer may be out on loan."""
+        for partial in self.partial.values():
+            partial.gap = redirected(partial.gap)
 
     def abandon(self) -> None:
         """Let go of the buffers of frames that will never be complete."""

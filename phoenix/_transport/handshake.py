@@ -27,7 +27,7 @@ from phoenix.errors import ProtocolError
 if TYPE_CHECKING:
     from phoenix._transport.tls import Cipher
 
-VERSION: Final = 5
+VERSION: Final = 8
 # As a hello's source: the dialler is not a peer. As its target: whoever listens at that address.
 CLIENT: Final = -1
 CONTROL_LINK: Final = -2  # as a hello's source: the connection is a control link for relaying
@@ -35,10 +35,11 @@ HOP: Final = b"\x8a"  # in place of a hello: the connection is a hop of a circui
 HOP_BYTES: Final = 33
 NAMELESS: Final = bytes(16)  # in place of the name of a link's end that is not known
 NO_MARK: Final = bytes(16)  # the mark of a connection that leaves its machine
+NO_SEGMENT: Final = bytes(24)  # in place of the name of a segment of shared memory
 
-# The purposes of a connection: it stands alone and is never made again; it carries a link; or it is
-# a link's keepalive connection.
-ONE_SHOT, LINK, KEEPALIVE = range(3)
+# The purposes of a connection: it stands alone and is never made again; it carries a link; it is a
+# link's keepalive connection; or each end will pass it on to a rank (see tcp/brokered.py).
+ONE_SHOT, LINK, KEEPALIVE, FOR_RANKS = range(4)
 # Stances on TLS. An end is merely WILLING if it sees the connection stay on its machine.
 NO_TLS, WILLING, WANTS_TLS = range(3)
 # Answers in a welcome: go on; this process has ended that link; this process never had it.
@@ -51,7 +52,7 @@ _MAC_BYTES: Final = 32
 # nonce, from, to, purpose, stance, port, mark
 _HELLO: Final = struct.Struct(f"<{_NONCE_BYTES}sqqBBH{len(NO_MARK)}s")
 _CHALLENGE: Final = struct.Struct(f"<??{_NONCE_BYTES}s")  # uses TLS, is direct, nonce
-_GREETING: Final = struct.Struct("<16s16sQHB")
+_GREETING: Final = struct.Struct(f"<16s16sQHB{len(NO_SEGMENT)}s")
 _RECORD_HEAD: Final = struct.Struct(">3xH")  # of a TLS record, which gives its length
 _GO_ON, _WRONG_TOKEN, _WRONG_PEER, _NEEDS_TLS, _LACKS_TLS = b"\0", b"\1", b"\2", b"\3", b"\4"
 _SAME_TLS: Final = "give --no-tls to every launcher of a job, or to none"
@@ -65,6 +66,7 @@ class LinkGreeting(NamedTuple):
     received: int = 0  # how many of the link's bytes the sender has, from all connections
     port: int = 0  # the port at which the sender listens
     answer: int = OPEN
+    segment: bytes = NO_SEGMENT  # shared memory that the dialler offers, or the acceptor accepts
 
 
 NO_LINK: Final = LinkGreeting()
@@ -291,7 +293,7 @@ class Acceptor(_HandshakeEnd):
         _, self.source, target, self.purpose, stance, port, mark = _HELLO.unpack_from(message)
         if target not in (CLIENT, self._number):
             raise HandshakeRefusal(f"it wants peer {target}", self._preamble + _WRONG_PEER)
-        if self.purpose > KEEPALIVE or stance > WANTS_TLS:
+        if self.purpose > FOR_RANKS or stance > WANTS_TLS:
             raise HandshakeRefusal("its terms are unknown")
         if stance == NO_TLS and self._stance != NO_TLS:
             raise HandshakeRefusal("it has turned off TLS", self._preamble + _NEEDS_TLS)

@@ -4,10 +4,10 @@ A transport knows nothing of the protocol. It appends what arrives to `events`, 
 *owner* (the runtime) takes the events from there after each `poll`. So the bytes can be moved by
 Python, by a simulation, or by compiled code on a thread of its own.
 
-A transport guards its state with a lock of its own, which it never exposes. The owner may hold the
-peer's lock while it calls the transport, so the transport must not hold its own lock while it calls
-the owner's `pump`. The owner, for its part, must not take events on one thread while it calls
-`poll`, `disconnect` or `drop` on another.
+A transport guards its state with a lock of its own, which only the C extension shares. The owner
+may hold the peer's lock while it calls the transport, so the transport must not hold its own lock
+while it calls the owner's `pump`. The owner, for its part, must not take events on one thread while
+it calls `poll`, `disconnect` or `drop` on another.
 
 Peers are known by their ids. A negative number names a *client*: a link whose dialling end is not a
 peer of the job, such as a joiner that has no id yet, or the `phoenix` command.
@@ -20,10 +20,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from phoenix._address import Address
 from phoenix._transport.frame import AnyFrame, Frame, Lane
+from phoenix._transport.posted_frame import FrameDescription, PostedFrame
 
 
 class Exited(str):
@@ -77,6 +78,16 @@ class LinkStats:
 
     traffic: dict[int, tuple[int, int]] = field(default_factory=dict)  # bytes sent and received
     relayed: dict[int, list[int]] = field(default_factory=dict)  # the peers in between, if any
+    shared: set[int] = field(default_factory=set)  # the links that use shared memory
+
+
+class LinkTable(NamedTuple):
+    """What the C extension needs in order to write and read a transport's links itself."""
+
+    lock: Any  # the transport's
+    links: dict[int, Any]  # a `TcpLink` for each peer
+    events: Events
+    note_attention: Callable[[], None]  # holds the progress thread back, as an attentive poll does
 
 
 class PostedBuffers:
@@ -90,6 +101,7 @@ class PostedBuffers:
     def __init__(self) -> None:
         self._buffers: dict[int, memoryview] = {}
         self._keys = count(1)
+        self.frames: dict[FrameDescription, PostedFrame] = {}  # buffers for frames without a key
 
     def post(self, buffer: memoryview) -> int:
         key = next(self._keys)
@@ -148,6 +160,28 @@ class Transport(ABC):
         """Take a posted buffer back. Return False if a frame has already claimed it."""
         return self._posted.withdraw(key)
 
+    def stop_filling(self, buffer: memoryview) -> None:  # noqa: B027
+        """Write no more to a posted buffer that a frame has claimed. The frame's bytes are lost.
+
+        `buffer` must be the only posted view of its object.
+        """
+
+    def post_frame(self, posted: PostedFrame) -> None:
+        """Offer buffers for one `Frame`. The caller must later call `withdraw_frame`, once.
+
+        The frame arrives as an event, like any other. Its buffers are the posted ones if the
+        transport could receive straight into them. Otherwise the receiver must copy.
+        """
+        self._posted.frames[posted.description] = posted
+
+    def withdraw_frame(self, posted: PostedFrame, *, is_consumed: bool) -> None:
+        """Take posted buffers back. On return, the transport will never write to them again.
+
+        A frame that has claimed them, whether half read or complete, gets memory of its own and
+        loses nothing. `is_consumed` says that the caller has taken the frame, and spares that copy.
+        """
+        self._posted.frames.pop(posted.description, None)
+
     def poll(self, attentive: bool, patient: bool = False) -> bool:
         """Send and receive what is possible without blocking, and add what arrives to `events`.
 
@@ -201,6 +235,16 @@ class Transport(ABC):
 
     def stats(self) -> LinkStats:
         return LinkStats()
+
+    def shares_memory_with(self, peer: int) -> bool:
+        return False
+
+    def note_copied(self, peer: int, sent_bytes: int, received_bytes: int) -> None:  # noqa: B027
+        """Have `stats` count bytes that went straight between this process's memory and `peer`."""
+
+    def open_to_extension(self) -> LinkTable | None:
+        """Return the links for the C extension to use, or None if it cannot use this transport."""
+        return None
 
     # Starting and stopping.
 

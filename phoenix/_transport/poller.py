@@ -120,6 +120,7 @@ class Poller:
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_reader.setblocking(False)
         self._wakeup_writer.setblocking(False)
+        self.wakeup_fd = self._wakeup_writer.fileno()  # a byte written here does what `wake` does
         with lock:
             self.watch(self._wakeup_reader, READABLE, self._run_callbacks)
 

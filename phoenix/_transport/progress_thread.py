@@ -50,6 +50,9 @@ class ProgressThread:
     def is_needed(self) -> bool:
         return monotonic() - self.polled_at_s >= _NAP_S
 
+    def note_attention(self) -> None:
+        self.polled_at_s, self.attentive = monotonic(), True
+
     def start(self) -> None:
         self._thread.start()
 

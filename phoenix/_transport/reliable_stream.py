@@ -65,6 +65,10 @@ class RetransmitBuffer:
     def has_room(self) -> bool:
         return self._held_bytes + len(self.recent) < _limits.UNACKNOWLEDGED_BYTES
 
+    @property
+    def room_bytes(self) -> int:
+        return _limits.UNACKNOWLEDGED_BYTES - self._held_bytes - len(self.recent)
+
     def borrow(self, pieces: list[Piece], size_bytes: int) -> None:
         """Record `pieces` as sent, keeping references to the program's memory and not copies."""
         self._borrowed += pieces
@@ -92,6 +96,12 @@ class RetransmitBuffer:
         del self.recent[:from_recent]
         self._trim(self._borrowed, excess - from_recent)
         self.acknowledged = count
+
+    def replace(self, acknowledged: int, pieces: list[Piece]) -> None:
+        """Hold `pieces`, as the bytes from number `acknowledged` on, in place of all others."""
+        self.acknowledge(self.sent)
+        self.acknowledged = acknowledged
+        self.borrow(pieces, sum(map(len, pieces)))
 
     def can_resume(self, count: int) -> bool:
         """Whether the stream can go on for a receiver that says it has received `count` bytes."""

@@ -3,19 +3,28 @@
 Each process derives the same key and self-signed certificate from the token. It presents that
 certificate and trusts no other. TLS runs over buffers in memory, so it works on any connection,
 relayed ones included.
+
+The handshake always runs here. Afterwards the C extension's `TlsChannel` takes the session over if
+it can, and otherwise `TlsSocket` does.
 """
 
+from __future__ import annotations
+
+import _ssl
 import datetime
 import os
 import socket
 import ssl
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from typing import Final
 
-from phoenix import _limits
+from phoenix import _limits, _native
 from phoenix._transport.flat_frame import Piece
+
+if _native.IS_COMPILED:
+    from phoenix._native import _datapath
 
 _IGNORE_DATES: Final = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` does not name
 # A block holds many records for each system call, yet few enough to stay in the processor's cache.
@@ -58,6 +67,24 @@ class Cipher:
         if data:
             self.session.write(data)
         return self.outgoing.read()
+
+
+def encrypted_channel(raw: socket.socket, cipher: Cipher) -> _datapath.TlsChannel | TlsSocket:
+    """Return the channel for a connection whose handshake is over. Do not use `cipher` again."""
+    is_drained = not (cipher.incoming.pending or cipher.outgoing.pending)
+    if is_drained and not raw.getblocking() and _has_libssl():
+        with suppress(AttributeError, ValueError):  # this Python's `ssl` is built in another way
+            inner = cipher.session._sslobj  # type: ignore[attr-defined]
+            return _datapath.TlsChannel(raw, inner, cipher.session.context)
+    return TlsSocket(raw, cipher)
+
+
+@cache
+def _has_libssl() -> bool:
+    if not _native.IS_COMPILED:
+        return False
+    path = getattr(_ssl, "__file__", None)
+    return _datapath.load_libssl(path) if path else _datapath.load_libssl()
 
 
 class TlsSocket:

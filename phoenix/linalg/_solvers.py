@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from scipy.linalg import LinAlgWarning
 
 from phoenix._api import hooks
+from phoenix._api.store import store_names
+from phoenix._runtime.current import current
 from phoenix._runtime.failure import LIBRARIES
 from phoenix._tags import stored_as
 from phoenix.linalg import _condition as condition
@@ -27,8 +29,6 @@ from phoenix.linalg._triangular_solve import Substitution
 @stored_as("phoenix.linalg.solvers:Factors")
 class Factors:
     """The LU factors and row swaps of a matrix, as `lu_factor` returns them for `lu_solve`."""
-
-    _is_condition_checked = False  # only the first solve looks for ill-conditioning
 
     def __init__(self, matrix: Matrix, swaps: list[Array], norm: float) -> None:
         self._matrix, self._swaps, self._norm = matrix, swaps, norm
@@ -137,9 +137,8 @@ async def _substitute(factors: Factors, b: Matrix | ArrayLike) -> Matrix | Array
         output = await new_tiles(sides.grid.shape, dtype, sides.grid.block, sides.grid.name)
     elif not sides.size:
         return sides.astype(dtype)
-    flow = Substitution(
-        tiles, factors._swaps, sides, output, probe=not factors._is_condition_checked
-    )
+    is_first = tiles.name not in _solved_before()
+    flow = Substitution(tiles, factors._swaps, sides, output, probe=is_first)
     arguments = (tiles.name, sides.name if isinstance(sides, LocalTiles) else sides)
     parts = await flow.perform("lu_solve", arguments, flow.reports)
     if flow.probe:
@@ -190,13 +189,24 @@ def _warn_if_overflowed(dtype: np.dtype[Any], *, is_finite: bool) -> None:
         _warn(message)
 
 
+def _solved_before() -> set[str]:
+    """The names of the factors that have been used for a solve, and so checked for conditioning.
+
+    The first solve makes other job-wide calls than the rest. So these are kept where a peer gets
+    them even if it jumps over that solve, in a `steps` loop.
+    """
+    return current("lu_solve").loops.notes
+
+
 async def _warn_if_singular(factors: Factors, probed_norm: float) -> None:
     """Warn if the factored matrix is singular to working precision.
 
     Estimating the condition number takes several more solves. They are skipped if `probed_norm`,
     the norm of the probe's solution, shows that the matrix is far from singular.
     """
-    factors._is_condition_checked = True
+    solved_before = _solved_before()
+    solved_before.intersection_update(store_names())
+    solved_before.add(tiles_of(factors._matrix).name)
     eps = float(np.finfo(factors.dtype).eps)
     if factors._norm * probed_norm * eps < condition.PROBE_MARGIN:
         return

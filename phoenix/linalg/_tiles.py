@@ -15,11 +15,12 @@ from numpy.lib.stride_tricks import as_strided
 
 from phoenix import _limits
 from phoenix._api.job_wide_calls import next_call_number
+from phoenix._api.steps.anchors import LIBRARY_STAND_INS
 from phoenix._api.store import drop_store, held_entries, store_names
 from phoenix._codec.buffer_pool import allocate, huge_pages
 from phoenix._tags import stored_as
 from phoenix.linalg._blas import Array
-from phoenix.linalg._layouts import TileGrid
+from phoenix.linalg._layouts import TileGrid, grid_of
 
 # The last supertiles of a square matrix have room for this many more columns, so that an LU can
 # factor the matrix augmented with a few right-hand sides.
@@ -56,13 +57,15 @@ class LocalTiles:
     Create an instance just before the call that fills the matrix.
     """
 
-    def __init__(self, grid: TileGrid, dtype: np.dtype[Any]) -> None:
-        free_unreachable()
+    def __init__(self, grid: TileGrid, dtype: np.dtype[Any], name: str | None = None) -> None:
+        """`name` is given only to refer to a matrix that exists already."""
+        if name is None:
+            free_unreachable()
         self.grid = grid
         self.dtype = dtype
         # How many of the spare columns count as part of the last supertiles.
         self.spares_in_use = 0
-        self.name = f"{_STORE_PREFIX}{next_call_number()}"
+        self.name = name or f"{_STORE_PREFIX}{next_call_number()}"
         # Each entry is a supertile, transposed and padded. That makes the array contiguous, so it
         # can be sent without a copy.
         self.entries: dict[int, Array] = held_entries(self.name)
@@ -142,6 +145,20 @@ class LocalTiles:
         """Free this peer's part of the matrix."""
         self.entries.clear()
         drop_store(self.name)
+
+
+_EXISTING_TILES = "phoenix.linalg.tiles:existing_tiles"
+
+
+@stored_as(_EXISTING_TILES)
+def _existing_tiles(
+    name: str, shape: tuple[int, int], dtype: str, block: int, layout: str
+) -> LocalTiles:
+    return LocalTiles(grid_of(layout, shape, block), np.dtype(dtype), name)
+
+
+# The snapshot of a `steps` loop holds only a matrix's name, since the tiles stay in their store.
+LIBRARY_STAND_INS[LocalTiles] = lambda tiles: (_EXISTING_TILES, (tiles.name, *tiles.parameters))
 
 
 def snapshot(block: Array) -> Array:

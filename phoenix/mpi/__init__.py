@@ -4,7 +4,6 @@ docs/reference/mpi.md lists what is supported.
 """
 
 from phoenix.mpi import _stable_names
-from phoenix.mpi._startup.mpi4py_alias import unsupported_submodules as _unsupported_submodules
 from phoenix.mpi._startup.rc import get_config as get_config
 from phoenix.mpi._startup.rc import get_include as get_include
 from phoenix.mpi._startup.rc import profile as profile
@@ -15,6 +14,5 @@ __all__ = ["MPI"]
 
 # Programs check mpi4py's version, so this is the release of mpi4py whose API the package has.
 __version__ = "4.1.0"
-__getattr__ = _unsupported_submodules("mpi4py", "futures", "bench", "run")
 
 _stable_names.register()

@@ -15,8 +15,10 @@ from phoenix.mpi._data.datatypes import *
 from phoenix.mpi._data.memory import *
 from phoenix.mpi._data.ops import *
 from phoenix.mpi._data.pickling import *
+from phoenix.mpi._io.file import *
 from phoenix.mpi._objects import errors as _errors
 from phoenix.mpi._objects import handles as _handles
+from phoenix.mpi._objects.addresses import *
 from phoenix.mpi._objects.constants import *
 from phoenix.mpi._objects.errors import *
 from phoenix.mpi._objects.groups import *

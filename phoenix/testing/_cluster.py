@@ -19,8 +19,8 @@ import trio
 from phoenix._address import Address
 from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.roster import Program
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.launch_settings import Launch
-from phoenix._runtime.machine import Machine
 from phoenix._runtime.observer import Observer
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.supervisor import Supervisor
@@ -83,7 +83,7 @@ class _ProcessOutput(Observer):
         super().note(kind, **facts)
         record, process = self._cluster.record, self._process
         if kind == "joined" and facts["name"].pid == process:
-            record("joined", process, self._last_roster["serial"])
+            record("joined", process, self._membership.roster.serial)
         elif kind in ("left", "lost"):
             record("gone", process, others=(facts["name"].pid,))
         elif kind == "recovered" and facts["generation"]:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import trio
 
@@ -40,6 +40,11 @@ class _SimulatedMachine(ClusterMachine):
     spin_s = 0.0
     batch_s = 0.0
     items_can_crash = False
+    snapshot_share = math.inf  # one at every iteration, as the real clock must not matter
+    is_strict = True
+
+    def memory_bytes(self) -> int:
+        return self.simulation.memory_bytes.get(self.simulation.history.hosts[self.number], 0)
 
     def identity(self) -> tuple[str, int]:
         return self.simulation.host_name(self.simulation.history.hosts[self.number]), self.number
@@ -71,7 +76,7 @@ class Simulation(SimulatedCluster):
         limit_s: float = math.inf,  # a job that lasts longer is taken to hang
         crashes: bool = False,  # at seeded moments, as many as the job must survive
         recover: bool = False,
-        checkpoint_every_s: float | None = None,  # by default, a hundred latencies
+        checkpoint_every_s: float | Literal["auto"] = 0.0,  # by default, a hundred latencies
         checkpoint_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
         dead_after_s: float = 1.0,
@@ -83,6 +88,7 @@ class Simulation(SimulatedCluster):
         self.seed = seed
         self.work: dict[int, float] = defaultdict(float)
         self.slowdown: dict[int, float] = {}  # by peer; multiplies the time of its computing
+        self.memory_bytes: dict[int, int] = {}  # by host; any other has no limit
         self.joins = self.leaves = 0
         self.seconds = 0.0
         self.refusals: list[str] = []
@@ -95,7 +101,9 @@ class Simulation(SimulatedCluster):
         self._flops_per_s, self._limit_s = flops_per_s, limit_s
         self._settings: dict[str, Any] = {
             "recover": recover or crashes,
-            "checkpoint_every_s": checkpoint_every_s or 100 * latency_s,
+            "checkpoint_every_s": (
+                None if checkpoint_every_s == "auto" else checkpoint_every_s or 100 * latency_s
+            ),
             "checkpoint_dir": checkpoint_dir and os.fspath(checkpoint_dir),
             "resume": resume,
             # Every id has the same length, because the sizes of messages affect their timing.
@@ -156,7 +164,10 @@ class Simulation(SimulatedCluster):
     async def _run(self) -> None:
         hosts = [number // self._peers_per_host for number in range(self.peers)]
         founders = [
-            Member(number, address_of(number), self.host_name(host), number, "")
+            Member(
+                *(number, address_of(number), self.host_name(host), number, ""),
+                memory_bytes=self.memory_bytes.get(host, 0),
+            )
             for number, host in enumerate(hosts)
         ]
         async with trio.open_nursery() as background:

@@ -96,6 +96,28 @@ isolation.enter()
     assert "lo is up" in done.stderr
 
 
+def test_two_hosts_reach_each_other_and_have_no_other_route():
+    try:
+        with isolation.two_hosts() as hosts:
+            routes = [harness.output_of([*host.prefix, "ip", "route"]) for host in hosts]
+            first, second = hosts
+            address = first.address, 7400
+            listen = (
+                f"import socket; s = socket.create_server({address}); print(flush=True); input()"
+            )
+            server = [*first.prefix, *harness.python_command("-c", listen)]
+            with harness.running(server, stdin=subprocess.PIPE) as process:
+                process.stdout.readline()
+                dial = f"import socket; socket.create_connection({address}, 30).close()"
+                client = subprocess.run([*second.prefix, *harness.python_command("-c", dial)])
+    except NotRun as reason:
+        pytest.skip(str(reason))
+    assert client.returncode == 0
+    assert [[line.split()[0] for line in each.splitlines()] for each in routes] == [
+        ["10.77.0.0/24"]
+    ] * 2
+
+
 def test_without_hpl_or_the_tools_to_fetch_it_the_reason_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.delenv("HPL", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))

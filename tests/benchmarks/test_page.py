@@ -9,7 +9,7 @@ import harness
 import plots
 import pytest
 from harness import NotRun, Samples
-from page import HEADLINE, Page, Row, at_most, grid, versus
+from page import HEADLINE, Page, Row, Summary, against_mpi4py, at_most, grid, versus
 
 PROSE = """\
 # Figures
@@ -24,11 +24,14 @@ Its method.
 <!-- end -->
 Its limits.
 """
+README = "Before.\n<!-- one -->\n<!-- end -->\nAfter.\n"
 
 
 @pytest.fixture
 def page(tmp_path):
-    page = Page(tmp_path / "figures.md")
+    readme = tmp_path / "README.md"
+    readme.write_text(README)
+    page = Page(tmp_path / "figures.md", readme)
     page.path.write_text(PROSE)
     return page
 
@@ -137,6 +140,28 @@ def test_a_plot_is_saved_beside_the_page_with_those_that_ran(page, run):
     assert "![Times](figures/times.svg)" in page.path.read_text()
     texts = re.findall(r">([^<]+)</text>", (page.path.parent / "figures/times.svg").read_text())
     assert sorted(texts) == ["18", "Phoenix", "time"]
+
+
+def test_a_summary_goes_to_the_readme_and_a_failed_part_leaves_no_stale_one(page, run):
+    readme = page.path.with_name("README.md")
+    run(one=[Summary("ratios"), "details"], two=[headline(1)])
+    assert readme.read_text() == README.replace("<!-- end", "\nratios\n\n<!-- end")
+    assert "ratios" not in page.path.read_text()
+    run(one=[NotRun("no luck")])
+    assert "ratios" not in readme.read_text()
+
+
+def test_each_transport_is_compared_with_its_like_and_the_defaults_lead():
+    names = harness.on_every_transport([], [])
+    results = {"time": {name: Samples([1]) for name in names}}
+    name_of = {id(samples): name for name, samples in results["time"].items()}
+    rows = against_mpi4py(results, {"time": (None, None)}, ["time"])
+    assert [(name_of[id(row.ours)], name_of[id(row.theirs)], row.headline) for row in rows] == [
+        (harness.PHOENIX, harness.MPI_SHARED, True),
+        (harness.PHOENIX_TCP, harness.MPI_TCP, False),
+        (harness.PHOENIX_PURE, harness.MPI_SHARED, False),
+        (harness.PHOENIX_PURE, harness.MPI_TCP, False),
+    ]
 
 
 def test_the_real_page_has_a_place_for_every_part_and_no_other():

@@ -6,7 +6,7 @@ import pytest
 
 from phoenix._cli.flag_definitions import FLAGS
 from phoenix._cli.options import Options, parse_options
-from phoenix._runtime.cores import usable_cores
+from phoenix._runtime.host.cores import usable_cores
 
 SETTINGS = [
     ("--peers", "7", 7),
@@ -52,6 +52,12 @@ def test_a_flag_and_its_variable_mean_the_same(flag, text, value):
     by_flag = parse_options([flag, *filter(None, [text]), "p.py"], base)
     assert getattr(by_flag, flag[2:].replace("-", "_")) == value
     assert parse_options(["p.py"], base | {variable_of(flag): text or "1"}) == by_flag
+
+
+def test_the_interval_auto_is_the_default_and_overrides_a_variable():
+    variables = {"PHOENIX_CHECKPOINT_EVERY": "5"}
+    chosen = parse_options(["--recover", "--checkpoint-every", "auto", "p.py"], variables)
+    assert chosen == parse_options(["--recover", "p.py"], {})
 
 
 def test_help_names_every_flag_with_its_variable(capsys):
@@ -163,7 +169,11 @@ def test_all_that_follows_the_program_is_its_own():
         ("--join a --job-file b p.py", "not both"),
         ("--resume p.py", "--resume needs --checkpoint-dir"),
         ("--checkpoint-every 5 p.py", "needs --recover or --checkpoint-dir"),
-        ("--mpi4py --recover p.py", "cannot be checkpointed"),
+        ("--recover --checkpoint-every often p.py", "not a number above 0, nor auto"),
+        ("--mpi4py --ranks 4 p.py", "--ranks needs --mpi4py, with --recover"),
+        ("--recover --ranks 4 p.py", "--ranks needs --mpi4py"),
+        ("--mpi4py --recover --no-pickle p.py", "leave out --no-pickle"),
+        ("--mpi4py --checkpoint-dir d --profile p.py", "do not see the ranks"),
         ("--metrics node7 p.py", "is not PORT or HOST:PORT"),
         ("--hosts a --hostfile /dev/null p.py", "names no host"),
         ("--hosts=-oX p.py", "is not [USER@]HOST"),

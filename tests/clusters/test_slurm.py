@@ -5,7 +5,9 @@ import pytest
 from tests.support.checkout import ROOT
 from tests.support.hosts import Hosts
 from tests.support.jobs import wait_until
+from tests.support.oracle import needs_open_mpi
 from tests.support.programs import COUNTER, finish
+from tests.support.ring_job import FLAGS, RingJob
 from tests.support.slurm import Slurm
 
 pytestmark = pytest.mark.slow
@@ -131,3 +133,23 @@ def test_a_job_that_loses_the_batch_scripts_node_can_be_requeued(jobs, slurm):
     slurm.ask("scontrol", "requeue", job)
     slurm.repair(slurm.nodes[0])
     finish_after_the_requeue(jobs, slurm, job)
+
+
+@needs_open_mpi
+def test_a_resumable_job_outlives_a_killed_rank_and_is_resumed_after_scancel(jobs, slurm):
+    ring, title = RingJob(jobs.folder, 3, slurm.head.status), "typed at the head\n"
+    task = "phoenix-run", *FLAGS, "--job-file", jobs.job_file, "--checkpoint-dir", "saved"
+    first = slurm.head.spawn(
+        "srun", "--ntasks=3", "--job-name=first", *task, *ring.command, stdin=title
+    )
+    ring.wait_for_hosts("node1", "node2")
+    ring.kill_rank(2)
+    slurm.ask("scancel", "--name=first")  # sends SIGTERM to every process, and so to the ranks
+    first.wait()
+
+    second = slurm.head.spawn("srun", "--ntasks=2", "--nodes=2", *task, "--resume", *ring.command)
+    second.wait_for("resumed on 2 peers")
+    ring.hurry()
+    assert second.wait() == 0 and "warning" not in first.stderr + second.stderr, (first, second)
+    ring.assert_as_under_open_mpi(first.stdout + second.stdout, title)
+    assert "put back" not in second.stderr, second  # so no step was done twice

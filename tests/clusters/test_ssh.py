@@ -13,8 +13,10 @@ import pytest
 
 from tests.support.hosts import Hosts
 from tests.support.jobs import SCRIPTS, is_running, wait_until
+from tests.support.oracle import needs_open_mpi
 from tests.support.ports import free_port
 from tests.support.programs import COUNTER, finish
+from tests.support.ring_job import FLAGS, RingJob
 from tests.support.sshd import Ssh
 
 SLEEPER = """
@@ -65,6 +67,19 @@ def test_arguments_variables_input_and_output_arrive_unchanged(jobs, ssh):
         assert commands.endswith("True") and token not in commands
         assert long == "x" * 299_700
     assert ran.stderr.count("logged") == 1 and "welcome" not in ran.stdout
+
+
+@pytest.mark.slow
+def test_pure_python_and_the_transport_reach_the_hosts(jobs, ssh):
+    env = {"PHOENIX_PURE_PYTHON": "1"}
+    flags = "--job-file", jobs.job_file
+    first = jobs.start("--hosts", "a", *flags, jobs.program(COUNTER), env=env)
+    first.wait_for("began")
+    second = jobs.start("--hosts", "b:2", *flags, "program.py", env={"PHOENIX_TRANSPORT": "tcp"})
+    assert jobs.wait_for_members(3)[0]["pure_python"] == "turned_off"
+    links = json.loads(jobs.phoenix("status", "--json", jobs.job_file).stdout)["links"]
+    assert {link["kind"] for link in links} == {"tcp"}
+    finish(jobs, first, second)
 
 
 @pytest.mark.slow
@@ -215,3 +230,24 @@ def test_a_job_recovers_from_a_lost_connection_and_its_trace_comes_home(jobs, ss
     assert launcher.wait() == 0 and "counts agree" in launcher.stdout, launcher
     assert "the connection to b ended" in launcher.stderr
     assert "gather" in (jobs.folder / "t.json").read_text()
+
+
+@pytest.mark.slow
+@needs_open_mpi
+def test_a_resumable_job_keeps_its_input_through_a_killed_rank_and_a_killed_first_peer(jobs):
+    with Hosts(jobs) as hosts, Ssh(jobs) as ssh:
+        desk, title = hosts.add("desk"), "typed at the desk\n"
+        for name in "ab":
+            ssh.serve(name, host=hosts.add(name))
+        ring = RingJob(jobs.folder, 3, desk.status)
+        flags = *FLAGS, "--hosts", "a,b:2", "--job-file", jobs.job_file
+        launcher = desk.start(*flags, *ring.command, stdin=title)
+        ring.wait_for_hosts("a", "b")
+        ring.kill_rank(2)
+        first_rank = ring.pids()[0]
+        os.kill(desk.status()["peers"][0]["pid"], signal.SIGKILL)
+        ring.wait_for_hosts("b")
+        assert not is_running(first_rank)
+        ring.hurry()
+        assert launcher.wait() == 0 and "warning" not in launcher.stderr, launcher
+        ring.assert_as_under_open_mpi(launcher.stdout, title)

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,7 @@ def test_descriptions_are_short_and_show_no_addresses():
     assert describe((len, "a", object(), np.arange(2))) == "(len, 'a', <object>, array([0, 1]))"
     assert describe(np.zeros((9, 9))).startswith("<float64 array (9, 9)")
     assert describe(np.zeros((9, 9))) != describe(np.eye(9))
+    assert describe(partial(len, np.eye(9))).startswith("partial(len, <float64 array (9, 9)")
 
 
 def test_a_path_has_one_digest_wherever_python_keeps_its_class(monkeypatch):

@@ -20,7 +20,7 @@ class Loopback:
         self.rendezvous.on_offer(0, number, size, is_synchronous)
         context.matcher.arrive(0, tag, number)
 
-    def send_answer(self, dest, number, buffer, on_filled):
+    def send_answer(self, dest, number, buffer, on_filled, helps):
         self.answers.append((number, buffer, on_filled))
 
     def write(self, dest, key, data):

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.docker.stack import exit_statuses, wait_for_a_checkpoint, wait_for_members
+from tests.docker.stack import exit_statuses, status_in, wait_for_a_checkpoint, wait_for_members
 from tests.support.checkout import output_of
 from tests.support.jobs import wait_until
+from tests.support.oracle import needs_open_mpi
+from tests.support.ring_job import RingJob
 
 # The first test may have to make the base image.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -66,6 +68,12 @@ def test_a_users_program_has_its_modules_and_requirements(stack):
     assert stack.logs().count("['hello', 'hello']") == 1
     listed = output_of("docker", "run", "--rm", "--entrypoint=ls", stack.image, "-A").split()
     assert "train.py" in listed and ".env" not in listed
+
+
+def test_the_image_has_the_extension_and_no_compiler(stack):
+    code = "import shutil, phoenix._native._datapath; print(*map(shutil.which, ['cc', 'gcc']))"
+    found = output_of("docker", "run", "--rm", "--entrypoint=python", stack.image, "-c", code)
+    assert found.split() == ["None", "None"]
 
 
 def test_a_job_is_scaled_up_and_down_and_ends_without_its_first_containers(stack, rounds, jobs):
@@ -167,3 +175,41 @@ def test_with_recover_the_job_outlives_docker_kill_of_its_first_containers(stack
     assert exit_statuses(living) == [0]
     notes = rounds.notes()  # a recovery may repeat some
     assert (sum(note.startswith("started") for note in notes), notes[-1]) == (1, "finished")
+
+
+@needs_open_mpi
+def test_an_mpi4py_job_is_scaled_killed_stopped_and_resumed_by_variables_alone(stack, tmp_path):
+    def run_on(*containers):
+        ring.status = lambda: status_in(containers[0])
+        ring.wait_for_hosts(*(container[:12] for container in containers))
+
+    ring = RingJob(tmp_path, 3, status=None)
+    tmp_path.chmod(0o777)
+    ring.script.chmod(0o644)
+    stack.env |= {
+        "DATA": str(tmp_path),
+        "PROGRAM": "data/ring.py data",
+        "PHOENIX_MPI4PY": "1",
+        "PHOENIX_RANKS": "3",
+        "PHOENIX_RECOVER": "1",
+        "PHOENIX_CHECKPOINT_EVERY": "0.5",
+        "PHOENIX_CHECKPOINT_DIR": "data/checkpoints",
+        "PHOENIX_RESUME": "1",
+    }
+    (founder,) = stack.scale(1)
+    run_on(founder)
+    run_on(*stack.scale(3))
+    two = stack.scale(2)
+    run_on(*two)
+
+    output_of("docker", "kill", founder)
+    (survivor,) = set(two) - {founder}
+    run_on(survivor)
+    stack.compose("stop")
+    assert exit_statuses([founder, survivor]) == [137, 75]
+
+    run_on(*stack.scale(2))
+    ring.hurry()
+    assert exit_statuses(two) == [0, 0]
+    assert "warning" not in stack.logs()
+    ring.assert_as_under_open_mpi(stack.logs())

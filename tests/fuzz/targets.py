@@ -6,7 +6,7 @@ import os
 import tracemalloc
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -18,12 +18,14 @@ from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._codec.pickling import pickle_only_if
 from phoenix._protocol.checkpoint_messages import CheckpointSettings, Manifest, Part
-from phoenix._protocol.messages import Outcome, Signature
+from phoenix._protocol.messages import LoopSnapshot, Outcome, Signature
 from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Program
 from phoenix._space.vpset import VpSet
 from phoenix._storage import checkpoint_format, checkpoint_io
 from phoenix._storage.checkpoint_folder import StoredCheckpoint
+from phoenix._storage.result_log import ResultLog
+from phoenix._storage.results_files import ResultsWriter
 from phoenix._transport import framing, handshake
 from phoenix._transport.frame import BULK, CALL, DATA, USER, Frame
 from phoenix.errors import CheckpointError, ProtocolError
@@ -174,7 +176,7 @@ class VouchingArchive:
         return (memoryview(bytearray(b)) for b in (self.record if file == "record" else self.part))
 
     def write_part(self, name, file, blocks):
-        self.record = list(map(bytes, blocks))
+        self.record = [*self.record, *map(bytes, blocks)]
 
     def commit(self, name, summary, parts):
         self.summary = summary
@@ -203,11 +205,18 @@ def decode_resumption(data):
 def resumption_samples():
     signature = Signature("once", b"digest", "print", 1)
     parts = {number: Part(vps, 100) for number, vps in enumerate(VpSet.all().split(2))}
-    outcomes = [[Outcome(signature, [b"value"])], [Outcome(signature, [], b"error", True)]]
-    archive, manifest = VouchingArchive(), Manifest(7, 2, signature, True, False, parts)
-    checkpoint_io.commit(archive, "", manifest, PROGRAM, outcomes, {})
+    log = ResultLog()
+    log.append(Outcome(signature, [b"value"]))
+    log.add_snapshot(LoopSnapshot(0, 1, 5, 4, b"item", 1, 0, [], b"state"))
+    log.append(Outcome(signature, [], b"error", True))
+    archive, manifest = VouchingArchive(), Manifest(7, 6, signature, True, False, parts)
+    # The values of the results files may also follow the index in the record, as in format 1.
+    ResultsWriter(lambda: nullcontext(log)).write(archive, "", manifest.call)
+    results, archive.record = archive.record, []
+    checkpoint_io.commit(archive, "", manifest, PROGRAM, {}, {})
     part = bytes(8) + codec.encode(("owned", VpSet.all()))[0]
-    return [BETWEEN_BLOCKS.join([json.dumps(archive.summary).encode(), part, *archive.record])]
+    summary = json.dumps(archive.summary).encode()
+    return [BETWEEN_BLOCKS.join([summary, part, *archive.record, *results])]
 
 
 TARGETS = {

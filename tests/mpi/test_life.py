@@ -66,6 +66,25 @@ def test_a_deadlock_says_who_waits_for_whom(jobs):
     assert "rank 3 waits in Finalize" in report
 
 
+@slow
+def test_a_deadlock_in_another_communicator_is_told_in_world_ranks(jobs):
+    source = """
+        pair = comm.Split(rank // 2, -rank)
+        if rank < 2:
+            pair.Split(rank).Create_intercomm(0, comm, 1 - rank).Bcast(np.ones(1), root=0)
+        elif rank == 2:
+            pair.Barrier()
+    """
+    report = run(jobs, source, size=4, status=1).stderr
+    for rank in (0, 1):
+        assert (
+            f"rank {rank} waits in Bcast, for rank {1 - rank} in collective 0, Bcast(), on the "
+            "intercommunicator of world ranks [1, 0]; check that only the root passes MPI.ROOT"
+        ) in report
+    assert "rank 2 waits in Barrier, for rank 3 in collective 0" in report
+    assert report.count("MPI.ROOT") == 2
+
+
 def test_without_a_launcher_the_world_has_one_rank_and_a_deadlock_raises(jobs):
     source = """
         from phoenix.mpi import MPI
@@ -206,9 +225,10 @@ def test_several_launchers_make_one_world(jobs):
 
 
 @slow
-def test_checkpoints_are_refused(jobs):
+def test_checkpoints_are_refused_without_the_flag_for_mpi4py(jobs):
     program = write(jobs, "from phoenix.mpi import MPI", "")
-    assert "no checkpoint can hold" in jobs.run("-n", 2, "--recover", program, status=1).stderr
+    launcher = jobs.run("-n", 2, "--recover", program, status=1)
+    assert "checkpointed only under --mpi4py; add that flag" in launcher.stderr
 
 
 @slow

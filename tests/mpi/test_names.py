@@ -29,8 +29,10 @@ def test_every_name_of_mpi4py_is_there_with_its_parameters():
         (".util.dtlib", "from_numpy_dtype to_numpy_dtype"),
         (
             ".util.pkl5",
-            "ANY_SOURCE ANY_TAG Comm Intracomm Message PROC_NULL Pickle ROOT Request Status pickle",
+            "ANY_SOURCE ANY_TAG Comm Intercomm Intracomm Message PROC_NULL Pickle ROOT Request "
+            "Status pickle",
         ),
+        (".util.sync", "Condition Counter Mutex Semaphore Sequential"),
         (
             ".typing",
             "Aint Bottom BufSpec BufSpecB BufSpecV BufSpecW Buffer Count Displ InPlace Offset "

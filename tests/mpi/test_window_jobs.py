@@ -41,13 +41,9 @@ def test_a_deadlock_on_locks_says_who_waits_for_whose(jobs):
 
 
 def test_windows_work_across_hosts_but_share_no_memory_there(jobs):
-    flags = "--mpi4py", "-n", 1, "--min-peers", 2, "--job-file", jobs.job_file
     program = jobs.program(ON_TWO_HOSTS)
     with Hosts(jobs) as hosts:
-        launchers = [
-            host.start(*flags, "--listen", f"{host.address}:7400", program)
-            for host in (hosts.add(), hosts.add())
-        ]
+        launchers = hosts.start_mpi_job_on_two(program, ranks_each=1)
         for launcher in launchers:
             assert launcher.wait() == 0, launcher
             assert launcher.stdout == "refused True True\nvalues {4.0}\n", launcher

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
 from phoenix._observe import metrics, status_views
+from phoenix._observe.link_kinds import merge_links, merge_rank_links
 from phoenix._observe.status_collector import relayed_link
 from phoenix._observe.top_screen import screen
 
@@ -20,19 +21,21 @@ def status(count, seconds=2.0, word="word"):
         {
             **{"id": n, "host": word, "pid": 100 + n, "address": "127.0.0.1:1", "call": word},
             **{"share": 1 / count, "leaving": False, "state": "running", "mailbox": 12345 * n},
+            "pure_python": None,
             **{"timed_s": seconds, "busy_s": seconds * n / count, "cpu_s": seconds},
             **{"sent_bytes": 1e6 * seconds, "received_bytes": 0, "memory_bytes": 123e6},
             "stacks": [{"name": word, "doing": word, "frames": [(word, 1, word, word)]}],
         }
         for n in range(count)
     ]
-    kept = ("id", "host", "pid", "address", "share", "leaving")
+    kept = ("id", "host", "pid", "address", "share", "leaving", "pure_python")
     peers[1] = {key: peers[1][key] for key in kept} | {"state": "unresponsive", "silent_s": 3}
     return {
         **{"peers": peers, "program": word, "arguments": [word], "started": True, "call": word},
         **{"finished_calls": 1, "recoveries": 2, "progress": None, "applicants": []},
         "checkpoint": {"number": 7, "age_s": 4.2, "on_disk": False},
         "recovering": False,
+        "links": [{"from": 0, "to": 2, "kind": "relayed"}],
         "relayed": [{"from": 0, "to": 2, "via": [1, 3]}],
         "events": [{"age_s": 1, "text": f"{word} joined"}] * 9,
         "space": [((n << 64) // count, n) for n in range(count)],
@@ -52,6 +55,28 @@ def test_status_shows_silence_relays_and_checkpoints():
     assert lines[-2:] == [
         "relayed: peer 0 to peer 2, by way of peer 1, then peer 3",
         "last checkpoint: number 7, 4 s ago, in memory; recoveries: 2",
+    ]
+
+
+def test_each_kind_of_link_and_each_cause_of_pure_python_has_a_line():
+    reports = {
+        0: {1: "tcp", 2: "relayed", 3: "tcp", 4: "tcp", 5: "tcp", 7: "tcp", 99: "tcp"},
+        1: {0: "shared_memory", 3: "tcp"},
+    }
+    answer = status(8) | {"links": merge_links(reports, range(8))}
+    for peer, why in [(3, "not_built"), (4, "not_built"), (7, "turned_off")]:
+        answer["peers"][peer]["pure_python"] = why
+    ranks = {0: {1: "shared_memory", 2: "tcp", 3: "tcp"}}
+    answer["rank_links"] = merge_rank_links(ranks, {0: 0, 1: 0, 2: 2, 3: 3}, answer["links"])
+    assert status_views.status_text(answer).splitlines()[10:-1] == [
+        "pure Python: peers 3-4 (installed without the C extension)",
+        "pure Python: peer 7 (PHOENIX_PURE_PYTHON is set)",
+        "shared memory: peer 0 to peer 1",
+        "TCP: peer 0 to peers 3-5, 7; peer 1 to peer 3",
+        "relayed: peer 0 to peer 2, by way of peer 1, then peer 3",
+        "shared memory: rank 0 to rank 1",
+        "TCP: rank 0 to rank 3",
+        "relayed: rank 0 to rank 2",
     ]
 
 

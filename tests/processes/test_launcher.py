@@ -87,6 +87,13 @@ def test_python_m_phoenix_run_is_the_launcher(jobs):
     assert jobs.python("-m", "phoenix", "run", "-n", 1, program, "--json").stdout == "--json\n"
 
 
+def test_an_empty_job_starts_without_modules_that_it_does_not_need(jobs):
+    code = "import sys, phoenix._cli.run; print({'logging', 'numpy', 'trio'} & set(sys.modules))"
+    assert jobs.python("-c", code).stdout == "set()\n"
+    program = jobs.program("from mpi4py import MPI; print('importlib.metadata' in sys.modules)")
+    assert jobs.run("-n", 1, "--mpi4py", program).stdout == "False\n"
+
+
 def test_blas_starts_with_its_share_of_the_cores(jobs):
     jobs.env = {name: value for name, value in jobs.env.items() if "_THREADS" not in name}
     program = jobs.program("print('numpy' in sys.modules, os.environ['OPENBLAS_NUM_THREADS'])")

@@ -96,6 +96,29 @@ def test_ctrl_c_runs_finally_blocks(jobs, two_peers, kind):
     assert sorted(launcher.stdout.split()) == sorted(["ready", "cleaned", "outside"] * 2)
 
 
+def test_ctrl_c_does_not_break_into_the_transport(jobs):
+    program = jobs.program("""
+        from phoenix._cli.signals import UNWIND_SIGNAL
+        from phoenix._transport.tcp import sockets
+
+        def interrupted_abort(connection, abort=sockets.abort):
+            abort(connection)
+            signal.raise_signal(UNWIND_SIGNAL)
+
+        async def main():
+            from phoenix._runtime.current import PEER
+            await phoenix.once(int)
+            if (peer := PEER.get()).me == 1:
+                sockets.abort = interrupted_abort
+                with peer.lock:
+                    peer.transport.drop(0)
+                    print("went on")
+            await trio.sleep_forever()
+        phoenix.run(main)
+    """)
+    assert "went on" in jobs.run("-n", 2, program, status=None).stdout
+
+
 @slow
 @pytest.mark.parametrize("kind", ["waiting", "busy", "mpi"])
 def test_ctrl_c_runs_finally_blocks_under_other_launchers(jobs, kind):
@@ -110,6 +133,35 @@ def test_ctrl_c_runs_finally_blocks_under_other_launchers(jobs, kind):
     for launcher in founder, joiner:
         assert (launcher.wait(), launcher.stdout) == (130, "ready\ncleaned\noutside\n"), launcher
         assert launcher.stderr.endswith("interrupted\n") and "Traceback" not in launcher.stderr
+
+
+@pytest.mark.parametrize("last_call", ["MPI.COMM_WORLD.recv()", "pass"])
+def test_a_rank_that_hears_of_ctrl_c_before_its_launcher_does_ends_quietly(jobs, last_call):
+    """The rank waits in a receive, or else in the Finalize at its exit."""
+    flags = "--mpi4py", "-n", 1, "--min-peers", 2, "--job-file", jobs.job_file
+    program = jobs.program(f"""
+        import atexit
+        atexit.register(lambda: Path(f"exited-{{MPI.COMM_WORLD.rank}}").touch())
+        from mpi4py import MPI
+        print("ready")
+        if MPI.COMM_WORLD.rank == 0:
+            time.sleep(200)
+        {last_call}
+    """)
+    founder = jobs.start(*flags, program)
+    founder.wait_for("the job starts once")
+    joiner = jobs.start(*flags, program)
+    for launcher in founder, joiner:
+        launcher.wait_for("ready")
+    joiner.signal(signal.SIGSTOP)
+    try:
+        founder.press_ctrl_c()
+        wait_until((program.parent / "exited-1").exists, "the rank's exit functions")
+    finally:
+        joiner.signal(signal.SIGCONT)
+    assert founder.wait() == 130, founder
+    said = "phoenix-run: the job's first launcher was interrupted\n"
+    assert (joiner.wait(), joiner.stderr) == (130, said)
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])

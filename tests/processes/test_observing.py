@@ -232,4 +232,5 @@ def test_a_peer_out_of_reach_is_asked_through_the_job_and_its_relay_is_shown(job
 
         status = wait_until(relayed, "a relayed link")
         assert status["relayed"] == [{"from": 1, "to": 2, "via": [0]}]
+        assert {"from": 1, "to": 2, "kind": "relayed"} in status["links"]
         assert [peer["state"] for peer in status["peers"]] == ["running"] * 3

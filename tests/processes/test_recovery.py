@@ -154,3 +154,53 @@ phoenix.run(main)
 def test_what_a_halted_main_reports_after_the_election_does_not_reach_the_next_generation(jobs):
     job = jobs.start("-n", 3, "--recover", jobs.program(COMPUTES_THROUGH_THE_ELECTION))
     assert (job.wait(), job.stdout) == (0, "{'fresh'} True\n"), job
+
+
+BATCHES = """
+    import numpy as np
+
+    VPS, COPIES = phoenix.vp_of(np.arange(64)), 2000
+    counts = phoenix.Store("counts")
+
+    async def send(first):
+        numbers = np.repeat(np.arange(first, first + COPIES), len(VPS))
+        await phoenix.P_send_many(np.tile(VPS, COPIES), numbers)
+        for vp in VPS:
+            await P_send(vp, first + COPIES)
+
+    async def main():
+        await phoenix.once(print, "began")
+        sent = 0
+        while not await phoenix.once(Path("stop").exists):
+            await phoenix.once(send, sent)
+            sent += COPIES + 1
+            async for vps, numbers in phoenix.messages(batches=True):
+                for vp in set(vps.tolist()):
+                    before, mine = counts.get(vp, 0), numbers[vps == np.uint64(vp)]
+                    counts[vp] = before + len(mine)
+                    assert np.array_equal(mine, np.arange(before, counts[vp]))
+        parts = await phoenix.gather(counts.items)
+        assert [count for part in parts for _, count in part] == [sent] * len(VPS)
+        await phoenix.once(print, "counts agree")
+
+    phoenix.run(main)
+"""
+
+
+@pytest.mark.slow
+def test_batches_arrive_once_and_in_order_through_a_join_a_leave_and_a_kill(jobs):
+    folder = jobs.folder / "saved"
+    options = "--recover", "--checkpoint-every", 0.2, "--checkpoint-dir", folder
+    job = jobs.start("-n", 3, "--job-file", jobs.job_file, *options, jobs.program(BATCHES))
+    job.wait_for("began")
+    joiner = jobs.start("--join", jobs.job_file)
+    os.kill(jobs.wait_for_members(4)[0]["pid"], signal.SIGTERM)
+    victim = jobs.wait_for_members(3)[0]
+    before = set(folder.glob("checkpoint-*"))
+    wait_until(lambda: len(set(folder.glob("checkpoint-*")) - before) > 1, "a checkpoint")
+    os.kill(victim["pid"], signal.SIGKILL)
+    job.wait_for("recovered")
+    jobs.wait_for_members(2)
+    (jobs.folder / "stop").touch()
+    assert (job.wait(), joiner.wait()) == (0, 0), (job, joiner)
+    assert (job.stdout + joiner.stdout).count("counts agree") == 1

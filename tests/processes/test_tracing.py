@@ -140,6 +140,34 @@ def test_a_failed_job_leaves_its_trace_and_shows_the_cause_before_the_profile(jo
     assert any(each["name"] == "gather" for each in events)
 
 
+def test_the_cause_comes_before_the_profile_even_if_the_launcher_hears_of_it_last(jobs):
+    program = jobs.program("""
+        import socket
+        sendall = socket.socket.sendall
+
+        def culprit_last(self, data):
+            for _ in range(300):  # the leader may be waiting for this peer
+                if b'"ended"' in data and is_culprit and not Path("profiled").exists():
+                    time.sleep(0.01)
+            sendall(self, data)
+            if b"Profile:" in data:
+                Path("profiled").touch()
+
+        socket.socket.sendall = culprit_last
+
+        async def main():
+            global is_culprit
+            is_culprit = 0 not in P_get_assigned_vps()
+            await phoenix.gather(lambda vps: 0)
+            if is_culprit:
+                raise ValueError("bad")
+            await P_recv()
+        phoenix.run(main)
+    """)
+    failed = jobs.run("-n", 2, "--profile", program, status=1)
+    assert failed.stderr.index("ValueError") < failed.stderr.index("Profile")
+
+
 @pytest.mark.slow
 def test_checkpoints_a_crash_of_the_lead_and_the_recovery_are_in_the_trace(jobs):
     (jobs.folder / "out").mkdir()

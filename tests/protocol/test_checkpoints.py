@@ -1,15 +1,23 @@
 """The leader takes a checkpoint, replicates it, and gives joiners their votes."""
 
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
 from phoenix import _codec as codec
 from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
-from phoenix._protocol.checkpoint_schedule import CheckpointSchedule
+from phoenix._protocol.checkpoint_schedule import BYTES_PER_S, CheckpointSchedule
 from phoenix._protocol.leader.coordinator import Coordinator
 from phoenix._protocol.leader.migration import MigrationTracker
 from phoenix._protocol.leader.replicas import SMALL_PART_BYTES, ReplicaPlacement
 from phoenix._protocol.roster import Member
 from phoenix._space.ownership import Ownership
 from phoenix._space.vpset import SPACE, VpSet
+from tests.support.counting import calls_made
 
 GATHER = m.Signature("gather", b"f", "f", total=SPACE)
 RECOVER = s.CheckpointSettings(recover=True)
@@ -33,11 +41,11 @@ def all_say(leader, request):
     ]
 
 
-def in_gather(peers, terms=RECOVER):
+def in_gather(peers, terms=RECOVER, call=GATHER):
     leader = Coordinator.for_founders([member(number) for number in range(peers)], 1, terms)
     for number in range(peers):
         leader.handle(number, m.MemberReady(member(number)))
-    all_say(leader, m.CallEntered(0, GATHER))
+    all_say(leader, m.CallEntered(0, call))
     return leader
 
 
@@ -45,11 +53,19 @@ def rest(leader, at_rest=True, balance=0, activity=0):
     return s.Paused(leader.checkpoints.round, at_rest, balance, activity)
 
 
-def cut(leader):
+def save(leader):
     all_say(leader, rest(leader))
     return all_say(
         leader, s.Saved(leader.checkpoints.round, s.Part(VpSet.empty(), SMALL_PART_BYTES))
     )
+
+
+def cut(leader):
+    """As `save`, and the leader then handles what it has sent itself."""
+    effects = save(leader)
+    return effects + [
+        effect for _, own in only(s.PlaceReplicas, effects) for effect in leader.handle(0, own)
+    ]
 
 
 def deliver_copies(leader, effects):
@@ -130,6 +146,40 @@ def test_the_last_checkpoint_is_kept_until_every_copy_of_the_next_has_landed():
     assert kinds(deliver_copies(leader, [last])) == [s.Committed, s.Hold]
 
 
+def test_replicas_are_placed_only_once_the_work_goes_on():
+    leader = with_a_checkpoint(3)
+    leader.handle(0, s.CheckpointDue())
+    assert kinds(save(leader)) == [s.Proceed, s.PlaceReplicas]
+    assert leader.handle(1, s.ReplicaStored(1, 0)) + leader.handle(0, s.CheckpointDue()) == []
+    assert kinds(leader.handle(0, s.PlaceReplicas())) == [s.SendReplica] * 3
+
+
+def test_a_part_goes_to_the_peer_that_has_it_from_the_checkpoint_before():
+    leader = with_a_checkpoint(5)
+    leader.handle(0, s.CheckpointDue())
+    copies = [copy for _, copy in only(s.SendReplica, cut(leader))]
+    assert [copy.shared_parts for copy in copies] == [[part] for part in range(5)]
+
+
+def test_a_lone_peer_takes_a_checkpoint_as_soon_as_a_second_has_joined():
+    leader = in_gather(1)
+    admit(leader, 1)
+    leader.moves.orders.clear()
+    assert s.Hold in kinds(leader.handle(1, s.VoterAck()))
+    leader.checkpoints.allowed_growth_bytes = 0
+    assert [order.allowed_growth_bytes for _, order in all_say(leader, rest(leader))] == [None] * 2
+
+
+def test_a_checkpoint_that_is_put_off_for_its_size_is_not_tried_in_the_next_call():
+    leader = in_gather(2)
+    leader.handle(0, s.CheckpointDue(allowed_growth_bytes=10))
+    assert [order.allowed_growth_bytes for _, order in all_say(leader, rest(leader))] == [10, 10]
+    [(_, proceed)] = leader.handle(1, s.CannotCheckpoint(1, cost_s=2.0))
+    assert proceed == s.Proceed(saved=False, cost_s=2.0)
+    leader.handle(0, m.CallResults(0, [(0, SPACE, b"")]))
+    assert kinds(all_say(leader, m.CallEntered(1, GATHER))) == [m.CallOpened]
+
+
 def test_a_leaver_that_holds_no_vps_still_waits_for_its_copies_to_be_replaced():
     leader = with_a_checkpoint(2)
     for joiner in (2, 3):
@@ -138,7 +188,7 @@ def test_a_leaver_that_holds_no_vps_still_waits_for_its_copies_to_be_replaced():
     leader.checkpoints.committed.holders[0] = {0, 3}
     effects = leader.handle(3, m.LeaveRequest())
     assert m.LeaveGranted not in kinds(effects)
-    leader.moves.orders.clear()
+    leader.moves = MigrationTracker(Ownership.equal([0, 1, 2]))
     assert ((3,), m.LeaveGranted()) in deliver_copies(leader, effects)
 
 
@@ -226,6 +276,18 @@ def test_when_all_are_warned_nothing_moves_and_the_job_stops_once_the_files_are_
     assert (abort.status, "was written to folder/one" in abort.cause) == (75, True)
 
 
+def test_rank_processes_do_not_stop_at_a_checkpoint_that_began_before_the_warning():
+    ranks = m.Signature(m.RANK_PROCESSES, b"f", "f", total=2)
+    leader = in_gather(2, s.CheckpointSettings(folder="folder"), ranks)
+    assert kinds(leader.handle(0, s.CheckpointDue())) == [s.Hold]
+    assert kinds(all_say(leader, s.AboutToLeave())) == [s.Stopping]
+    assert kinds(cut(leader)) == [s.Proceed, s.WriteCheckpoint]
+    assert kinds(leader.handle(0, s.CheckpointWritten(1, "one", None))) == [s.OnDisk, s.Hold]
+    assert kinds(cut(leader)) == [s.WriteCheckpoint]
+    [(_, abort)] = only(m.Abort, leader.handle(0, s.CheckpointWritten(2, "two", None)))
+    assert (abort.status, "was written to two" in abort.cause) == (75, True)
+
+
 def placement(parts, size_bytes):
     shares = dict.fromkeys(range(parts), s.Part(VpSet.empty(), size_bytes))
     return ReplicaPlacement(
@@ -250,12 +312,98 @@ def test_a_small_part_gets_three_replicas():
     assert len(placement(4, 1).replicate([member(number) for number in range(4)])) == 8
 
 
+@given(st.lists(st.sampled_from("abcd"), min_size=2, max_size=24), st.booleans())
+def test_every_part_has_its_replicas_on_two_hosts(hosts, is_small):
+    kept = placement(len(hosts), 1 if is_small else SMALL_PART_BYTES)
+    for _, copy in kept.replicate(list(map(member, range(len(hosts)), hosts))):
+        assert copy.to not in kept.holders[copy.part]
+        kept.copied(copy.part, copy.to)
+    for holders in kept.holders.values():
+        assert len(holders) == min(3 if is_small else 2, len(hosts))
+        assert len({hosts[peer] for peer in holders}) >= min(2, len(set(hosts)))
+
+
+@pytest.mark.parametrize("hosts", [1, 2, 1000])
+def test_placing_replicas_takes_linear_time_and_loads_all_peers_alike(hosts):
+    def calls_to_place(peers):
+        kept, members = placement(peers, 1), [member(n, str(n % hosts)) for n in range(peers)]
+        calls = calls_made(kept.replicate, members)
+        loads = Counter(peer for _, peer in kept.in_flight).values()
+        assert max(loads) - min(loads) <= 2
+        return calls
+
+    assert calls_to_place(400) < 13 * calls_to_place(40)
+
+
+def test_a_peer_that_is_short_of_memory_is_spared_replicas():
+    members = [member(number, str(number)) for number in range(4)]
+    members[2] = replace(members[2], memory_bytes=4 * SMALL_PART_BYTES)
+    assert 2 not in [copy.to for _, copy in placement(4, SMALL_PART_BYTES).replicate(members)]
+
+
+def next_due(pacing):
+    return pytest.approx(pacing.due_at)
+
+
+def test_under_auto_checkpoints_take_three_percent_of_the_time_and_a_second_at_least():
+    pacing = CheckpointSchedule(every_s=None, now=0)
+    assert next_due(pacing) == 1
+    pacing.ended(1, s.Proceed(saved=True, cost_s=0.003), hurry=False)
+    pacing.note_background_work(1.004)
+    assert next_due(pacing) == 2
+    pacing.ended(2, s.Proceed(saved=True, cost_s=0.3), hurry=False)
+    assert next_due(pacing) == 12
+    pacing.note_background_work(2.6)
+    assert next_due(pacing) == 22
+
+
+def test_under_auto_a_larger_state_waits_until_its_expected_cost_is_three_percent():
+    pacing = CheckpointSchedule(every_s=None, now=10)
+    assert pacing.allowed_growth_bytes(11) < BYTES_PER_S * 3 // 2
+    pacing.ended(11, s.Proceed(saved=False, cost_s=1.5), hurry=False)
+    assert next_due(pacing) == 61
+    assert pacing.allowed_growth_bytes(61) > BYTES_PER_S * 3 // 2
+
+
+def test_a_given_interval_does_not_depend_on_the_cost():
+    pacing = CheckpointSchedule(every_s=5, now=0)
+    pacing.ended(5, s.Proceed(saved=True, cost_s=1), hurry=False)
+    pacing.note_background_work(8)
+    assert (next_due(pacing), pacing.allowed_growth_bytes(10)) == (10, None)
+
+
 def test_a_hold_that_times_out_is_tried_later_and_for_longer():
     pacing = CheckpointSchedule(every_s=0.1, now=0)
     assert [pacing.is_overdue(now, attempt=1) for now in (0, 0.9, 1)] == [False, False, True]
     pacing.ended(1, s.Proceed(saved=False, timed_out=True), hurry=False)
     assert [pacing.is_due(now) for now in (2.9, 3)] == [False, True]
     assert [pacing.is_overdue(now, attempt=2) for now in (3, 4.9, 5)] == [False, False, True]
+
+
+def test_under_auto_a_job_without_a_checkpoint_soon_tries_again():
+    pacing = CheckpointSchedule(every_s=None, now=0)
+    pacing.is_overdue(1, attempt=1)
+    pacing.ended(2, s.Proceed(saved=False, timed_out=True), hurry=False)
+    assert pacing.due_at == 4
+    pacing.ended(4, s.Proceed(saved=True), hurry=False)
+    pacing.is_overdue(5, attempt=3)
+    pacing.ended(8, s.Proceed(saved=False, timed_out=True), hurry=False)
+    assert pacing.due_at == pytest.approx(108)
+
+
+def test_under_auto_a_slow_disk_does_not_stop_the_checkpoints_in_memory():
+    leader = in_gather(2, replace(RECOVER, folder="saved"))
+    due = s.CheckpointDue(allowed_growth_bytes=1)
+    leader.handle(0, due)
+    deliver_copies(leader, cut(leader))
+    assert leader.checkpoints.writing
+    assert s.Hold in kinds(leader.handle(0, due))
+
+
+def test_a_hold_of_many_ranks_may_take_longer():
+    pacing = CheckpointSchedule(every_s=None, now=0)
+    overdue = [pacing.is_overdue(now, attempt=1, units=10_000) for now in (0, 4.9, 5)]
+    assert overdue == [False, False, True]
 
 
 def test_a_report_of_rest_that_crosses_the_order_to_save_voids_it():

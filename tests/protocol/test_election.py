@@ -163,3 +163,13 @@ def test_a_missing_part_is_named():
     assert plan.lost_parts() == (
         "every copy of what peer 0 saved in checkpoint 5 (the state of 33% of the vps) is lost"
     )
+
+
+def test_a_vote_from_before_a_split_does_not_make_its_accuser_the_other_side():
+    candidate = election(0, 6)
+    candidate.begin({5: EXITED})
+    candidate.handle(3, e.ViewChangeVote(1, {5: EXITED}, inventory(3)))
+    candidate.lose(4, SILENT)
+    candidate.handle(1, e.LossReport(0, {5: EXITED, 3: SILENT}))
+    assert candidate.alive == (0, 1, 2)
+    assert candidate.has_majority

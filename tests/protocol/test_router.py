@@ -18,7 +18,7 @@ from tests.support.spaces import fragmented, ownerships, vp_sets
 OUTSIDER = 99_999
 MOST_COPIES = 50_000
 SOME = VpSet.range(0, 100)
-MOVE = m.MoveCommitted(7, SOME, source=0, destination=1)
+MOVE = m.MoveCommitted(7, [m.Move(SOME, source=0, destination=1)])
 
 
 def router(me):
@@ -31,8 +31,16 @@ def test_only_a_peer_that_used_the_old_route_holds_its_messages():
     sender.sent[0] += 1
     assert sender.moved(MOVE)
     assert (sender.fence_before(99), sender.fence_before(100)) == (7, None)
-    sender.released(7)
+    assert sender.cleared(7)
     assert (sender.fence_before(99), sender.ownership.holder(99)) == (None, 1)
+
+
+def test_a_change_of_many_moves_is_released_by_its_last_fence():
+    sender, others = router(2), VpSet.range(2**63, 2**63 + 5)
+    sender.sent.update({0: 1, 1: 1})
+    assert len(sender.moved(m.MoveCommitted(7, [*MOVE.moves, m.Move(others, 1, 0)]))) == 2
+    assert (sender.cleared(7), sender.fence_before(0), sender.fence_before(2**63)) == (False, 7, 7)
+    assert (sender.cleared(7), sender.fenced) == (True, {})
 
 
 def test_a_destinations_own_messages_keep_to_the_old_route_until_the_move_is_announced():

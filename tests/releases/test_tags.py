@@ -1,6 +1,7 @@
 """Checkpoints name Phoenix's classes, functions and task actions by tags that never change."""
 
 import dataclasses
+import importlib
 import json
 import re
 import shutil
@@ -31,6 +32,7 @@ TAGS = {
     "registered_instance set_all set_attributes set_tensor_attributes subclass_instance tensor "
     "view_of_objects",
     "checkpoints": "Checkpoint load_checkpoint",
+    "cluster": "Cluster",
     "collectives.channel": "SentAside",
     "collectives.operations": "Reduction",
     "files": "BinaryFile TextFile open",
@@ -41,18 +43,27 @@ TAGS = {
     "linalg.matrix": "Matrix _agree_to_free",
     "linalg.products": "hpl_residual matmul",
     "linalg.solvers": "Factors lu_factor lu_solve solve",
-    "linalg.tiles": "Tiles",
+    "linalg.tiles": "Tiles existing_tiles",
     "ranks.comm": "Comm SplitChoice",
     "ranks.mailbox": "Wildcard",
     "ranks.rank": "Rank",
     "ranks.request": "Request",
     "ranks.run": "run_ranks",
+    "resumable": "Unsaved allocation anchor_or_new buffer c_data cell container definition "
+    "dict_iterator file instance memory_view rebuilt refill_container refill_figure "
+    "refill_instance",
+    "resumable.files": "_FolderEntry _FolderScan",
+    "resumable.mpi": "buffer_with_gaps closed_file comm_state context errhandler file file_access "
+    "file_context file_state finished graph_comm_state group handle inter_context "
+    "message_state predefined receive refill_file request_state send send_receive "
+    "window",
     "runtime.api": "P_broadcast P_get_assigned_vps P_recv P_send P_set_assigned_vps "
-    "leave log pinned progress safe_point",
+    "P_recv_many P_send_many leave log pinned progress safe_point",
     "runtime.farm": "map",
     "runtime.hooks": "Operation add_hook remove_hook",
     "runtime.jobwide": "gather messages once",
     "runtime.process": "run",
+    "runtime.steps": "StandIn steps",
     "runtime.store": "Store",
     "space.keys": "vp_of",
     "space.vpset": "VpSet",
@@ -84,6 +95,7 @@ def is_untagged(definition):
 
 def test_the_tags_are_as_listed():
     stored_values.definitions()  # imports every public name
+    importlib.import_module("phoenix._resumable.program")  # which only a rank's process imports
     listed = {f"phoenix.{key}:{name}" for key, names in TAGS.items() for name in names.split()}
     assert set(_tags.TAGGED) == listed
 

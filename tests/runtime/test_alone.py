@@ -104,8 +104,8 @@ def test_a_record_past_its_limit_reads_back_from_disk():
     result_log = ResultLog(memory_bytes=20_000)
     for call in range(10):
         result_log.append(Outcome(Signature("once", b"", ""), [pack(np.full(2000, call))]))
-    assert [unpack(outcome.values[0])[-1] for outcome in result_log.batch(0)] == list(range(10))
-    assert len(result_log._in_memory) == 1
+    assert [unpack(result_log[call].values[0])[-1] for call in range(10)] == list(range(10))
+    assert 9 * 16_000 < result_log.disk_bytes < 10 * 16_000
     result_log.close()
 
 

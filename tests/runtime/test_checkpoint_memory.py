@@ -9,6 +9,7 @@ from phoenix._protocol.checkpoint_messages import ReplicaHeader
 from phoenix._ranks import rank_task
 from phoenix._runtime.checkpoints import checkpointer, replica_transfer
 from phoenix._storage import checkpoint_io
+from phoenix._storage.unchanged_pieces import pieces_of
 from tests.support.simulated import eventually, with_faults
 
 STEPS = 40
@@ -42,9 +43,10 @@ def committed(job):
 
 PLACES = {
     "snapshot": (rank_task.RankTask, "_save"),
-    "copy": (checkpointer, "save_state"),
+    "encode": (checkpointer, "save_state"),
+    "copy": (checkpointer, "copy_changes"),
     "reserve": (checkpointer, "check_room"),
-    "send": (replica_transfer, "_pieces"),
+    "send": (replica_transfer, "_cut"),
     "begin to receive": (replica_transfer, "check_room"),
     "receive": (replica_transfer._IncomingReplica, "add"),
 }
@@ -64,7 +66,7 @@ def test_the_job_goes_on_and_can_recover_from_the_checkpoint_before(place, monke
     job = with_faults(script, erratic=False, checkpoint_every_s=0.01)
     assert job.run(main) == [3 * STEPS] * 3
     assert job.notices[0].startswith("warning") and "no memory" in job.notices[0]
-    assert job.notices[-1].endswith("recovered on 2 peers, from checkpoint 1")
+    assert job.notices[-2].endswith("recovered on 2 peers, from checkpoint 1")
 
 
 def test_no_memory_for_writing_costs_only_the_files(tmp_path, monkeypatch):
@@ -95,13 +97,13 @@ def test_peers_join_and_leave_though_no_replica_fits(seed, monkeypatch):
 
 @pytest.mark.parametrize("sizes", [[[5]], [[8], [8, 0]], [[3, 0, 13, 1], [20], [1, 7, 8]]])
 def test_a_replica_is_rebuilt_from_its_pieces(sizes, monkeypatch):
-    monkeypatch.setattr(replica_transfer, "_PIECE_BYTES", 8)
+    monkeypatch.setattr(replica_transfer, "_FRAME_BYTES", 8)
     random = np.random.default_rng(0)
     blocks = [
         (random.bytes(body), [memoryview(random.bytes(size)) for size in buffers])
         for body, *buffers in sizes
     ]
-    incoming = replica_transfer._IncomingReplica(ReplicaHeader(1, 0, sizes))
-    *earlier, last = map(incoming.add, replica_transfer._pieces(blocks))
+    incoming = replica_transfer._IncomingReplica(ReplicaHeader(1, 0, sizes), [])
+    *earlier, last = map(incoming.add, replica_transfer._cut(pieces_of(blocks)))
     assert last and not any(earlier)
     assert incoming.blocks == blocks

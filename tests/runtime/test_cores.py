@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from phoenix._runtime import cores
+from phoenix._runtime.host import cores
 
 V1 = "cgroup cgroup rw,cpu,cpuacct"
 V2 = "cgroup2 cgroup2 rw"

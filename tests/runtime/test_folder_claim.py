@@ -108,7 +108,7 @@ def test_a_dataclass_whose_fields_were_swapped_is_refused(job, monkeypatch):
 
 def test_a_changed_program_goes_back_to_the_old_checkpoint_on_a_joiner_alone(job, tmp_path):
     async def script(simulation):
-        await eventually(lambda: len(simulation.notices) == 2)
+        await eventually(lambda: len(simulation.notices) == 3)
         simulation.join()
         await eventually(lambda: simulation.lives[-1].membership.has_vote)
         await trio.sleep(0.01)
@@ -124,7 +124,7 @@ def test_a_changed_program_goes_back_to_the_old_checkpoint_on_a_joiner_alone(job
     job().run(answer, "old")
     resumed = job(EDITED, script, 4, resume=True, allow_changed=True, checkpoint_every_s=30)
     assert resumed.run(main, "new") == "old"
-    assert f"recovered on 1 peer, from {tmp_path}" in resumed.notices[-1]
+    assert f"recovered on 1 peer, from {tmp_path}" in resumed.notices[-2]
 
 
 def test_each_earlier_run_is_set_aside_and_can_be_resumed_there(job, tmp_path):

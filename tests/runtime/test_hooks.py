@@ -167,3 +167,17 @@ def test_without_hooks_classes_have_their_own_methods():
         phoenix.remove_hook(hook)
     with pytest.raises(TypeError, match="contextmanager"):
         phoenix.add_hook(lambda call: (yield))
+
+
+def test_a_batch_is_one_operation_with_the_size_of_its_values(seen):
+    async def main():
+        for dtype in (np.float64, np.int64):  # batches of one dtype would be received together
+            await phoenix.P_send_many([1, 1, 2], np.zeros(3, dtype), combine="sum")
+        await phoenix.P_recv_many()
+        async for _ in phoenix.messages(batches=True):
+            pass
+
+    phoenix.run(main)
+    sent, received = [("P_send_many", 24)] * 2, [("P_recv_many", 16), ("messages", 16)]
+    assert [(call.name, call.bytes) for call in seen] == [*sent, *received, ("messages", 0)]
+    assert {call.site[0] for call in seen} == {__file__}

@@ -7,6 +7,8 @@ import trio
 import phoenix
 from phoenix import P_get_assigned_vps, P_recv, P_send, P_set_assigned_vps, Store, VpSet
 from phoenix._api.job_wide_calls import perform
+from phoenix._runtime.current import current
+from phoenix._runtime.delivery import Mailbox
 from phoenix._runtime.migration import Migration
 from phoenix._runtime.work import Work
 from tests.support.simulated import LAST_VP, me, results, simulate, simulation
@@ -205,3 +207,26 @@ def test_a_slow_peer_gives_up_vps_and_equal_peers_do_not():
     assert results(lambda: main(2.0))[0] == pytest.approx([2 / 3, 1 / 3], abs=0.02)
     job, shares = simulate(lambda: main(1.1))
     assert (job.moves, shares[0]) == (0, [0.5, 0.5])
+
+
+def test_orders_served_together_scan_the_mailbox_once_and_keep_its_order(monkeypatch):
+    take, scanned = Mailbox.take, []
+    monkeypatch.setattr(Mailbox, "take", lambda box, vps: scanned.append(box) or take(box, vps))
+
+    async def main():
+        if me() == 0:
+            for number in range(12):
+                await P_send(number % 4, number)
+            await phoenix.P_send_many(np.arange(4, dtype=np.uint64), np.arange(12, 16))
+        await phoenix.once(int)
+        if me() == 0:
+            await trio.sleep(0.5)  # away from any safe point, until all three orders have come
+        else:
+            await P_set_assigned_vps(VpSet.of([me()]))
+        received = [(await P_recv())[1] for _ in range(4)]
+        await phoenix.once(int)
+        return received, scanned.count(current("test").delivery.mailbox)
+
+    outcomes = results(main, 4)
+    assert [outcomes[peer][0] for peer in range(4)] == [list(range(vp, 16, 4)) for vp in range(4)]
+    assert outcomes[0][1] == 1

@@ -187,7 +187,7 @@ def test_when_every_copy_is_gone_the_disk_serves(tmp_path):
 
     job, runs = with_faults(script, peers=5, checkpoint_dir=tmp_path), Counter()
     assert (job.run(relay, runs), runs["deal"]) == (RIGHT, 1)
-    assert f"from {tmp_path}" in job.notices[-1]
+    assert f"from {tmp_path}" in job.notices[-2]
 
 
 def test_an_earlier_runs_checkpoint_is_no_fall_back(tmp_path):
@@ -356,5 +356,7 @@ def test_the_record_can_be_cut_back_in_memory_and_on_disk(length):
     result_log.truncate(length)
     for outcome in entries[4:]:
         result_log.append(outcome)
-    assert result_log.batch(0) == entries[:length] + entries[4:]
+    assert [outcome for _, outcome in result_log.batch(0, (0, 0))[0]] == entries[:length] + entries[
+        4:
+    ]
     result_log.close()

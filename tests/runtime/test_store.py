@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import phoenix
 from phoenix import VpSet
 from phoenix._runtime.stores import Shard
+from tests.support.counting import lines_run
 
 vps = st.integers(0, 12)
 changes = st.tuples(st.sampled_from(["put", "remove", "take", "add", "read"]), st.sets(vps))
@@ -72,3 +73,27 @@ def test_a_store_may_change_while_it_is_iterated():
         return list(store)
 
     assert phoenix.run(main) == list(range(100, 105))
+
+
+def test_many_small_moves_do_not_each_look_at_every_entry():
+    def trade(shard, entries):
+        for lo in range(0, entries, 10):
+            assert len(shard.take(VpSet.range(lo, lo + 10))) == 10
+            shard.add([(entries + lo, None)])
+
+    def lines(entries):
+        shard = Shard()
+        shard.add([(vp, None) for vp in range(entries)])
+        return lines_run(trade, shard, entries)
+
+    assert lines(2000) < 12 * lines(200)
+
+
+def test_moves_find_entries_that_were_added_to_the_dict_itself():
+    shard = Shard()
+    shard.add([(0, None)])
+    assert shard.count_in(VpSet.all()) == 1
+    entries = shard.unindexed_entries()
+    for vp in range(1, 4):
+        entries[vp] = "tile"
+        assert shard.take(VpSet.of([vp])) == [(vp, "tile")]

@@ -102,9 +102,9 @@ def test_work_is_not_started_afresh_over_damaged_checkpoints(checkpoints):
 def test_a_newer_format_is_refused_rather_than_skipped(checkpoints):
     write(checkpoints, 1)
     (write(checkpoints, 2) / "manifest").write_bytes(
-        with_checksum(json.dumps({"format": 2}).encode())
+        with_checksum(json.dumps({"format": 3}).encode())
     )
-    with pytest.raises(CheckpointError, match=r"format 2.*upgrade"):
+    with pytest.raises(CheckpointError, match=r"format 3.*upgrade"):
         newest(checkpoints)
 
 

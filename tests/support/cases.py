@@ -19,7 +19,8 @@ def attempt(function, *args, **kwargs):
     except MPI.Exception as error:
         return f"raised {MPI.Get_error_string(error.Get_error_class()).split(':')[0]}"
     except Exception as error:
-        return f"raised {type(error).__name__}"
+        # Where mpi4py raises RuntimeError, Phoenix raises this subclass of it.
+        return f"raised {type(error).__name__}".replace("WrongStateError", "RuntimeError")
 
 
 def plain(value):

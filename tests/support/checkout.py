@@ -5,7 +5,8 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PACKAGED = ["pyproject.toml", "README.md", "LICENSE", ".gitignore", "phoenix", "examples"]
+PACKAGED = ["pyproject.toml", "README.md", "LICENSE", ".gitignore"]
+PACKAGED += ["build_hooks", "phoenix", "examples"]
 
 
 def copy_project(folder, *extra):
@@ -13,7 +14,7 @@ def copy_project(folder, *extra):
     for name in (*PACKAGED, *extra):
         if (ROOT / name).is_dir():
             shutil.copytree(
-                ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__")
+                ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so")
             )
         else:
             shutil.copy(ROOT / name, folder)

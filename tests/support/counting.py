@@ -18,3 +18,21 @@ def calls_made(function, *args):
     finally:
         sys.setprofile(before)
     return calls
+
+
+def lines_run(function, *args):
+    """How many lines of Python `function(*args)` runs on this thread, even in plain loops."""
+    lines = 0
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += event == "line"
+        return count
+
+    before = sys.gettrace()
+    sys.settrace(count)
+    try:
+        function(*args)
+    finally:
+        sys.settrace(before)
+    return lines

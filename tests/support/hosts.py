@@ -141,6 +141,15 @@ class Hosts:
         _plug(host, f"10.77.0.{number}", self._switch)
         return host
 
+    def start_mpi_job_on_two(self, program, ranks_each):
+        """Add two hosts, run one mpi4py job on them, and return its launchers."""
+        flags = "--mpi4py", "-n", ranks_each, "--min-peers", 2 * ranks_each
+        flags += "--job-file", self._jobs.job_file
+        return [
+            host.start(*flags, "--listen", f"{host.address}:7400", program)
+            for host in (self.add(), self.add())
+        ]
+
     def behind_nat(self, name=None):
         """A host behind a router of its own. Every such host has the same private address."""
         router = self.add()

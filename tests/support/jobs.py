@@ -135,6 +135,8 @@ class Jobs:
         self.folder = Path(folder)
         self.job_file = self.folder / "job.json"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("PHOENIX_")}
+        if "PHOENIX_PURE_PYTHON" in os.environ:  # as under `make test-pure`
+            self.env["PHOENIX_PURE_PYTHON"] = os.environ["PHOENIX_PURE_PYTHON"]
         self.env["PHOENIX_REGISTRY"] = str(self.folder / "registry")
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every peer compiles the package
         self.env.pop("PYTHONUNBUFFERED", None)  # which would hide lost output

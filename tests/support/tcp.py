@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
+from phoenix._locks import new_lock
 from phoenix._transport.frame import DATA, USER, Frame
 from phoenix._transport.handshake import Dialler
 from phoenix._transport.interface import LinkClosed, LinkLost, RelayLeaving, SendsWritten
@@ -54,7 +55,7 @@ class Owner:
 
     def __init__(self, transport, number, address):
         self.transport, self.number, self.address = transport, number, address
-        self.events, self.lock = deque(), threading.RLock()
+        self.events, self.lock = deque(), new_lock()
         self._arrivals = threading.Semaphore(0)
         transport.identify(number)
         transport.start(self._pump)

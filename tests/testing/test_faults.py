@@ -31,6 +31,30 @@ def test_seeds():
     assert sum(trial.simulation.recoveries for trial in run_trials(range(12))) >= 5
 
 
+def test_a_founder_leaves_before_all_founders_are_ready():
+    for trial in run_trials([20532, 20551]):
+        kinds = [event.kind for event in trial.simulation.history.events]
+        assert kinds.index("leave") < kinds.index("joined")
+
+
+def test_a_joiner_keeps_a_replica_that_overtakes_the_news_of_the_checkpoint_before():
+    [trial] = run_trials([2891])
+    assert trial.outcome == "the right answer"
+
+
+def test_a_joiner_that_misses_its_refusal_in_a_partition_is_refused_again():
+    [trial] = run_trials([9562])
+    [cause] = trial.simulation.refusals
+    assert "cannot dial this peer back" in cause
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [4299, 5099])
+def test_a_narrow_majority_outlasts_a_split_that_begins_during_an_election(seed):
+    [trial] = run_trials([seed])
+    assert trial.outcome != "no majority"
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(300)  # 200 seeds take about a minute on an idle core
 def test_more_seeds():
@@ -113,7 +137,8 @@ def test_stopping_in_spite_of_a_majority_is_caught(monkeypatch):
 
 @pytest.mark.slow
 def test_missing_replicas_are_caught(monkeypatch):
-    monkeypatch.setattr(replicas.ReplicaPlacement, "replicate", lambda self, candidates: [])
+    replicate = replicas.ReplicaPlacement.replicate
+    monkeypatch.setattr(replicas.ReplicaPlacement, "replicate", lambda it, *_: replicate(it, []))
     assert is_caught("should have survived: ")
 
 

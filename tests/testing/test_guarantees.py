@@ -16,6 +16,7 @@ from phoenix._runtime.delivery import Delivery, Mailbox
 from phoenix._runtime.idle_reporter import IdleReporter
 from phoenix._runtime.migration import Migration
 from phoenix._runtime.waiting import Waiting
+from phoenix._transport.frame_queue import FrameQueue
 from phoenix.testing._cluster import GuaranteeViolation
 from phoenix.testing._simulation import Simulation
 from phoenix.testing._transport import SimulatedSend
@@ -63,6 +64,16 @@ def test_a_missing_fence_is_caught(monkeypatch):
 
 def test_missing_forwarding_is_caught(monkeypatch):
     monkeypatch.setattr(Delivery, "_forward", lambda self, vp, frame: None)
+    assert is_caught("was lost")
+
+
+def test_a_batch_that_ignores_a_fence_is_caught(monkeypatch):
+    monkeypatch.setattr(Delivery, "send_batch", Delivery._send_to_holders)
+    assert is_caught("overtaken")
+
+
+def test_losing_the_rest_of_a_batch_is_caught(monkeypatch):
+    monkeypatch.setattr(FrameQueue, "appendleft", lambda self, frame: None)
     assert is_caught("was lost")
 
 

@@ -104,7 +104,7 @@ def test_the_joiner_alone_goes_on_from_the_checkpoint(case):
     prepare, peers, settings = CASES[case]
     job, main = grow_then_kill(prepare, peers, **settings)
     assert job.run(main) == ITEMS * len(VPS)
-    assert "recovered on 1 peer, from checkpoint" in job.notices[-1]
+    assert "recovered on 1 peer, from checkpoint" in job.notices[-2]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -117,7 +117,7 @@ def test_announcing_a_joiner_before_it_holds_the_checkpoint_is_caught(monkeypatc
 def test_a_job_that_started_on_one_peer_with_a_folder_goes_on_from_memory(tmp_path):
     job, main = grow_then_kill(take_a_checkpoint, 1, checkpoint_dir=tmp_path)
     assert job.run(main) == ITEMS * len(VPS)
-    assert "recovered on 1 peer, from checkpoint" in job.notices[-1]
+    assert "recovered on 1 peer, from checkpoint" in job.notices[-2]
 
 
 def test_a_lone_peer_has_no_checkpoint_so_its_joiner_starts_from_the_beginning():
@@ -139,14 +139,14 @@ async def lose_a_host(job):
 def test_a_host_with_two_peers_may_vanish(large_parts):
     job, main = job_with(lose_a_host, 4, peers_per_host=2)
     assert job.run(main) == ITEMS * len(VPS)
-    assert "recovered on 2 peers, from checkpoint" in job.notices[-1]
+    assert "recovered on 2 peers, from checkpoint" in job.notices[-2]
 
 
 def test_replicas_that_ignore_hosts_are_caught(monkeypatch, large_parts):
     replicate = replicas.ReplicaPlacement.replicate
 
-    def on_any_host(placement, candidates):
-        return replicate(placement, [replace(each, host="") for each in candidates])
+    def on_any_host(placement, candidates, before):
+        return replicate(placement, [replace(each, host="") for each in candidates], before)
 
     monkeypatch.setattr(replicas.ReplicaPlacement, "replicate", on_any_host)
     assert_is_caught(*job_with(lose_a_host, 4, peers_per_host=2), replicas=2)

@@ -1,4 +1,4 @@
-"""The promises of `interface.py`, checked against TCP, TCP through a relay, and the simulation."""
+"""The promises of `interface.py`, checked on TCP, shared memory, a relay and the simulation."""
 
 from contextlib import asynccontextmanager
 from random import Random
@@ -7,7 +7,7 @@ import pytest
 import trio
 import trio.testing
 
-from phoenix import _limits
+from phoenix import _limits, _native
 from phoenix._space.vpset import VpSet
 from phoenix._transport.frame import BULK, CALL, CONTROL, DATA, TO_SENIOR, USER, DirectFrame, Frame
 from phoenix._transport.interface import Dropped
@@ -20,6 +20,12 @@ NOISE = Random(0).randbytes(5 * _limits.MIB)  # several chunks, on any link
 
 @asynccontextmanager
 async def tcp():
+    async with ends(2, shared_memory=False) as (a, b):
+        yield a, b
+
+
+@asynccontextmanager
+async def shared_memory():
     async with ends(2) as (a, b):
         yield a, b
 
@@ -46,11 +52,14 @@ async def simulated():
         nursery.cancel_scope.cancel()
 
 
+REAL_NETWORKS = [tcp, relayed, *[shared_memory] * _native.IS_COMPILED]
+
+
 def on_each(*networks):
     """Run an async test once on each network, with the two ends of a link as its arguments."""
 
     def decorate(test):
-        @pytest.mark.parametrize("network", networks or [tcp, relayed, simulated])
+        @pytest.mark.parametrize("network", networks or [*REAL_NETWORKS, simulated])
         def run(network):
             async def main():
                 async with network() as (a, b):
@@ -206,7 +215,7 @@ async def test_a_posted_buffer_can_be_withdrawn_once(a, b):
     assert [a.call("withdraw_buffer", keys[0]) for _ in range(2)] == [True, False]
 
 
-@on_each(tcp, relayed)  # the simulation carries no DirectFrame
+@on_each(*REAL_NETWORKS)  # the simulation carries no DirectFrame
 async def test_a_direct_frame_is_received_into_its_posted_buffer_unless_withdrawn(a, b):
     for is_withdrawn in (False, True):
         posted = bytearray(len(NOISE))

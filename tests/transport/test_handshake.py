@@ -42,7 +42,7 @@ def test_both_ends_prove_the_token_without_showing_it(source, target, number):
     dialler, acceptor = Dialler(TOKEN, source, target), Acceptor(TOKEN, number)
     said = converse(dialler, acceptor)
     assert (dialler.proved, acceptor.proved, acceptor.source) == (True, True, source)
-    assert [len(message) for message in said] == [110, 77, 75, 75]
+    assert [len(message) for message in said] == [110, 77, 99, 99]
     assert TOKEN.encode() not in b"".join(said)
 
 

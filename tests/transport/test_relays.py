@@ -12,7 +12,7 @@ from phoenix._transport.frame import USER, Frame
 from phoenix._transport.handshake import CLIENT, HOP, HOP_BYTES
 from phoenix._transport.interface import Exited
 from phoenix._transport.poller import Poller
-from phoenix._transport.relay.circuits import Splice
+from phoenix._transport.relay.splices import Splice, Splices
 from tests.support.tcp import PATIENCE_S, End, block_until, ends, hung_up, in_trio, note, until, web
 
 
@@ -100,7 +100,9 @@ async def test_both_ends_are_told_when_their_only_relay_is_leaving(monkeypatch):
 
 
 @in_trio
-async def test_a_relay_that_is_stuck_is_gone_round_once_it_is_dropped():
+async def test_a_relay_that_is_stuck_is_gone_round_once_it_is_dropped(monkeypatch):
+    # The extension's thread would go on copying, so that the relay would not be stuck.
+    monkeypatch.setattr(Splices, "join", lambda self, *rest: Splice(self._poller, *rest))
     async with web(4, [(1, 0), (2, 0), (3, 0), (1, 3), (2, 3)]) as (stuck, left, right, spare):
         exchange(left, right)
         with stuck.lock:

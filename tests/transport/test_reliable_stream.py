@@ -128,7 +128,7 @@ def link_up(a, b):
 async def test_a_buffer_whose_ack_comes_in_time_is_never_copied(monkeypatch):
     monkeypatch.setattr(reliable_stream, "_COPY_BYTES_A_SECOND", 1)
     monkeypatch.setattr("phoenix._transport.reliable_stream.copy_of", pytest.fail)
-    async with ends(2) as (a, b):
+    async with ends(2, shared_memory=False) as (a, b):
         link_up(a, b)
         pending = a.send(1, Frame(USER, 0, 0, b"", [memoryview(bytearray(SIZE))]))
         assert len(b.hear()[2].buffers[0]) == SIZE
@@ -138,7 +138,7 @@ async def test_a_buffer_whose_ack_comes_in_time_is_never_copied(monkeypatch):
 
 @in_trio
 async def test_a_send_does_not_wait_for_a_receiver_that_is_busy():
-    async with ends(2) as (a, b):
+    async with ends(2, shared_memory=False) as (a, b):
         link_up(a, b)
         lent = bytearray(b"x" * SIZE)
         with b.lock:
@@ -152,7 +152,7 @@ async def test_a_send_does_not_wait_for_a_receiver_that_is_busy():
 @in_trio
 async def test_a_frame_sent_during_the_wait_ends_it(monkeypatch):
     monkeypatch.setattr(reliable_stream, "_COPY_BYTES_A_SECOND", 1)
-    async with ends(2) as (a, b):
+    async with ends(2, shared_memory=False) as (a, b):
         link_up(a, b)
         with b.lock:
             first = a.send(1, Frame(USER, 0, 0, b"", [memoryview(bytearray(SIZE))]))
@@ -165,7 +165,7 @@ async def test_a_frame_sent_during_the_wait_ends_it(monkeypatch):
 
 @in_trio
 async def test_a_buffer_is_copied_even_if_an_ack_waits_to_be_written():
-    async with ends(2) as (a, b):
+    async with ends(2, shared_memory=False) as (a, b):
         link_up(a, b)
         link, lent = a.transport._links[1], bytearray(b"x" * 50_000)
         with a.inside(), b.lock:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from phoenix import _limits
-from phoenix._runtime.cores import usable_cores
+from phoenix._runtime.host.cores import usable_cores
 from phoenix.errors import PhoenixError, UsageError
 
 # This variable names the file for the results. Only the peers that this command starts have it, so

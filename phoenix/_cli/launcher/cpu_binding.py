@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from phoenix._runtime.cores import allowed_cpus, usable_cores
+from phoenix._runtime.host.cores import allowed_cpus, usable_cores
 from phoenix.errors import UsageError
 
 _THREAD_VARIABLES = (

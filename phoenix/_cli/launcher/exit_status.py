@@ -39,6 +39,7 @@ class ExitStatusTracker:
         self.job_state: str | None = None  # set once the job is known to be over
         self.recovers = False  # whether the job survives the crash of a member
         self.is_mpi = False
+        self.is_cluster = False  # then its client knows what is left of the job, and says so
         self._children = children
         # The peers that the job went on without, and the exit status of each.
         self._lost: dict[PeerProcess, int] = {}
@@ -133,7 +134,8 @@ class ExitStatusTracker:
             return
         if child.ended is None and child.id is not None and self._job_survives(child):
             self._lost[child] = child.status or 1
-            self._say(f"{child.describe_exit()}; the job goes on without it if it can")
+            outlook = "" if self.is_cluster else "; the job goes on without it if it can"
+            self._say(f"{child.describe_exit()}{outlook}")
         elif child.ended is None and child.id is not None:
             if child.returncode or child.running:
                 self._fail(child.describe_exit(), child.status or 1, child)
@@ -201,7 +203,8 @@ class ExitStatusTracker:
             return self._stop.status
         if self._failure is None:
             if self.all_peers_lost:
-                self._say(_ALL_PEERS_LOST)
+                if not self.is_cluster:
+                    self._say(_ALL_PEERS_LOST)
                 return next(iter(self._lost.values()))
             if not any(child.running or child.id is None for child in self._children):
                 self.job_state = FINISHED
@@ -223,7 +226,8 @@ class ExitStatusTracker:
         program, and recovery does not cover it.
         """
         is_crash = child.running or bool(child.lost) or (child.returncode or 0) < 0
-        return self.recovers and is_crash and not self.failed and not self._stop
+        is_replaceable = self.recovers and not child.is_essential
+        return is_replaceable and is_crash and not self.failed and not self._stop
 
     def _counts_as_error(self, child: PeerProcess) -> bool:
         """Return whether the exit status of `child` should become the launcher's."""

@@ -13,7 +13,7 @@ import signal
 import threading
 import time
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from phoenix import _limits
 from phoenix._cli.bootstrap.jobfile import FAILED, FINISHED, STOPPED
@@ -40,7 +40,7 @@ from phoenix.errors import PhoenixError
 
 INTERRUPTED = 128 + signal.SIGINT
 _INTERRUPT_CAUSE = "the job's first launcher was interrupted"
-_UNWIND_REPEAT_SECONDS = 0.2  # peer_interrupt.py explains why the signal is repeated
+_UNWIND_REPEAT_SECONDS = 0.2  # peer/peer_interrupt.py explains why the signal is repeated
 # After Ctrl-C, peers have this long to clean up, before they are killed.
 _UNWIND_SECONDS = 5.0
 # On a terminal, a line that is still unfinished after this long is shown, as it may be a prompt.
@@ -51,6 +51,15 @@ _STOP_REQUEST_POLL_SECONDS = 0.05
 _LONGEST_WAIT_SECONDS = 3600.0  # selectors overflow on very long timeouts
 
 
+class LaunchOwner(Protocol):
+    """A program that has started this launcher and follows it, as a cluster's client does."""
+
+    def on_plan(self, options: Options, plan: LaunchPlan) -> None:
+        """Called before any peer is started."""
+
+    def on_exit(self, child: PeerProcess) -> None: ...
+
+
 class Launcher:
     """Runs the peers of one `LaunchPlan`, in a single-threaded loop around a selector.
 
@@ -58,8 +67,16 @@ class Launcher:
     """
 
     def __init__(
-        self, options: Options, plan: LaunchPlan, group: ProcessGroup, console: Console
+        self,
+        options: Options,
+        plan: LaunchPlan,
+        group: ProcessGroup,
+        console: Console,
+        owner: LaunchOwner | None = None,
     ) -> None:
+        if owner is not None:
+            owner.on_plan(options, plan)
+        self._owner = owner
         self._options = options
         self._plan = plan
         self._group = group
@@ -70,12 +87,15 @@ class Launcher:
         self._exit_status = ExitStatusTracker(self._children, console.say, console.log)
         self._exit_status.recovers = options.recover and self._is_founder
         self._exit_status.is_mpi = options.mpi4py
+        self._exit_status.is_cluster = owner is not None
         self._publisher = JobPublisher(plan, self._launcher_id, console.say)
         self._items = CrashingItems(console.say)
         self._selector = selectors.DefaultSelector()
         # The time at which to show each unfinished line, by peer and stream.
         self._prompts: dict[tuple[PeerProcess, int], float] = {}
         self._interrupts = 0
+        # Reports that must follow the cause of a failure, which another peer may have yet to give.
+        self._final_reports: list[str] = []
         self._stop_request: threading.Thread | None = None  # tells the job about a Ctrl-C
         self._unwind_again_at: float | None = None
         # This is set once the job has failed or been interrupted, and all the peers must exit.
@@ -106,6 +126,8 @@ class Launcher:
                 self._react_to_events()
             self._console.end_progress()
             status = self._exit_status.conclude()
+            for text in self._final_reports:
+                self._console.log(text)
             self._react_to_events()
             if self._exit_status.recovers and self._is_founder and self._interrupts:
                 self._ask_job_to_stop()  # otherwise other launchers' peers would recover
@@ -342,6 +364,8 @@ class Launcher:
             case "running":
                 child.running = True
                 self._exit_status.on_running()
+            case "essential":
+                child.is_essential = True
             case "member":
                 child.id = event["id"]
                 self._exit_status.recovers = event.get("recover", self._exit_status.recovers)
@@ -361,6 +385,8 @@ class Launcher:
             case "members":
                 addresses = [(host, port) for host, port in event["addresses"]]
                 self._publisher.on_members(event["serial"], addresses)
+            case "log" if event.get("is_last") and self._exit_status.failed:
+                self._final_reports.append(event["text"])
             case "log":
                 self._console.log(event["text"])
             case "say":
@@ -383,5 +409,7 @@ class Launcher:
             self._flush(child, fd)
         self._exit_status.on_exit(child)
         self._items.on_exit(child)
+        if self._owner is not None:
+            self._owner.on_exit(child)
         if self._items.verdict:
             self._kill_all(self._items.verdict, 1, FAILED)

@@ -50,18 +50,7 @@ class OrphanKiller:
 
     def kill_descendants(self, index: int | None = None) -> None:
         """Kill every process that has the marker of this peer, or by default of any peer."""
-        entry = f"{self._variable}={'' if index is None else f'{index};'}".encode()
-        seen: set[str] = set()
-        is_done = False
-        while not is_done:  # a process may start another just before it is killed
-            is_done = True
-            for folder in set(glob.glob("/proc/[0-9]*")) - seen:
-                seen.add(folder)
-                with contextlib.suppress(OSError):
-                    is_marked = entry in _read(f"{folder}/environ").replace(b"\0", b";")
-                    if is_marked and _RESOURCE_TRACKER not in _read(f"{folder}/cmdline"):
-                        is_done = False
-                        os.kill(int(os.path.basename(folder)), signal.SIGKILL)
+        kill_marked(self._variable, "" if index is None else f"{index};")
 
     def group_got_sigint(self) -> bool:
         """Return whether the whole POSIX process group was sent SIGINT, as it is by a terminal.
@@ -84,6 +73,22 @@ class OrphanKiller:
                 launcher.sendall(bytes([signal.SIGINT in signal.sigpending()]))
         if request != _DISMISS:
             self.kill_descendants()
+
+
+def kill_marked(variable: str, start: str = "") -> None:
+    """Kill every process in whose environment the value of `variable` begins with `start`."""
+    entry = f"{variable}={start}".encode()
+    seen: set[str] = set()
+    is_done = False
+    while not is_done:  # a process may start another just before it is killed
+        is_done = True
+        for folder in set(glob.glob("/proc/[0-9]*")) - seen:
+            seen.add(folder)
+            with contextlib.suppress(OSError):
+                is_marked = entry in _read(f"{folder}/environ").replace(b"\0", b";")
+                if is_marked and _RESOURCE_TRACKER not in _read(f"{folder}/cmdline"):
+                    is_done = False
+                    os.kill(int(os.path.basename(folder)), signal.SIGKILL)
 
 
 def _read(path: str) -> bytes:

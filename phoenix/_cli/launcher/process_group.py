@@ -26,14 +26,14 @@ from phoenix._cli.launcher.launch_config import LaunchConfig
 from phoenix._cli.launcher.orphans import OrphanKiller
 from phoenix._cli.options import Options
 from phoenix._cli.signals import HANDLED_SIGNALS, UNWIND_SIGNAL
-from phoenix._runtime.cores import allowed_cpus
+from phoenix._runtime.host.cores import allowed_cpus
 from phoenix.errors import PhoenixError
 
 STDOUT, STDERR, EVENTS = 1, 2, 3  # a peer's streams; EVENTS carries lines of JSON for the launcher
 
 # A peer starts by running this. Imports create no garbage, so the collector stays off until `main`
 # has frozen the imported objects.
-_PEER_CODE = "import gc; gc.disable(); from phoenix._cli.launcher.peer_main import main; main()"
+_PEER_CODE = "import gc; gc.disable(); from phoenix._cli.peer.peer_main import main; main()"
 # Some programs close every possible descriptor in a loop, so the limit is not raised without bound.
 _DESCRIPTORS = 65536
 
@@ -79,6 +79,7 @@ class PeerProcess:
         default_factory=lambda: {stream: LineSplitter() for stream in (STDOUT, STDERR, EVENTS)}
     )
     running: bool = False  # whether the program has called phoenix.run
+    is_essential: bool = False  # the job cannot recover from its loss
     # The peer's "ended" and "raised" events, once it has sent them.
     ended: dict[str, Any] | None = None
     raised: dict[str, Any] | None = None
@@ -284,7 +285,10 @@ class LocalProcessGroup:
         environment = os.environ | self._options.export
         if self._options.bind_to == "none":
             cores = task.cores if task else None
-            return with_thread_caps(environment, peers + others, cores), [None] * peers
+            # If these peers start the job alone, they run all of its ranks.
+            is_alone = config.founder_id is not None and len(config.contact.addresses) == peers
+            processes = max(peers + others, is_alone * (self._options.ranks or 0))
+            return with_thread_caps(environment, processes, cores), [None] * peers
         order = binding_order()
         first = task.index_on_node * peers if task else others
         cpus: list[int | None] = [order[(first + index) % len(order)] for index in range(peers)]

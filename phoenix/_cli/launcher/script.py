@@ -15,6 +15,8 @@ from phoenix.errors import UsageError
 
 # Installers write the second form if the interpreter's path is long or has a space in it.
 _PYTHON_SHEBANG = re.compile(rb"#![^\n]*python[^\n]*|#!/bin/sh\n'''exec' [^\n]*\n' '''")
+# The modules of mpi4py that run another program, as in `python -m mpi4py.run script.py`.
+_RUNNERS = ("mpi4py.run", "mpi4py.futures")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Script:
     path_entries: list[str] = field(default_factory=list)  # subfolders to have on sys.path
     # If `folder` is a temporary copy, this is where the program would otherwise have been.
     instead_of: str | None = None
+    runner: tuple[str, ...] = ()  # one of `_RUNNERS` and its options, if it is to run the program
+
+    @property
+    def command(self) -> list[str]:
+        """The words that name the program and give its arguments, without the runner's."""
+        return [*([] if self.file else ["-m"]), self.name, *self.arguments]
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -38,12 +46,15 @@ class Script:
 
     @property
     def label(self) -> str:
-        return self.name if self.file else f"-m {self.name}"
+        own = self.name if self.file else f"-m {self.name}"
+        return " ".join(["-m", *self.runner, own]) if self.runner else own
 
     @property
     def program(self) -> Program:
         """The identity of the program under this interpreter, which the job compares."""
         digest = _hash(self.source if self.file else self.label.encode(errors="surrogateescape"))
+        if self.runner:
+            digest = _hash(ascii((self.runner, digest)).encode())
         modules = tuple((path, _hash(text)) for path, text in sorted(self.modules.items()))
         return Program(self.label, digest, self.arguments, modules, _installed_versions())
 
@@ -71,13 +82,17 @@ class Script:
 
     def to_json(self) -> dict[str, Any]:
         modules = {path: text.decode("latin-1") for path, text in self.modules.items()}
-        return vars(self) | {"source": self.source.decode("latin-1"), "modules": modules}
+        fields = vars(self) | {"source": self.source.decode("latin-1"), "modules": modules}
+        if not self.runner:
+            del fields["runner"]  # which a joiner of an earlier release does not know
+        return fields
 
 
 def decode_script(fields: dict[str, Any]) -> Script:
     """Reverse `Script.to_json`."""
     restored = {
         "arguments": tuple(fields["arguments"]),
+        "runner": tuple(fields.get("runner", ())),
         "source": fields["source"].encode("latin-1"),
         "modules": {path: text.encode("latin-1") for path, text in fields["modules"].items()},
     }
@@ -86,6 +101,32 @@ def decode_script(fields: dict[str, Any]) -> Script:
 
 def read_script(command: list[str]) -> Script:
     """Read the program that the words PROGRAM ARGS... or -m MODULE ARGS... name."""
+    runner, inner = _split_runner(command)
+    return replace(_read_program(inner), runner=runner)
+
+
+def _split_runner(command: list[str]) -> tuple[tuple[str, ...], list[str]]:
+    """Split `-m RUNNER OPTIONS PROGRAM ARGS...` before PROGRAM, if that is a script or a module.
+
+    It is that program which peers must compare, send to joiners and checkpoint. Anything else, such
+    as -c, --version or a zip file, is left to the runner.
+    """
+    if command[0] != "-m" or command[1] not in _RUNNERS:
+        return (), command
+    import zipfile  # which is slow to import, and seldom needed
+
+    at = 2
+    while at < len(command) and (option := re.fullmatch(r"--?rc(=.*)?", command[at])):
+        at += 1 if option[1] else 2
+    match command[at:]:
+        case ["-m", _, *_]:
+            return tuple(command[1:at]), command[at:]
+        case [path, *_] if not (path[:1] == "-" or os.path.isdir(path) or zipfile.is_zipfile(path)):
+            return tuple(command[1:at]), command[at:]
+    return (), command
+
+
+def _read_program(command: list[str]) -> Script:
     name, *arguments = command
     if name == "-m":
         name = arguments.pop(0)

@@ -156,7 +156,7 @@ def _new_token() -> str:
 
 
 def _new_record(script: Script, token: str, addresses: list[Address]) -> JobRecord:
-    command = shlex.join([*([] if script.file else ["-m"]), script.name, *script.arguments])
+    command = shlex.join([*(["-m", *script.runner] if script.runner else []), *script.command])
     return JobRecord(new_job_id(), token, addresses, socket.gethostname(), command, script.digest)
 
 

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from phoenix import _codec as codec
-from phoenix._comm.blocking.driver import COLLECTIVE, BlockingContext
-from phoenix._comm.collectives.channel import Channel, Envelope
+from phoenix._comm.blocking.buffer_keys import KEY_BODY, NO_KEY
+from phoenix._comm.blocking.diagnoses import root_advice
+from phoenix._comm.blocking.driver import BlockingContext
+from phoenix._comm.blocking.purposes import COLLECTIVE, KEY
+from phoenix._comm.collectives.channel import Channel, Envelope, new_envelope
 from phoenix._comm.request import CoroutineRequest
 from phoenix._transport.frame import DirectFrame
+from phoenix._transport.framing import Decoder
 from phoenix._transport.interface import PendingSend
 
 # Makes the coroutine of a collective from its channel.
 CollectiveBody: TypeAlias = Callable[[Channel], Coroutine[Any, Any, Any]]
 
+# The rank in a channel's description of its wait, which is a rank of the communicator.
+_AWAITED_RANK = re.compile(r"(?<=^for rank )\d+(?= in collective)")
+
 
 class CollectiveRequest(CoroutineRequest):
     """One collective on this rank. Its channel sends and waits through it, as the `Carrier`.
 
-    The coroutine always runs with the driver's lock held.
+    It is also the channel's `BufferPoster`. The coroutine always runs with the driver's lock held.
     """
 
     # A step may run on any thread, so even a SystemExit must be kept for the caller.
@@ -29,8 +40,11 @@ class CollectiveRequest(CoroutineRequest):
     context: BlockingContext
     _pending: PendingSend | None = None  # the send that the coroutine waits for, if any
     _awaited_key: int | None = None  # the posted buffer that it waits for, if any
+    _posted_keys: tuple[int, ...] = ()
+    _next_key = NO_KEY  # of the memory in which the next message's array is to land
     _steps_when_idle = 0  # how many steps it had taken at the last idle tick
     _has_shown_signature = False
+    _sent_already = 0  # how many of its next messages the fast path has sent
 
     def __init__(
         self, context: BlockingContext, convert: Callable[[Any], Any] | None = None
@@ -77,8 +91,14 @@ class CollectiveRequest(CoroutineRequest):
         return self.value
 
     def why(self) -> str:
+        """Describe the wait in world ranks, as the rest of a deadlock report does."""
+        context = self.context
         text = super().why().removeprefix(f"rank {self.rank} waits ")
-        return f"{text}{self.context.where}"
+        text = _AWAITED_RANK.sub(lambda rank: str(context.members[int(rank[0])]), text)
+        if context.is_joint:
+            signature = context.collectives.recent.get(self._number, "")
+            return f"{text}{context.where}{root_advice(signature)}"
+        return f"{text}{context.where}"
 
     def result(self) -> Any:
         if self.error is not None:
@@ -89,7 +109,7 @@ class CollectiveRequest(CoroutineRequest):
 
     def on_written(self) -> None:
         if (self._pending is not None and self._pending.written) or (
-            self._awaited_key is not None and self.driver.is_filled(self._awaited_key)
+            self._awaited_key is not None and self.driver.transfers.is_filled(self._awaited_key)
         ):
             self.set()
 
@@ -103,7 +123,8 @@ class CollectiveRequest(CoroutineRequest):
         if self._steps_when_idle != self._steps:
             self._steps_when_idle = self._steps
             return False
-        if self._is_woken:
+        keys = self.driver.buffer_keys.get((self.context.id, self._number))
+        if self._is_woken or (keys is not None and keys.is_waiting):
             return False
         context, failures = self.context, self.driver.failures
         error = failures.known_error(context, self._number, only_mismatch=False)
@@ -120,33 +141,53 @@ class CollectiveRequest(CoroutineRequest):
 
     async def transmit(self, dest: int, envelope: Envelope, give: bool) -> None:
         body, buffers = codec.encode(envelope[:])  # the slice is a plain tuple
-        context = self.context
-        frame = DirectFrame(COLLECTIVE, context.id, 0, body, buffers)
-        pending = self.driver.send_frame(context.members[dest], frame)
+        key, self._next_key = self._next_key, NO_KEY
+        pending = self._send(dest, DirectFrame(COLLECTIVE, self.context.id, 0, body, buffers, key))
         if buffers and not give:
             await self._until_written(pending, dest)
 
     async def transmit_to_all(self, envelope: Envelope) -> None:
         body, buffers = codec.encode(envelope[:])
-        context, pending_sends = self.context, {}
-        for rank, member in enumerate(context.members):
-            if rank != self.rank:
-                frame = DirectFrame(COLLECTIVE, context.id, 0, body, buffers)
-                pending_sends[rank] = self.driver.send_frame(member, frame)
+        frame = DirectFrame(COLLECTIVE, self.context.id, 0, body, buffers)
+        others = (rank for rank in range(self.size) if rank != self.rank)
+        pending_sends = {rank: self._send(rank, frame) for rank in others}
         if buffers:
             for rank, pending in pending_sends.items():
                 await self._until_written(pending, rank)
 
+    def expect(self, source: int, place: memoryview | None) -> None:
+        context, sender = self.context, self.context.members[source]
+        index, key = self.driver.buffer_keys_of(context, self._number).post(sender, place)
+        body = KEY_BODY.pack(self._number, index, key)
+        self.driver.send_frame(sender, DirectFrame(KEY, context.id, 0, body))
+
+    async def aim(self, dest: int) -> None:
+        keys = self.driver.buffer_keys_of(self.context, self._number)
+        self._next_key = await keys.next_key(self.context.members[dest], self)
+
+    def post(self, buffer: memoryview) -> int:
+        """Let another rank `write` into `buffer` until this collective ends, and return the key."""
+        key = self.driver.transfers.post(np.frombuffer(buffer, np.uint8).data)  # a new object
+        self._posted_keys += (key,)
+        return key
+
     def write(self, dest: int, key: int, data: memoryview) -> Awaitable[None]:
         """Write straight into the buffer that `dest` has posted under `key`."""
-        return self._until_written(self.driver.write(self.context.members[dest], key, data), dest)
+        pending = self.driver.transfers.write(self.context.members[dest], key, data)
+        return self._until_written(pending, dest)
 
     async def until_filled(self, key: int, source: int) -> None:
         """Wait until `source` has filled the buffer that this rank posted under `key`."""
         self._awaited_key = key
-        while not self.driver.is_filled(key):
-            await self.wait(self, lambda: f"for the data of rank {source}")
+        while not self.driver.transfers.is_filled(key):
+            await self.wait(self, lambda: f"for the data of rank {self.context.members[source]}")
         self._awaited_key = None
+
+    def _send(self, dest: int, frame: DirectFrame) -> PendingSend | None:
+        if self._sent_already:
+            self._sent_already -= 1
+            return None
+        return self.driver.send_frame(self.context.members[dest], frame)
 
     async def _until_written(self, pending: PendingSend | None, dest: int) -> None:
         if pending is None:
@@ -154,16 +195,18 @@ class CollectiveRequest(CoroutineRequest):
         self._pending, pending.awaited = pending, True
         try:
             while not pending.written:
-                await self.wait(self, lambda: f"for rank {dest} to read")
+                await self.wait(self, lambda: f"for rank {self.context.members[dest]} to read")
         finally:
             self._pending = None
             pending.detach()
 
     def _begin(self, body: CollectiveBody) -> None:
         context, failures = self.context, self.driver.failures
-        channel = Channel(self, context.collectives)
+        channel = Channel(self, context.collectives, self)
         self._number = channel.number
         failures.running[context.id, channel.number] = self
+        if self.driver.unfinished:
+            self._take_over()
         self._coroutine = body(channel)
         self.step()
         if failures.failed and not self.done:
@@ -172,11 +215,38 @@ class CollectiveRequest(CoroutineRequest):
                 self.interrupt(error)
                 self.driver.run_ready()
 
+    def _take_over(self) -> None:
+        """If the fast path has begun this collective, have its steps repeated without effect."""
+        context = self.context
+        self._sent_already, received = self.driver.unfinished.pop(context.id, (0, []))
+        for frame in Decoder().feed(b"".join(received)):
+            context.collectives.deliver(new_envelope(codec.decode(frame.body, frame.buffers)))
+
     def _finish(self) -> None:
         driver = self.driver
         is_open = not driver.engine.is_closed
         try:
+            if keys := driver.buffer_keys.pop((self.context.id, self._number), None):
+                keys.withdraw(has_failed=self.error is not None)
+            if self._posted_keys and self.error is not None:  # the program gets its buffers back
+                driver.transfers.single_copy.revoke_locations()
+                for key in self._posted_keys:
+                    driver.transfers.withdraw(key)
             self.error = driver.failures.ended(self.context, self._number, self.error, is_open)
         finally:
             # This comes last, because a caller that sees `done` reads the outcome without the lock.
             self.done, self._why = True, str
+
+
+def abandon_unfinished(context: BlockingContext, error: BaseException) -> None:
+    """If the fast path has begun a collective and `error` came before Python took it over, fail it.
+
+    Otherwise the context's next collective would be taken for the rest of that one.
+    """
+
+    async def fail(channel: Channel) -> None:
+        raise error
+
+    if context.id in context.driver.unfinished:
+        with suppress(type(error)):
+            CollectiveRequest(context).run(fail)

@@ -6,7 +6,6 @@ ranks as sources, because a message may come before this rank knows its communic
 
 from __future__ import annotations
 
-import struct
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,44 +13,52 @@ from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
 from time import monotonic
-from typing import Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import numpy as np
 
 from phoenix import _codec as codec
 from phoenix import _limits
 from phoenix._comm.blocking.api import ApiBinding
+from phoenix._comm.blocking.buffer_keys import KEY_BODY, BufferKeys
+from phoenix._comm.blocking.diagnoses import explain_stray
 from phoenix._comm.blocking.failures import CollectiveFailures, FailureNotice
 from phoenix._comm.blocking.progress import TICK_S, ProgressEngine
+from phoenix._comm.blocking.purposes import (
+    ACTIVE,
+    ANSWER,
+    COLLECTIVE,
+    COPY_REPLY,
+    COPY_REQUEST,
+    EAGER,
+    KEY,
+    NOTICE,
+    OFFER,
+    PARTS,
+    WRITE,
+)
+from phoenix._comm.blocking.single_copy import SingleCopy
+from phoenix._comm.blocking.transfers import Transfers
 from phoenix._comm.collectives import cost_model
 from phoenix._comm.collectives.channel import new_envelope
 from phoenix._comm.endpoint import Context, Endpoint
-from phoenix._comm.rendezvous import BufferSend, Rendezvous
+from phoenix._comm.rendezvous import BufferSend
 from phoenix._comm.request import DONE, BaseRequest, RunQueue
 from phoenix._comm.spill_store import SpillStore
 from phoenix._locks import needs_lock
 from phoenix._runtime.busy_meter import Meter
 from phoenix._runtime.observer import MessageRecorder
-from phoenix._transport.frame import BULK, DATA, DirectFrame, Lane, detached
+from phoenix._transport.frame import DATA, DirectFrame, Lane, detached
 from phoenix._transport.framing import SHORT_BODY_BYTES
 from phoenix._transport.interface import PendingSend, Transport
 
+if TYPE_CHECKING:
+    from phoenix._native._datapath import FastPath
+
+AnyFastPath: TypeAlias = "FastPath | NoFastPath"
 BlockingContext: TypeAlias = Context["BlockingDriver", int]
 
 WORLD: Final = "world"  # the name of the world communicator
-
-# The purposes of a `DirectFrame`.
-EAGER: Final = 0  # A whole message, which is the body or else the one buffer.
-PARTS: Final = 1  # A whole message in several buffers, such as a pickle and its large arrays.
-OFFER: Final = 2  # A rendezvous offer. The body is `_OFFER_BODY`.
-ANSWER: Final = 3  # The answer to an offer. The body is `_ANSWER_BODY`.
-WRITE: Final = 4  # The one buffer belongs in the memory that was posted under the frame's key.
-COLLECTIVE: Final = 5  # An encoded `Envelope` of a collective.
-NOTICE: Final = 6  # An encoded `FailureNotice` about a collective that has gone wrong.
-ACTIVE: Final = 7  # An encoded value for the context's handler of active messages.
-
-_OFFER_BODY: Final = struct.Struct("<QQ?")  # the offer's number, its size, whether synchronous
-_ANSWER_BODY: Final = struct.Struct("<QQQ")  # the offer's number, the key, the bytes wanted
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,21 @@ class JobBinding:
     message_recorder: MessageRecorder | None = None
     has_a_core: bool = False  # the rank has a processor to itself, so polling harms nobody
     on_change: Callable[[], None] | None = None  # see `ProgressEngine`
+
+
+class NoFastPath:
+    """Takes the place of the C extension's `FastPath`, and declines every call."""
+
+    def _decline(self, *_: object) -> Any:
+        return None
+
+    send = receive = receive_bytes = exchange = _decline
+    start_send = start_receive = complete = wait_all = _decline
+    barrier = allreduce = allreduce_float = bcast = bcast_bytes = _decline
+
+
+def _id_of(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little")
 
 
 class BlockingDriver:
@@ -91,7 +113,18 @@ class BlockingDriver:
         self.lock = self._lock = lock
         self.endpoint: Endpoint[BlockingDriver, int] = Endpoint(self, self.rank, SpillStore())
         self.run_queue = RunQueue()
-        self.rendezvous = Rendezvous(self, self.endpoint.spill_store)
+        self.peers = [None if peer == me else peer for peer in peers]  # by world rank
+        # A trace shows the sizes of frames, so it needs the bytes to be in them.
+        single_copy = SingleCopy(is_wanted=job.message_recorder is None)
+        self.transfers = Transfers(
+            self.rank,
+            self.peers,
+            transport,
+            self.send_frame,
+            self.endpoint.spill_store,
+            single_copy,
+        )
+        self.rendezvous = self.transfers.rendezvous
         self.failures = CollectiveFailures(api, self._send_notice)
         self.engine = ProgressEngine(
             self.rank,
@@ -105,17 +138,20 @@ class BlockingDriver:
             tick=self.tick,
             on_change=job.on_change,
         )
-        self._transport = transport
+        self.transport, self.job = transport, job
+        self.fast_path: AnyFastPath = NoFastPath()
+        # By context id, for a collective that the fast path has begun and left to Python: how many
+        # messages it has sent, and the frames that it has received, as they were on the wire.
+        self.unfinished: dict[int, tuple[int, list[bytes]]] = {}
         self._cost_parameters = job.cost_parameters
         self._sent, self._received, self._message_recorder = (
             job.sent,
             job.received,
             job.message_recorder,
         )
-        self._peers = [None if peer == me else peer for peer in peers]  # by world rank
         self._ranks = {peer: rank for rank, peer in enumerate(peers)}
-        # By key: each posted buffer, and what to call when it has been filled.
-        self._posted: dict[int, tuple[memoryview, Callable[[], None] | None]] = {}
+        # By context id and number, for the collectives in which large arrays may land in place.
+        self.buffer_keys: dict[tuple[int, int], BufferKeys] = {}
         self._idle_since = (0, 0.0)  # the count of frames received, and when it was first seen
 
     # Communicators.
@@ -126,15 +162,39 @@ class BlockingDriver:
         The communicator's id is a hash of `name`. Members derive the name from the parent's id and
         from the call that made the communicator, so they agree on the id without any message.
         """
-        id = int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little")
-        members = tuple(members)
-        network = cost_model.network(len(members), self._cost_parameters)
+        return self.bind(_id_of(name), tuple(members), name == WORLD)
+
+    def open_inter(self, name: str, local: Sequence[int], remote: Sequence[int]) -> BlockingContext:
+        """As `open`, for an intercommunicator between two groups of world ranks."""
+        # The order is the one of Open MPI's Merge when both groups give the same `high`.
+        both = [*local, *remote] if local[0] > remote[0] else [*remote, *local]
+        return self.bind_inter(_id_of(name), tuple(remote), self.open(f"{name}/joint", both))
+
+    def bind(self, id: int, members: tuple[int, ...], is_world: bool) -> BlockingContext:
+        hosts = (self.hosts[member] for member in members)
+        network = cost_model.network(len(members), self._cost_parameters, hosts)
         with self.lock:
             context = self.endpoint.context(id)
-            context.bind(members, members.index(self.rank), network, name == WORLD)
+            context.bind(members, members.index(self.rank), network, is_world)
+            context.collectives.explain_stray = partial(explain_stray, members, False)
+        return context
+
+    def bind_inter(
+        self, id: int, remote: tuple[int, ...], joint: BlockingContext
+    ) -> BlockingContext:
+        is_first = joint.members[0] != remote[0]
+        local = joint.members[: -len(remote)] if is_first else joint.members[len(remote) :]
+        with self.lock:
+            context = self.endpoint.context(id)
+            context.bind(remote, local.index(self.rank), joint.network, False)
+            context.joint, context.local_members = joint, local
+            joint.is_joint = True
+            joint.collectives.explain_stray = partial(explain_stray, joint.members, True)
         return context
 
     def free(self, context: BlockingContext) -> None:
+        if context.joint is not None:
+            self.free(context.joint)
         with self.lock:
             if context.id not in self.failures.unraised:  # Finalize must still find that error
                 self.endpoint.free(context)
@@ -220,7 +280,7 @@ class BlockingDriver:
         Returns None if the frame's buffers are no longer needed. Otherwise the transport reads them
         until the `PendingSend` that is returned has been written or detached.
         """
-        peer = self._peers[dest]
+        peer = self.peers[dest]
         if peer is None:  # the frame is for this rank, or else the driver is closed
             self.engine.check_open()
             self.run_queue.ready.append(partial(self._dispatch, dest, detached(frame)))
@@ -229,38 +289,22 @@ class BlockingDriver:
         self._sent[peer] += 1
         if self._message_recorder is not None:
             self._message_recorder.sent(peer, frame)
-        return self._transport.send(peer, lane, frame)
+        return self.transport.send(peer, lane, frame)
 
     @needs_lock
-    def post_buffer(self, buffer: memoryview, on_filled: Callable[[], None] | None = None) -> int:
-        """Let one other rank `write` into `buffer`, and return the key that it will need."""
-        key = self._transport.post_buffer(buffer)
-        self._posted[key] = buffer, on_filled
-        return key
-
-    @needs_lock
-    def is_filled(self, key: int) -> bool:
-        return key not in self._posted
-
-    @needs_lock
-    def write(self, dest: int, key: int, data: memoryview) -> PendingSend | None:
-        """Write into the buffer that `dest` posted under `key`. Small messages may overtake it."""
-        frame = DirectFrame(WRITE, 0, 0, b"", [data] if data else (), key)
-        return self.send_frame(dest, frame, BULK)
-
-    @needs_lock
-    def send_offer(
-        self, context: Any, dest: int, tag: int, number: int, size: int, is_synchronous: bool
+    def send_bytes(
+        self, dest: int, purpose: int, context: int, tag: int, body: bytes, buffer: bytes
     ) -> None:
-        body = _OFFER_BODY.pack(number, size, is_synchronous)
-        self.send_frame(dest, DirectFrame(OFFER, context.id, tag, body))
+        """Send a frame that the fast path has made, and cannot write itself."""
+        buffers = [memoryview(buffer)] if buffer else ()
+        self.send_frame(dest, DirectFrame(purpose, context, tag, body, buffers))
 
     @needs_lock
-    def send_answer(
-        self, dest: int, number: int, buffer: memoryview, on_filled: Callable[[], None]
-    ) -> None:
-        body = _ANSWER_BODY.pack(number, self.post_buffer(buffer, on_filled), len(buffer))
-        self.send_frame(dest, DirectFrame(ANSWER, 0, 0, body))
+    def buffer_keys_of(self, context: BlockingContext, number: int) -> BufferKeys:
+        """Return the `BufferKeys` of a collective, which may not have begun on this rank yet."""
+        if (context.id, number) not in self.buffer_keys:
+            self.buffer_keys[context.id, number] = BufferKeys(self.transport)
+        return self.buffer_keys[context.id, number]
 
     def _send_notice(self, context: BlockingContext, rank: int, notice: FailureNotice) -> None:
         frame = DirectFrame(NOTICE, context.id, 0, *codec.encode(tuple(notice)))
@@ -312,6 +356,10 @@ class BlockingDriver:
         is left to try and every thread is blocked, the rank is marked as stuck.
         """
         frames, now = sum(self._received.values()), monotonic()
+        if self.buffer_keys:
+            for keys in self.buffer_keys.values():
+                keys.on_tick(now)
+            self.run_ready()
         if frames != self._idle_since[0]:
             self._idle_since = frames, now
         if now - self._idle_since[1] < TICK_S:
@@ -327,20 +375,36 @@ class BlockingDriver:
             self.engine.check_if_stuck()
 
     @needs_lock
-    def close(self) -> None:
-        self._peers = [None] * self.size
-        self.engine.close()
+    def abandon_operations(self) -> None:
+        """Forget the collectives that are under way, because a snapshot replaces them."""
+        self.failures.running.clear()
+        while self.buffer_keys:
+            self.buffer_keys.popitem()[1].withdraw()
+        self.transfers.withdraw_all()
+
+    @needs_lock
+    def close(self, *, is_interrupted: bool = False) -> None:
+        """Make waits and sends raise: KeyboardInterrupt if `is_interrupted`, or else an error."""
+        self.peers[:] = [None] * self.size
+        self.engine.close(is_interrupted)
         self.endpoint.spill_store.close()
 
     def _dispatch(self, source: int, frame: DirectFrame) -> None:
         """Act on a frame from the world rank `source`, according to the frame's purpose."""
-        purpose, body, buffers = frame.purpose, frame.body, frame.buffers
+        purpose, transfers = frame.purpose, self.transfers
         if purpose == ANSWER:
-            self.rendezvous.on_answer(source, *_ANSWER_BODY.unpack(body))
-            return
-        if purpose == WRITE:
-            self._on_write(frame.key, buffers)
-            return
+            transfers.on_answer(source, bytes(frame.body))
+        elif purpose == COPY_REQUEST:
+            transfers.on_copy_request(source, bytes(frame.body))
+        elif purpose == COPY_REPLY:
+            transfers.on_copy_reply(source, bytes(frame.body))
+        elif purpose != WRITE:
+            self._dispatch_to_context(source, frame)
+        elif not transfers.on_write(source, frame):
+            self.on_written()  # a collective waits for this buffer
+
+    def _dispatch_to_context(self, source: int, frame: DirectFrame) -> None:
+        purpose, body, buffers = frame.purpose, frame.body, frame.buffers
         context = self.endpoint.context(frame.context)
         if purpose == COLLECTIVE:
             self.failures.deliver(context, new_envelope(codec.decode(body, buffers)))
@@ -351,19 +415,12 @@ class BlockingDriver:
             arrays = (np.frombuffer(buffer, np.uint8) for buffer in buffers[1:])
             context.matcher.arrive(source, frame.tag, (bytes(buffers[0]), *arrays))
         elif purpose == OFFER:
-            number, size, is_synchronous = _OFFER_BODY.unpack(body)
-            self.rendezvous.on_offer(source, number, size, is_synchronous)
-            context.matcher.arrive(source, frame.tag, number)
+            context.matcher.arrive(source, frame.tag, self.transfers.on_offer(source, body))
+        elif purpose == KEY:
+            number, index, key = KEY_BODY.unpack(body)
+            if not self.failures.is_over(context, number):
+                self.buffer_keys_of(context, number).on_key(source, index, key)
         elif purpose == NOTICE:
             self.failures.on_notice(context, FailureNotice(*codec.decode(body, buffers)))
         else:
             context.deliver_active(source, codec.decode(body, buffers))
-
-    def _on_write(self, key: int, buffers: Sequence[memoryview]) -> None:
-        buffer, on_filled = self._posted.pop(key)
-        if self._transport.withdraw_buffer(key) and buffers:  # the transport put them elsewhere
-            buffer[: len(buffers[0])] = buffers[0]
-        if on_filled is not None:
-            on_filled()
-        else:
-            self.on_written()

@@ -76,7 +76,7 @@ class CollectiveFailures:
     def deliver(self, context: _Context, envelope: Envelope) -> None:
         """Pass on a collective's message, and act on any mismatch that it reveals."""
         number = envelope.collective
-        if self.failed and self._failure(context, number) and self._is_over(context, number):
+        if self.failed and self._failure(context, number) and self.is_over(context, number):
             return
         try:
             context.collectives.deliver(envelope)
@@ -91,7 +91,7 @@ class CollectiveFailures:
                 error = log.stray_error(number, notice.source, theirs)
                 self._on_mismatch(context, number, str(error))
             return
-        if notice.kind == _MISMATCHED and self._is_over(context, number):
+        if notice.kind == _MISMATCHED and self.is_over(context, number):
             return
         self._failures_of(context).setdefault(number, (notice.code, notice.text))
         unraised = self.unraised.get(context.id)
@@ -112,6 +112,9 @@ class CollectiveFailures:
         if failure is None or (only_mismatch and failure[0] != self._api.mismatch_code):
             return None
         return self._api.make_error(*failure)
+
+    def is_over(self, context: _Context, number: int) -> bool:
+        return number < context.collectives.count and (context.id, number) not in self.running
 
     def stalled(self, context: _Context, number: int, signature: str) -> None:
         """Tell the two neighbouring ranks what this rank called, in case their calls differ."""
@@ -156,9 +159,6 @@ class CollectiveFailures:
 
     def _failure(self, context: _Context, number: int) -> _Failure | None:
         return self.failed.get(context.id, {}).get(number)
-
-    def _is_over(self, context: _Context, number: int) -> bool:
-        return number < context.collectives.count and (context.id, number) not in self.running
 
     def _explain(self, rank: int, error: BaseException) -> _Failure:
         """Return the error code and text for the other ranks to raise, after `error` on `rank`."""

@@ -67,7 +67,9 @@ class ProgressEngine:
         self.sleepers: dict[int, _SleepingThread] = {}  # by thread id
         self.is_stuck = False  # only a frame from another rank can make the program go on
         self.is_closed = False
-        self._poll = poll
+        self._is_interrupted = False  # it was closed because of Ctrl-C
+        self.polls = 0  # counts the program's looks for a message that did not block
+        self.poll = poll
         self._rendezvous = rendezvous
         self._api = api
         self._meter = meter
@@ -91,7 +93,8 @@ class ProgressEngine:
     def progress(self) -> None:
         """Act on the frames that have come, without blocking."""
         with self.entered():
-            self._poll(False)
+            self.polls += 1
+            self.poll(False)
 
     def wait(self, is_done: Callable[[], object], why: Why) -> None:
         """Block this thread until `is_done()`, which is called with the lock, on any thread."""
@@ -113,7 +116,7 @@ class ProgressEngine:
         """
         if self._is_polled:
             return False
-        lock, poll = self.lock, self._poll
+        lock, poll = self.lock, self.poll
         self._is_polled = True
         try:
             idle_since = 0.0
@@ -207,11 +210,14 @@ class ProgressEngine:
         self.is_stuck = threads.are_all_blocked(self.sleepers.keys())
 
     @needs_lock
-    def close(self) -> None:
+    def close(self, is_interrupted: bool) -> None:
         self.is_closed = True
+        self._is_interrupted |= is_interrupted
         self.notify()
 
     def check_open(self) -> None:
+        if self._is_interrupted and threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
         if self.is_closed:
             text = "MPI was used after Finalize, or after its job had ended"
             raise self._api.make_error(self._api.other_code, text)

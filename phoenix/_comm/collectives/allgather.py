@@ -1,19 +1,25 @@
 """The allgather collective, which gives every rank the list of all ranks' items."""
 
+from collections.abc import Callable
 from typing import Any
 
-from phoenix._comm.collectives.arguments import Out, begin_collective, finish_items
+from phoenix._comm.collectives.arguments import Array, Out, begin_collective, finish_items
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.cost_model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, NetworkModel, lg
+from phoenix._comm.collectives.host_trees import ranks_by_host, tree_among
+from phoenix._comm.collectives.in_place import item_places
 from phoenix._comm.collectives.reduction_steps import fold_cost
 from phoenix._comm.collectives.selection import (
     AUTO,
+    Algorithm,
+    AlgorithmFunction,
     AlgorithmTable,
     per_cut_of_halves,
     per_level,
     per_rank,
 )
 from phoenix._comm.collectives.trees_and_hypercubes import (
+    binomial_tree,
     distances,
     hypercube,
     hypercube_counts,
@@ -28,6 +34,8 @@ ALLGATHER = AlgorithmTable("allgather", assumed_bytes=1024)
 async def allgather(channel: Channel, obj: Any, algorithm: str = AUTO, out: Out = None) -> Any:
     with channel:
         chosen = begin_collective(channel, ALLGATHER, algorithm, out)
+        if out is not None and chosen.run in _POSTS and (places := item_places(channel, out, obj)):
+            _POSTS[chosen.run](channel, places)
         return finish_items(channel, await chosen.run(channel, obj), out)
 
 
@@ -107,3 +115,74 @@ async def bruck(channel: Channel, obj: Any) -> list[Any]:
         await channel.send((rank - distance) % size, ahead[: size - distance : 2 * distance])
         ahead[distance :: 2 * distance] = await channel.recv((rank + distance) % size)
     return ahead[size - rank :] + ahead[: size - rank]
+
+
+def post_for_ring(channel: Channel, places: list[Array], skip: int = 0) -> None:
+    """Post each rank's place for `ring`, whose messages come after `skip` others."""
+    for step in range(1, channel.size):
+        source = (channel.rank - 1) % channel.size
+        channel.post(source, places[channel.rank - step], skip + step - 1)
+
+
+def _post_for_recursive_doubling(channel: Channel, places: list[Array]) -> None:
+    size = channel.size
+
+    def held(rank: int, steps: int) -> list[int]:
+        """The ranks whose items `rank` holds after so many exchanges, in the order of its dict."""
+        cube = hypercube(rank, size)
+        if steps:
+            return held(rank, steps - 1) + held(cube.partners[-steps], steps - 1)
+        return [rank] if cube.fold_partner is None else [rank, cube.fold_partner]
+
+    cube = hypercube(channel.rank, size)
+    if (partner := cube.fold_partner) is not None:
+        ranks = held(partner, hypercube_counts(size)[0]) if cube.is_extra else [partner]
+        channel.post(partner, {rank: places[rank] for rank in ranks if rank != channel.rank})
+    for steps, partner in enumerate(reversed(cube.partners)):
+        channel.post(partner, {rank: places[rank] for rank in held(partner, steps)})
+
+
+def _post_for_bruck(channel: Channel, places: list[Array]) -> None:
+    ahead = places[channel.rank :] + places[: channel.rank]
+    for distance in distances(channel.size):
+        channel.post((channel.rank + distance) % channel.size, ahead[distance :: 2 * distance])
+
+
+# For each algorithm, what posts the parts of `out` for the messages that it will receive.
+_POSTS: dict[AlgorithmFunction, Callable[[Channel, list[Array]], None]] = {
+    ring: post_for_ring,
+    recursive_doubling: _post_for_recursive_doubling,
+    bruck: _post_for_bruck,
+}
+
+
+@ALLGATHER.on_several_hosts
+def _for_hosts(cheapest: Algorithm, network: NetworkModel) -> Algorithm:
+    return cheapest.by_host(_allgather_by_host)
+
+
+async def _allgather_by_host(channel: Channel, obj: Any) -> list[Any]:
+    """Gather within each host, exchange between the hosts' first ranks, and fan out again.
+
+    The exchange is Bruck's, in which each item enters each other host once.
+    """
+    groups, host = ranks_by_host(channel.network), channel.network.hosts[channel.rank]
+    parent, children, _ = tree_among(groups[host], channel.rank, groups[host][0], binomial_tree)
+    held, from_child = {channel.rank: obj}, {}
+    for child in reversed(children):
+        from_child[child] = await channel.recv(child)
+        held |= from_child[child]
+    if parent is not None:
+        await channel.send(parent, held)
+        held |= await channel.recv(parent)
+    else:
+        count = len(groups)
+        for distance in reversed(distances(count)):
+            ahead = range(host, host + count - distance, 2 * distance)
+            items = {rank: held[rank] for each in ahead for rank in groups[each % count]}
+            await channel.send(groups[host - distance][0], items)
+            held |= await channel.recv(groups[(host + distance) % count][0])
+    for child in children:
+        lacking = {rank: item for rank, item in held.items() if rank not in from_child[child]}
+        await channel.send(child, lacking)
+    return [held[rank] for rank in range(channel.size)]

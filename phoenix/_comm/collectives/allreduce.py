@@ -9,8 +9,10 @@ from phoenix._comm.collectives.bcast import binomial_cost as bcast_cost
 from phoenix._comm.collectives.bcast import range_broadcast
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import Cost, NetworkModel
+from phoenix._comm.collectives.host_trees import combining_plan, hosts_are_subcubes, spreading_tree
 from phoenix._comm.collectives.reduce import binomial as binomial_reduce
 from phoenix._comm.collectives.reduce import binomial_cost as reduce_cost
+from phoenix._comm.collectives.reduce import reduce_up_tree
 from phoenix._comm.collectives.reduce_ops import (
     NUMBER_DESCRIPTION,
     Combiner,
@@ -22,6 +24,7 @@ from phoenix._comm.collectives.reduce_ops import (
     finish_reduction,
     operation,
     result_buffer,
+    result_place,
     shared_nbytes,
     sliceable,
 )
@@ -38,12 +41,19 @@ from phoenix._comm.collectives.reduction_steps import (
 )
 from phoenix._comm.collectives.selection import (
     AUTO,
+    Algorithm,
     AlgorithmTable,
     once_per_peer,
     per_cut_of_halves,
     per_rank,
 )
-from phoenix._comm.collectives.trees_and_hypercubes import even_slices, hypercube, hypercube_counts
+from phoenix._comm.collectives.trees_and_hypercubes import (
+    Tree,
+    binomial_tree,
+    even_slices,
+    hypercube,
+    hypercube_counts,
+)
 
 ALLREDUCE = AlgorithmTable("allreduce")
 
@@ -112,6 +122,7 @@ async def butterfly(channel: Channel, vector: Vector, op: Combiner, out: Out) ->
     LogGP    lg p (L + 2o + nG + ny)
     """
     cube = hypercube(channel.rank, channel.size)
+    mine = vector
     if cube.fold_partner is not None:
         vector = await fold_in(channel, cube, vector, op)
     for partner in cube.partners:
@@ -119,7 +130,9 @@ async def butterfly(channel: Channel, vector: Vector, op: Combiner, out: Out) ->
         fills_out = out is not None and partner == cube.partners[-1]
         into = result_buffer(vector, out) if fills_out else None
         vector = op.combine(vector, await channel.recv(partner), channel.rank < partner, into)
-    return vector if cube.fold_partner is None else await fold_out(channel, cube, vector)
+    if cube.fold_partner is None:
+        return vector
+    return await fold_out(channel, cube, vector, mine, result_place(mine, out))
 
 
 @ALLREDUCE.add(lambda p, n: _with_allgather(ring_cost(p, n)), once_per_peer, in_rank_order=False)
@@ -159,9 +172,11 @@ async def rabenseifner(
     cube = hypercube(channel.rank, channel.size)
     total = result_buffer(vector, out)
     steps = await reduce_by_halving(channel, cube, vector, op, total, swap)
+    for partner, _, given in steps if channel.can_post(total) else ():
+        channel.post(partner, total[given])
     for partner, kept, given in reversed(steps):
-        total[given] = await swap(channel, partner, total[kept], total[given])
-    return await fold_out(channel, cube, total)
+        total[given] = await swap(channel, partner, total[kept], total[given], True)
+    return await fold_out(channel, cube, total, total, total)
 
 
 @ALLREDUCE.add(
@@ -179,4 +194,50 @@ async def reduce_bcast(channel: Channel, vector: Vector, op: Combiner, out: Out)
     """
     total = await binomial_reduce(channel, vector, op, 0, out)
     bcast = range_broadcast if channel.network.peers < channel.size else binomial_bcast
+    parent = binomial_tree(channel.rank, channel.size, 0).parent
+    if parent is not None and channel.can_post(place := result_place(vector, out)):
+        if bcast is range_broadcast:
+            channel.post_aside(0, place, is_to_all=True)
+        else:
+            channel.post(parent, place)
     return await bcast(channel, total, 0)
+
+
+@ALLREDUCE.on_several_hosts
+def _for_hosts(cheapest: Algorithm, network: NetworkModel) -> Algorithm:
+    # If the hosts are subcubes, Rabenseifner's algorithm sends no more between them than a tree
+    # does, and it spreads those bytes evenly over the links.
+    if cheapest.run is rabenseifner and hosts_are_subcubes(network):
+        return cheapest
+    return cheapest.by_host(allreduce_by_host)
+
+
+async def allreduce_by_host(
+    channel: Channel, vector: Vector, op: Combiner, out: Out, width: int = 0, is_pure: bool = True
+) -> Vector:
+    """Reduce as `reduce_by_host` does, and send the result down a tree that enters each host once.
+
+    If the last two partial results are on different hosts, their ranks swap them and both combine.
+    That sends the same bytes, and saves the time of one crossing. It is not done unless `is_pure`
+    says that the operation may be run twice on the same values.
+    """
+    rank, network = channel.rank, channel.network
+    top, trees = combining_plan(network, width or channel.size, None)
+    last = trees[top].children[0]
+    twin = last if is_pure and network.hosts[last] != network.hosts[top] else None
+    parent, children, _ = spreading_tree(network, rank, top, twin=twin)
+    if twin is not None and rank in (top, twin):
+        partner = twin if rank == top else top
+        below = Tree(None, tuple(child for child in trees[rank].children if child != twin))
+        half = await reduce_up_tree(channel, below, vector, op, None)
+        await channel.send(partner, half)
+        into = None if out is None else result_buffer(vector, out)
+        total = op.combine(half, await channel.recv(partner), rank < partner, into)
+    else:
+        total = await reduce_up_tree(channel, trees[rank], vector, op, out)
+        if parent is not None:
+            total = await channel.recv_in_place(parent, vector, result_place(vector, out))
+    for child in children:
+        if child != twin:
+            await channel.send_in_place(child, total)
+    return total

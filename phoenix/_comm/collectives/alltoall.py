@@ -13,6 +13,7 @@ from phoenix._comm.collectives.arguments import (
 )
 from phoenix._comm.collectives.channel import Channel, SentAside
 from phoenix._comm.collectives.cost_model import Cost, lg
+from phoenix._comm.collectives.in_place import item_places
 from phoenix._comm.collectives.reduction_steps import fold_cost
 from phoenix._comm.collectives.selection import (
     AUTO,
@@ -35,13 +36,25 @@ async def alltoall(channel: Channel, items: Any, algorithm: str = AUTO, out: Out
     with channel:
         begin_collective(channel, ALLTOALL, algorithm, out)
         items = checked_items(channel, "alltoall", items)
-        return finish_items(channel, await run_alltoall(channel, items, algorithm), out)
+        return finish_items(channel, await run_alltoall(channel, items, algorithm, out), out)
 
 
-def run_alltoall(channel: Channel, items: list[Any], algorithm: str = AUTO) -> Awaitable[Any]:
-    """Run an alltoall after the caller's `Channel.sign`. This rank's own item is not copied."""
+def run_alltoall(
+    channel: Channel, items: list[Any], algorithm: str = AUTO, out: Out = None
+) -> Awaitable[Any]:
+    """Run an alltoall after the caller's `Channel.sign`. This rank's own item is not copied.
+
+    Large items may land in `out`, which the caller must then pass to `finish_items`.
+    """
     run = ALLTOALL.choose(algorithm, channel.size, 0, channel.network).run
-    if algorithm == AUTO and run is not all_at_once:
+    is_mixed = algorithm == AUTO and run is not all_at_once
+    if out is not None and (is_mixed or run in (all_at_once, pairwise)):
+        rank, post = channel.rank, channel.post_aside if is_mixed else channel.post
+        places = item_places(channel, out, items[rank], *items[:rank], *items[rank + 1 :])
+        for source, place in enumerate(places):
+            if source != rank:
+                post(source, place)
+    if is_mixed:
         return _large_items_directly(channel, items, run)
     return run(channel, items)
 
@@ -63,7 +76,7 @@ async def all_at_once(channel: Channel, items: list[Any]) -> list[Any]:
     """
     rank, size = channel.rank, channel.size
     for step in range(1, size):
-        await channel.send((rank + step) % size, items[(rank + step) % size])
+        await channel.send_in_place((rank + step) % size, items[(rank + step) % size])
     for step in range(1, size):
         items[rank - step] = await channel.recv((rank - step) % size)
     return items
@@ -166,7 +179,7 @@ async def _large_items_directly(
     sizes = list(map(wire_bytes, items))
     best = {each: ALLTOALL.choose(AUTO, size, each, channel.network).run for each in set(sizes)}
     for dest in (*range(rank + 1, size), *range(rank)):
-        if best[sizes[dest]] is all_at_once:
-            await channel.send_aside(dest, items[dest])
+        if best[sizes[dest]] is all_at_once or channel.may_be_posted(items[dest]):
+            await channel.send_in_place(dest, items[dest], aside=True)
             items[dest] = SentAside()
     return await channel.fetch_asides(await relay(channel, items))

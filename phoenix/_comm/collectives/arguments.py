@@ -18,6 +18,7 @@ from phoenix._codec import buffer_pool
 from phoenix._codec.tensors import is_tensor
 from phoenix._comm.collectives.channel import Channel
 from phoenix._comm.collectives.cost_model import NetworkModel
+from phoenix._comm.collectives.in_place import is_same_view
 from phoenix._comm.collectives.selection import Algorithm, AlgorithmTable
 from phoenix.errors import UsageError
 
@@ -146,7 +147,7 @@ def finish_value(channel: Channel, value: Any, out: Out, is_input: bool = False)
             f"{channel.signature} gives rank {channel.rank} {describe(value)}, which does not "
             f"fit its out, {describe(out)}"
         )
-    out[...] = value
+    out[...] = value  # NumPy copies nothing if the value has landed in `out`
     return out
 
 
@@ -160,6 +161,12 @@ def finish_items(channel: Channel, items: list[Any], out: Out) -> Any:
         items[channel.rank] = codec.copy(items[channel.rank])
         return items
     places = _rows_in_out(channel, items, out)
+    if channel.can_post(out):
+        # If the items differ in length, one may have landed where another belongs.
+        for rank, item in enumerate(items):
+            has_landed = rank != channel.rank and np.may_share_memory(item, out)
+            if has_landed and not is_same_view(item, out[places[rank], ...]):
+                items[rank] = item.copy()
     # This rank's item goes first, because it may be a view of any part of `out`.
     for rank in (channel.rank, *range(channel.rank), *range(channel.rank + 1, channel.size)):
         out[places[rank]] = items[rank]

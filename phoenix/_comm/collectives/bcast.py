@@ -5,12 +5,14 @@ choice, and the other ranks learn it from the first message that reaches them.
 """
 
 import math
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from phoenix import _codec as codec
 from phoenix import _limits
+from phoenix._comm.collectives.allgather import post_for_ring
 from phoenix._comm.collectives.allgather import ring as ring_allgather
 from phoenix._comm.collectives.allgather import ring_cost as allgather_cost
 from phoenix._comm.collectives.arguments import (
@@ -23,12 +25,16 @@ from phoenix._comm.collectives.arguments import (
     wire_bytes,
 )
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.cost_model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, NetworkModel, lg
+from phoenix._comm.collectives.host_trees import TreeShape, spreading_tree
 from phoenix._comm.collectives.scatter import binomial as binomial_scatter
 from phoenix._comm.collectives.scatter import binomial_cost as scatter_cost
 from phoenix._comm.collectives.scatter import flat_cost
 from phoenix._comm.collectives.selection import (
     AUTO,
+    BY_HOST,
+    Algorithm,
+    AlgorithmFunction,
     AlgorithmTable,
     once_per_peer,
     per_cut_of_halves,
@@ -61,27 +67,79 @@ async def bcast(
     with channel:
         root = checked_root(channel, root)
         begin_collective(channel, BCAST, algorithm, out, f"root={root}, ")
-        value = await run_bcast(channel, obj, root, algorithm)
+        value = await run_bcast(channel, obj, root, algorithm, out)
         return finish_value(channel, value, out, is_input=channel.rank == root)
 
 
-async def run_bcast(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Any:
-    """Run a broadcast after the caller's `Channel.sign`. The root gets `obj` itself back."""
+async def run_bcast(
+    channel: Channel, obj: Any, root: int, algorithm: str = AUTO, out: Out = None
+) -> Any:
+    """Run a broadcast after the caller's `Channel.sign`. The root gets `obj` itself back.
+
+    A value that comes in segments is put together in `out` if it fits, and `out` is then returned.
+    """
     if channel.rank != root:
+        if out is not None and channel.can_post(out):
+            _post_out(channel, root, algorithm, out)
         name, layout = await channel.learn_plan()
-        run = BCAST.by_name[name].run
+        run = algorithm_called(name)
         if layout is None:
             return await run(channel, None, root)
+        if (data := _packed_in(out, layout)) is not None:
+            await run(channel, data, root)
+            return out
         data = _packed_buffer(layout)
         await run(channel, data, root)
         return _unpack(layout, data)
     if channel.size > 1:
-        nbytes = wire_bytes(obj) if algorithm == AUTO and channel.size > 2 else 0
-        chosen = BCAST.choose(algorithm, channel.size, nbytes, channel.network)
-        layout, data = _pack(obj) if chosen.run in _SEGMENTED else (None, obj)
-        channel.plan = chosen.name, layout
-        await chosen.run(channel, data, root)
+        await send_bcast(channel, obj, _choose(channel, obj, algorithm))
     return obj
+
+
+def _choose(channel: Channel, obj: Any, algorithm: str) -> str:
+    nbytes = wire_bytes(obj) if algorithm == AUTO and channel.size > 2 else 0
+    return BCAST.choose(algorithm, channel.size, nbytes, channel.network).name
+
+
+def _post_out(channel: Channel, root: int, algorithm: str, out: Array) -> None:
+    """Post `out` for the messages that will come if the root's value is an array just like it.
+
+    The plan is part of every message, so nothing lands in `out` if the root has another plan.
+    """
+    rank, size = channel.rank, channel.size
+    name = _choose(channel, out, algorithm)
+    layout, data = _pack(out) if is_segmented(name) else (None, out)
+    if layout is not None and _packed_in(out, layout) is None:
+        return
+    channel.plan = name, layout
+    if name == "range":
+        channel.post_aside(root, out, is_to_all=True)
+    elif name == "scatter_allgather":
+        is_scattered_first = binomial_tree(rank, size, root).parent == (rank - 1) % size
+        pieces = [data[part] for part in even_slices(len(data), size)]
+        post_for_ring(channel, pieces, int(is_scattered_first))
+    elif name == "split_binary":
+        parent = binary_tree(rank, size, root).parent
+        assert parent is not None
+        mine, other, partner = _halves(channel, len(data), root)
+        channel.post(parent, data[mine])
+        channel.post(partner, data[other], int(partner == parent))
+    elif (parent := tree_of(name, channel, root).parent) is not None:
+        parts = [slice(None)] if layout is None else _segments(len(data))
+        for skip, part in enumerate(parts):
+            channel.post(parent, out if layout is None else data[part], skip)
+
+
+async def send_bcast(channel: Channel, obj: Any, name: str) -> None:
+    """The root's side of a broadcast by the algorithm that `BCAST.choose` has named."""
+    layout, data = _pack(obj) if is_segmented(name) else (None, obj)
+    channel.plan = name, layout
+    await algorithm_called(name)(channel, data, channel.rank)
+
+
+def algorithm_called(name: str) -> AlgorithmFunction:
+    """Return the algorithm that a broadcast's plan names."""
+    return partial(_bcast_by_host, name) if name.endswith(BY_HOST) else BCAST.by_name[name].run
 
 
 async def _forward_down(channel: Channel, tree: Tree, value: Any) -> Any:
@@ -173,7 +231,7 @@ async def chain(channel: Channel, value: Any, root: int) -> Any:
     return await _forward_down(channel, chain_tree(channel.rank, channel.size, root), value)
 
 
-def _segment_count(n: float) -> int:
+def segment_count(n: float) -> int:
     return max(math.ceil(n / _limits.SEGMENT_BYTES), 1)
 
 
@@ -190,16 +248,20 @@ def _pipelined_cost(first: Cost, segments: int, fan_out: int, n: float) -> Cost:
     return cost._replace(swaps=rest, swapped=rest * n / segments) if first.hops > 1 else cost
 
 
+def _segments(length: int) -> list[slice]:
+    return list(even_slices(length, segment_count(length)))
+
+
 async def _pipeline(channel: Channel, tree: Tree, data: Array) -> None:
     """Send `data` down the tree in segments, so that all levels of the tree work at once."""
-    for part in even_slices(len(data), _segment_count(len(data))):
+    for part in _segments(len(data)):
         segment = await _forward_down(channel, tree, data[part])
         if tree.parent is not None:
             data[part] = segment
 
 
 @BCAST.add(
-    lambda p, n: _pipelined_cost(_chain_cost(p, n / _segment_count(n)), _segment_count(n), 1, n),
+    lambda p, n: _pipelined_cost(_chain_cost(p, n / segment_count(n)), segment_count(n), 1, n),
     once_per_peer,
 )
 async def pipelined_chain(channel: Channel, data: Array, root: int) -> None:
@@ -216,7 +278,7 @@ async def pipelined_chain(channel: Channel, data: Array, root: int) -> None:
 
 @BCAST.add(
     lambda p, n: _pipelined_cost(
-        _binary_cost(p, n / _segment_count(n)), _segment_count(n), min(p - 1, 2), n
+        _binary_cost(p, n / segment_count(n)), segment_count(n), min(p - 1, 2), n
     ),
     per_level,
 )
@@ -237,6 +299,15 @@ def _split_binary_cost(p: int, n: float) -> Cost:
     return _binary_cost(p, n / 2).then(swap.both_ways() if p > 2 else swap)
 
 
+def _halves(channel: Channel, length: int, root: int) -> tuple[slice, slice, int]:
+    """For `split_binary`: the half from this rank's parent, the other half, and who sends that."""
+    first, second = even_slices(length, 2)
+    size, on_left = channel.size, channel.size // 2
+    if (channel.rank - root) % size <= on_left:
+        return first, second, (channel.rank + on_left) % size
+    return second, first, (channel.rank - on_left) % size
+
+
 @BCAST.add(_split_binary_cost, per_rank)
 async def split_binary(channel: Channel, data: Array, root: int) -> None:
     """Split binary tree: each subtree of the root gets half of the value, and then they swap.
@@ -249,16 +320,14 @@ async def split_binary(channel: Channel, data: Array, root: int) -> None:
     """
     size = channel.size
     tree = binary_tree(channel.rank, size, root)
-    first, second = even_slices(len(data), 2)
-    place, on_left = (channel.rank - root) % size, size // 2
-    if place == 0:
+    if channel.rank == root:
+        first, second = even_slices(len(data), 2)
         for child, half in zip(tree.children, (first, second), strict=False):
             await channel.send(child, data[half])
         if size % 2 == 0:  # the last rank on the left has no partner on the right
-            await channel.send((root + on_left) % size, data[second])
+            await channel.send((root + size // 2) % size, data[second])
         return
-    mine, other = (first, second) if place <= on_left else (second, first)
-    partner = (channel.rank + (on_left if place <= on_left else -on_left)) % size
+    mine, other, partner = _halves(channel, len(data), root)
     data[mine] = await _forward_down(channel, tree, None)
     if partner != root:
         await channel.send(partner, data[mine])
@@ -288,7 +357,52 @@ async def scatter_allgather(channel: Channel, data: Array, root: int) -> None:
 
 # These algorithms cut the value up, so they are given its packed bytes. On every rank but the root
 # they fill in that array instead of returning a value.
-_SEGMENTED = (pipelined_chain, pipelined_tree, split_binary, scatter_allgather)
+_SEGMENTED = ("pipelined_chain", "pipelined_tree", "split_binary", "scatter_allgather")
+
+# The algorithms that pass the value down a tree, whole or in segments.
+_SHAPES: dict[str, TreeShape] = {
+    "flat": flat_tree,
+    "binomial": binomial_tree,
+    "binary": binary_tree,
+    "chain": chain_tree,
+    "pipelined_chain": chain_tree,
+    "pipelined_tree": binary_tree,
+}
+# For each of the other algorithms, the one of those that is most like it.
+_NEAREST_TREE = {
+    "range": "binomial",
+    "split_binary": "pipelined_tree",
+    "scatter_allgather": "pipelined_tree",
+}
+
+
+def is_segmented(name: str) -> bool:
+    return name.removesuffix(BY_HOST) in _SEGMENTED
+
+
+def nearest_tree(name: str) -> str:
+    """Name the algorithm that is most like this one, among those that use a tree."""
+    return _NEAREST_TREE.get(name, name)
+
+
+def tree_of(name: str, channel: Channel, root: int) -> Tree:
+    """Return this rank's place in the tree of the named algorithm, which must use one."""
+    shape = _SHAPES[name.removesuffix(BY_HOST)]
+    if name.endswith(BY_HOST):
+        return spreading_tree(channel.network, channel.rank, root, shape)
+    return shape(channel.rank, channel.size, root)
+
+
+@BCAST.on_several_hosts
+def _for_hosts(cheapest: Algorithm, network: NetworkModel) -> Algorithm:
+    tree = BCAST.by_name[nearest_tree(cheapest.name)]
+    return tree.by_host(algorithm_called(tree.name + BY_HOST))
+
+
+async def _bcast_by_host(name: str, channel: Channel, value: Any, root: int) -> Any:
+    """Use the named algorithm's tree first between the hosts, and then within each."""
+    tree = tree_of(name, channel, root)
+    return await (_pipeline if is_segmented(name) else _forward_down)(channel, tree, value)
 
 
 def _pack(value: Any) -> tuple[_PackedLayout, Array]:
@@ -314,6 +428,15 @@ def _packed_buffer(layout: _PackedLayout) -> Array:
     if body is not None:
         return empty_array(lengths[0], np.uint8)
     return np.zeros(_part_slices(layout)[-1].stop, np.uint8)  # the padding is sent too
+
+
+def _packed_in(out: Out, layout: _PackedLayout) -> Array | None:
+    """Return the bytes of `out`, if the value with this layout is an array exactly like it."""
+    if type(out) is not np.ndarray or not out.flags.c_contiguous or layout[1] != (out.nbytes,):
+        return None
+    its_layout, data = _pack(out)
+    is_own_memory = its_layout == layout and np.may_share_memory(data, out)
+    return out.reshape(-1).view(np.uint8) if is_own_memory else None
 
 
 def _unpack(layout: _PackedLayout, data: Array) -> Any:

@@ -19,6 +19,8 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 from zlib import crc32
 
+import numpy as np
+
 from phoenix import _limits
 from phoenix._comm.collectives.cost_model import NetworkModel
 from phoenix._comm.request import Wakeup
@@ -31,6 +33,9 @@ LogSummary: TypeAlias = tuple[int, int, dict[int, str]]
 
 # The sequence number of a message that is outside the numbered ones between two ranks.
 _ASIDE = -1
+
+# From this size on, a copy costs more than the extra message that names a posted buffer.
+POSTED_BYTES = _limits.MIB
 
 
 class Envelope(NamedTuple):
@@ -90,12 +95,42 @@ class Carrier(Protocol):
         """Wait until `wakeup` is set, and clear it. `why` is for the deadlock report."""
 
 
+class BufferPoster(Protocol):
+    """What a driver provides if it can receive an array straight into the program's memory."""
+
+    def expect(self, source: int, place: memoryview | None) -> None:
+        """Offer `place` for the next array that `source` aims here. None declines that array."""
+
+    def aim(self, dest: int) -> Awaitable[None]:
+        """Direct the next message's array at the place that `dest` offers, if it does so soon."""
+
+
+class InPlaceReceiver(Protocol):
+    """What a driver provides if it can receive in place without the sender's help."""
+
+    def post_receive(self, like: Envelope, is_to_all: bool) -> Any:
+        """Post the arrays in `like` for a message that is otherwise equal to it.
+
+        Returns a handle for `withdraw_receive`, or None if nothing was posted.
+        """
+
+    def withdraw_receive(self, posted: Any, is_delivered: bool) -> None:
+        """Stop all writing to the arrays. A message that is not delivered stops using them."""
+
+
 class CollectiveLog:
     """Numbers one rank's collectives on one communicator, and passes each its messages.
 
     It keeps messages for collectives that the rank has not called yet, even if the rank has not yet
     made the communicator.
     """
+
+    # The C extension reads these, and finds slots sooner than other attributes.
+    __slots__ = ("__dict__", "count", "digest", "early", "recent")
+
+    # A driver may set this to word `stray_error` for ranks that called the same collective. It
+    # takes this rank, the message's source and the signature.
+    explain_stray: Callable[[int, int, str], str] | None = None
 
     def __init__(self, spill_store: SpillStore | None = None) -> None:
         self.rank = -1  # until the rank has made the communicator
@@ -140,6 +175,8 @@ class CollectiveLog:
         mine = self.recent.get(number, "something else")
         if mine != theirs:
             return _mismatch(number, {self.rank: mine, source: theirs})
+        if self.explain_stray is not None:
+            return MismatchError(self.explain_stray(self.rank, source, mine))
         return MismatchError(
             f"rank {self.rank} left {mine} early, by an error or a cancellation, and rank {source} "
             "is still sending in it; a collective must run to its end on every rank"
@@ -216,11 +253,31 @@ class Channel:
     """
 
     __slots__ = (
-        "_arrived", "_awaited", "_log", "_received", "_sent", "_wakeup",
-        "carrier", "network", "number", "plan", "rank", "signature", "size",
+        "_arrived",
+        "_log",
+        "_posted",
+        "_received",
+        "_sent",
+        "_wakeup",
+        "awaited",
+        "carrier",
+        "network",
+        "number",
+        "plan",
+        "poster",
+        "rank",
+        "receiver",
+        "signature",
+        "size",
     )  # fmt: skip
 
-    def __init__(self, carrier: Carrier, log: CollectiveLog) -> None:
+    def __init__(
+        self,
+        carrier: Carrier,
+        log: CollectiveLog,
+        poster: BufferPoster | None = None,
+        receiver: InPlaceReceiver | None = None,
+    ) -> None:
         self.rank = carrier.rank
         self.size = carrier.size
         self.network = carrier.network
@@ -229,11 +286,14 @@ class Channel:
         # What only the root knows, such as the length of its value. Every message carries it.
         self.plan: Any = None
         self.carrier = carrier
+        self.poster = poster
+        self.receiver = receiver
+        self._posted: dict[tuple[int, int], Any] = {}  # by source and sequence number
         self._log = log
         self._arrived: dict[tuple[int, int], Envelope] = {}
         self._sent: dict[int, int] = {}
         self._received: dict[int, int] = {}
-        self._awaited: tuple[int, int] | None = None  # None: any message
+        self.awaited: tuple[int, int] | None = None  # a source and a sequence number; None for any
         self._wakeup: Wakeup | None = None
         log.count += 1
         log.open[self.number] = self
@@ -243,6 +303,8 @@ class Channel:
         pass
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        while self._posted:
+            self._withdraw(next(iter(self._posted)))
         log = self._log
         del log.open[self.number]
         if self._arrived and kind is None:
@@ -269,7 +331,7 @@ class Channel:
             raise _mismatch(self.number, {self.rank: self.signature, source: signature})
         key = source, sequence
         self._arrived[key] = envelope
-        if self._wakeup is not None and self._awaited in (key, None):
+        if self._wakeup is not None and self.awaited in (key, None):
             self._wakeup.set()
 
     def send(self, dest: int, value: Any, give: bool = False) -> Awaitable[None]:
@@ -305,7 +367,86 @@ class Channel:
             self._received[source] = key[1] + 1
         while key not in self._arrived:
             await self._wait(key)
+        if self._posted and key in self._posted:
+            self._withdraw(key)
         return self._arrived.pop(key).value
+
+    # Receiving in place without the sender's help, which needs an `InPlaceReceiver`. `like` is the
+    # awaited value, made of the contiguous arrays in which it should land. They may be written at
+    # any time until `recv` returns that value, or the channel closes. The value then consists of
+    # views of them if it did land there, so it must not be sent on with `give`. A value that comes
+    # too early, or differs from `like` in structure, dtype or shape, arrives in memory of its own.
+
+    def post(self, source: int, like: Any, skip: int = 0) -> None:
+        """Post `like` for the value that `recv(source)` will return after `skip` others."""
+        self._post(source, self._received.get(source, 0) + skip, like, False)
+
+    def post_aside(self, source: int, like: Any, is_to_all: bool = False) -> None:
+        """Post `like` for what `source` sends by `send_aside`, or else by `send_to_all`."""
+        self._post(source, _ASIDE, like, is_to_all)
+
+    def _post(self, source: int, sequence: int, like: Any, is_to_all: bool) -> None:
+        key = source, sequence
+        if self.receiver is not None and key not in self._arrived and key not in self._posted:
+            envelope = Envelope(self.number, source, sequence, self.signature, self.plan, like)
+            if (posted := self.receiver.post_receive(envelope, is_to_all)) is not None:
+                self._posted[key] = posted
+
+    def _withdraw(self, key: tuple[int, int]) -> None:
+        assert self.receiver is not None
+        self.receiver.withdraw_receive(self._posted.pop(key), key in self._arrived)
+
+    def can_post(self, place: Any) -> bool:
+        """Whether `place` is a large array, whose own memory can take the bytes of a message."""
+        return (
+            self.receiver is not None
+            and type(place) is np.ndarray
+            and place.nbytes >= POSTED_BYTES
+            and place.dtype.kind in "biufcmMSU"
+            and place.flags.c_contiguous
+            and place.flags.aligned
+        )
+
+    # Receiving in place by keys. The receiver must expect each large array that is aimed at it, in
+    # order, or the sender waits a while in vain. Without a `BufferPoster`, these are plain sends
+    # and receives, except that `recv_in_place` uses `post` if it can.
+
+    def may_be_posted(self, value: Any) -> bool:
+        """Whether `value` could land in place, if it went straight to the rank that needs it."""
+        is_large = type(value) is np.ndarray and value.nbytes >= POSTED_BYTES
+        return is_large and self.poster is not None
+
+    def send_in_place(
+        self, dest: int, value: Any, give: bool = False, aside: bool = False
+    ) -> Awaitable[None]:
+        """Send `value`. If it is a large array, it may land in the place that `dest` expects it."""
+        if self.poster is not None and self.may_be_posted(value):
+            return _aim_and_send(self.poster, self.send_aside if aside else self.send, dest, value)
+        return self.send_aside(dest, value) if aside else self.send(dest, value, give)
+
+    def expect(self, source: int, place: memoryview | None) -> None:
+        """Let the next large array that `source` aims here be written to `place`, from now on.
+
+        The value that `recv` returns is then a view of `place`, if the array did land there.
+        """
+        if self.poster is not None:
+            self.poster.expect(source, place)
+
+    async def recv_in_place(self, source: int, like: Any, place: Any) -> Any:
+        """Receive a vector that is as large as `like`, and that `source` sends with
+        `send_in_place`.
+
+        `place` is None, or a free and contiguous array of that size. If the vector lands there, the
+        result is `place` itself.
+        """
+        if self.can_post(place):
+            self.post(source, place)
+        elif self.may_be_posted(like):
+            self.expect(source, None if place is None else place.view(np.uint8).data)
+        else:
+            return await self.recv(source)
+        value = await self.recv(source)
+        return place if place is not None and np.may_share_memory(value, place) else value
 
     async def fetch_asides(self, items: list[Any]) -> list[Any]:
         """Given an item from each rank, replace each `SentAside` by the value that was sent."""
@@ -327,17 +468,24 @@ class Channel:
     @property
     def awaited_rank(self) -> int | None:
         """The rank that this collective last waited for, or None if any rank would do."""
-        return None if self._awaited is None else self._awaited[0]
+        return None if self.awaited is None else self.awaited[0]
 
     def _wait(self, key: tuple[int, int] | None) -> Awaitable[None]:
-        self._awaited = key
+        self.awaited = key
         if self._wakeup is None:
             self._wakeup = self.carrier.new_wakeup()
         return self.carrier.wait(self._wakeup, self._why)
 
     def _why(self) -> str:
-        whom = "the root" if self._awaited is None else f"rank {self._awaited[0]}"
+        whom = "the root" if self.awaited is None else f"rank {self.awaited[0]}"
         return f"rank {self.rank} waits for {whom} in collective {self.number}, {self.signature}"
+
+
+async def _aim_and_send(
+    poster: BufferPoster, send: Callable[[int, Any], Awaitable[None]], dest: int, value: Any
+) -> None:
+    await poster.aim(dest)
+    await send(dest, value)
 
 
 def _mismatch(number: int, calls: dict[int, str]) -> MismatchError:

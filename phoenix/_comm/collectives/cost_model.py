@@ -23,8 +23,9 @@ its bytes.
 
 import math
 import os
+from collections.abc import Hashable, Iterable
 from dataclasses import asdict, dataclass, fields
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from phoenix.errors import UsageError
@@ -127,16 +128,28 @@ class CostModel:
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, as it is looked up in every collective
 class NetworkModel:
-    """What `auto` knows of the network: its prices, and how many peers hold the ranks."""
+    """What `auto` knows of the network: its prices, and which peers and hosts hold the ranks."""
 
     peers: int
     model: CostModel
+    # The host of each rank, numbered in order of first appearance. It is empty if hosts make no
+    # difference, because there is only one or because no two ranks share one.
+    hosts: tuple[int, ...] = ()
 
 
-@cache
-def network(peers: int, parameters: str = "") -> NetworkModel:
-    """Return the one `NetworkModel` for these peers and prices, so that caches can key on it."""
-    return NetworkModel(peers, CostModel.parse(parameters))
+def network(peers: int, parameters: str = "", hosts: Iterable[Hashable] = ()) -> NetworkModel:
+    """Return the `NetworkModel` for these peers and prices. `hosts` names each rank's host.
+
+    Equal arguments give the same object, so that caches can key on it.
+    """
+    numbers: dict[Hashable, int] = {}
+    numbered = tuple(numbers.setdefault(host, len(numbers)) for host in hosts)
+    return _shared_network(peers, parameters, numbered if 1 < len(numbers) < len(numbered) else ())
+
+
+@lru_cache(maxsize=4096)
+def _shared_network(peers: int, parameters: str, hosts: tuple[int, ...]) -> NetworkModel:
+    return NetworkModel(peers, CostModel.parse(parameters), hosts)
 
 
 def job_parameters() -> str:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from phoenix._comm.collectives.arguments import (
+    Array,
     Out,
     begin_collective,
     checked_root,
@@ -11,8 +12,9 @@ from phoenix._comm.collectives.arguments import (
     wire_bytes,
 )
 from phoenix._comm.collectives.channel import Channel, SentAside
+from phoenix._comm.collectives.in_place import item_places
 from phoenix._comm.collectives.scatter import binomial_cost, flat_cost
-from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_rank
+from phoenix._comm.collectives.selection import AUTO, AlgorithmFunction, AlgorithmTable, per_rank
 from phoenix._comm.collectives.trees_and_hypercubes import binomial_tree
 
 GATHER = AlgorithmTable("gather")
@@ -25,16 +27,37 @@ async def gather(
         root = checked_root(channel, root)
         out = out if channel.rank == root else None
         begin_collective(channel, GATHER, algorithm, out, f"root={root}, ")
-        items = await run_gather(channel, obj, root, algorithm)
+        items = await run_gather(channel, obj, root, algorithm, out)
         return finish_items(channel, items, out) if channel.rank == root else None
 
 
-def run_gather(channel: Channel, obj: Any, root: int, algorithm: str = AUTO) -> Awaitable[Any]:
-    """Run a gather after the caller's `Channel.sign`. The root's own item is not copied."""
+def run_gather(
+    channel: Channel, obj: Any, root: int, algorithm: str = AUTO, out: Out = None
+) -> Awaitable[Any]:
+    """Run a gather after the caller's `Channel.sign`. The root's own item is not copied.
+
+    Large items may land in `out`, which the caller must then pass to `finish_items`.
+    """
     run = GATHER.choose(algorithm, channel.size, 0, channel.network).run
     if algorithm == AUTO and run is binomial:
         run = _large_items_directly
+    if out is not None and (places := item_places(channel, out, obj)):
+        _post_places(channel, run, places)
     return run(channel, obj, root)
+
+
+def _post_places(channel: Channel, run: AlgorithmFunction, places: list[Array]) -> None:
+    """At the root, post each rank's place for every message in which `run` may bring its item."""
+    root = channel.rank
+    if run is not flat:
+        _, children, subtrees = binomial_tree(root, channel.size, root)
+        for child, ranks in zip(children, subtrees, strict=True):
+            channel.post(child, places[ranks.start : ranks.stop])
+    if run is not binomial:
+        post = channel.post if run is flat else channel.post_aside
+        for source, place in enumerate(places):
+            if source != root:
+                post(source, place)
 
 
 @GATHER.add(flat_cost, per_rank)
@@ -47,7 +70,7 @@ async def flat(channel: Channel, obj: Any, root: int) -> Any:
     LogGP    L + 2o + (p-2) g + (p-1) nG
     """
     if channel.rank != root:
-        return await channel.send(root, obj)
+        return await channel.send_in_place(root, obj)
     return [obj if rank == root else await channel.recv(rank) for rank in range(channel.size)]
 
 
@@ -77,8 +100,9 @@ async def _large_items_directly(channel: Channel, obj: Any, root: int) -> Any:
     """
     if channel.rank == root:
         return await channel.fetch_asides(await binomial(channel, obj, root))
-    directly = GATHER.choose(AUTO, channel.size, wire_bytes(obj), channel.network).run is flat
+    cheapest = GATHER.choose(AUTO, channel.size, wire_bytes(obj), channel.network)
+    directly = cheapest.run is flat or channel.may_be_posted(obj)
     await binomial(channel, SentAside() if directly else obj, root)
     if directly:
-        await channel.send_aside(root, obj)
+        await channel.send_in_place(root, obj, aside=True)
     return None

@@ -4,7 +4,8 @@ from typing import Any
 
 from phoenix._comm.collectives.arguments import Out, checked_root
 from phoenix._comm.collectives.channel import Channel
-from phoenix._comm.collectives.cost_model import Cost, lg
+from phoenix._comm.collectives.cost_model import Cost, NetworkModel, lg
+from phoenix._comm.collectives.host_trees import combining_plan
 from phoenix._comm.collectives.reduce_ops import (
     Combiner,
     Op,
@@ -13,10 +14,11 @@ from phoenix._comm.collectives.reduce_ops import (
     finish_reduction,
     operation,
     result_buffer,
+    result_place,
     shared_nbytes,
 )
 from phoenix._comm.collectives.reduction_steps import halving_cost, reduce_by_halving
-from phoenix._comm.collectives.selection import AUTO, AlgorithmTable, per_cut_of_halves
+from phoenix._comm.collectives.selection import AUTO, Algorithm, AlgorithmTable, per_cut_of_halves
 from phoenix._comm.collectives.trees_and_hypercubes import (
     Tree,
     binomial_tree,
@@ -109,7 +111,31 @@ async def reduce_scatter_gather(
     steps = await reduce_by_halving(channel, cube, vector, op, total)
     for dimension, (partner, kept, given) in reversed(list(enumerate(steps))):
         if cube.is_across(root, dimension):
-            await channel.send(partner, total[kept], give=True)
+            await channel.send_in_place(partner, total[kept], give=True)
             return None
-        total[given] = await channel.recv(partner)
+        place = total[given]
+        total[given] = await channel.recv_in_place(partner, place, place)
     return total
+
+
+@REDUCE.on_several_hosts
+def _for_hosts(cheapest: Algorithm, network: NetworkModel) -> Algorithm:
+    return cheapest.by_host(reduce_by_host)
+
+
+async def reduce_by_host(
+    channel: Channel, vector: Vector, op: Combiner, root: int, out: Out, width: int = 0
+) -> Vector:
+    """Reduce in the usual order, with each combination on the host that saves most crossings.
+
+    With `width`, the order is instead that of so many ranks, as in `combining_plan`.
+    """
+    top, trees = combining_plan(channel.network, width or channel.size, root)
+    total = await reduce_up_tree(channel, trees[channel.rank], vector, op, out)
+    if top == root:
+        return total
+    if channel.rank == top:
+        await channel.send_in_place(root, total, give=True)
+    if channel.rank != root:
+        return None
+    return await channel.recv_in_place(top, vector, result_place(vector, out))

@@ -218,13 +218,20 @@ def result_buffer(vector: Vector, out: Out = None) -> Vector:
     """Return a buffer in which to assemble a result like `vector`: `out` itself, if it fits."""
     if type(vector) is not np.ndarray:
         return [None]
+    place = result_place(vector, out)
+    return empty_array(len(vector), vector.dtype) if place is None else place
+
+
+def result_place(vector: Vector, out: Out) -> Out:
+    """Return `out` as a flat array if a result like `vector` fits it, and otherwise None."""
     if (
         out is None
+        or type(vector) is not np.ndarray
         or not out.flags.c_contiguous
         or out.dtype != vector.dtype
         or out.size != len(vector)
     ):
-        return empty_array(len(vector), vector.dtype)
+        return None
     return np.asarray(out).reshape(-1)
 
 

@@ -16,12 +16,14 @@ from phoenix._comm.collectives.trees_and_hypercubes import Hypercube, hypercube_
 # One step of recursive halving: the partner, the slice that this rank kept, and the slice that it
 # gave to the partner.
 HalvingStep = tuple[int, slice, slice]
-# Sends a vector to a partner and returns the partner's. The last argument is None, or a buffer into
-# which the function may receive.
-SendRecv = Callable[[Channel, int, Vector, Vector], Awaitable[Vector]]
+# Sends a vector to a partner and returns the partner's. The last arguments are a buffer as large as
+# that, and whether the function may receive into it.
+SendRecv = Callable[[Channel, int, Vector, Vector, bool], Awaitable[Vector]]
 
 
-async def send_recv(channel: Channel, partner: int, vector: Vector, into: Vector) -> Vector:
+async def send_recv(
+    channel: Channel, partner: int, vector: Vector, into: Vector, is_free: bool
+) -> Vector:
     await channel.send(partner, vector)
     return await channel.recv(partner)
 
@@ -48,13 +50,18 @@ async def fold_in(channel: Channel, cube: Hypercube, vector: Vector, op: Combine
     return op.combine(vector, theirs, channel.rank < cube.fold_partner)
 
 
-async def fold_out(channel: Channel, cube: Hypercube, vector: Vector) -> Vector:
-    """Send the result back to the ranks that `fold_in` left out, and return it on every rank."""
+async def fold_out(
+    channel: Channel, cube: Hypercube, vector: Vector, like: Vector, place: Vector
+) -> Vector:
+    """Send the result back to the ranks that `fold_in` left out, and return it on every rank.
+
+    `like` and `place` are as in `Channel.recv_in_place`.
+    """
     if cube.fold_partner is None:
         return vector
     if cube.is_extra:
-        return await channel.recv(cube.fold_partner)
-    await channel.send(cube.fold_partner, vector)
+        return await channel.recv_in_place(cube.fold_partner, like, place)
+    await channel.send_in_place(cube.fold_partner, vector)
     return vector
 
 
@@ -90,7 +97,7 @@ async def reduce_by_halving(
         upper = slice(middle, end), vector[middle - start :]
         (kept, mine), (given, theirs) = (lower, upper) if is_lower else (upper, lower)
         is_free = type(total) is np.ndarray and not np.may_share_memory(total, vector)
-        arrived = await swap(channel, partner, theirs, total[kept] if is_free else None)
+        arrived = await swap(channel, partner, theirs, total[kept], is_free)
         vector = op.combine(mine, arrived, is_lower, into=total[kept])
         total[kept] = vector  # needed for a list, whose slices are copies
         start = kept.start

@@ -7,10 +7,12 @@ first message that reaches them.
 from typing import Any
 
 from phoenix._comm.collectives.arguments import (
+    Array,
     Out,
     begin_collective,
     checked_items,
     checked_root,
+    empty_array,
     finish_value,
     unshared,
     wire_bytes,
@@ -31,6 +33,8 @@ async def scatter(
         begin_collective(channel, SCATTER, algorithm, out, f"root={root}, ")
         if channel.rank == root:
             items = checked_items(channel, "scatter", items)
+        elif out is not None and channel.can_post(out):
+            _post_out(channel, root, algorithm, out)
         item = await run_scatter(channel, items, root, algorithm)
         return finish_value(channel, item, out, channel.rank == root)
 
@@ -38,12 +42,28 @@ async def scatter(
 async def run_scatter(channel: Channel, items: Any, root: int, algorithm: str = AUTO) -> Any:
     """Run a scatter after the caller's `Channel.sign`. The root's own item is not copied."""
     if channel.rank == root:
+        if algorithm == AUTO and channel.poster and any(map(channel.may_be_posted, items)):
+            algorithm = "flat"
         matters = algorithm == AUTO and channel.size > 3
         nbytes = sum(map(wire_bytes, items)) // channel.size if matters else 0
         channel.plan = SCATTER.choose(algorithm, channel.size, nbytes, channel.network).name
     else:
         await channel.learn_plan()
     return await SCATTER.by_name[channel.plan].run(channel, items, root)
+
+
+def _post_out(channel: Channel, root: int, algorithm: str, out: Array) -> None:
+    """Post `out` for the message that will come if every item is an array just like it."""
+    nbytes = out.nbytes if algorithm == AUTO and channel.size > 3 else 0
+    channel.plan = SCATTER.choose(algorithm, channel.size, nbytes, channel.network).name
+    if channel.plan == "flat":
+        return channel.post(root, out)
+    parent, _, subtrees = binomial_tree(channel.rank, channel.size, root)
+    assert parent is not None
+    # The items that this rank passes on come in the same message, after its own.
+    count = sum(map(len, subtrees))
+    others = [empty_array(out.size, out.dtype).reshape(out.shape) for _ in range(count)]
+    channel.post(parent, [out, *others])
 
 
 def flat_cost(p: int, n: float) -> Cost:
@@ -62,7 +82,7 @@ async def flat(channel: Channel, items: list[Any], root: int) -> Any:
     if channel.rank != root:
         return await channel.recv(root)
     for dest in flat_tree(root, channel.size, root).children:
-        await channel.send(dest, items[dest])
+        await channel.send_in_place(dest, items[dest])
     return items[root]
 
 

@@ -1,12 +1,13 @@
 """The table of each collective's algorithms, and how `algorithm="auto"` picks the cheapest.
 
 Each algorithm registers with a cost formula, which assumes one rank on each peer, and a traffic
-factor, which corrects the formula when several ranks share a peer.
+factor, which corrects the formula when several ranks share a peer. When ranks are on several
+hosts and some share one, a collective may replace the cheapest by an algorithm that knows of hosts.
 """
 
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,6 +15,7 @@ from phoenix._comm.collectives.cost_model import ZERO_COST, Cost, NetworkModel
 from phoenix.errors import UsageError
 
 AUTO = "auto"
+BY_HOST = " by host"  # ends the name of an algorithm that knows of hosts
 
 AlgorithmFunction: TypeAlias = Callable[..., Awaitable[Any]]
 # Takes p and n, as `cost_model` defines them.
@@ -69,6 +71,10 @@ class Algorithm:
     def cost(self, size: int, nbytes: float) -> Cost:
         return self.formula(size, nbytes) if size > 1 else ZERO_COST
 
+    def by_host(self, run: AlgorithmFunction) -> "Algorithm":
+        """Return `run` as this algorithm's stand-in on several hosts. Users cannot name it."""
+        return replace(self, name=f"{self.name}{BY_HOST}", run=run)
+
     def seconds(
         self, size: int, nbytes: float, network: NetworkModel, hockney: bool = False
     ) -> float:
@@ -85,6 +91,10 @@ class Algorithm:
         return (model.hockney if hockney else model.loggp)(across) + max(within, 0) / peers
 
 
+# Takes the algorithm that would be cheapest if hosts did not matter, and returns the one to run.
+HostRule: TypeAlias = Callable[[Algorithm, NetworkModel], Algorithm]
+
+
 class AlgorithmTable:
     """The algorithms of one collective, by the names that users pass as `algorithm=`."""
 
@@ -93,6 +103,7 @@ class AlgorithmTable:
         self.collective = collective
         self.assumed_bytes = assumed_bytes
         self.by_name: dict[str, Algorithm] = {}
+        self.host_rule: HostRule | None = None
 
     def add(
         self,
@@ -116,6 +127,11 @@ class AlgorithmTable:
 
         return register
 
+    def on_several_hosts(self, rule: HostRule) -> HostRule:
+        """Register the rule by which `auto` chooses for a network that has `hosts`."""
+        self.host_rule = rule
+        return rule
+
     def choose(self, name: str, size: int, nbytes: int, network: NetworkModel) -> Algorithm:
         """Return the algorithm called `name`, or for "auto" the one predicted to be fastest."""
         if name in self.by_name:
@@ -137,4 +153,7 @@ def _cheapest(
 ) -> Algorithm:
     eligible = [each for each in algorithms.by_name.values() if each.in_rank_order]
     # Rounded, so that machines whose log2 differs in the last bit break a tie alike.
-    return min(eligible, key=lambda each: float(f"{each.seconds(size, nbytes, network):.6g}"))
+    chosen = min(eligible, key=lambda each: float(f"{each.seconds(size, nbytes, network):.6g}"))
+    if network.hosts and algorithms.host_rule is not None:
+        return algorithms.host_rule(chosen, network)
+    return chosen

@@ -75,13 +75,24 @@ def binomial_tree(rank: int, size: int, root: int) -> Tree:
     parent, subroot = None, root
     children, subtrees = [], []
     for depth in range(1, (size - 1).bit_length() + 1):
-        other = _ranks_in(_part_of(subroot, depth, size) ^ 1, depth, size)
+        other = ranks_in(_part_of(subroot, depth, size) ^ 1, depth, size)
         if rank in other:
             parent, subroot = subroot, other.start
         elif rank == subroot and other:
             children.append(other.start)
             subtrees.append(other)
     return Tree(parent, tuple(children), tuple(subtrees))
+
+
+@_cached
+def rotated_binomial_tree(rank: int, size: int, root: int) -> Tree:
+    """Return a rank's place in the binomial tree of root 0, with all ranks shifted by `root`.
+
+    If every rank is the root of one such tree, all ranks have equally many children in total.
+    """
+    parent, children, _ = binomial_tree((rank - root) % size, size, 0)
+    shifted = tuple((child + root) % size for child in children)
+    return Tree(None if parent is None else (parent + root) % size, shifted)
 
 
 class Hypercube(NamedTuple):
@@ -116,12 +127,12 @@ def hypercube(rank: int, size: int, root: int = 0) -> Hypercube:
     dimensions = size.bit_length() - 1
 
     def rank_at(corner: int) -> int:
-        ranks = _ranks_in(corner, dimensions, size)
+        ranks = ranks_in(corner, dimensions, size)
         return root if root in ranks else ranks.start
 
     corner = _part_of(rank, dimensions, size)
     fold_partner = next(
-        (other for other in _ranks_in(corner, dimensions, size) if other != rank), None
+        (other for other in ranks_in(corner, dimensions, size) if other != rank), None
     )
     if rank != rank_at(corner):
         return Hypercube(size, dimensions, corner, fold_partner, True, ())
@@ -164,7 +175,7 @@ def _part_of(rank: int, depth: int, size: int) -> int:
     return ((2 * rank + 1) << depth) // (2 * size)
 
 
-def _ranks_in(part: int, depth: int, size: int) -> range:
+def ranks_in(part: int, depth: int, size: int) -> range:
     """Return the ranks for which `_part_of` gives `part`."""
     start, stop = (-(((1 << depth) - 2 * size * edge) >> (depth + 1)) for edge in (part, part + 1))
     return range(start, stop)

@@ -16,6 +16,10 @@ that place again.
 4. In the background, parts are replicated to other members and written to disk. When every replica
    has landed, the leader sends Committed, and members free the previous checkpoint.
 
+A part of the new checkpoint shares with the old one whatever has not changed, and only the rest is
+sent. Under `--checkpoint-every auto`, Save says by how much a member's state may have grown. A
+member whose state has grown more puts the checkpoint off, before it has copied anything.
+
 A hold never outlasts its call, and is abandoned when a peer joins or starts to leave. If a replica
 of the new checkpoint finds no memory, the leader sends Discarded in place of Committed.
 
@@ -43,9 +47,13 @@ from phoenix._protocol.leader.migration import MigrationTracker
 from phoenix._protocol.leader.replicas import ReplicaPlacement
 from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Roster
+from phoenix._space.vpset import SPACE
 
 ONCE = "once"  # a checkpoint inside this call saves none of its progress
 _MOST_ROUNDS_WITHOUT_PROGRESS = 2
+# The most copies of its state that a job has in memory at once, with the live one. Under --recover
+# there are two each of the last checkpoint and of the next.
+_COPIES_TO_RECOVER, _COPIES_TO_WRITE = 5, 2
 
 
 @dataclass
@@ -59,6 +67,10 @@ class CheckpointAttempt:
     previous: dict[int, tuple[int, int]] = field(default_factory=dict)
     activity: int = -1  # the sum of the activity counters at the last stall
     rounds_without_progress: int = 0
+    # Ranks that are processes compute on during a checkpoint, unless the job was stopping when it
+    # began. Ending the job with such a checkpoint would lose what they have done since.
+    may_be_last: bool = True
+    longest_pause_s: float = 0.0  # of the members that have saved
 
 
 @dataclass
@@ -75,7 +87,12 @@ class Checkpoints:
     must_resume: bool = False
     unreplayable: bool = False  # the program cannot be replayed, so no checkpoints are taken
 
+    state_bytes: int = 0  # of the whole job, as far as the last attempt could tell
+
     due: bool = False
+    allowed_growth_bytes: int | None = None  # as in Save
+    is_urgent: bool = False  # the job has gained its second peer, and has no checkpoint since
+    prepared_s: float = 0.0  # the work has paused this long, to prepare the checkpoint that is due
     attempt: CheckpointAttempt | None = None
     round: int = 0  # counts the rounds of Paused reports, through all attempts
     restored_open_call: int = -1  # it has saved progress, so it cannot be cut until it reopens
@@ -96,6 +113,7 @@ class Checkpoints:
         checkpoints = Checkpoints(settings, on_disk=plan.on_disk, unreplayable=plan.unreplayable)
         if (manifest := plan.manifest) is not None:
             checkpoints.number, checkpoints.round = manifest.number + 1, manifest.round
+            checkpoints.state_bytes = sum(part.size_bytes for part in manifest.parts.values())
             checkpoints.restored_open_call = manifest.call if manifest.is_open else -1
             if plan.stored is None:
                 holders = {part: set(peers) for part, peers in plan.holders.items()}
@@ -107,8 +125,20 @@ class Checkpoints:
         return self.attempt is not None and self.attempt.manifest is not None
 
     @property
+    def needed_bytes(self) -> int:
+        """The most memory that the job's state takes, with its copies."""
+        copies = _COPIES_TO_RECOVER if self.settings.recover else _COPIES_TO_WRITE
+        return copies * self.state_bytes
+
+    @property
+    def calls(self) -> dict[int, int]:
+        """By number, the job-wide call in which each checkpoint in memory was taken."""
+        placements = filter(None, (self.committed, self.pending))
+        return {each.manifest.number: each.manifest.call for each in placements}
+
+    @property
     def _is_replicating(self) -> bool:
-        return any(each and each.in_flight for each in (self.committed, self.pending))
+        return self.pending is not None or bool(self.committed and self.committed.in_flight)
 
     @property
     def _is_anyone_joining(self) -> bool:
@@ -124,7 +154,9 @@ class Checkpoints:
         attempt = self.attempt
         match request:
             case s.CheckpointDue() if attempt is None:
-                self.due, self.failed_call = True, -1
+                self._note_due(request)
+            case s.PlaceReplicas():
+                return self.replicate(roster)
             case s.Paused() if attempt is not None and request.round == self.round:
                 if self.is_saving:
                     return self._start_round(attempt, roster, stalled=False)
@@ -133,9 +165,16 @@ class Checkpoints:
                 attempt is not None and number == attempt.number
             ):
                 self.failed_call = current_call.number
-                effects = self.release(roster, timed_out=request.timed_out)
-                return effects + (_warn(roster, f"no checkpoint was taken: {why}") if why else [])
+                if request.part is not None and request.part.vps:
+                    self.state_bytes = request.part.size_bytes * SPACE // request.part.vps.size
+                if request.cost_s:  # the timer will say when the checkpoint is affordable
+                    self.due = self.is_last or self.is_urgent
+                effects = self.release(roster, timed_out=request.timed_out, cost_s=request.cost_s)
+                return effects + (
+                    warn_all(roster, f"no checkpoint was taken: {why}") if why else []
+                )
             case s.Saved() if attempt is not None and request.round == self.round:
+                attempt.longest_pause_s = max(attempt.longest_pause_s, request.paused_s)
                 return self._note_saved_part(attempt, sender, request.part, roster)
             case s.ReplicaStored(number, part) if placement := self._placement(number):
                 placement.copied(part, sender)
@@ -152,6 +191,10 @@ class Checkpoints:
                 return self._promote_joiner(roster)
             case s.VoterAck() if sender == self.new_voter:
                 self.new_voter = None
+                if len(self._staying_voters(roster)) == 2 and not self._can_keep_alone(
+                    current_call
+                ):
+                    self.due, self.is_urgent, self.failed_call = True, True, -1
                 return [(tuple(roster.members), s.JoinComplete(sender)), *self.replicate(roster)]
             case s.AboutToLeave():
                 self.about_to_leave.add(sender)
@@ -160,6 +203,24 @@ class Checkpoints:
         return []
 
     # Taking a checkpoint.
+
+    def _note_due(self, due: s.CheckpointDue) -> None:
+        # A slow disk must not hold up the checkpoints that are kept in memory.
+        is_busy = self.pending if self.settings.recover else self.writing
+        if due.allowed_growth_bytes is not None and is_busy:
+            return  # under `auto`, the interval depends on how long the last checkpoint takes
+        self.due, self.failed_call = True, -1
+        self.allowed_growth_bytes = due.allowed_growth_bytes
+        self.prepared_s += due.cost_s
+
+    def _can_keep_alone(self, current_call: CallProgress) -> bool:
+        """Whether a checkpoint is of any use to a job of one peer.
+
+        One in that peer's memory would die with the peer, but not with a rank that is a process of
+        its own. A cluster goes back to its checkpoint after an error too.
+        """
+        is_kept = self.settings.folder is not None or self.settings.between_runs
+        return is_kept or current_call.name == m.RANK_PROCESSES
 
     def should_hold(self, roster: Roster, current_call: CallProgress) -> bool:
         """Whether to pause for a checkpoint now. All members must be in `current_call`."""
@@ -170,31 +231,39 @@ class Checkpoints:
             or current_call.number == self.failed_call
         ):
             return False
+        if self.settings.between_runs and (
+            current_call.name != m.SAVE_RUN or current_call.number in self.calls.values()
+        ):
+            return False
         if current_call.senior is None:  # the call has not opened
             if current_call.name == m.RETURN or current_call.number == self.restored_open_call:
                 return False
+            if current_call.name == m.RANK_PROCESSES and not self.is_last:
+                return False  # no rank has started yet
         elif current_call.name == ONCE and not self.is_last:
             return False
         if self.is_last or not self.settings.recover:
             return not self.writing
-        # A checkpoint in the memory of a lone peer would die with that peer.
-        is_useful = len(roster.members) > 1 or self.settings.folder is not None
+        is_useful = len(roster.members) > 1 or self._can_keep_alone(current_call)
         return is_useful and not self._is_replicating and not self._is_anyone_joining
 
     def hold(self, roster: Roster, current_call: CallProgress) -> list[m.Effect]:
         """Start an attempt at a checkpoint, by telling every member to pause."""
         self.round += 1
-        self.attempt = CheckpointAttempt(self.round)
+        may_be_last = self.is_last or current_call.name != m.RANK_PROCESSES
+        self.attempt = CheckpointAttempt(self.round, may_be_last=may_be_last)
         hold = s.Hold(self.round, self.number, current_call.number, current_call.senior is not None)
         return [(tuple(roster.members), hold)]
 
-    def release(self, roster: Roster, *, timed_out: bool = False) -> list[m.Effect]:
+    def release(
+        self, roster: Roster, *, timed_out: bool = False, cost_s: float = 0.0
+    ) -> list[m.Effect]:
         """Abandon any attempt at a checkpoint, and resume the members. One is still due."""
         if self.attempt is None:
             return []
         self.attempt = None
         self.round += 1
-        return [(tuple(roster.members), s.Proceed(saved=False, timed_out=timed_out))]
+        return [(tuple(roster.members), s.Proceed(False, timed_out=timed_out, cost_s=cost_s))]
 
     def advance(
         self, roster: Roster, current_call: CallProgress, moves: MigrationTracker
@@ -214,9 +283,12 @@ class Checkpoints:
         place = current_call.number, current_call.signature, is_open
         attempt.manifest = s.Manifest(self.number, *place, moves.manual, {}, self.round)
         others = tuple(peer for peer in roster.members if peer != roster.leader)
+        # Ranks that are processes have taken their snapshots by now, so waiting would save little.
+        must_save = self.is_last or self.is_urgent or current_call.name == m.RANK_PROCESSES
+        growth_bytes = None if must_save else self.allowed_growth_bytes
         return [
-            (others, s.Save(self.round, [])),
-            ((roster.leader,), s.Save(self.round, current_call.results_so_far())),
+            (others, s.Save(self.round, [], growth_bytes)),
+            ((roster.leader,), s.Save(self.round, current_call.results_so_far(), growth_bytes)),
         ]
 
     def stop(self) -> None:
@@ -272,16 +344,21 @@ class Checkpoints:
             return []
         manifest.parts = {peer: manifest.parts[peer] for peer in roster.members}
         self.attempt, self.due, self.number = None, False, self.number + 1
+        self.state_bytes = sum(part.size_bytes for part in manifest.parts.values())
+        cost_s = self.prepared_s + attempt.longest_pause_s
+        self.is_urgent, self.prepared_s = False, 0.0
         to_disk = self.settings.folder is not None and not self.writing
         self.writing |= to_disk
         file: list[m.Effect] = [((roster.leader,), s.WriteCheckpoint(manifest))] if to_disk else []
-        if self.is_last and to_disk:
+        if self.is_last and to_disk and attempt.may_be_last:
             self.has_last = True
             return file
         self.due = self.is_last
+        effects = [(tuple(roster.members), s.Proceed(True, to_disk, cost_s=cost_s)), *file]
         if self.settings.recover:
             self.pending = ReplicaPlacement(manifest, {peer: {peer} for peer in manifest.parts})
-        return [(tuple(roster.members), s.Proceed(True, to_disk)), *file, *self.replicate(roster)]
+            effects.append(((roster.leader,), s.PlaceReplicas()))
+        return effects
 
     def _note_file(self, filed: s.CheckpointWritten, roster: Roster) -> list[m.Effect]:
         self.writing = False
@@ -294,7 +371,7 @@ class Checkpoints:
         if self.has_last:
             self.stop_message = not_written(trouble, self.on_disk)
             return []
-        return _warn(roster, f"a checkpoint is not on disk, as {trouble}; the job goes on")
+        return warn_all(roster, f"a checkpoint is not on disk, as {trouble}; the job goes on")
 
     # Replicating it.
 
@@ -307,7 +384,8 @@ class Checkpoints:
         newest = self.pending or self.committed
         if newest is not None and not self.is_last:
             if not (newest is self.pending and newest.full):
-                effects = newest.replicate(self._staying_voters(roster))
+                before = self.committed if newest is self.pending else None
+                effects = newest.replicate(self._staying_voters(roster), before)
             effects += self._commit_if_replicated(roster)
         return effects + self._promote_joiner(roster)
 
@@ -320,13 +398,13 @@ class Checkpoints:
     ) -> list[m.Effect]:
         trouble = f"there is no memory to copy it to {roster.name(peer)}"
         if placement is self.pending:
-            return _warn(roster, f"a checkpoint is not kept in memory, as {trouble}")
+            return warn_all(roster, f"a checkpoint is not kept in memory, as {trouble}")
         risk = "the job may not survive a crash until the next one"
-        return _warn(roster, f"the last checkpoint lacks a replica, as {trouble}; {risk}")
+        return warn_all(roster, f"the last checkpoint lacks a replica, as {trouble}; {risk}")
 
     def _commit_if_replicated(self, roster: Roster) -> list[m.Effect]:
         """Once no replica of the new checkpoint is in flight, commit it or else discard it."""
-        if self.pending is None or self.pending.in_flight:
+        if self.pending is None or not self.pending.is_settled:
             return []
         if self.pending.full:
             discarded, self.pending = s.Discarded(self.pending.manifest.number), None
@@ -414,5 +492,6 @@ def not_written(why: str, on_disk: list[str]) -> str:
     return f"no checkpoint was written, as {why}{earlier}"
 
 
-def _warn(roster: Roster, text: str) -> list[m.Effect]:
+def warn_all(roster: Roster, text: str) -> list[m.Effect]:
+    """Have every launcher of the job print a warning."""
     return [(tuple(roster.members), m.PublishedEvent({"event": "say", "text": f"warning: {text}"}))]

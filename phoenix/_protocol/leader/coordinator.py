@@ -22,16 +22,18 @@ arrived.
 The other modules of this package each keep one part of the leader's state.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from phoenix._protocol import checkpoint_messages as s
 from phoenix._protocol import messages as m
 from phoenix._protocol.leader.call_progress import CallProgress
-from phoenix._protocol.leader.checkpoints import Checkpoints
+from phoenix._protocol.leader.checkpoints import Checkpoints, warn_all
 from phoenix._protocol.leader.departures import DepartureTracker
+from phoenix._protocol.leader.memory_limits import MemoryLimits
 from phoenix._protocol.leader.migration import MigrationTracker
 from phoenix._protocol.leader.quiescence import QuiescenceDetector, deadlock_report
+from phoenix._protocol.leader.rank_placement import place_ranks
 from phoenix._protocol.leader.speeds import SpeedEstimator
 from phoenix._protocol.recovery_plan import RecoveryPlan
 from phoenix._protocol.roster import Member, Roster
@@ -39,6 +41,9 @@ from phoenix._space.ownership import Ownership
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: schedulers take it as "run me again"
 STOPPING = "every peer is leaving, so the job stops unfinished"
+# Planning takes long in a job with more members than this. So there, the joins and leaves that come
+# while vps are moving share one new plan, at the next tick.
+MEMBERS_TO_PLAN_AT_ONCE = 16
 
 
 @dataclass
@@ -54,13 +59,17 @@ class Coordinator:
     current_call: CallProgress = field(default_factory=CallProgress)
     quiescence: QuiescenceDetector = field(default_factory=QuiescenceDetector)
     speeds: SpeedEstimator = field(default_factory=SpeedEstimator)
+    memory: MemoryLimits = field(default_factory=MemoryLimits)
+    must_rebalance: bool = False  # the members or their weights have changed since the last plan
     new_joiners: set[int] = field(default_factory=set)  # joiners that have not entered a call
     departures: DepartureTracker = field(default_factory=DepartureTracker)
     not_yet_following: set[int] | None = None  # during a transfer: who owes a NewLeaderAck
     backlog: list[tuple[int, m.LeaderRequest]] = field(default_factory=list)  # queued in a transfer
-    waits_for_joiner: bool = False  # no call opens, so that a joiner can catch up
+    waits_for_joiner: bool = False  # the next call waits briefly, so that a joiner can catch up
     over: bool = False  # the job, or this generation of it, has ended
     checkpoints: Checkpoints | None = None  # set if the job takes checkpoints
+    # In a resumable mpi4py job: why a peer cannot run a rank, by (peer, rank).
+    refused_ranks: dict[tuple[int, int], str] = field(default_factory=dict)
 
     @staticmethod
     def for_founders(
@@ -88,6 +97,7 @@ class Coordinator:
         if plan.manifest is not None:
             self.moves = MigrationTracker(plan.ownership, plan.manifest.manual)
             self.current_call.number = plan.manifest.call
+            self.memory.note_need(self.checkpoints.needed_bytes)
         return self.checkpoints.replicate(self.roster)
 
     @property
@@ -120,19 +130,38 @@ class Coordinator:
         """Start to lead as the successor, and handle the requests queued during the transfer."""
         self.not_yet_following, self.waits_for_joiner = None, False
         backlog, self.backlog = self.backlog, []
-        effects = self._advance([self._to_all(m.OpenLink())])
+        effects = [self._to_all(m.OpenLink())]
+        # The leavers come first. If this peer is one of them, it then picks a successor that stays.
         for sender, request in backlog:
-            effects += self.handle(sender, request)
+            if isinstance(request, m.LeaveRequest):
+                effects += self._note_leaver(sender)
+        effects = self._advance(effects)
+        for sender, request in backlog:
+            if not isinstance(request, m.LeaveRequest):
+                effects += self.handle(sender, request)
         return effects
 
     def new_id(self) -> int:
         self.next_id += 1
         return self.next_id - 1
 
-    def wait_for_joiner(self, held: bool) -> list[m.Effect]:
-        """Stop opening job-wide calls if `held`, so that a joiner can catch up, or else resume."""
-        self.waits_for_joiner = held
-        return [] if self.is_transferring or self.over else self._advance([])
+    def wait_for_joiner(self) -> None:
+        """Keep the next job-wide call from opening, until a joiner is admitted or a tick comes."""
+        self.waits_for_joiner = True
+
+    def tick(self) -> list[m.Effect]:
+        """Do what has been put off for a moment. Call this a few times a second."""
+        if self.is_transferring or self.over:
+            return []
+        ends_wait = self._is_held_for_joiner
+        self.waits_for_joiner &= not ends_wait
+        if self.must_rebalance:
+            return self._advance(self._rebalance(at_once=True))
+        return self._advance([]) if ends_wait else []
+
+    @property
+    def _is_held_for_joiner(self) -> bool:
+        return self.waits_for_joiner and len(self.current_call.entered) == len(self.roster.members)
 
     def admit(self, member: Member, signature: m.Signature | None) -> list[m.Effect] | None:
         """Answer a joiner that has replayed the whole result log and asks to become a member.
@@ -170,6 +199,7 @@ class Coordinator:
             current_call.senior,
             self.next_id,
             checkpoints.round if checkpoints else 0,
+            checkpoints.calls if checkpoints else {},
         )
         effects.append(((member.id,), welcome))
         effects += checkpoints.admitted(member.id, self.roster) if checkpoints else []
@@ -184,9 +214,10 @@ class Coordinator:
                 return self._note_leaver(sender)
             case s.CheckpointRequest():
                 assert self.checkpoints is not None
-                return self.checkpoints.handle(sender, request, self.roster, self.current_call)
+                effects = self.checkpoints.handle(sender, request, self.roster, self.current_call)
+                return effects + self._fit_into_memory(self.checkpoints)
             case m.LeaverFinished(flushing):
-                self.departures.note_finished(sender, flushing)
+                self.departures.note_finished(sender, flushing, self.roster.members.keys())
             case m.FlushAck(leaver):
                 if leaver in self.roster.members:
                     self.departures.note_flush(leaver, sender)
@@ -216,6 +247,8 @@ class Coordinator:
                     return self._abort("mismatch", 1, cause)
                 self.current_call.enter(sender, signature, who)
                 self.new_joiners.discard(sender)
+                if self.moves is not None:
+                    self.moves.note_progress([sender])
             case m.CallResults() if self.current_call.outcome is None:
                 self.current_call.report(request)
             case m.CallFailed(_, error):
@@ -233,17 +266,20 @@ class Coordinator:
                 return moves.claim(sender, request)
             case m.MoveRequest(vps, destination) if destination in self.roster.staying():
                 moves.shuffle(vps, destination)
+            case m.CannotRunRank(rank, cause):
+                self.refused_ranks[sender, rank] = cause
+                return self._rebalance(at_once=True)
             case m.MoveArrived():
                 self.speeds.window.clear()
-                return moves.arrived(request, self.roster.members)
+                moves.arrived(request)
             case m.MoveDeclined():
                 moves.declined(request)
-            case m.RouteSwitched(move, peer, fenced):
-                moves.switched(move, peer)
-                if fenced and peer in self.roster.members:
-                    return [((peer,), m.FenceCleared(move))]
+            case m.RouteSwitched(change):
+                moves.switched(change, sender)
             case m.SpeedSample(call) if call == self.current_call.number and not moves.orders:
-                if self.speeds.observe(sender, request, self._staying_weights()):
+                staying = len(self.roster.members) - len(self.roster.leaving)
+                is_full = self.speeds.add_sample(sender, request) >= staying
+                if is_full and self.speeds.compare(self._staying_weights()):
                     return self._rebalance()
         return []
 
@@ -266,7 +302,8 @@ class Coordinator:
         if checkpoints is not None and checkpoints.is_last:
             return []
         roster.leaving.add(peer)
-        effects = [self._to_all(m.MemberLeaving(peer)), *self._rebalance()]
+        effects = [self._to_all(m.MemberLeaving(peer))]
+        effects += [*self.moves.note_leaver(peer), *self._rebalance()] if self.moves else []
         if checkpoints is not None and roster.staying():
             effects += [] if checkpoints.is_saving else checkpoints.release(roster)
             effects += checkpoints.replicate(roster)
@@ -294,12 +331,15 @@ class Coordinator:
                 return effects
         if self.moves is None:
             return effects + self._start()
+        effects += self.moves.announce(self.roster.members)
+        if self.must_rebalance:
+            effects += self._rebalance()
         if checkpoints is not None and self.current_call.outcome is not None:
             effects += checkpoints.release(self.roster)
         effects += self._advance_call(self.moves)
         if effects:
             self.quiescence.cancel_probe()
-        if self.over or self.waits_for_joiner or self.moves.switches:
+        if self.over or self._is_held_for_joiner or self.must_rebalance or self.moves.switches:
             return effects
         if self.quiescence.confirmed:
             return self._advance(self._conclude_from_quiescence())
@@ -314,7 +354,8 @@ class Coordinator:
             return []
         checkpoints.stop()
         roster.leaving = set(self.departures.dismissed)  # the others work on as if they stayed
-        self.moves.planned_moves.clear()
+        self.moves.stop_balancing()
+        self.must_rebalance = False
         return [self._to_all(s.Stopping())]
 
     def _advance_leavers(self) -> list[m.Effect]:
@@ -328,18 +369,18 @@ class Coordinator:
             self.not_yet_following = set(roster.members)
             return [self._to_all(m.NewLeader(roster.leader))]
         effects: list[m.Effect] = []
-        while (leaver := self.departures.next_flushed_leaver(roster.members.keys())) is not None:
+        while (leaver := self.departures.next_flushed_leaver()) is not None:
             effects.append(self._to_all(m.MemberLeft(leaver)))
             self._remove(leaver)
             effects += self.checkpoints.forget(leaver, roster) if self.checkpoints else []
         if self.checkpoints is not None and self.checkpoints.needs_leavers(roster):
             return effects
-        for peer in sorted(roster.leaving - self.departures.dismissed):
-            if self.moves is None or not self.moves.involves(peer):
-                self.departures.dismissed.add(peer)
-                if self.checkpoints is not None:
-                    self.checkpoints.dismissed(peer)
-                effects.append(((peer,), m.LeaveGranted()))
+        involved = self.moves.involved if self.moves else set()
+        for peer in sorted(roster.leaving - involved - self.departures.dismissed):
+            self.departures.dismissed.add(peer)
+            if self.checkpoints is not None:
+                self.checkpoints.dismissed(peer)
+            effects.append(((peer,), m.LeaveGranted()))
         return effects
 
     def _remove(self, peer: int) -> None:
@@ -383,7 +424,10 @@ class Coordinator:
             self.quiescence.reports.clear()
             self.speeds = SpeedEstimator(self.speeds.measured)
             closed = self._to_all(m.CallClosed(current_call.outcome))
-            return [closed] if self.over else [closed, *self._plan(moves)]
+            if self.over:
+                return [closed]
+            moves.note_progress(self.roster.members)
+            return [*moves.announce(self.roster.members, at_once=True), closed, *self._plan(moves)]
         checkpoints = self.checkpoints
         if checkpoints is not None and checkpoints.attempt is not None:
             # Peers that are held in messages() can still trade vps, and a claim may need them to.
@@ -417,7 +461,10 @@ class Coordinator:
         if checkpoint:
             return effects + checkpoint.hold(self.roster, current_call)
         current_call.senior = self.roster.leader
+        effects += moves.announce(self.roster.members, at_once=True)
         opened = self._to_all(m.CallOpened(current_call.senior))
+        if (signature := current_call.signature) and signature.name == m.RANK_PROCESSES:
+            effects += self._place_ranks(moves, signature.total, is_starting=True)
         return [*effects, opened, *self._plan(moves)]
 
     def _plan(self, moves: MigrationTracker) -> list[m.Effect]:
@@ -459,12 +506,47 @@ class Coordinator:
     def _staying_weights(self) -> dict[int, float]:
         return {peer: self.roster.members[peer].weight for peer in self.roster.staying()}
 
-    def _rebalance(self) -> list[m.Effect]:
-        weights = self._staying_weights()
-        if self.moves is None or not weights:
+    def _rebalance(self, *, at_once: bool = False) -> list[m.Effect]:
+        """Choose a new map for the members that are staying. A large job may put that off."""
+        moves, roster = self.moves, self.roster
+        if moves is None or len(roster.leaving) == len(roster.members):
             return []
-        self.speeds.restart()
-        return self.moves.rebalance(self.speeds.weights(weights))
+        is_large = len(roster.members) > MEMBERS_TO_PLAN_AT_ONCE
+        self.must_rebalance = is_large and bool(moves.moving) and not at_once
+        if self.must_rebalance:
+            return []
+        if (signature := self.current_call.signature) and signature.name == m.RANK_PROCESSES:
+            effects = self._place_ranks(moves, signature.total)
+        else:
+            self.speeds.restart()
+            weights = self.speeds.weights(self._staying_weights())
+            effects = moves.rebalance(self.memory.limit(weights, roster.members))
+        while self.memory.warnings and not moves.manual:
+            effects += warn_all(roster, self.memory.warnings.pop())
+        return effects
+
+    def _fit_into_memory(self, checkpoints: Checkpoints) -> list[m.Effect]:
+        """Rebalance if the size of the job's state has changed, and some host's memory matters."""
+        if checkpoints.is_last or not self.memory.note_need(checkpoints.needed_bytes):
+            return []
+        was_limiting = self.memory.is_limiting
+        self.memory.limit(self.speeds.weights(self._staying_weights()), self.roster.members)
+        return self._rebalance() if was_limiting or self.memory.is_limiting else []
+
+    def _place_ranks(
+        self, moves: MigrationTracker, size: int, *, is_starting: bool = False
+    ) -> list[m.Effect]:
+        """Share out the ranks of a resumable job, or end the job if no peer can run one of them."""
+        staying, refused = self.roster.staying(), self.refused_ranks
+        for (_, rank), cause in refused.items():
+            if all((peer, rank) in refused for peer in staying):
+                return self._abort("error", 1, f"no peer can run rank {rank}: {cause}")
+        weights = self.memory.limit(self._staying_weights(), self.roster.members)
+        members = [replace(self.roster.members[peer], weight=weights[peer]) for peer in staying]
+        choose = partial(
+            place_ranks, size=size, staying=members, refused=refused, is_starting=is_starting
+        )
+        return moves.aim_for(choose, staying)
 
     def _show(self, event: dict[str, object], shown_at: str | None = None) -> list[m.Effect]:
         """Pass a log or progress event to one member of each launcher, except `shown_at`."""

@@ -43,16 +43,20 @@ class SpeedEstimator:
         """Discard the samples so far, because the peers' shares are about to change."""
         self.window, self.streak = {}, []
 
-    def observe(self, peer: int, speed: m.SpeedSample, hints: dict[int, float]) -> bool:
-        """Record how fast `peer` has worked, and return whether the balancing weights changed.
+    def add_sample(self, peer: int, speed: m.SpeedSample) -> int:
+        """Record how fast `peer` has worked, and return how many peers the window now covers."""
+        amount, seconds = self.window.get(peer, (0.0, 0.0))
+        self.window[peer] = (amount + speed.amount, seconds + speed.seconds)
+        return len(self.window)
+
+    def compare(self, hints: dict[int, float]) -> bool:
+        """End the window if it is full, and return whether the balancing weights have changed.
 
         `hints` has the configured weight of every peer that is staying. Once each of them has sent
         a sample, their speeds are scaled to the same total as their weights, and compared with
         those. If the same peer is the most overloaded, and clearly so, in `windows_needed`
         comparisons in a row, the mean speeds over those comparisons become the new weights.
         """
-        amount, seconds = self.window.get(peer, (0.0, 0.0))
-        self.window[peer] = (amount + speed.amount, seconds + speed.seconds)
         if not hints.keys() <= self.window.keys():
             return False
         rates = {each: self.window[each][0] / self.window[each][1] for each in hints}

@@ -6,13 +6,14 @@ while the program's own tasks are suspended.
 """
 
 import math
+from functools import cached_property
 
 import trio
 
 from phoenix._locks import needs_lock
 from phoenix._protocol import checkpoint_messages as c
 from phoenix._protocol import messages as m
-from phoenix._protocol.checkpoint_schedule import CheckpointSchedule
+from phoenix._protocol.checkpoint_schedule import BYTES_PER_S, CheckpointSchedule
 from phoenix._protocol.held_vps import Holdings
 from phoenix._protocol.member import Membership
 from phoenix._runtime.call_tracker import CallTracker
@@ -26,6 +27,7 @@ from phoenix._runtime.observer import Observer
 from phoenix._runtime.stores import Stores
 from phoenix._runtime.waiting import Waiting
 from phoenix._storage.state_blocks import Block, save_messages, save_state, size_bytes
+from phoenix._storage.unchanged_pieces import copy_changes
 from phoenix.errors import PhoenixError
 
 # A held peer checks whether it is at rest this often: soon after a change, and then ever less.
@@ -53,13 +55,17 @@ class Checkpointer:
         observer: Observer,
     ) -> None:
         self.attempt = 0  # the number of the attempt for which this peer is held, or 0
+        self.number = 0  # of the checkpoint that the latest attempt was for
+        self.last_saved = 0  # the number of the latest checkpoint that every member has saved
+        self.trouble = ""  # why this peer last gave a checkpoint up, if the user was warned
         self._lock = dispatcher.lock
         self._holdings, self._stores, self._membership = holdings, stores, membership
         self._dispatcher, self._waiting, self._delivery = dispatcher, waiting, delivery
         self._files, self._calls, self._migration = files, calls, migration
         self._writer, self._observer = writer, observer
         self._woken = trio.Event()
-        self._schedule: CheckpointSchedule | None = None
+        self._now = trio.lowlevel.current_clock().current_time  # which any thread may call
+        self._saved_bytes = 0  # the size of this peer's part of its last checkpoint
         self._transfer = ReplicaTransfer(membership.replicas, dispatcher)
         # The attempt that is under way.
         self._hold: c.Hold | None = None
@@ -69,7 +75,6 @@ class Checkpointer:
         self._save: c.Save | None = None
         self._own_part: list[Block] = []
         self._has_answered = False  # this peer has saved or given up, and waits for the leader
-        self._proceed: c.Proceed | None = None  # not yet passed to the schedule
         self._pinned_at = math.inf
         self._pause_s = _FIRST_PAUSE_S
         dispatcher.on(c.Hold, self._on_hold)
@@ -77,8 +82,14 @@ class Checkpointer:
         dispatcher.on(c.Save, self._on_save)
         dispatcher.on(c.Proceed, self._on_proceed)
         dispatcher.on(c.WritePart, self._on_write)
-        dispatcher.on(c.Discarded, lambda _, order: membership.replicas.discard(order.number))
+        dispatcher.on(c.Discarded, self._on_discarded)
         dispatcher.on(c.Committed, self._on_committed)
+        dispatcher.on(c.OnDisk, self._on_disk)
+
+    @cached_property
+    def _schedule(self) -> CheckpointSchedule:
+        """The schedule is made on first use, as a joiner does not know the interval at first."""
+        return CheckpointSchedule(self._membership.settings.every_s, self._now())
 
     async def run(self) -> None:
         while True:
@@ -98,19 +109,31 @@ class Checkpointer:
         self._waiting.on_trio_thread(lambda: self._woken.set())
 
     @needs_lock
-    def give_up(self, why: str = "", *, timed_out: bool = False) -> None:
+    def give_up(
+        self,
+        why: str = "",
+        *,
+        timed_out: bool = False,
+        part: c.Part | None = None,
+        cost_s: float = 0.0,
+    ) -> None:
         """Tell the leader that this peer cannot take part in the checkpoint being attempted.
 
-        `why`, if given, is shown as a warning.
+        `why`, if given, is shown as a warning. The other arguments are as in CannotCheckpoint.
         """
         if self._hold is not None and not self._has_answered:
-            self._has_answered = True
-            self._dispatcher.request(c.CannotCheckpoint(self.attempt, why, timed_out))
+            self._has_answered, self.trouble = True, why
+            self._dispatcher.request(c.CannotCheckpoint(self.attempt, why, timed_out, part, cost_s))
 
     # The leader's messages.
 
     def _on_hold(self, leader: int, hold: c.Hold) -> None:
         self._hold, self.attempt, self._pinned_at = hold, hold.attempt, math.inf
+        self.number = hold.number
+        replicas = self._membership.replicas
+        if not self._membership.settings.recover:
+            replicas.calls.clear()  # the last checkpoint has been written
+        replicas.calls[hold.number] = hold.call
         self._observer.note("checkpoint began", number=hold.number)
         self._waiting.request_safe_point()
         self._on_again(leader, c.RepeatRound(hold.attempt, stalled=False))
@@ -129,12 +152,16 @@ class Checkpointer:
         membership, hold = self._membership, self._hold
         assert hold is not None
         if proceed.saved:
+            self.last_saved, self._saved_bytes = hold.number, sum(map(size_bytes, self._own_part))
             self._observer.note("checkpoint cut", number=hold.number)
             if membership.settings.recover:
                 membership.replicas.add(hold.number, membership.me, self._own_part)
             if proceed.to_disk:
                 self._writer.keep_until_written(self._own_part)
-        self._hold, self._save, self._own_part, self._proceed = None, None, [], proceed
+        else:
+            del membership.replicas.calls[hold.number]
+        self._schedule.ended(self._now(), proceed, hurry=membership.job_is_stopping)
+        self._hold, self._save, self._own_part = None, None, []
         self.attempt = 0
         self._waiting.request_safe_point()
         self.wake()
@@ -143,10 +170,26 @@ class Checkpointer:
         self._writer.write_part(leader, write.name, self._own_part)
 
     def _on_committed(self, _: int, committed: c.Committed) -> None:
-        self._membership.replicas.keep_only(committed.manifest)
+        self._membership.replicas.commit(committed.manifest)
         self._files.note_committed(committed.manifest.round)
         self._observer.note("checkpoint done", number=committed.manifest.number)
+        self._note_background_work(committed.manifest.number)
         self._dispatcher.request(c.CommitAck(committed.manifest.number))
+
+    def _on_discarded(self, _: int, discarded: c.Discarded) -> None:
+        self._membership.replicas.discard(discarded.number)
+        self.trouble = "there is no memory for a copy on another peer"
+        self._note_background_work(discarded.number)
+
+    def _on_disk(self, _: int, on_disk: c.OnDisk) -> None:
+        self._writer.note_on_disk(on_disk)
+        self._note_background_work(on_disk.number)
+
+    def _note_background_work(self, number: int | None) -> None:
+        """Act on the end of copying or writing checkpoint `number`."""
+        if number == self.last_saved:
+            self._schedule.note_background_work(self._now())
+        self._calls.compact_log()
 
     # On trio's thread.
 
@@ -158,21 +201,17 @@ class Checkpointer:
         membership = self._membership
         if not (membership.is_active and membership.is_live and membership.settings.saves):
             return math.inf
-        if self._schedule is None:
-            self._schedule = CheckpointSchedule(membership.settings.every_s, now)
         schedule = self._schedule
         if self._calls.call is not None:
             self._calls.call.release()
-        if self._proceed is not None:
-            schedule.ended(now, self._proceed, hurry=membership.job_is_stopping)
-            self._proceed = None
         if self._hold is None:
             if schedule.is_due(now) and membership.roster.leader == membership.me:
-                self._dispatcher.request(c.CheckpointDue())
+                self._dispatcher.request(c.CheckpointDue(schedule.allowed_growth_bytes(now)))
             return schedule.due_at
         if self._has_answered:
             return math.inf
-        if schedule.is_overdue(now, self.attempt):
+        units = self._calls.call and self._calls.call.work.units
+        if schedule.is_overdue(now, self.attempt, units or 0):
             self.give_up(timed_out=True)
         else:
             self._come_to_rest(self._hold, now, schedule)
@@ -264,21 +303,38 @@ class Checkpointer:
 
         Copying takes long, so it is done without the lock.
         """
-        call, shards = self._calls.call, self._stores.shards
+        call, shards, part = self._calls.call, self._stores.shards, None
         try:
             items = call.snapshot() if call is not None else []
             if items is None:
                 return  # the call has failed, which ends the hold
             entries = {name: list(shard.entries.items()) for name, shard in shards.items()}
-            blocks = save_state(self._holdings.owned, entries, items, save.reports) + messages
+            views = save_state(self._holdings.owned, entries, items, save.reports)
+            part = c.Part(self._holdings.held, sum(map(size_bytes, views + messages)))
+            growth_bytes, allowed = part.size_bytes - self._saved_bytes, save.allowed_growth_bytes
+            if allowed is not None and growth_bytes > allowed:
+                with self._lock:
+                    self.give_up(part=part, cost_s=growth_bytes / BYTES_PER_S)
+                return
+            blocks = copy_changes(views, self._committed_blocks()) + messages
             check_room()
         except (PhoenixError, MemoryError) as error:
             no_memory = f"{self._membership.name} has no memory for a copy of its state"
             with self._lock:
-                self.give_up(no_memory if isinstance(error, MemoryError) else str(error))
+                self.give_up(no_memory if isinstance(error, MemoryError) else str(error), part=part)
             return
         with self._lock:
             if self._save is save and self._membership.is_live:
                 self._own_part, self._has_answered = blocks, True
-                part = c.Part(self._holdings.held, sum(map(size_bytes, blocks)))
-                self._dispatcher.request(c.Saved(save.round, part))
+                paused_s = self._schedule.held_s(self._now())
+                self._dispatcher.request(c.Saved(save.round, part, paused_s))
+
+    def _committed_blocks(self) -> list[Block]:
+        """All that this peer has of the last checkpoint, beginning with its own part.
+
+        After a leave or a recovery, some of its state is in the replica of another peer's part.
+        """
+        with self._lock:
+            parts = self._membership.replicas.committed_parts()
+        own = parts.pop(self._membership.me, [])
+        return [*own, *(block for blocks in parts.values() for block in blocks)]

@@ -1,12 +1,15 @@
 """Copies the parts of a checkpoint between peers, in a way that survives a lack of memory.
 
 A transport cannot skip a frame, so a link ends if there is no memory for one. A part therefore
-travels as a run of small pieces, and the receiver allocates the large buffers itself. If either end
+travels as a run of small frames, and the receiver allocates the large buffers itself. If either end
 runs out of memory, the receiver tells the leader, and the link and the job go on.
+
+A piece that the part shares with the last checkpoint (see `_storage/unchanged_pieces.py`) is not
+sent if the receiver has it too. The new replica then shares it in the same way.
 """
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from phoenix._codec import buffer_pool
 from phoenix._limits import KIB, MIB
@@ -14,10 +17,11 @@ from phoenix._protocol import checkpoint_messages as c
 from phoenix._protocol.replica_store import ReplicaStore
 from phoenix._runtime.dispatcher import Dispatcher, message_frame
 from phoenix._storage.state_blocks import Block
+from phoenix._storage.unchanged_pieces import Piece, pieces_of
 from phoenix._transport.frame import REPLICA, Frame
 
-# A piece of this size comes from the heap, and not from one of the buffer pool's large mappings.
-_PIECE_BYTES = 192 * KIB
+# A frame of this size comes from the heap, and not from one of the buffer pool's large mappings.
+_FRAME_BYTES = 192 * KIB
 # A checkpoint must leave this much memory for the links, which cannot do without it.
 _RESERVE_BYTES = 40 * MIB
 
@@ -35,20 +39,28 @@ class ReplicaTransfer:
         self._incoming: dict[int, _IncomingReplica] = {}  # by sender
         dispatcher.on(c.SendReplica, self._on_order)
         dispatcher.on(c.ReplicaHeader, self._on_header)
-        dispatcher.on(REPLICA, self._on_piece)
+        dispatcher.on(REPLICA, self._on_frame)
         dispatcher.on(c.ReplicaCutShort, self._on_cut_short)
 
     def _on_order(self, _: int, order: c.SendReplica) -> None:
-        blocks = self._replicas.copies[order.number, order.part]
-        self._dispatcher.stream(order.to, _frames(order, blocks))
+        replicas = self._replicas
+        base = replicas.manifest.number if replicas.manifest else 0
+        known = self._pieces_in(base, order.shared_parts)
+        sizes, unknown = _describe(replicas.copies[order.number, order.part], known)
+        header = c.ReplicaHeader(order.number, order.part, sizes, base, order.shared_parts)
+        self._dispatcher.stream(order.to, _frames(header, unknown))
+
+    def _pieces_in(self, number: int, parts: list[int]) -> list[Piece]:
+        return [piece for part in parts for piece in pieces_of(self._replicas.copies[number, part])]
 
     def _on_header(self, sender: int, header: c.ReplicaHeader) -> None:
         try:
-            self._incoming[sender] = _IncomingReplica(header)
+            known = self._pieces_in(header.base, header.shared_parts)
+            self._incoming[sender] = _IncomingReplica(header, known)
         except MemoryError:
             self._dispatcher.request(c.ReplicaFailed(header.number, header.part))
 
-    def _on_piece(self, sender: int, frame: Frame) -> None:
+    def _on_frame(self, sender: int, frame: Frame) -> None:
         if (incoming := self._incoming.get(sender)) is None:
             return  # this replica has already failed
         number, part = incoming.header.number, incoming.header.part
@@ -68,18 +80,18 @@ class ReplicaTransfer:
 
 
 class _IncomingReplica:
-    """Rebuilds a part's blocks from its pieces. Both methods may raise MemoryError."""
+    """Rebuilds a part's blocks from its frames. Both methods may raise MemoryError."""
 
-    def __init__(self, header: c.ReplicaHeader) -> None:
-        check_room(sum(map(sum, header.sizes)))
+    def __init__(self, header: c.ReplicaHeader, known: list[Piece]) -> None:
+        check_room(sum(size for sizes in header.pieces for size in sizes if size > 0))
         self.header = header
         self.blocks: list[Block] = []
-        self._gaps = _gaps(header.sizes, self.blocks)
+        self._gaps = _gaps(header.pieces, known, self.blocks)
         self._gap = next(self._gaps)  # what is still empty of the buffer that is being filled
 
-    def add(self, piece: bytes) -> bool:
-        """Copy in the next piece, and return whether the replica is now whole."""
-        rest = memoryview(piece)
+    def add(self, data: bytes) -> bool:
+        """Copy in the next frame's bytes, and return whether the replica is now whole."""
+        rest = memoryview(data)
         while len(rest) >= len(self._gap):
             self._gap[:], rest = rest[: len(self._gap)], rest[len(self._gap) :]
             if (gap := next(self._gaps, None)) is None:
@@ -90,33 +102,46 @@ class _IncomingReplica:
         return False
 
 
-def _gaps(sizes: list[list[int]], blocks: list[Block]) -> Iterator[memoryview]:
-    """Yield an empty buffer of each size, and append each block to `blocks` once it is filled."""
+def _gaps(sizes: list[list[int]], known: list[Piece], blocks: list[Block]) -> Iterator[memoryview]:
+    """Yield an empty buffer for each new piece, and append each block to `blocks` once it is full.
+
+    `sizes` is as in `ReplicaHeader.pieces`.
+    """
     for block_sizes in sizes:
-        body, *buffers = map(buffer_pool.allocate, block_sizes)
-        yield from (body, *buffers)
-        blocks.append((bytes(body), buffers))
+        pieces: list[Any] = []
+        for size in block_sizes:
+            pieces.append(known[~size] if size < 0 else buffer_pool.allocate(size))
+            if size >= 0:
+                yield pieces[-1]
+        blocks.append((bytes(pieces[0]), pieces[1:]))
 
 
-def _frames(order: c.SendReplica, blocks: list[Block]) -> Iterator[Frame]:
-    sizes = [[len(body), *map(len, buffers)] for body, buffers in blocks]
-    yield message_frame(c.ReplicaHeader(order.number, order.part, sizes))
+def _describe(blocks: list[Block], known: list[Piece]) -> tuple[list[list[int]], list[Piece]]:
+    """Return `ReplicaHeader.pieces` for `blocks`, and those pieces that are not among `known`."""
+    marks = {id(piece): ~index for index, piece in enumerate(known)}
+    sizes = [[marks.get(id(piece), len(piece)) for piece in pieces_of([each])] for each in blocks]
+    return sizes, [piece for piece in pieces_of(blocks) if id(piece) not in marks]
+
+
+def _frames(header: c.ReplicaHeader, pieces: list[Piece]) -> Iterator[Frame]:
+    yield message_frame(header)
     try:
-        for piece in _pieces(blocks):
-            yield Frame(REPLICA, 0, 0, piece)
+        for data in _cut(pieces):
+            yield Frame(REPLICA, 0, 0, data)
     except MemoryError:
         yield message_frame(c.ReplicaCutShort())
 
 
-def _pieces(blocks: list[Block]) -> Iterator[bytes]:
-    """Cut the bodies and buffers of `blocks`, taken as one run of bytes, into equal pieces."""
+def _cut(pieces: Iterable[Piece]) -> Iterator[bytes]:
+    """Cut `pieces`, taken as one run of bytes, into frames of equal size."""
     taken: list[memoryview] = []
-    room = _PIECE_BYTES
-    for rest in chain.from_iterable((memoryview(body), *buffers) for body, buffers in blocks):
+    room = _FRAME_BYTES
+    for piece in pieces:
+        rest = memoryview(piece)
         while len(rest) >= room:
             yield b"".join([*taken, rest[:room]])
-            taken, rest, room = [], rest[room:], _PIECE_BYTES
+            taken, rest, room = [], rest[room:], _FRAME_BYTES
         taken.append(rest)
         room -= len(rest)
-    if room < _PIECE_BYTES:
+    if room < _FRAME_BYTES:
         yield b"".join(taken)

@@ -7,7 +7,9 @@ since most jobs have no need of them.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,18 +17,18 @@ import trio
 
 from phoenix._locks import needs_lock
 from phoenix._protocol import checkpoint_messages as c
-from phoenix._protocol import messages as m
 from phoenix._protocol.member import Membership
 from phoenix._runtime.checkpoints.output_files import OutputFiles
 from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.launch_settings import Launch
-from phoenix._runtime.machine import Machine
 from phoenix._runtime.waiting import Waiting
 from phoenix._storage.result_log import ResultLog
 from phoenix._storage.state_blocks import Block
 
 if TYPE_CHECKING:
     from phoenix._storage.checkpoint_folder import CheckpointFolder
+    from phoenix._storage.results_files import ResultsWriter
 
 # A finished job waits no longer than this for the removal of the draft that it was writing.
 _DISCARD_S = 2.0
@@ -57,7 +59,6 @@ class CheckpointWriter:
         self._all_answered = trio.Event()
         dispatcher.on(c.WriteCheckpoint, self._on_write_checkpoint)
         dispatcher.on(c.PartWritten, self._on_written)
-        dispatcher.on(c.OnDisk, self._on_disk)
 
     @cached_property
     def _folder(self) -> CheckpointFolder:
@@ -65,6 +66,12 @@ class CheckpointWriter:
 
         assert self._membership.settings.folder is not None
         return CheckpointFolder(self._membership.settings.folder)
+
+    @cached_property
+    def _results(self) -> ResultsWriter:
+        from phoenix._storage.results_files import ResultsWriter
+
+        return ResultsWriter(partial(self._read_log, self._membership.generation))
 
     async def run(self) -> None:
         """Run for ever, starting the disk tasks that message handlers on any thread queue."""
@@ -89,21 +96,23 @@ class CheckpointWriter:
         """
         blocks, self._unwritten = self._unwritten or held_part, []
         if name is not None:
-            self._start(partial(self._write, leader, name, blocks))
+            self._start(partial(self._write, leader, name, deque(blocks)))
 
     def _start(self, task: Callable[[], Awaitable[None]]) -> None:
         self._new_tasks.append(task)
         self._waiting.on_trio_thread(lambda: self._has_new_tasks.set())
 
     def _on_write_checkpoint(self, _: int, order: c.WriteCheckpoint) -> None:
-        self._start(partial(self._commit, order.manifest, self._membership.generation))
+        self._result_log.call_being_written = order.manifest.call
+        self._start(partial(self._commit, order.manifest, self._results))
 
     def _on_written(self, sender: int, written: c.PartWritten) -> None:
         self._answers[sender] = written
         if len(self._answers) == self._awaited_answers:
             self._waiting.on_trio_thread(self._all_answered.set)
 
-    def _on_disk(self, _: int, on_disk: c.OnDisk) -> None:
+    @needs_lock
+    def note_on_disk(self, on_disk: c.OnDisk) -> None:
         self._membership.replicas.note_on_disk(on_disk.names)
         if on_disk.number is not None:
             self._launch.observer.note_on_disk(on_disk.number)
@@ -111,18 +120,20 @@ class CheckpointWriter:
         if on_disk.number is not None and not self._membership.settings.recover:
             self._launch.observer.note("checkpoint done", number=on_disk.number)
 
-    async def _write(self, leader: int, name: str, blocks: list[Block]) -> None:
+    async def _write(self, leader: int, name: str, blocks: deque[Block]) -> None:
         from phoenix._storage import checkpoint_io
 
         def write() -> Any:
             self._files.sync()
-            return checkpoint_io.write_part(self._folder, name, self._membership.me, blocks)
+            # Each block is freed as soon as it is written, unless it is kept in memory too.
+            in_turn = (blocks.popleft() for _ in range(len(blocks)))
+            return checkpoint_io.write_part(self._folder, name, self._membership.me, in_turn)
 
         written = c.PartWritten(*await self._attempt(write))
         with self._lock:
             self._dispatcher.tell(leader, written)
 
-    async def _commit(self, manifest: c.Manifest, generation: int) -> None:
+    async def _commit(self, manifest: c.Manifest, results: ResultsWriter) -> None:
         """On the leader: have every peer write its part to disk, and commit the checkpoint."""
         from phoenix._runtime.checkpoints.folder_claim import make_room
         from phoenix._storage import checkpoint_io
@@ -133,23 +144,26 @@ class CheckpointWriter:
             make_room(folder, settings, self._membership.replicas.on_disk, self._launch.say)
             return folder.new_name()
 
+        def finish() -> None:
+            receipts = {part: each.receipt for part, each in self._answers.items()}
+            files = results.write(folder, name, manifest.call)
+            contents = manifest, self._launch.program, files, receipts
+            checkpoint_io.commit(folder, name, *contents, settings.run, settings.first_run)
+
         name, trouble = await self._attempt(begin)
         with self._lock:
             self._answers, self._awaited_answers = {}, len(manifest.parts)
             self._all_answered = trio.Event()
-            self._dispatcher.emit([(tuple(manifest.parts), c.WritePart(name))])
+            self._dispatcher.announce([(tuple(manifest.parts), c.WritePart(name))])
         if trouble is None:
             await self._await_parts(name)
             trouble = next(filter(None, (each.trouble for each in self._answers.values())), None)
         if trouble is None:
-            receipts = {part: each.receipt for part, each in self._answers.items()}
-            outcomes = self._outcomes(manifest.call, generation)
-            runs = settings.run, settings.first_run
-            contents = manifest, self._launch.program, outcomes, receipts, *runs
-            _, trouble = await self._attempt(partial(checkpoint_io.commit, folder, name, *contents))
+            _, trouble = await self._attempt(finish)
         if trouble is not None and name is not None:
             await self._attempt(partial(folder.discard, name))
         with self._lock:
+            self._result_log.call_being_written = None
             path = str(folder.folder / (name or ""))
             self._dispatcher.request(
                 c.CheckpointWritten(manifest.number, path, trouble, manifest.round)
@@ -176,13 +190,10 @@ class CheckpointWriter:
         except MemoryError:
             return None, "there is no memory to write it"
 
-    def _outcomes(self, count: int, generation: int) -> Iterator[list[m.Outcome]]:
-        """The first `count` entries of the result log, in batches, for the thread that writes."""
-        membership, done = self._membership, 0
-        while done < count:
-            with self._lock:
-                if not membership.is_live or membership.generation != generation:
-                    raise OSError("the job has gone back")  # a recovery may be rewriting the log
-                some = self._result_log.batch(done)[: count - done]
-            done += len(some)
-            yield some
+    @contextmanager
+    def _read_log(self, generation: int) -> Iterator[ResultLog]:
+        """Lend the result log to the thread that writes."""
+        with self._lock:
+            if not self._membership.is_live or self._membership.generation != generation:
+                raise OSError("the job has gone back")  # a recovery may be rewriting the log
+            yield self._result_log

@@ -58,11 +58,16 @@ class CommandServer:
                 "share": sizes.get(member.id, 0) / SPACE,
                 "leaving": member.id in roster.leaving,
                 "state": states.get(member.id, "running"),
+                "pure_python": member.why_pure_python,
             }
             for member in roster.members.values()
         ]
+        is_resumable = launch.observer.describe_ranks is not None
+        ranks = {"ranks": self.own_ranks(), "rank_links": []} if is_resumable else {}
         return {
             "peers": peers,
+            **ranks,
+            **({"cluster": True} if launch.is_cluster else {}),
             "lead": roster.leader,
             "started": membership.is_active,
             "program": launch.program.name,
@@ -71,6 +76,7 @@ class CommandServer:
             "finished_calls": self._calls.result_log.length,
             "call": str(signature) if signature else None,
             "recovering": not membership.is_live,
+            "links": [],
             "relayed": [],
             "applicants": [],
             "progress": self.progress(),
@@ -88,9 +94,15 @@ class CommandServer:
             checkpoint = {"number": number, "age_s": now - when, "on_disk": on_disk}
         return {
             "checkpoint": checkpoint,
-            "recoveries": self._membership.recoveries,
+            "recoveries": self._membership.recoveries + observer.rank_recoveries,
             "events": [{"age_s": now - when, "text": text} for when, text in observer.events],
         }
+
+    def own_ranks(self) -> list[dict[str, int]]:
+        """This peer's entries in the status of a resumable mpi4py job."""
+        describe, me = self._launch.observer.describe_ranks, self._membership.me
+        ranks = describe() if describe else []
+        return [{"rank": each["rank"], "pid": each["pid"], "peer": me} for each in ranks]
 
     def progress(self) -> dict[str, float] | None:
         """What this peer's program last passed to `phoenix.progress`, and how long ago."""

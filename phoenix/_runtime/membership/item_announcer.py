@@ -12,8 +12,8 @@ from phoenix._codec.fingerprint import describe
 from phoenix._protocol.member import Membership
 from phoenix._protocol.suspect_items import Item, ItemRunning
 from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.launch_settings import Launch
-from phoenix._runtime.machine import Machine
 
 _PER_SECOND, _BURST = 100, 50
 # An item whose repr is slow uses more tokens, so that announcing takes at most this share of time.

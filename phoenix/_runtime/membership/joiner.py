@@ -1,36 +1,33 @@
-"""How a peer catches up with a job that is further on in `main`: as a joiner, or after a recovery.
+"""How a joiner finds a job, and catches up with it.
 
-Both run `main` from the top while owning no vps, and take the results of finished job-wide calls
-from the result log. A `Joiner` must first find the job and fetch that log. A `Replayer` already has
-the log, and stops at the call in which its checkpoint was cut. A peer has one or the other, and
-uses it through the same five methods: `catch_up`, `defer`, `stuck`, `initial_vps` and
-`send_deferred`.
+A joiner runs `main` from the top while owning no vps, and takes the results of finished job-wide
+calls from the result log, which it fetches from the leader. A peer that goes back to a checkpoint
+does much the same, with a `Replayer`. A peer has one or the other, and uses it through the same
+methods: `catch_up`, `fetch_snapshots`, `refuse`, `defer`, `stuck`, `initial_vps`, `send_deferred`.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import trio
 
 from phoenix._address import Address, show_address
 from phoenix._locks import needs_lock
 from phoenix._protocol import messages as m
-from phoenix._protocol.checkpoint_messages import Manifest
-from phoenix._protocol.held_vps import ENTERED, OPEN, place_of
+from phoenix._protocol.joiner_lag import LagWatch
 from phoenix._protocol.lifecycle import Ending
 from phoenix._protocol.member import Membership
 from phoenix._runtime.call_tracker import CallTracker
 from phoenix._runtime.delivery import Delivery
 from phoenix._runtime.dispatcher import Dispatcher
+from phoenix._runtime.host.machine import Machine
 from phoenix._runtime.launch_settings import Launch
-from phoenix._runtime.machine import Machine
 from phoenix._runtime.migration import Migration
 from phoenix._runtime.waiting import Waiting
 from phoenix._space.vpset import VpSet
-from phoenix._storage.state_blocks import Block
 from phoenix._transport.frame import Frame, detached
 from phoenix._transport.frame_queue import FrameQueue
 from phoenix._transport.interface import Transport
-from phoenix.errors import JoinError, MismatchError
+from phoenix.errors import JoinError
 
 _RETRY_S = 0.02
 _FRUITLESS_ROUNDS = 4  # through all the contacts, before giving up
@@ -76,6 +73,9 @@ class Joiner:
         self._trouble = ""
         # Catching up.
         self._unanswered: m.CatchUpRequest | None = m.CatchUpRequest(0, ready=False, signature=None)
+        self._has_whole_log = False  # the last answer had all that the leader's log had then
+        self._invitations = 0
+        self._lag, self._now = LagWatch(), trio.lowlevel.current_clock().current_time
         self._put_off_at = -1  # the call that must be entered first
         self._deferred_frames = FrameQueue[Frame]()
         self._deferred_claim: VpSet | None = None
@@ -100,13 +100,63 @@ class Joiner:
                 if signature is None and self._put_off_at == calls.finished:
                     return True
                 if self._unanswered is None and membership.is_live and not membership.is_member:
-                    self._unanswered = m.CatchUpRequest(
-                        calls.finished, ready=True, signature=signature
-                    )
-                    self._send_question()
+                    self._ask(ready=True, signature=signature)
                 return False
 
         await self._waiting.until(is_answered, None, safe=False)
+        with self._lock:
+            is_dropped = calls.is_closed and calls.finished not in calls.result_log
+            if signature is None or not is_dropped:
+                return
+            if self._invitations > 1:
+                # Only the earlier leader has kept the rest of this iteration, so start again.
+                self._dispatcher.apply(membership.halt())
+        await self.refuse(f"it makes the job-wide call {signature} where a steps loop began")
+
+    async def fetch_snapshots(self, loop: int, iteration_s: float | None) -> None:
+        """Fetch the whole result log, so that the `steps` loop `loop` can jump as far as possible.
+
+        `iteration_s` is the time that replaying the last iteration took, or None at the loop's
+        start. If the job has begun a later iteration meanwhile, replaying that would leave this
+        peer behind again. So it waits for the job to begin one more, and then starts level. It does
+        not wait for long, because an iteration that replays much faster than it runs needs no wait.
+        """
+        log = self._calls.result_log
+        with self._lock:
+            known = log.latest_iteration(loop)
+        await self._fetch_whole_log(0.0)
+        with self._lock:
+            is_outrun = log.latest_iteration(loop) > known
+        if is_outrun and iteration_s is not None:
+            await self._fetch_whole_log(max(2 * iteration_s, _RETRY_S))
+
+    async def refuse(self, cause: str) -> NoReturn:
+        """Give up joining, because `main` does not take the way that it took in the job."""
+        self._dispatcher.fail(JoinError(f"this peer cannot catch up with the job: {cause}"))
+        await trio.sleep_forever()
+
+    async def _fetch_whole_log(self, patience_s: float) -> None:
+        def is_answered() -> bool:
+            with self._lock:
+                return self._unanswered is None
+
+        await self._waiting.until(is_answered, None, safe=False)  # another task may have asked
+        self._has_whole_log = False
+        while not (self._has_whole_log or self._membership.is_member):
+            with self._lock:
+                if self._unanswered is None:
+                    self._ask(ready=False, patience_s=patience_s)
+            await self._waiting.until(is_answered, None, safe=False)
+            patience_s = 0.0
+
+    def _ask(
+        self, *, ready: bool, signature: m.Signature | None = None, patience_s: float = 0.0
+    ) -> None:
+        log = self._calls.result_log
+        self._unanswered = m.CatchUpRequest(
+            log.length, ready, signature, log.last_position, patience_s
+        )
+        self._send_question()
 
     @needs_lock
     def defer(self, what: Frame | VpSet | dict[str, Any]) -> None:
@@ -176,7 +226,8 @@ class Joiner:
     def end_if_leaving(self) -> None:
         """End a joiner that was told to leave, unless the leader may already have admitted it."""
         membership = self._membership
-        may_be_welcomed = self._unanswered is not None and self._leader is not None
+        question = self._unanswered
+        may_be_welcomed = question and not question.patience_s and self._leader is not None
         is_outside = not (membership.is_member or self._launch.founders or may_be_welcomed)
         if membership.is_leaving and is_outside:
             self._dispatcher.apply(membership.end_as_leaver())
@@ -211,6 +262,7 @@ class Joiner:
             self._launch.observer.adopt(invited.terms)
             self._hang_up()
             self._leader, self._was_answered = leader, True
+            self._invitations += 1
             self._send_question()
 
     def _on_answer(self, sender: int, answer: m.Message) -> None:
@@ -229,13 +281,16 @@ class Joiner:
                 self._dispatcher.fail(JoinError(cause))
             case m.JoinTooLate():
                 self._end_late()
-            case m.CatchUpResults(outcomes):
-                self._unanswered, self.has_history = None, True
-                for outcome in outcomes:
-                    result_log.append(outcome)
-                if outcomes:
+            case m.CatchUpResults(entries, is_all):
+                self._unanswered, self.has_history, self._has_whole_log = None, True, is_all
+                length_before = result_log.length
+                result_log.extend(entries)
+                if result_log.length > length_before:
                     self._deferred_frames.close()
                     self._deferred_claim, self._deferred_logs = None, []
+            case m.CallsFinished(calls) if result_log.last_position == (0, 0):
+                if warning := self._lag.observe(self._now(), self._calls.finished, calls):
+                    self._launch.say(f"warning: {warning}")
             case m.JoinDeferred():
                 self._unanswered, self._put_off_at = None, result_log.length
             case m.JoinAccepted():
@@ -291,97 +346,3 @@ class Joiner:
         if self._membership.is_live:
             ending = Ending("late", cause="the job ended before this peer had caught up")
             self._dispatcher.apply(self._membership.end(ending))
-
-
-class SavedParts(NamedTuple):
-    """The parts of a checkpoint that one peer must restore, after a crash or on `--resume`."""
-
-    manifest: Manifest
-    parts: dict[int, list[Block]]  # by the id of the peer that saved each
-    are_replicas: bool  # the blocks are still needed as a checkpoint, so the program gets copies
-
-
-class Replayer:
-    """Replays `main` from the result log until it reaches the checkpoint's call.
-
-    The peer then reports that it is ready. When all have, the leader starts the job, and the saved
-    parts are installed as if they had moved here.
-    """
-
-    def __init__(
-        self,
-        saved: SavedParts,
-        membership: Membership,
-        dispatcher: Dispatcher,
-        waiting: Waiting,
-        calls: CallTracker,
-        migration: Migration,
-        launch: Launch,
-    ) -> None:
-        self._saved, self._membership, self._dispatcher = saved, membership, dispatcher
-        self._waiting, self._calls = waiting, calls
-        self._migration, self._launch = migration, launch
-
-    async def catch_up(self, signature: m.Signature | None = None) -> None:
-        """Check that the replayed job-wide call `signature` is the one that was made before.
-
-        At the call in which the checkpoint was taken, also wait until all peers have got there.
-        """
-        membership, calls, until = self._membership, self._calls, self._waiting.until
-        if signature is None:
-            return
-        saved = calls.result_log[calls.finished] if calls.is_closed else self._saved.manifest
-        if not saved.signature.matches(signature):
-            self._dispatcher.fail(self._mismatch(signature, saved.signature))
-            await trio.sleep_forever()
-        if calls.is_closed:
-            return
-        # Tasks that were pinned had ended by the checkpoint, so what they send now is a repeat.
-        await trio.lowlevel.checkpoint()
-        await until(lambda: not self._migration.pins, "replays a pinned task", safe=False)
-        with self._dispatcher.lock:
-            self._dispatcher.apply(membership.report_ready())
-        await until(lambda: membership.is_active, None, safe=False)
-
-    def _mismatch(self, now: m.Signature, then: m.Signature) -> MismatchError:
-        how = f"is now {now}, and was {then}"
-        if str(now) == str(then):
-            how = f"is still {now}, but its arguments differ in a part that is not shown here"
-        advice = "compute with `once` whatever could differ between two runs"
-        if self._membership.settings.allow_changed:
-            advice = (
-                "--allow-changed needs the same calls up to the checkpoint, so undo that change, "
-                "or leave out both it and --resume to start afresh"
-            )
-        return MismatchError(
-            "the program does not replay to its checkpoint: its job-wide call "
-            f"{self._calls.finished + 1} {how}; {advice}"
-        )
-
-    def defer(self, what: Frame | VpSet | dict[str, Any]) -> None:
-        """Drop a message, claim or log line, since the checkpoint already has its effect."""
-
-    def stuck(self, waits: list[str]) -> None:
-        """Restart the job from the beginning, as the replay waits for a message in vain."""
-        self._launch.say(
-            f"warning: the program cannot be replayed to its checkpoint, since it {waits[0]} for a "
-            "message that was already received; it starts again, and takes no more checkpoints; "
-            "receive in messages() instead"
-        )
-        self._dispatcher.apply(self._membership.halt(replay_failed=True))
-
-    def initial_vps(self, share: VpSet) -> VpSet:
-        """Queue the checkpoint's parts to be installed, and return an empty set.
-
-        This peer gets its whole `share` later, when those parts are installed.
-        """
-        manifest, parts, are_replicas = self._saved
-        place = place_of(manifest.call, OPEN if manifest.is_open else ENTERED)
-        while parts:
-            part, blocks = parts.popitem()
-            begin = m.MoveBegin(0, manifest.parts[part].vps, place, adopt=True)
-            self._migration.add_saved_part(part, begin, blocks, are_replicas)
-        return VpSet.empty()
-
-    def send_deferred(self) -> None:
-        """Do nothing, since `defer` keeps nothing during a replay."""

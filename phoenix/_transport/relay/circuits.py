@@ -32,14 +32,12 @@ from phoenix._transport.handshake import HOP, HOP_BYTES
 from phoenix._transport.poller import READABLE, WRITABLE, Poller
 from phoenix._transport.relay.control_link import ControlLink
 from phoenix._transport.relay.link_state import Route
+from phoenix._transport.relay.splices import AnySplice, Splices
 from phoenix._transport.tcp import sockets
 from phoenix._transport.tcp.sockets import SEND_FLAGS
 
 _TICKET_BYTES: Final = HOP_BYTES - len(HOP)
 _ARRIVED: Final = b"\x8b"
-# A relay reads no more until it has written this much, so a slow receiver slows the sender.
-_HELD_BYTES: Final = 256 * _limits.KIB
-_READS_A_TURN: Final = 4
 
 
 @dataclass
@@ -65,7 +63,8 @@ class CircuitSwitch:
         self.poller, self._dead_after_s = poller, dead_after_s
         self._node, self._link_to, self._on_arrival = node, link_to, on_arrival
         self._pending: dict[str, _PendingHop] = {}
-        self._splices: dict[Splice, tuple[ControlLink, ControlLink]] = {}
+        self._splicing = Splices(poller)
+        self._splices: dict[AnySplice, tuple[ControlLink, ControlLink]] = {}
 
     @property
     def is_carrying(self) -> bool:
@@ -135,6 +134,7 @@ class CircuitSwitch:
             self._fail(ticket)
         for splice in list(self._splices):
             splice.close()
+        self._splicing.close()
 
     def _take(self, ticket: str) -> _PendingHop | None:
         pending = self._pending.pop(ticket, None)
@@ -188,7 +188,7 @@ class CircuitSwitch:
                 self.poller.discard(hop)
             else:
                 self.poller.unwatch(hop)
-                self._splices[Splice(self.poller, hop, onward, self._drop)] = link, onward_link
+                self._splices[self._splicing.join(hop, onward, self._drop)] = link, onward_link
 
         def give_up(_: int) -> None:
             # Nothing is sent until the circuit is complete, so this can only be a hang-up.
@@ -202,7 +202,7 @@ class CircuitSwitch:
         onward_link = self._pending[ticket].link
         self.poller.watch(hop, READABLE, give_up)
 
-    def _drop(self, splice: Splice) -> None:
+    def _drop(self, splice: AnySplice) -> None:
         del self._splices[splice]
 
 
@@ -255,95 +255,3 @@ def _peek(hop: socket.socket) -> bytes | None:
         return None
     except OSError:
         return b""
-
-
-class _SpliceDirection:
-    """Copies bytes one way. What a broken source had already sent is still passed on."""
-
-    def __init__(self, source: socket.socket, sink: socket.socket) -> None:
-        self._source, self._sink = source, sink
-        self.held = memoryview(b"")
-        self.ended = False
-
-    def move(self) -> None:
-        with suppress(BlockingIOError):
-            if self.held:
-                self._write()
-            for _ in range(_READS_A_TURN):
-                if self.held or self.ended or not self._read():
-                    return
-
-    def _read(self) -> bool:
-        """Copy one read's bytes from the source to the sink. Return True if more may be waiting."""
-        try:
-            data = self._source.recv(_HELD_BYTES)
-        except BlockingIOError:
-            raise
-        except OSError:
-            data = b""
-        if data:
-            self.held = memoryview(data)
-            self._write()
-        else:
-            self.ended = True
-            with suppress(OSError):
-                self._sink.shutdown(socket.SHUT_WR)
-        return len(data) == _HELD_BYTES
-
-    def _write(self) -> None:
-        try:
-            count = self._sink.send(self.held, SEND_FLAGS)
-        except BlockingIOError:
-            raise
-        except OSError:  # the other direction will find the sink broken, and tell the source
-            count = len(self.held)
-        self.held = self.held[count:] or memoryview(b"")
-
-
-class Splice:
-    """Joins two hops by copying bytes both ways. A relay never looks at those bytes."""
-
-    def __init__(
-        self,
-        poller: Poller,
-        one: socket.socket,
-        other: socket.socket,
-        on_end: Callable[[Splice], None],
-    ) -> None:
-        self._poller, self._on_end = poller, on_end
-        self._sockets = one, other
-        self._directions = _SpliceDirection(one, other), _SpliceDirection(other, one)
-        self._handlers = (
-            lambda mask: self._on_ready(0, mask),
-            lambda mask: self._on_ready(1, mask),
-        )
-        self._masks = [0, 0]
-        self._watch()
-
-    def close(self) -> None:
-        for connection in self._sockets:
-            self._poller.discard(connection)
-        self._on_end(self)
-
-    def _on_ready(self, side: int, mask: int) -> None:
-        if mask != WRITABLE:
-            self._directions[side].move()
-        if mask != READABLE:
-            self._directions[1 - side].move()
-        if all(direction.ended for direction in self._directions):
-            self.close()
-        else:
-            self._watch()
-
-    def _watch(self) -> None:
-        for side, connection in enumerate(self._sockets):
-            outward, inward = self._directions[side], self._directions[1 - side]
-            mask = 0 if outward.held or outward.ended else READABLE
-            mask |= WRITABLE if inward.held else 0
-            if mask == self._masks[side]:
-                continue
-            self._masks[side] = mask
-            if mask:
-                self._poller.watch(connection, mask, self._handlers[side])
-            else:  # or a hang-up would be reported over and over
-                self._poller.unwatch(connection)

@@ -172,11 +172,16 @@ class Relays:
         target = self._expected.get(address, CLIENT) if peer < 0 and address else peer
         if target < 0:
             return make(CLIENT, None, on_client_done)
-        attempt = RoutedAttempt(
-            self, target, make, bool(address), on_client_done if peer < 0 else on_done
-        )
+        return self.attempt(target, address, make, on_client_done if peer < 0 else on_done)
+
+    @needs_lock
+    def attempt(
+        self, peer: int, address: Address | None, make: MakeDial, on_done: OnDone
+    ) -> ConnectAttempt:
+        """Begin to connect to a peer whose id is known, and leave its link's route as it is."""
+        attempt = RoutedAttempt(self, peer, make, bool(address), on_done)
         self.attempts.add(attempt)
-        self._review_in(0 if target in self.undiallable else _TICK_S)
+        self._review_in(0 if peer in self.undiallable else _TICK_S)
         return attempt
 
     @needs_lock

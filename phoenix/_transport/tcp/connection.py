@@ -1,17 +1,25 @@
 """A TCP connection whose handshake is over, and the settings with which connections are made."""
 
+from __future__ import annotations
+
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from phoenix._transport.flat_frame import Piece
 from phoenix._transport.handshake import NO_TLS, WANTS_TLS, WILLING, Acceptor, Dialler
 from phoenix._transport.tcp import sockets
 
+if TYPE_CHECKING:
+    from phoenix._native._datapath import SharedChannel, TlsChannel
+
+# A channel as the C extension uses it. A number is the descriptor of a socket without TLS.
+NativeChannel: TypeAlias = "SharedChannel | TlsChannel | int"
+
 
 class ByteChannel(Protocol):
-    """What moves a link's bytes: a plain socket, a `TlsSocket`, or anything that acts like them.
+    """What moves a link's bytes: a socket, a `TlsSocket`, a `TlsChannel` or a `SharedChannel`.
 
     Each method moves as many bytes as it can at once, and raises BlockingIOError if it can move
     none. A read of no bytes means that the other end has closed the channel.
@@ -46,20 +54,31 @@ class ConnectionSettings:
 
 
 class OpenConnection:
-    """A connection whose other end has proved the token, with what the handshake found out."""
+    """A connection whose other end has proved the token, with what the handshake found out.
+
+    This takes over the handshake's TLS session, so an acceptor must have made its welcome already.
+    """
 
     def __init__(
-        self, raw: socket.socket, handshake: Dialler | Acceptor, *, is_dialled: bool = False
+        self,
+        raw: socket.socket,
+        handshake: Dialler | Acceptor,
+        *,
+        is_dialled: bool = False,
+        ring: SharedChannel | None = None,
     ) -> None:
         self.raw = raw
-        self.channel: ByteChannel = raw
+        self.ring = ring  # if both ends have agreed to put their bytes in shared memory
+        self.channel: ByteChannel = ring or raw
+        self.native: NativeChannel | None = ring or raw.fileno()
         # If the channel reads ahead, this says whether it holds bytes that the poller cannot see.
         self.has_buffered: Callable[[], bool] | None = None
         if handshake.cipher is not None:
-            from phoenix._transport.tls import TlsSocket  # commands start sooner without `ssl`
+            from phoenix._transport import tls  # commands start sooner without `ssl`
 
-            self.channel = encrypted = TlsSocket(raw, handshake.cipher)
+            self.channel = encrypted = tls.encrypted_channel(raw, handshake.cipher)
             self.has_buffered = encrypted.has_buffered
+            self.native = None if isinstance(encrypted, tls.TlsSocket) else encrypted
         self.greeting = handshake.greeting
         self.is_direct = handshake.is_direct  # no proxy or relay is in between
         self.is_local = sockets.is_local(raw)

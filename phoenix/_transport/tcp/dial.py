@@ -10,6 +10,7 @@ import math
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from threading import Thread
 from time import monotonic
@@ -21,6 +22,7 @@ from phoenix._transport.handshake import NO_LINK, ONE_SHOT, Dialler, LinkGreetin
 from phoenix._transport.poller import READABLE, WRITABLE, Poller
 from phoenix._transport.tcp import sockets
 from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection
+from phoenix._transport.tcp.shared_memory import SegmentOffer
 from phoenix._transport.tcp.sockets import SEND_FLAGS, Endpoint
 from phoenix.errors import ProtocolError
 
@@ -41,6 +43,11 @@ class DialRequest(NamedTuple):
     target: int
     purpose: int = ONE_SHOT
     greeting: LinkGreeting = NO_LINK
+    ring_bytes: int = 0  # if not 0, offer rings of this size to a peer on the same host
+
+
+class DirectSocket(socket.socket):
+    """A connection that another process has made for this one, and that passes no relay."""
 
 
 OnDone: TypeAlias = Callable[[OpenConnection | DialFailure], None]
@@ -50,8 +57,8 @@ class Dial:
     """One outgoing connection, from resolving its address to the end of its handshake.
 
     It calls `on_done` once, from a later poll, with the open connection or the reason for the
-    failure. `where` is an address, or an existing connection that leads to the other end through
-    relays.
+    failure. `where` is an address, or an existing connection that leads to the other end: through
+    relays, unless it is a `DirectSocket`.
     """
 
     def __init__(
@@ -74,6 +81,7 @@ class Dial:
         )
         self._connect_s = connect_s
         self._endpoints: list[Endpoint] = []  # the first is being tried
+        self._offer: SegmentOffer | None = None
         self._hang_ups = 0
         self._cancelled = False
         self._address = None if isinstance(where, socket.socket) else where
@@ -112,7 +120,8 @@ class Dial:
             self._try_next(error)
 
     def _on_connected(self, _: int) -> None:
-        connection, request, is_relayed = self.socket, self._request, self._address is None
+        connection, request = self.socket, self._request
+        is_relayed = self._address is None and not isinstance(connection, DirectSocket)
         assert connection is not None
         try:
             if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
@@ -126,7 +135,7 @@ class Dial:
                 stance=self._settings.stance(connection, is_relayed=is_relayed),
                 port=0 if is_relayed else connection.getsockname()[1],
                 mark=sockets.mark(connection),
-                greeting=request.greeting,
+                greeting=request.greeting if is_relayed else self._with_offer(connection),
             )
             connection.send(self._handshake.hello, SEND_FLAGS)
             sockets.limit_connecting(connection, self._settings.dead_after_s)
@@ -139,6 +148,14 @@ class Dial:
             return self._try_next(error)
         self.connected, self.connected_at_s = True, monotonic()
         self._poller.watch(connection, READABLE, self._on_readable)
+
+    def _with_offer(self, connection: socket.socket) -> LinkGreeting:
+        """Return the greeting, with an offer of shared memory if one is wanted and can be made."""
+        greeting, size_bytes = self._request.greeting, self._request.ring_bytes
+        if size_bytes and self._offer is None and sockets.is_local(connection):
+            with suppress(OSError):
+                self._offer = SegmentOffer(connection, size_bytes)
+        return greeting._replace(segment=self._offer.name) if self._offer else greeting
 
     def _on_readable(self, _: int) -> None:
         connection, handshake = self.socket, self._handshake
@@ -159,7 +176,15 @@ class Dial:
             return self._try_next(error)
         self.socket, self.connected = None, False
         self._poller.unwatch(connection)
-        self._on_done(OpenConnection(connection, handshake, is_dialled=self._address is not None))
+        offer, is_dialled = self._close_offer(), self._address is not None
+        ring = offer.channel if offer and handshake.greeting.segment == offer.name else None
+        self._on_done(OpenConnection(connection, handshake, is_dialled=is_dialled, ring=ring))
+
+    def _close_offer(self) -> SegmentOffer | None:
+        offer, self._offer = self._offer, None
+        if offer is not None:
+            offer.close()
+        return offer
 
     def _dial_again(self) -> None:
         """Dial again because the other end hung up during the handshake.
@@ -195,6 +220,7 @@ class Dial:
 
     def _hang_up(self) -> None:
         self.connected = False
+        self._close_offer()
         if self.socket is not None:
             # Reset it, since the other end may have opened its link on this connection already.
             self._poller.unwatch(self.socket)

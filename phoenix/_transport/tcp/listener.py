@@ -34,13 +34,13 @@ class Listener:
 
     A connection whose dialler proves the token goes to `on_proved`. One that starts with a relay
     ticket instead goes to `on_hop`. Diallers without the token are limited in time and in number,
-    so they cannot keep peers out.
+    so they cannot keep peers out. Without a listening socket, connections come only from `admit`.
     """
 
     def __init__(
         self,
         poller: Poller,
-        listening: socket.socket,
+        listening: socket.socket | None,
         settings: ConnectionSettings,
         on_proved: Callable[[socket.socket, Acceptor], None],
         on_hop: Callable[[socket.socket, bytes], None],
@@ -51,10 +51,11 @@ class Listener:
         self._on_hop, self._lock = on_hop, poller.lock
         self._unproved: dict[socket.socket, _UnprovedConnection] = {}  # oldest first
         self._timer: ScheduledCall | None = None
-        listening.setblocking(False)
-        listening.set_inheritable(False)
-        sockets.keep_from_children(listening)
-        poller.watch(listening, READABLE, self._accept)
+        if listening is not None:
+            listening.setblocking(False)
+            listening.set_inheritable(False)
+            sockets.keep_from_children(listening)
+            poller.watch(listening, READABLE, self._accept)
 
     @needs_lock
     def close(self) -> None:
@@ -62,7 +63,8 @@ class Listener:
             self._timer.cancel()
         for connection in list(self._unproved):
             self._reject(connection)
-        self._poller.discard(self.listening)
+        if self.listening is not None:
+            self._poller.discard(self.listening)
 
     @needs_lock
     def admit(self, connection: socket.socket) -> None:
@@ -85,6 +87,7 @@ class Listener:
 
     @needs_lock
     def _accept(self, _: int) -> None:
+        assert self.listening is not None
         for _ in range(_ACCEPTS_A_TURN):
             try:
                 connection = self.listening.accept()[0]
@@ -160,7 +163,8 @@ class Listener:
     def _on_timer(self) -> None:
         """Resume accepting if that was paused, and close connections that are past their time."""
         self._timer = None
-        self._poller.watch(self.listening, READABLE, self._accept)
+        if self.listening is not None:
+            self._poller.watch(self.listening, READABLE, self._accept)
         # This end may have been the busy one, so first read whatever has arrived.
         for connection in self._unsigned():
             self._read_handshake(connection)

@@ -36,7 +36,7 @@ from phoenix._transport.handshake import (
 )
 from phoenix._transport.interface import Dropped, Exited
 from phoenix._transport.poller import READABLE, Poller, ScheduledCall
-from phoenix._transport.tcp import sockets
+from phoenix._transport.tcp import shared_memory, sockets
 from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection, send_welcome
 from phoenix._transport.tcp.dial import Dial, DialFailure, DialRequest, OnDone
 from phoenix._transport.tcp.link import LinkContext, TcpLink
@@ -80,9 +80,12 @@ class ReconnectorOwner(Protocol):
     settings: ConnectionSettings
     number: int
     port: int
+    shares_memory: bool
 
     @property
     def relays(self) -> Connector: ...
+
+    def count_shared_links(self) -> int: ...
 
     def on_link_opened(self, reconnector: "Reconnector", connection: OpenConnection) -> None: ...
 
@@ -207,7 +210,7 @@ class Reconnector:
         The peer has already proved the token. Its connection is held unanswered if this end has the
         lower id and its own dial has reached the peer too.
         """
-        can_resume = self._stream.buffer.can_resume(handshake.greeting.received)
+        can_resume = self.link.can_resume(handshake.greeting.received)
         if not can_resume or sockets.is_readable(raw):
             sockets.abort(raw)  # the connection lost a race, and its dialler has given it up
         elif self.peer > self._owner.number and any(dial.connected for dial in self._dials):
@@ -266,6 +269,9 @@ class Reconnector:
                 on_done(outcome)
 
         request = self._request(target, LINK)
+        if self._owner.shares_memory and self.peer >= 0:
+            size_bytes = shared_memory.ring_bytes(self._owner.count_shared_links())
+            request = request._replace(ring_bytes=size_bytes)
         dial = Dial(self._poller, self._owner.settings, where, request, on_dialled, connect_s)
         self._dials.append(dial)
         return dial
@@ -284,7 +290,7 @@ class Reconnector:
         if isinstance(outcome, OpenConnection):
             greeting = outcome.greeting
             is_partner = greeting.answer == OPEN and self.partner in (NAMELESS, greeting.name)
-            if is_partner and self._stream.buffer.can_resume(greeting.received):
+            if is_partner and self.link.can_resume(greeting.received):
                 return self._open(outcome)
             sockets.abort(outcome.raw)
             if greeting.answer == GIVEN_UP:
@@ -335,9 +341,15 @@ class Reconnector:
         """Complete the handshake of a connection that the peer dialled, and move the link to it."""
         self._stop_dialling()
         self.link.hang_up()
+        greeting, offered, ring = self._greeting(), handshake.greeting.segment, None
+        if self._owner.shares_memory and handshake.is_direct and handshake.cipher is None:
+            ring = shared_memory.accept_segment(offered, raw)
+        if ring is not None:
+            greeting = greeting._replace(segment=offered)
+        welcome = handshake.welcome(greeting)
         # This comes first, because a reset in answer to the welcome would hide the far address.
-        connection = OpenConnection(raw, handshake)
-        send_welcome(raw, handshake.welcome(self._greeting()))
+        connection = OpenConnection(raw, handshake, ring=ring)
+        send_welcome(raw, welcome)
         self._open(connection)
 
     def _open(self, connection: OpenConnection) -> None:

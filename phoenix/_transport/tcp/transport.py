@@ -13,19 +13,21 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import count
-from threading import RLock, get_ident
+from threading import get_ident
 from time import monotonic
-from typing import Final
+from typing import ClassVar, Final
 
 import trio
 
-from phoenix import _limits
+from phoenix import _limits, _native
 from phoenix._address import Address, show_address
-from phoenix._locks import needs_lock
+from phoenix._codec.buffer_pool import allocate
+from phoenix._locks import needs_lock, new_lock
 from phoenix._transport.frame import AnyFrame, DirectFrame, Frame, Lane
 from phoenix._transport.handshake import (
     CLIENT,
     CONTROL_LINK,
+    FOR_RANKS,
     GIVEN_UP,
     KEEPALIVE,
     LINK,
@@ -38,15 +40,19 @@ from phoenix._transport.interface import (
     LinkClosed,
     LinkLost,
     LinkStats,
+    LinkTable,
     PendingSend,
     RelayLeaving,
     Transport,
 )
 from phoenix._transport.poller import Poller
+from phoenix._transport.posted_frame import PostedFrame
 from phoenix._transport.progress_thread import ProgressThread
 from phoenix._transport.relay.relays import Relays
 from phoenix._transport.tcp import sockets
 from phoenix._transport.tcp.connection import ConnectionSettings, OpenConnection, send_welcome
+from phoenix._transport.tcp.dial import Dial, DialFailure, DialRequest, OnDone
+from phoenix._transport.tcp.lending import Lender
 from phoenix._transport.tcp.link import LinkContext, TcpLink
 from phoenix._transport.tcp.listener import Listener
 from phoenix._transport.tcp.reconnector import Reconnector
@@ -67,7 +73,10 @@ class TcpTransport(Transport):
     `listener_fd` is a socket that the launcher has bound already. Without one, `address_toward`
     begins to listen, at `listen` if that is given. `advertise` replaces the host or the port that
     other peers are told to dial. A peer whose host is silent for `dead_after_s` is reported lost.
+    With `shared_memory`, links within one host use that in place of their connections if they can.
     """
+
+    _RELAYS: ClassVar[type[Relays]] = Relays
 
     def __init__(
         self,
@@ -78,11 +87,13 @@ class TcpTransport(Transport):
         advertise: Address | None = None,
         tls: bool = True,
         dead_after_s: float = _limits.SILENT_HOST_SECONDS,
+        shared_memory: bool = True,
     ) -> None:
         super().__init__()
-        self._lock = RLock()
+        self._lock = new_lock()
         dead_after_s = min(max(dead_after_s, _LEAST_DEAD_AFTER_S), _LONGEST_DEAD_AFTER_S)
         self.settings = ConnectionSettings(token, tls, dead_after_s)
+        self.shares_memory = shared_memory and _native.IS_COMPILED
         self.number = CLIENT  # this peer's id, once it has one
         self.port = 0  # the port at which this peer listens
         self._listen, self._advertise = listen, advertise
@@ -96,12 +107,17 @@ class TcpTransport(Transport):
         self._dropped: set[int] = set()
         self._closing = False
         self._poller, self._tuning = Poller(self._lock), SharedTuning()
-        self.context = LinkContext(self._poller, self.events, self._posted, self._tuning)
+        self._lender = Lender(self._poller)
+        self.context = LinkContext(
+            self._poller, self.events, self._posted, self._tuning, self._lender
+        )
         self._ready, self._handlers = self._poller.ready, self._poller.handlers
         self._progress = ProgressThread(self._poller, lambda: self._pump())
         self._listener: Listener | None = None
+        # Gets the label and the socket of each connection that `connect_for_ranks` makes to here.
+        self.on_connection_for_ranks: Callable[[bytes, socket.socket], None] = _hang_up
         self._near_host: str | None = None  # this machine's address, as the latest contact sees it
-        self.relays = Relays(
+        self.relays = self._RELAYS(
             self._poller,
             self.settings,
             reset=self.reset,
@@ -128,9 +144,13 @@ class TcpTransport(Transport):
             lock.release()
 
     def poll(self, attentive: bool, patient: bool = False) -> bool:
-        lock, progress = self._lock, self._progress
+        lock, progress, lender = self._lock, self._progress, self._lender
         try:
             lock.acquire()
+            if lender.thread and (
+                attentive or get_ident() != progress.ident or lender.thread.needs_attention()
+            ):
+                lender.recall()
             if attentive:
                 try:
                     if self._tuning.on_wait(patient):
@@ -141,7 +161,8 @@ class TcpTransport(Transport):
             is_program = attentive or get_ident() != progress.ident
             if not is_program and not progress.is_needed:
                 return False  # the program polled while the progress thread waited for a lock
-            ready = self._ready(0, _SOCKETS_A_POLL)
+            ready, now_s = self._ready(0, _SOCKETS_A_POLL), monotonic()
+            self._tuning.begin_poll(attentive, now_s)
             for fd, mask in ready:
                 if handler := self._handlers.get(fd):  # an earlier handler may have closed it
                     try:
@@ -152,7 +173,9 @@ class TcpTransport(Transport):
                 progress.polled_at_s = now_s = monotonic()
                 progress.attentive = attentive
                 self._tuning.renew_preferred(now_s)
-            return bool(ready)
+            elif lender.candidates or lender.thread:
+                lender.lend()
+            return len(ready) > self._tuning.idle_rings
         finally:
             lock.release()
 
@@ -160,6 +183,24 @@ class TcpTransport(Transport):
         with self._lock:
             if link := self._links.get(peer) or self._dial(peer):
                 link.stream(frames)
+
+    def stop_filling(self, buffer: memoryview) -> None:
+        with self._lock:
+            self._lender.recall()
+            self._redirect(lambda gap: allocate(len(gap)) if gap.obj is buffer.obj else gap)
+
+    def withdraw_frame(self, posted: PostedFrame, *, is_consumed: bool) -> None:
+        with self._lock:
+            super().withdraw_frame(posted, is_consumed=is_consumed)
+            if not posted.is_claimed or (posted.is_complete and is_consumed):
+                return
+            self._lender.recall()  # the transfer thread may be writing to the posted buffers
+            posted.move_out()
+            self._redirect(posted.redirected)
+
+    def _redirect(self, redirected: Callable[[memoryview], memoryview]) -> None:
+        for reconnector in self._by_name.values():
+            reconnector.link.redirect(redirected)
 
     # Managing links.
 
@@ -210,11 +251,49 @@ class TcpTransport(Transport):
             if reconnector := self._reconnectors.get(peer):
                 reconnector.reset(cause, silent_s)
 
+    def connect_for_ranks(
+        self, peer: int, label: bytes, on_done: Callable[[socket.socket | None, bool], None]
+    ) -> None:
+        """Make a connection to `peer` that belongs to no link, and give it a label of 16 bytes.
+
+        A later poll calls `on_done` with the socket, or None, and with whether it avoids relays.
+        """
+
+        def make(target: int, over: socket.socket | None, on_dialled: OnDone) -> Dial:
+            request = DialRequest(self.number, target, FOR_RANKS, LinkGreeting(label))
+            assert address is not None
+            return Dial(self._poller, self.settings, over or address, request, on_dialled)
+
+        def finish(outcome: OpenConnection | DialFailure) -> None:
+            if isinstance(outcome, OpenConnection):
+                on_done(outcome.raw, outcome.is_dialled)
+            else:
+                on_done(None, False)
+
+        with self._lock:
+            if (address := self._addresses.get(peer)) is None:
+                self._poller.call_soon(lambda: on_done(None, False))
+            else:
+                self.relays.attempt(peer, address, make, finish)
+
     def stats(self) -> LinkStats:
         with self._lock:
-            streams = [(peer, link.byte_stream) for peer, link in self._links.items() if peer >= 0]
-            traffic = {peer: (stream.buffer.sent, stream.received) for peer, stream in streams}
-            return LinkStats(traffic, self.relays.relayed())
+            links = {peer: link for peer, link in self._links.items() if peer >= 0}
+            traffic = {peer: link.traffic_with_copies() for peer, link in links.items()}
+            shared = {peer for peer, link in links.items() if link.ring}
+            return LinkStats(traffic, self.relays.relayed(), shared)
+
+    def shares_memory_with(self, peer: int) -> bool:
+        link = self._links.get(peer)
+        return link is not None and link.ring is not None
+
+    def note_copied(self, peer: int, sent_bytes: int, received_bytes: int) -> None:
+        if link := self._links.get(peer):
+            link.copied_out_bytes += sent_bytes
+            link.copied_in_bytes += received_bytes
+
+    def open_to_extension(self) -> LinkTable:
+        return LinkTable(self._lock, self._links, self.events, self._progress.note_attention)
 
     async def address_toward(
         self, contact: Address, ids: dict[Address, int] | None = None
@@ -237,7 +316,7 @@ class TcpTransport(Transport):
                 ) from error
             with self._lock:
                 self._start_listening(listening)
-        assert self._listener is not None
+        assert self._listener is not None and self._listener.listening is not None
         host, port = self._listener.listening.getsockname()[:2]
         host = near_host if host in ("0.0.0.0", "::") else host
         if contact == (host, port) and contact not in ids:
@@ -366,6 +445,9 @@ class TcpTransport(Transport):
         if source == CONTROL_LINK:
             send_welcome(raw, handshake.welcome())
             self.relays.mesh.add(OpenConnection(raw, handshake))
+        elif handshake.purpose == FOR_RANKS:
+            send_welcome(raw, handshake.welcome())
+            self.on_connection_for_ranks(greeting.name, raw)
         elif handshake.purpose == KEEPALIVE and reconnector is not None:
             if send_welcome(raw, handshake.welcome()):
                 reconnector.keepalive.adopt(OpenConnection(raw, handshake))
@@ -413,6 +495,11 @@ class TcpTransport(Transport):
     # What reconnectors call.
 
     @needs_lock
+    def count_shared_links(self) -> int:
+        """Count the links that use shared memory, and those that have no connection yet."""
+        return sum(link.ring is not None or not link.is_open for link in self._links.values())
+
+    @needs_lock
     def on_link_opened(self, reconnector: Reconnector, connection: OpenConnection) -> None:
         self.relays.on_link_opened(reconnector.peer, connection)
         if self._closing:
@@ -428,6 +515,10 @@ class TcpTransport(Transport):
             self.relays.on_link_ended(peer)
         if not reconnector.link.closing:
             self.events.append((peer, LinkClosed() if reason is None else LinkLost(reason)))
+
+
+def _hang_up(label: bytes, connection: socket.socket) -> None:
+    connection.close()
 
 
 async def _host_toward(contact: Address) -> str:

@@ -27,6 +27,9 @@ _PREFERRED_SECONDS: Final = 0.0002
 _TRUSTED_STREAK: Final = 4
 _MANY_PROBES: Final = range(128)
 _ONE_PROBE: Final = range(1)
+# Even while the program polls all the time, a link in shared memory checks its connection this
+# often.
+_RING_CHECK_SECONDS: Final = 0.005
 
 
 class SharedTuning:
@@ -39,6 +42,9 @@ class SharedTuning:
     readable next, and probing one socket costs a fraction of polling them all, so its frame is seen
     sooner. The other sockets are never left for long: after a few reads, or a fraction of a
     millisecond, the preference lapses until the next full poll renews it.
+
+    A link in shared memory stays *awake* while polls are attentive: its socket stays readable, and
+    the other end saves the system call that would wake it.
     """
 
     def __init__(self) -> None:
@@ -47,7 +53,15 @@ class SharedTuning:
         self._probe: ReadProbe | None = None
         self._read: Callable[[], bool] = bool
         self._streak = self._reads_left = 0
-        self._lapses_s = 0.0
+        self._lapses_s = self._ring_check_s = 0.0
+        self.rings_may_sleep = True  # in the present poll
+        self.idle_rings = 0  # the links that were awake in the present poll, and had nothing to do
+
+    def begin_poll(self, attentive: bool, now_s: float) -> None:
+        self.idle_rings = 0
+        self.rings_may_sleep = not attentive or now_s > self._ring_check_s
+        if self.rings_may_sleep:
+            self._ring_check_s = now_s + _RING_CHECK_SECONDS
 
     def prefer(self, probe: ReadProbe, read: Callable[[], bool]) -> None:
         """Make `on_wait` try first the socket that a poll of all sockets has just found readable.
@@ -63,15 +77,18 @@ class SharedTuning:
     def renew_preferred(self, now_s: float) -> None:
         self._reads_left, self._lapses_s = _PREFERRED_READS, now_s + _PREFERRED_SECONDS
 
+    def note_wait(self) -> None:
+        self.waits += 1
+        while self.bursts:
+            self.bursts[-1].end_burst()
+
     def on_wait(self, patient: bool) -> bool:
         """Flush coalesced writes and try the preferred socket, as the program waits for a frame.
 
         Returns True if that socket had something to read. If `patient`, a socket that has been
         readable several times in a row is probed repeatedly and not just once.
         """
-        self.waits += 1
-        while self.bursts:
-            self.bursts[-1].end_burst()
+        self.note_wait()
         probe = self._probe
         if probe is not None and self._reads_left and monotonic() < self._lapses_s:
             for _ in _MANY_PROBES if patient and self._streak >= _TRUSTED_STREAK else _ONE_PROBE:

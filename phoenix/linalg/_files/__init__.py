@@ -11,6 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from phoenix._runtime.host.free_memory import local_memory_bytes
 from phoenix._tags import stored_as
 from phoenix.errors import MatrixFileError
 from phoenix.linalg._files import delimited, harwell_boeing, matrix_market, npy
@@ -18,7 +19,6 @@ from phoenix.linalg._files.reader import (
     InputFile,
     MatrixReader,
     TextLines,
-    local_memory_bytes,
     open_bytes,
     reporting_damage,
 )

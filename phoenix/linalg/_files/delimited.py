@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from phoenix._runtime.host.free_memory import local_memory_bytes
 from phoenix.linalg._files import extra_rows
 from phoenix.linalg._files.number_parsing import is_number, parse_number, parse_plain
 from phoenix.linalg._files.reader import (
@@ -22,7 +23,6 @@ from phoenix.linalg._files.reader import (
     MatrixReader,
     TextLines,
     batches,
-    local_memory_bytes,
 )
 from phoenix.linalg._files.table_format import (
     PRINTED_NUMBER,

@@ -9,7 +9,6 @@ import gzip
 import io
 import json
 import lzma
-import os
 import shutil
 import tempfile
 import zipfile
@@ -36,10 +35,6 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\xfd7zXZ": lzma.open,
 }
 _DOS_END_OF_FILE = "\x1a"
-
-
-def local_memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from phoenix._comm.collectives.channel import Channel
 from phoenix.mpi._communicators.request import Request
 from phoenix.mpi._objects import error_handlers
 from phoenix.mpi._objects.constants import UNDEFINED
+from phoenix.mpi._objects.conversions import as_int
 from phoenix.mpi._objects.errors import (
     ERR_ARG,
     ERR_COMM,
@@ -25,8 +26,6 @@ from phoenix.mpi._objects.errors import (
 from phoenix.mpi._objects.handles import ERRORS_RETURN, Attributes, Errhandler, State
 
 C = TypeVar("C", bound="CommBase")
-
-_INT_MAX = 2**31 - 1
 
 
 class CommState(State):
@@ -50,9 +49,10 @@ class CommBase(Attributes):
     _errhandler: Errhandler = ERRORS_RETURN
     _folds_from_left: ClassVar[bool] = False  # `rc.fast_reduce` is off
 
-    def __new__(cls, comm: Any = None, *_: Any, **__: Any) -> Self:
-        self = super().__new__(cls, comm)
+    def __new__(cls, comm: Any = None, *rest: Any, **keywords: Any) -> Self:
+        self = super().__new__(cls, comm, *rest, **keywords)
         if self:
+            self._check_kind()
             self._set_errhandler(self._state.errhandler)
         return self
 
@@ -65,34 +65,41 @@ class CommBase(Attributes):
 
     @property
     def _members(self) -> Sequence[int]:
-        return self._context.members
+        """The world ranks of the local group."""
+        return self._context.local_members
 
     def _rank(self, value: Any, error_class: int = ERR_RANK) -> int:
-        rank, size = value if type(value) is int else integer(value), self._context.size
+        rank, size = value if type(value) is int else as_int(value), self._context.size
         if not 0 <= rank < size:
             raise not_a_rank(rank, size, error_class)
         return rank
 
     def _run(self, body: CollectiveBody) -> Any:
-        return CollectiveRequest(self._context).run(body)
+        context = self._context
+        return CollectiveRequest(context.joint or context).run(body)
 
     def _start(self, body: CollectiveBody, convert: Callable[[Any], Any] | None = None) -> Request:
-        collective = CollectiveRequest(self._context, convert)
+        collective = CollectiveRequest(self._context.joint or self._context, convert)
         collective.start(body)
         return Request._of(collective)
 
-    def _dup(self, cls: type[C]) -> C:
-        """Make a duplicate. This sends nothing, but takes a collective's number as its label."""
+    def _take_number(self, signature: str) -> int:
+        """Count a collective that sends nothing, and return its number, for use as a label."""
 
         async def number(channel: Channel) -> int:
             with channel:
-                channel.sign("Dup")
+                channel.sign(signature)
             return channel.number
 
-        return self._child(cls, str(self._run(number)), self._members)
+        return int(self._run(number))
+
+    def _dup(self, cls: type[C]) -> C:
+        context = self._context
+        remote = None if context.joint is None else context.members
+        return self._child(cls, str(self._take_number("Dup")), self._members, remote)
 
     def _split(self, color: Any, key: Any, cls: type[C]) -> C:
-        color, key = integer(color), integer(key)
+        color, key = as_int(color), as_int(key)
         if color < 0 and color != UNDEFINED:
             raise MPIError(ERR_ARG, f"a color is 0 or more, or MPI.UNDEFINED, and not {color}")
 
@@ -107,24 +114,42 @@ class CommBase(Attributes):
                 raise MPIError(ERR_NOT_SAME, f"{mine}, but rank {rank} called an allgather")
         if color == UNDEFINED:
             return cls._from_state(None)
+        context, label = self._context, f"{number}.{color}"
         ranks = [rank for rank, choice in enumerate(choices) if choice["color"] == color]
         ranks.sort(key=lambda rank: choices[rank]["key"])
-        return self._child(cls, f"{number}.{color}", [self._members[rank] for rank in ranks])
+        members = [(context.joint or context).members[rank] for rank in ranks]
+        if context.joint is None:
+            return self._child(cls, label, members)
+        local = [member for member in members if member not in context.ranks]
+        remote = [member for member in members if member in context.ranks]
+        return self._child(cls, label, local, remote) if remote else cls._from_state(None)
 
-    def _child(self, cls: type[C], label: str, members: Sequence[int]) -> C:
-        """Make a communicator of these world ranks.
+    def _child(
+        self, cls: type[C], label: str, members: Sequence[int], remote: Sequence[int] | None = None
+    ) -> C:
+        """Make a communicator of these world ranks, or an intercommunicator from them to `remote`.
 
-        `label` must be the same on all `members`, and unique among this communicator's children.
+        `label` must be the same on all its ranks, and unique among this communicator's children.
         """
-        state = CommState()
-        state.context = self._context.driver.open(f"{self._context.id:x}/{label}", members)
+        return self._open(cls, f"{self._context.id:x}/{label}", members, remote)
+
+    def _open(
+        self, cls: type[C], name: str, members: Sequence[int], remote: Sequence[int] | None
+    ) -> C:
+        """As `_child`, with a name that is unique in the job."""
+        state, driver = CommState(), self._context.driver
+        state.context = (
+            driver.open(name, members)
+            if remote is None
+            else driver.open_inter(name, members, remote)
+        )
         child = cls.__new__(cls)
         child._state = state
         child._set_errhandler(CommBase._first_errhandler or self._state.errhandler)
         return child
 
-    def _inherit(self, original: Any) -> None:
-        """Called on the result of `Dup`, so that a subclass can copy more from the original."""
+    def _check_kind(self) -> None:
+        """Raise TypeError if this class cannot be a handle on this kind of communicator."""
 
     def _set_errhandler(self, errhandler: Errhandler) -> None:
         state = self._live_state()
@@ -132,13 +157,3 @@ class CommBase(Attributes):
         state.errhandler = self._errhandler
         if state.context is not None:
             state.context.set_error_handler(error_handlers.reporter(self))
-
-
-def integer(value: Any) -> int:
-    """Convert `value` as mpi4py converts it to a C int, with the same errors."""
-    if not (hasattr(value, "__index__") or hasattr(value, "__int__")):
-        raise TypeError(f"an integer is required, not {type(value).__name__}")
-    number = int(value)
-    if not -_INT_MAX - 1 <= number <= _INT_MAX:
-        raise OverflowError(f"{number} is too large for MPI, whose integers have 32 bits")
-    return number

@@ -10,7 +10,8 @@ from typing import Any
 from phoenix import _limits
 from phoenix._comm.request import DONE
 from phoenix.mpi._communicators.request import Request
-from phoenix.mpi._data.memory import bytes_of
+from phoenix.mpi._data.buffer_protocol import Exporter
+from phoenix.mpi._data.memory import NO_BYTES, bytes_of
 from phoenix.mpi._objects.errors import ERR_BUFFER, MPIError
 
 __all__ = [
@@ -23,8 +24,11 @@ __all__ = [
 ]
 
 
-class BufferAutomaticType(int):
+class BufferAutomaticType(int, Exporter):
     """The type of BUFFER_AUTOMATIC, which stands for a buffer of unlimited size."""
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(NO_BYTES)
 
     def __repr__(self) -> str:
         return "BUFFER_AUTOMATIC"
@@ -54,6 +58,18 @@ def Flush_buffer() -> None:
 
 def Iflush_buffer() -> Request:
     return Request._of(DONE)
+
+
+def attached_size() -> float | None:
+    return _attached[0][1] if _attached else None
+
+
+def restore_attached(size: float | None) -> None:
+    """Undo `attached_size`. The buffer's contents are never used, so any of that size will do."""
+    if size != attached_size():
+        _attached.clear()
+        if size is not None:
+            Attach_buffer(BUFFER_AUTOMATIC if size == float("inf") else bytearray(int(size)))
 
 
 def check_room(size: int) -> None:

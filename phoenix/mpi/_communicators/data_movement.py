@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from phoenix import _limits
 from phoenix._comm.collectives.allgather import ALLGATHER
 from phoenix._comm.collectives.alltoall import run_alltoall
-from phoenix._comm.collectives.barrier import dissemination
-from phoenix._comm.collectives.bcast import run_bcast
-from phoenix._comm.collectives.channel import Channel
+from phoenix._comm.collectives.channel import POSTED_BYTES, Channel
 from phoenix._comm.collectives.gather import run_gather
 from phoenix._comm.collectives.scatter import run_scatter
 from phoenix.mpi._communicators.algorithm_choice import (
-    POSTED_BYTES,
+    SMALL_PAYLOAD_BYTES,
     best,
+    broadcast,
     broadcast_large,
+    for_barrier,
     receive_broadcast,
 )
+from phoenix.mpi._communicators.large_blocks import allgather_blocks, expect_block, has_landed
 from phoenix.mpi._data.buffer_arguments import (
     is_in_place,
     parse_blocks,
@@ -46,8 +46,6 @@ PreparedCollective: TypeAlias = Callable[[Channel], Coroutine[Any, Any, MPIError
 # Takes a buffer argument, a number of blocks and whether they must be writable.
 BlockParser: TypeAlias = Callable[[Any, int, bool], list[TypedBuffer]]
 
-SMALL_PAYLOAD_BYTES = 4 * _limits.KIB  # up to this size, `bytes` are quicker to send than an array
-
 
 def payload_of(part: TypedBuffer) -> Any:
     """Return a buffer's packed contents in the form that is quickest to send."""
@@ -60,23 +58,25 @@ def store_payloads(
     parts: Sequence[TypedBuffer | None],
     items: Sequence[Any],
     sources: Sequence[int],
+    rank: int | None = None,
 ) -> MPIError | None:
     """Write each received item into its buffer, skipping buffers that are None.
 
     An item that is too large for its buffer is dropped. Returns the truncation error for the first
-    such item, or None.
+    such item, or None. `rank` is this rank's number for that error, if it is not the channel's.
     """
     error = None
     for part, item, source in zip(parts, items, sources, strict=True):
         if part is None:
             continue
         if len(item) <= part.nbytes:
-            part.write(item)
+            if not has_landed(item, part):
+                part.write(item)
         elif error is None:
             error = MPIError(
                 ERR_TRUNCATE,
                 f"in {channel.signature}, rank {source} sent {len(item)} bytes, and rank "
-                f"{channel.rank} has room for {part.nbytes}",
+                f"{channel.rank if rank is None else rank} has room for {part.nbytes}",
             )
     return error
 
@@ -115,11 +115,18 @@ def non_root_buffer(spec: Any, writable: bool) -> TypedBuffer:
     return parse_buffer(spec, writable)
 
 
+def not_in_place(spec: Any, error_class: int = ERR_ARG) -> Any:
+    """Return a buffer argument for which IN_PLACE has no meaning, and would pass as empty."""
+    if spec is not None and is_in_place(spec):
+        raise MPIError(error_class, f"this buffer cannot be {IN_PLACE}")
+    return spec
+
+
 def barrier(self: CommBase) -> PreparedCollective:
     async def run(channel: Channel) -> None:
         with channel:
             channel.sign("Barrier()")
-            await dissemination(channel)
+            await for_barrier(channel.size, channel.network)(channel)
 
     return run
 
@@ -127,7 +134,7 @@ def barrier(self: CommBase) -> PreparedCollective:
 def bcast(self: CommBase, buf: Any, root: int = 0) -> PreparedCollective:
     root = self._rank(root, ERR_ROOT)
     is_root = root == self._context.rank
-    part = parse_buffer(buf, not is_root)
+    part = parse_buffer(not_in_place(buf), not is_root)
 
     async def run(channel: Channel) -> MPIError | None:
         with channel:
@@ -136,7 +143,7 @@ def bcast(self: CommBase, buf: Any, root: int = 0) -> PreparedCollective:
             if not is_root:
                 item = await receive_broadcast(channel, root, part.view)
             elif part.nbytes < POSTED_BYTES:
-                await run_bcast(channel, payload_of(part), root)
+                await broadcast(channel, payload_of(part), root)
             else:
                 await broadcast_large(channel, part.read())
         return None if item is None else store_payloads(channel, [part], [item], [root])
@@ -154,7 +161,7 @@ def _gather(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]:
         if context.rank != root:
             mine = non_root_buffer(sendbuf, False)
         else:
-            parts += parse(recvbuf, context.size, True)
+            parts += parse(not_in_place(recvbuf), context.size, True)
             if is_in_place(sendbuf):
                 parts[root] = None
             else:
@@ -163,7 +170,10 @@ def _gather(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]:
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}(root={root})")
-                items = await run_gather(channel, mine and payload_of(mine), root)
+                item = mine and payload_of(mine)
+                for source, part in enumerate(parts):
+                    expect_block(channel, source, part, [item])
+                items = await run_gather(channel, item, root)
             return _store_own_first(channel, parts, items) if parts else None
 
         return run
@@ -175,7 +185,7 @@ def _scatter(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]
     def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, root: int = 0) -> PreparedCollective:
         root, context = self._rank(root, ERR_ROOT), self._context
         if context.rank == root:
-            parts = parse(sendbuf, context.size, False)
+            parts = parse(not_in_place(sendbuf), context.size, False)
             mine = None if is_in_place(recvbuf) else parse_buffer(recvbuf, True)
         else:
             parts, mine = [], non_root_buffer(recvbuf, True)
@@ -183,6 +193,7 @@ def _scatter(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}(root={root})")
+                expect_block(channel, root, mine)
                 item = await run_scatter(channel, list(map(payload_of, parts)), root)
             return store_payloads(channel, [mine], [item], [root])
 
@@ -194,7 +205,7 @@ def _scatter(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]
 def _allgather(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]:
     def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> PreparedCollective:
         context = self._context
-        given = parse(recvbuf, context.size, True)
+        given = parse(not_in_place(recvbuf), context.size, True)
         parts: list[TypedBuffer | None] = [*given]
         if is_in_place(sendbuf):
             mine, parts[context.rank] = given[context.rank], None
@@ -204,7 +215,7 @@ def _allgather(name: str, parse: BlockParser) -> Callable[..., PreparedCollectiv
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}()")
-                items = await _run_allgather(channel, payload_of(mine))
+                items = await allgather_blocks(channel, payload_of(mine), parts)
             return _store_own_first(channel, parts, items)
 
         return run
@@ -215,13 +226,16 @@ def _allgather(name: str, parse: BlockParser) -> Callable[..., PreparedCollectiv
 def _alltoall(name: str, parse: BlockParser) -> Callable[..., PreparedCollective]:
     def prepare(self: CommBase, sendbuf: Any, recvbuf: Any) -> PreparedCollective:
         size = self._context.size
-        parts = parse(recvbuf, size, True)
+        parts = parse(not_in_place(recvbuf), size, True)
         outgoing = parts if is_in_place(sendbuf) else parse(sendbuf, size, False)
 
         async def run(channel: Channel) -> MPIError | None:
             with channel:
                 channel.sign(f"{name}()")
-                items = await run_alltoall(channel, list(map(payload_of, outgoing)))
+                items = list(map(payload_of, outgoing))
+                for source, part in enumerate(parts):
+                    expect_block(channel, source, part, items)
+                items = await run_alltoall(channel, items)
             return _store_own_first(channel, parts, items)
 
         return run

@@ -12,7 +12,7 @@ from phoenix.mpi._communicators.send_receive import UNLIMITED, MatchedProbe, Mpi
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG
 from phoenix.mpi._objects.errors import ERR_REQUEST
 from phoenix.mpi._objects.handles import Handle, State, predefine
-from phoenix.mpi._objects.status import Status
+from phoenix.mpi._objects.status import Status, checked_status
 
 __all__ = ["MESSAGE_NO_PROC", "MESSAGE_NULL", "Message"]
 
@@ -34,6 +34,10 @@ class Message(Handle):
     def _match(
         cls, comm: CommBase, source: int, tag: int, status: Status | None, block: bool
     ) -> Self | None:
+        if not isinstance(comm, CommBase):
+            raise TypeError(f"comm must be an MPI.Comm, not {type(comm).__name__}")
+        if status is not None:
+            checked_status(status)  # before a message is taken
         context = comm._context
         if (wanted := send_receive.pattern(context, source, tag)) is None:
             wait_for(DONE, status)
@@ -74,18 +78,25 @@ class Message(Handle):
     probe, iprobe = Probe, Iprobe
 
     def Recv(self, buf: Any, status: Status | None = None) -> None:
-        wait_for(self._receive(buf, False), status)
+        wait_for(self._receive(buf, False, status), status)
 
     def Irecv(self, buf: Any) -> Request:
         return Request._of(self._receive(buf, False))
 
     def recv(self, status: Status | None = None) -> Any:
-        return wait_for(self._receive(None, True), status)
+        return wait_for(self._receive(None, True, status), status)
 
     def irecv(self) -> Request:
         return Request._of(self._receive(None, True))
 
-    def _receive(self, buf: Any, is_object: bool) -> BaseRequest:
+    def free(self) -> None:
+        """A message that has been matched must be received, so this leaves it alone."""
+        if self._state is _NO_PROC:
+            super().free()
+
+    def _receive(self, buf: Any, is_object: bool, status: Status | None = None) -> BaseRequest:
+        if status is not None:
+            checked_status(status)
         probe = self._live_state().probe
         if probe is None:
             self._state = _NO_PROC if self is MESSAGE_NO_PROC else None

@@ -25,8 +25,9 @@ from phoenix.mpi._communicators.send_receive import (
     send_object,
 )
 from phoenix.mpi._data.buffer_arguments import parse_buffer
+from phoenix.mpi._data.pickling import unpack
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG
-from phoenix.mpi._objects.status import Status
+from phoenix.mpi._objects.status import Status, checked_status
 
 
 class PointToPoint(CommBase):
@@ -34,6 +35,8 @@ class PointToPoint(CommBase):
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
         context = self._context
+        if context.driver.fast_path.send(context, buf, dest, tag):
+            return
         if to := destination(context, dest, tag):
             send = context.driver.send(context, bytes_to_send(buf), to[0], to[1], False)
             if send is not DONE:
@@ -43,19 +46,31 @@ class PointToPoint(CommBase):
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
         context = self._context
+        if status is not None:
+            checked_status(status)  # before a message is taken
+        elif context.driver.fast_path.receive(context, buf, source, tag):
+            return
         wanted = pattern(context, source, tag)
-        wait_for(DONE if wanted is None else receive(context, wanted, receive_buffer(buf)), status)
+        posted = DONE if wanted is None else receive(context, wanted, receive_buffer(buf), True)
+        wait_for(posted, status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return Request._of(self._receive(buf, source, tag))
+        context = self._context
+        request: Request | None = context.driver.fast_path.start_receive(context, buf, source, tag)
+        return Request._of(self._receive(buf, source, tag)) if request is None else request
 
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
         if (wanted := pattern(self._context, source, tag)) is None:
-            return Prequest._beginning(lambda: DONE)
-        return Prequest._beginning(partial(receive, self._context, wanted, receive_buffer(buf)))
+            request = Prequest._beginning(lambda: DONE)
+        else:
+            begin = partial(receive, self._context, wanted, receive_buffer(buf))
+            request = Prequest._beginning(begin)
+        return request._made_by(self, "Recv_init", buf, source, tag)
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return Request._of(self._send(buf, dest, tag, STANDARD))
+        context = self._context
+        request: Request | None = context.driver.fast_path.start_send(context, buf, dest, tag)
+        return Request._of(self._send(buf, dest, tag, STANDARD)) if request is None else request
 
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         return self._send_init(buf, dest, tag, STANDARD)
@@ -97,7 +112,17 @@ class PointToPoint(CommBase):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
-        wait_for(self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag, False), status)
+        context = self._context
+        if status is not None:
+            checked_status(status)
+        halves_done = status is None and context.driver.fast_path.exchange(
+            context, sendbuf, dest, sendtag, recvbuf, source, recvtag
+        )
+        if not halves_done:
+            both = self._exchange(sendbuf, dest, sendtag, recvbuf, source, recvtag, False)
+            wait_for(both, status)
+        elif halves_done == 1:
+            wait_for(self._receive(recvbuf, source, recvtag))
 
     def Isendrecv(
         self,
@@ -119,6 +144,8 @@ class PointToPoint(CommBase):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> None:
+        if status is not None:
+            checked_status(status)
         wait_for(self._exchange(buf, dest, sendtag, buf, source, recvtag, True), status)
 
     def Isendrecv_replace(
@@ -179,7 +206,14 @@ class PointToPoint(CommBase):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        return wait_for(receive_object(self._context, buf, source, tag), status)
+        context = self._context
+        if status is not None:
+            checked_status(status)
+        elif buf is None:
+            data = context.driver.fast_path.receive_bytes(context, source, tag)
+            if data is not None:
+                return unpack(data) if data else None
+        return wait_for(receive_object(context, buf, source, tag), status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         return Request._of(receive_object(self._context, buf, source, tag))
@@ -196,6 +230,8 @@ class PointToPoint(CommBase):
     ) -> Any:
         context = self._context
         pattern(context, source, recvtag)  # checked first, so that an error sends nothing
+        if status is not None:
+            checked_status(status)
         send = send_object(context, sendobj, dest, sendtag, STANDARD, False)
         return wait_for(
             SendReceive(send, receive_object(context, recvbuf, source, recvtag)), status
@@ -208,9 +244,12 @@ class PointToPoint(CommBase):
     def _send_init(self, buf: Any, dest: int, tag: int, mode: int) -> Prequest:
         context = self._context
         if (to := destination(context, dest, tag)) is None:
-            return Prequest._beginning(lambda: DONE)
-        source = parse_buffer(buf)
-        return Prequest._beginning(lambda: send_bytes(context, source.read(), to, mode))
+            request = Prequest._beginning(lambda: DONE)
+        else:
+            source = parse_buffer(buf)
+            request = Prequest._beginning(lambda: send_bytes(context, source.read(), to, mode))
+        method = {STANDARD: "Send_init", BUFFERED: "Bsend_init", SYNCHRONOUS: "Ssend_init"}[mode]
+        return request._made_by(self, method, buf, dest, tag)
 
     def _receive(self, buf: Any, source: int, tag: int) -> BaseRequest:
         context = self._context
@@ -232,7 +271,7 @@ class PointToPoint(CommBase):
         to, wanted = destination(context, dest, sendtag), pattern(context, source, recvtag)
         buffer = None if wanted is None else receive_buffer(recvbuf)
         send = DONE
-        if to is not None:
+        if to is not None and not context.driver.fast_path.send(context, sendbuf, dest, sendtag):
             data = bytes_to_send(sendbuf)
             send = send_bytes(context, copy_of(data) if copy else data, to, STANDARD)
         return SendReceive(

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from phoenix._api import hooks
-from phoenix.mpi._communicators.comm import Cartcomm, Comm, Intracomm, Topocomm
+from phoenix.mpi._communicators.comm import Cartcomm, Comm, Intercomm, Intracomm, Topocomm
 from phoenix.mpi._communicators.message import Message
 from phoenix.mpi._communicators.request import Prequest, Request
 from phoenix.mpi._data.buffer_arguments import parse_buffer
@@ -28,7 +28,8 @@ _WITH_DATA = re.compile(
 )
 _WITHOUT_DATA = re.compile(
     r"i?(barrier(_init)?|m?probe|dup(_with_info)?)|(wait|test|start)(any|all|some)?|cancel|"
-    r"clone|split(_type)?|sub|create(_group|_cart|_dynamic)?|allocate(_shared)?|"
+    r"clone|split(_type)?|sub|merge|allocate(_shared)?|"
+    r"create(_group|_cart|_graph|_dist_graph(_adjacent)?|_intercomm|_dynamic)?|"
     r"fence|post|complete|(un)?lock(_all)?|flush(_local)?(_all)?|sync"
 )
 _DATA_NAMES = ("buf", "sendbuf", "origin", "obj", "sendobj", "recvbuf")
@@ -80,7 +81,7 @@ def _hook_kind(shown_as: str, name: str) -> hooks.OperationKind | None:
 def cover() -> None:
     """Register the communicating methods of all public classes and their bases."""
     done: set[type] = {object}
-    for public in (Comm, Intracomm, Topocomm, Cartcomm, Request, Prequest, Message, Win):
+    for public in (Comm, Intracomm, Intercomm, Topocomm, Cartcomm, Request, Prequest, Message, Win):
         shown_as = "Comm" if issubclass(public, Comm) else public.__name__
         for cls in set(public.__mro__) - done:
             done.add(cls)

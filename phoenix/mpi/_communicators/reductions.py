@@ -23,9 +23,8 @@ from phoenix._comm.collectives.reduce_ops import Combiner, Vector, operation
 from phoenix._comm.collectives.reduce_scatter import REDUCE_SCATTER
 from phoenix._comm.collectives.scan import EXSCAN, SCAN
 from phoenix._comm.collectives.selection import AlgorithmTable
-from phoenix.mpi._communicators.algorithm_choice import best
+from phoenix.mpi._communicators.algorithm_choice import SMALL_PAYLOAD_BYTES, best
 from phoenix.mpi._communicators.data_movement import (
-    SMALL_PAYLOAD_BYTES,
     PreparedCollective,
     allgather_values,
     non_root_buffer,
@@ -154,7 +153,7 @@ class _FloatReducer(_Reducer):
         part.write(_DOUBLE.pack(vector[0] if type(vector) is list else vector))
 
 
-def _reducer_for(op: Op, part: TypedBuffer, *, is_split: bool = False) -> _Reducer:
+def reducer_for(op: Op, part: TypedBuffer, *, is_split: bool = False) -> _Reducer:
     """Return the quickest reducer for this operation and buffer.
 
     `is_split` says that the caller will cut the buffer into several vectors.
@@ -164,11 +163,11 @@ def _reducer_for(op: Op, part: TypedBuffer, *, is_split: bool = False) -> _Reduc
         raise MPIError(ERR_BUFFER, f"the buffer is too small for {part.count} of {part.datatype!r}")
     if type(state) is UserOp:
         return _UserOpReducer(state, datatype)
-    return _builtin_reducer(state, datatype, None if is_split else part.nbytes)
+    return builtin_reducer(state, datatype, None if is_split else part.nbytes)
 
 
 @lru_cache(maxsize=1024)
-def _builtin_reducer(op: BuiltinOp, datatype: DatatypeState, nbytes: int | None) -> _Reducer:
+def builtin_reducer(op: BuiltinOp, datatype: DatatypeState, nbytes: int | None) -> _Reducer:
     dtype = op.dtype_for(datatype)
     description = f"of {datatype.name if dtype.names else dtype}, op={op.name}"
     if nbytes is None or nbytes >= SMALL_PAYLOAD_BYTES:
@@ -196,7 +195,7 @@ def reduce(
     send, recv = (
         _parse_buffers(sendbuf, recvbuf) if is_root else (non_root_buffer(sendbuf, False), None)
     )
-    reducer = _reducer_for(op, recv or send)
+    reducer = reducer_for(op, recv or send)
 
     async def run(channel: Channel) -> None:
         with channel:
@@ -212,13 +211,17 @@ def reduce(
     return run
 
 
+def allreduce_signature(count: int, reducer: _Reducer) -> str:
+    return f"Allreduce({count} {reducer.description})"
+
+
 def allreduce(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> PreparedCollective:
     send, recv = _parse_buffers(sendbuf, recvbuf)
-    reducer = _reducer_for(op, recv)
+    reducer = reducer_for(op, recv)
 
     async def run(channel: Channel) -> None:
         with channel:
-            channel.sign(f"Allreduce({send.count} {reducer.description})")
+            channel.sign(allreduce_signature(send.count, reducer))
             total, out = reducer.vector(send.read()), reducer.result_buffer(recv)
             if channel.size > 1:
                 is_array = type(total) is np.ndarray
@@ -234,7 +237,7 @@ def _prefix(name: str, algorithms: AlgorithmTable) -> Callable[..., PreparedColl
 
     def prepare(self: CommBase, sendbuf: Any, recvbuf: Any, op: Op = SUM) -> PreparedCollective:
         send, recv = _parse_buffers(sendbuf, recvbuf)
-        reducer = _reducer_for(op, recv)
+        reducer = reducer_for(op, recv)
 
         async def run(channel: Channel) -> None:
             with channel:
@@ -274,25 +277,36 @@ def reduce_scatter(
     send = recv if is_in_place(sendbuf) else parse_buffer(sendbuf)
     if recvcounts is None and send is not recv:
         recvcounts = allgather_values(self, "Reduce_scatter()", recv.count)
-    counts = integers(recvcounts, context.size)
+    counts = checked_counts(recvcounts, context.size, context.rank, send, recv)
+    return _prepare_reduce_scatter("Reduce_scatter", send, recv, counts, op)
+
+
+def checked_counts(
+    recvcounts: Any, size: int, rank: int, send: TypedBuffer, recv: TypedBuffer
+) -> list[int]:
+    """Return the counts of a Reduce_scatter, which must agree with its buffers."""
+    counts = integers(recvcounts, size)
     if min(counts) < 0:
         raise MPIError(ERR_COUNT, f"a count cannot be {min(counts)}")
     check_matching(send, recv, sum(counts))
-    if send is not recv and recv.count != counts[context.rank]:
+    if send is not recv and recv.count != counts[rank]:
         raise ValueError(
-            f"mismatch in receive count {recv.count} "
-            f"and counts[{context.rank}] {counts[context.rank]}"
+            f"mismatch in receive count {recv.count} and counts[{rank}] {counts[rank]}"
         )
-    return _prepare_reduce_scatter("Reduce_scatter", send, recv, counts, op)
+    return counts
+
+
+def describe_counts(counts: Sequence[int]) -> str:
+    return str(counts) if len(counts) <= 8 else f"counts with checksum {crc32(b'%a' % counts)}"
 
 
 def _prepare_reduce_scatter(
     name: str, send: TypedBuffer, recv: TypedBuffer, counts: Sequence[int], op: Op
 ) -> PreparedCollective:
     """Prepare a reduce-scatter that gives `counts[i]` items to rank i."""
-    reducer = _reducer_for(op, recv, is_split=True)
+    reducer = reducer_for(op, recv, is_split=True)
     offsets = list(accumulate((count * recv.datatype._state.size for count in counts), initial=0))
-    listed = str(counts) if len(counts) <= 8 else f"counts with checksum {crc32(b'%a' % counts)}"
+    listed = describe_counts(counts)
 
     async def run(channel: Channel) -> None:
         with channel:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, Literal, Self
 
 from phoenix._comm.request import BaseRequest, CoroutineRequest, SendReceive
@@ -30,12 +31,28 @@ class HasStatus:
 class ProgramRequest(BaseRequest, HasStatus):
     """A request whose methods call the program's own functions, so they must not hold the lock."""
 
+    def peek(self, status: Status | None) -> None:
+        """Do `Get_status` for a request that is done."""
+        raise NotImplementedError
+
 
 class _RequestState(State):
     """What a `Request` handle refers to."""
 
-    operation: BaseRequest | None = None  # None while a persistent request is not started
-    begin: Callable[[], BaseRequest] | None = None  # starts a persistent request
+    # The C extension makes these too, and sets slots sooner than other attributes.
+    __slots__ = ("begin", "operation")
+
+    # The communicator, method, arguments and keywords with which a restore can make `begin` again.
+    made_by: tuple[Any, ...] | None = None
+
+    def __init__(self, operation: BaseRequest | None = None) -> None:
+        self.operation = operation  # None while a persistent request is not started
+        self.begin: Callable[[], BaseRequest] | None = None  # starts a persistent request
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """Load a snapshot's fields. Pickle itself would put them in `__dict__`, and miss slots."""
+        for name, value in fields.items():
+            setattr(self, name, value)
 
 
 def fill_status(operation: BaseRequest, status: Status) -> None:
@@ -50,12 +67,23 @@ def fill_status(operation: BaseRequest, status: Status) -> None:
         status._fill(PROC_NULL)
 
 
+def _completes_quickly(operation: BaseRequest) -> bool:
+    """Whether the operation is done, after the fast path has waited briefly for its message."""
+    if operation.is_done():
+        return True
+    receive = operation.receive if type(operation) is SendReceive else operation
+    if receive.context is None or not receive.context.driver.fast_path.complete(receive):
+        return False
+    return receive is operation or operation.is_done()
+
+
 def wait_for(operation: BaseRequest, status: Status | None = None) -> Any:
     """Block until the operation of a blocking call is done, and return its result."""
     if not operation.is_done():
         engine = operation.context.driver.engine
         try:
-            engine.wait(operation.is_done, operation.why)
+            if not _completes_quickly(operation):
+                engine.wait(operation.is_done, operation.why)
         except BaseException:  # a signal handler has raised
             with engine.lock:
                 operation.cancel()
@@ -71,13 +99,14 @@ class Request(Handle):
     The lower-case methods return the objects that were received. The others return no values.
     """
 
+    __slots__ = ("_state",)  # as in `_RequestState`
+
     _ERROR, _NULL = ERR_REQUEST, "REQUEST_NULL"
 
     @classmethod
     def _of(cls, operation: BaseRequest) -> Self:
         request = object.__new__(cls)
-        request._state = state = _RequestState()
-        state.operation = operation
+        request._state = _RequestState(operation)
         return request
 
     def _operation(self) -> BaseRequest | None:
@@ -89,7 +118,9 @@ class Request(Handle):
         """Fill `status` for a finished request. Unless `keep`, also end it and give its result."""
         state = self._state
         operation = None if state is None else state.operation
-        if status is not None:
+        if keep and isinstance(operation, ProgramRequest):
+            operation.peek(None if status is None else checked_status(status))
+        elif status is not None:
             if operation is None:
                 checked_status(status)._fill()
             else:
@@ -116,7 +147,7 @@ class Request(Handle):
 
     def _wait(self, status: Status | None) -> Any:
         operation = self._operation()
-        if operation is not None and not operation.is_done():
+        if operation is not None and not _completes_quickly(operation):
             lifecycle.engine().wait(operation.is_done, operation.why)
         return self._collect(status)
 
@@ -127,7 +158,8 @@ class Request(Handle):
         return (True, self._collect(status)) if self._is_done() else (False, None)
 
     def Wait(self, status: Status | None = None) -> Literal[True]:
-        self._wait(status)
+        if status is not None or not lifecycle.fast_path().wait_all((self,)):
+            self._wait(status)
         return True
 
     def Test(self, status: Status | None = None) -> bool:
@@ -185,7 +217,8 @@ class Request(Handle):
 
     @classmethod
     def Waitall(cls, requests: Requests, statuses: Statuses = None) -> Literal[True]:
-        _all(requests, statuses, block=True)
+        if statuses is not None or not lifecycle.fast_path().wait_all(requests):
+            _all(requests, statuses, block=True)
         return True
 
     @classmethod
@@ -223,6 +256,12 @@ class Request(Handle):
 class Prequest(Request):
     """A persistent request: an operation that can be started again after each completion."""
 
+    def __new__(cls, request: Any = None, *rest: Any, **keywords: Any) -> Self:
+        self = super().__new__(cls, request, *rest, **keywords)
+        if self and self._state.begin is None:
+            raise TypeError("expecting a persistent request")
+        return self
+
     @classmethod
     def _beginning(cls, begin: Callable[[], BaseRequest]) -> Self:
         state = _RequestState()
@@ -232,6 +271,11 @@ class Prequest(Request):
     @classmethod
     def _restarting(cls, start: Callable[[], Request]) -> Self:
         return cls._beginning(lambda: start()._state.operation)
+
+    def _made_by(self, comm: Handle, method: str, *arguments: Any, **keywords: Any) -> Self:
+        named = {name: _own_copy(value) for name, value in keywords.items()}
+        self._state.made_by = _own_copy(comm), method, _own_copy(arguments), named
+        return self
 
     def Start(self) -> None:
         state = self._live_state()
@@ -246,6 +290,13 @@ class Prequest(Request):
 
 
 REQUEST_NULL = predefine(Request(), "REQUEST_NULL")
+
+
+def _own_copy(argument: Any) -> Any:
+    """Copy the lists and handles in an argument, since the program may change or free its own."""
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_own_copy, argument))
+    return argument._from_state(argument._state) if isinstance(argument, Handle) else argument
 
 
 def _checked(requests: Requests) -> list[Request]:
@@ -304,6 +355,8 @@ def _all(
 ) -> list[Any] | None:
     listed = _checked(requests)
     pending = list(_active(listed).values())[::-1]
+    while block and pending and _completes_quickly(pending[-1]):
+        pending.pop()
 
     def all_are_done() -> bool:
         while pending and pending[-1].is_done():
@@ -324,20 +377,27 @@ def _all(
 def _collect(requests: list[Request], statuses: Statuses, keep: bool) -> list[Any]:
     """Collect every request. A request that has failed does not keep the others from ending."""
     _lengthen(statuses, len(requests))
-    values, failure = [], None
-    for index, request in enumerate(requests):
-        status, code = None if statuses is None else statuses[index], SUCCESS
+    given = [] if statuses is None else list(map(checked_status, statuses[: len(requests)]))
+    values: list[Any] = []
+    failure: Exception | None = None
+    for request, status in zip_longest(requests, given):
+        code = SUCCESS
         try:
             values.append(request._collect(status, keep))
         except MPIError as error:
-            code, failure = error.Get_error_code(), failure or error
+            code, failure = error.Get_error_code(), error if failure is None else failure
+        except Exception as error:  # an object cannot be unpickled
+            failure = error if failure is None else failure
         if status is not None:
             status.error = code
-    if failure is not None:
+    if isinstance(failure, MPIError):
         raise MPIError(ERR_IN_STATUS, str(failure)) from failure
+    if failure is not None:
+        raise failure
     return values
 
 
 def _lengthen(statuses: Statuses, count: int) -> None:
-    if statuses is not None and len(statuses) < count:
+    """Make a list long enough. A tuple that is too short gets only the first statuses."""
+    if statuses is not None and len(statuses) < count and isinstance(statuses, list):
         statuses.extend(Status() for _ in range(count - len(statuses)))

@@ -14,13 +14,13 @@ from phoenix._comm.matching import ANY, Pattern
 from phoenix._comm.rendezvous import BufferReceive
 from phoenix._comm.request import DONE, BaseRequest
 from phoenix.mpi._communicators import bsend_buffer
-from phoenix.mpi._communicators.base import integer
 from phoenix.mpi._communicators.request import HasStatus, fill_status
 from phoenix.mpi._data import pickling
 from phoenix.mpi._data.buffer_arguments import contiguous_bytes, parse_buffer
 from phoenix.mpi._data.memory import bytes_of
 from phoenix.mpi._data.typed_buffer import TypedBuffer
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
+from phoenix.mpi._objects.conversions import as_int
 from phoenix.mpi._objects.errors import ERR_TAG, ERR_TRUNCATE, MPIError, not_a_rank
 from phoenix.mpi._objects.status import Status, checked_status
 
@@ -73,11 +73,11 @@ class MatchedProbe(MpiReceive):
 def destination(context: BlockingContext, dest: Any, tag: Any) -> tuple[int, int] | None:
     """Check a send's arguments. Return the world rank and the tag, or None for PROC_NULL."""
     if type(tag) is not int or not 0 <= tag <= LARGEST_TAG:
-        tag = integer(tag)
+        tag = as_int(tag)
         if tag < 0:
             raise MPIError(ERR_TAG, f"a tag is 0 or more, not {tag}")
     if type(dest) is not int:
-        dest = integer(dest)
+        dest = as_int(dest)
     if 0 <= dest < context.size:
         return context.members[dest], tag
     if dest == PROC_NULL:
@@ -129,15 +129,22 @@ def send_object(
     packed = pickling.pack(obj)
     if mode == BUFFERED:
         bsend_buffer.check_room(_size_of(context, context.driver.rank, packed))
+    if type(packed) is bytes and context.driver.fast_path.send(context, packed, dest, tag):
+        return DONE
     must_copy = is_nonblocking or mode == BUFFERED
     return context.driver.send_eagerly(context, packed, to[0], to[1], must_copy)
 
 
 def receive(
-    context: BlockingContext, wanted: tuple[Pattern, Pattern], buffer: memoryview | TypedBuffer
+    context: BlockingContext,
+    wanted: tuple[Pattern, Pattern],
+    buffer: memoryview | TypedBuffer,
+    is_blocking: bool = False,
 ) -> MpiReceive:
     """Post a receive into a buffer. `wanted` is what `pattern` returned."""
     request = MpiReceive(context, wanted[0], wanted[1], buffer, buffer.nbytes)
+    if is_blocking:
+        request.is_blocking = True
     with context.driver.engine.entered():
         context.matcher.post(request)
     return request

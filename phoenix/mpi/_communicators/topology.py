@@ -1,4 +1,4 @@
-"""Cartesian process topologies, and the neighbourhood collectives that run on them.
+"""Cartesian process topologies, and the neighbourhood collectives that run on any topology.
 
 The public classes `Topocomm` and `Cartcomm` are in `comm`, because `Intracomm` creates them.
 """
@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from phoenix._comm import grids
 from phoenix._comm.collectives.channel import Channel
 from phoenix.mpi._communicators.base import CommBase
-from phoenix.mpi._communicators.collectives import forms, own
+from phoenix.mpi._communicators.collectives import forms
 from phoenix.mpi._communicators.data_movement import (
     BlockParser,
     PreparedCollective,
@@ -20,6 +22,8 @@ from phoenix.mpi._communicators.data_movement import (
     run_collective,
     store_payloads,
 )
+from phoenix.mpi._communicators.graphs import DistGraph, Graph
+from phoenix.mpi._communicators.packed_objects import own
 from phoenix.mpi._data.buffer_arguments import (
     parse_blocks,
     parse_buffer,
@@ -28,7 +32,8 @@ from phoenix.mpi._data.buffer_arguments import (
 )
 from phoenix.mpi._data.datatypes import integers
 from phoenix.mpi._data.pickling import unpack
-from phoenix.mpi._objects.constants import PROC_NULL
+from phoenix.mpi._data.typed_buffer import TypedBuffer
+from phoenix.mpi._objects.constants import CART, PROC_NULL
 from phoenix.mpi._objects.errors import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY, MPIError
 
 
@@ -38,8 +43,12 @@ class CartGrid(NamedTuple):
     dims: tuple[int, ...]
     periods: tuple[int, ...]
 
+    @property
+    def kind(self) -> int:
+        return CART
+
     def coords(self, rank: int) -> list[int]:
-        return [rank // math.prod(self.dims[i + 1 :]) % n for i, n in enumerate(self.dims)]
+        return grids.coords(self.dims, rank)
 
     def rank(self, coords: Sequence[int]) -> int:
         """Return the rank at `coords`, or PROC_NULL beyond an edge that is not periodic."""
@@ -51,11 +60,10 @@ class CartGrid(NamedTuple):
         return rank
 
     def shifted_rank(self, rank: int, axis: int, steps: int) -> int:
-        coords = self.coords(rank)
-        coords[axis] += steps
-        return self.rank(coords)
+        other = grids.shifted(self.dims, rank, axis, steps, bool(self.periods[axis]))
+        return PROC_NULL if other is None else other
 
-    def neighbours(self, rank: int) -> list[int]:
+    def sources(self, rank: int) -> list[int]:
         """Return the neighbours in MPI's order: for each axis, the lower and then the upper."""
         return [
             self.shifted_rank(rank, axis, step)
@@ -63,25 +71,36 @@ class CartGrid(NamedTuple):
             for step in (-1, 1)
         ]
 
+    def destinations(self, rank: int) -> list[int]:
+        return self.sources(rank)
+
+
+class _Neighbourhood(NamedTuple):
+    """A rank's neighbours, in the order of the blocks in its buffers."""
+
+    sources: list[int]
+    destinations: list[int]
+    # The indices into `sources`, in the order in which a rank that is there twice sends its items.
+    arrival_order: Sequence[int]
+
 
 async def _exchange_with_neighbours(
-    channel: Channel, neighbours: list[int], items: list[Any]
+    channel: Channel, neighbours: _Neighbourhood, items: list[Any]
 ) -> list[Any]:
-    """Send `items[i]` to `neighbours[i]`, and return what each neighbour sent, or None.
-
-    Sides `i` and `i ^ 1` are the two directions of one axis, and an item sent out on one side
-    arrives on the receiver's opposite side. Receiving in that order keeps the two items apart when
-    both neighbours on an axis are the same rank.
-    """
-    arrived: list[Any] = [None] * len(neighbours)
-    for side, neighbour in enumerate(neighbours):
-        if neighbour == channel.rank:
-            arrived[side ^ 1] = items[side]
-        elif neighbour != PROC_NULL:
-            await channel.send(neighbour, items[side])
-    for side in range(len(neighbours)):
-        if neighbours[side ^ 1] not in (channel.rank, PROC_NULL):
-            arrived[side ^ 1] = await channel.recv(neighbours[side ^ 1])
+    """Send an item to each destination, and return what each source sent, or None for PROC_NULL."""
+    to_self: deque[Any] = deque()
+    for dest, item in zip(neighbours.destinations, items, strict=True):
+        if dest == channel.rank:
+            to_self.append(item)
+        elif dest != PROC_NULL:
+            await channel.send(dest, item)
+    arrived: list[Any] = [None] * len(neighbours.sources)
+    for index in neighbours.arrival_order:
+        source = neighbours.sources[index]
+        if source == channel.rank:
+            arrived[index] = to_self.popleft()
+        elif source != PROC_NULL:
+            arrived[index] = await channel.recv(source)
     return arrived
 
 
@@ -90,13 +109,17 @@ def _neighbour_methods(
 ) -> tuple[Callable[..., Any], ...]:
     """Build the blocking, non-blocking and persistent methods of one neighbourhood collective."""
 
+    def blocks(spec: Any, count: int, writable: bool) -> list[TypedBuffer]:
+        """A rank with no neighbours on one side needs no room there, whatever count it gives."""
+        return parse(spec, count, writable) if count else []
+
     def prepare(self: NeighbourCollectives, sendbuf: Any, recvbuf: Any) -> PreparedCollective:
-        neighbours = self.inedges
-        count = len(neighbours)
-        outgoing = [parse_buffer(sendbuf)] * count if is_gather else parse(sendbuf, count, False)
+        neighbours = self._neighbourhood()
+        sources, count = neighbours.sources, len(neighbours.destinations)
+        outgoing = [parse_buffer(sendbuf)] * count if is_gather else blocks(sendbuf, count, False)
         parts = [
-            None if neighbour == PROC_NULL else part
-            for neighbour, part in zip(neighbours, parse(recvbuf, count, True), strict=True)
+            None if source == PROC_NULL else part
+            for source, part in zip(sources, blocks(recvbuf, len(sources), True), strict=True)
         ]
 
         async def run(channel: Channel) -> MPIError | None:
@@ -105,7 +128,7 @@ def _neighbour_methods(
                 items = await _exchange_with_neighbours(
                     channel, neighbours, list(map(payload_of, outgoing))
                 )
-            return store_payloads(channel, parts, items, neighbours)
+            return store_payloads(channel, parts, items, sources)
 
         return run
 
@@ -116,15 +139,37 @@ class NeighbourCollectives(CommBase):
     """The part of `Topocomm` that lists a rank's neighbours and exchanges data with them."""
 
     @property
-    def _grid(self) -> CartGrid:
-        grid: CartGrid | None = self._live_state().topology
-        if grid is None:
+    def _topology(self) -> CartGrid | Graph | DistGraph:
+        topology: CartGrid | Graph | DistGraph | None = self._live_state().topology
+        if topology is None:
             raise MPIError(ERR_TOPOLOGY, "this communicator has no topology; use Create_cart")
-        return grid
+        return topology
 
-    inedges = outedges = property(lambda self: self._grid.neighbours(self._context.rank))
+    def _neighbourhood(self) -> _Neighbourhood:
+        topology, rank = self._topology, self._context.rank
+        sources, destinations = topology.sources(rank), topology.destinations(rank)
+        if isinstance(topology, CartGrid):
+            # Sides i and i ^ 1 are the two directions of one axis, and an item sent out on one side
+            # arrives on the opposite one. This matters if both neighbours are the same rank.
+            return _Neighbourhood(sources, destinations, [side ^ 1 for side in range(len(sources))])
+        if isinstance(topology, Graph) and (edge := topology.one_way_edge):
+            raise MPIError(
+                ERR_TOPOLOGY,
+                f"the graph has more edges from rank {edge[0]} to rank {edge[1]} than back, and a "
+                "neighbourhood collective needs as many; use Create_dist_graph for one-way edges",
+            )
+        if sources.count(rank) != destinations.count(rank):
+            raise MPIError(
+                ERR_TOPOLOGY,
+                f"rank {rank} must be among its own sources as often as among its destinations",
+            )
+        return _Neighbourhood(sources, destinations, range(len(sources)))
+
+    inedges = property(lambda self: self._topology.sources(self._context.rank))
+    outedges = property(lambda self: self._topology.destinations(self._context.rank))
     inoutedges = property(lambda self: (self.inedges, self.outedges))
-    indegree = outdegree = property(lambda self: 2 * len(self._grid.dims))
+    indegree = property(lambda self: len(self.inedges))
+    outdegree = property(lambda self: len(self.outedges))
     degrees = property(lambda self: (self.indegree, self.outdegree))
 
     Neighbor_allgather, Ineighbor_allgather, Neighbor_allgather_init = _neighbour_methods(
@@ -144,11 +189,11 @@ class NeighbourCollectives(CommBase):
     )
 
     def _exchange_objects(self, signature: str, items: list[Any]) -> list[Any]:
-        neighbours, rank = self.inedges, self._context.rank
+        neighbours, rank = self._neighbourhood(), self._context.rank
         arrived = run_collective(self, signature, _exchange_with_neighbours, neighbours, items)
         return [
             None if item is None else own(item) if source == rank else unpack(item)
-            for source, item in zip(neighbours, arrived, strict=True)
+            for source, item in zip(neighbours.sources, arrived, strict=True)
         ]
 
 
@@ -170,28 +215,13 @@ def as_flags(values: Sequence[Any], count: int) -> tuple[int, ...]:
 
 
 def Compute_dims(nnodes: int, dims: Any) -> list[int]:
-    """Fill in the zeros of `dims` to make a balanced grid of `nnodes` ranks.
-
-    As in Open MPI, each prime factor in turn, from the largest, multiplies the shortest side.
-    """
+    """Fill in the zeros of `dims` to make a balanced grid of `nnodes` ranks."""
+    if not hasattr(dims, "__len__") and operator.index(dims) < 0:
+        raise ValueError(f"a grid cannot have {dims} dimensions")
     given = integers(dims) if hasattr(dims, "__len__") else [0] * operator.index(dims)
-    rest, remainder = divmod(operator.index(nnodes), math.prod(side or 1 for side in given))
-    sides = [1] * given.count(0)
-    if nnodes < 1 or remainder or min(given, default=0) < 0 or (rest > 1 and not sides):
+    if (filled := grids.balanced(int(operator.index(nnodes)), given)) is None:
         raise MPIError(ERR_DIMS, f"{nnodes} ranks cannot make a grid of {given}")
-    for prime in reversed(_prime_factors(int(rest))):
-        sides[sides.index(min(sides))] *= prime
-    sides.sort()
-    return [side or sides.pop() for side in given]
-
-
-def _prime_factors(number: int) -> list[int]:
-    factors = []
-    for candidate in range(2, math.isqrt(number) + 1):
-        while number % candidate == 0:
-            factors.append(candidate)
-            number //= candidate
-    return [*factors, number] if number > 1 else factors
+    return filled
 
 
 __all__ = ["Compute_dims"]

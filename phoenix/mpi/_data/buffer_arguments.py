@@ -22,6 +22,7 @@ from phoenix.mpi._data.memory import (
     check_byte_order,
 )
 from phoenix.mpi._data.typed_buffer import TypedBuffer, committed, locate, non_negative
+from phoenix.mpi._objects.handles import checked_state
 
 BY_DTYPE = {np.dtype(code): BY_CODE[code] for code in "?bhiqlBHIQLefdgFDG"}
 _PLAIN_TYPES = frozenset({np.ndarray, bytes, bytearray, memoryview, array})
@@ -78,10 +79,10 @@ def parse_buffer(spec: Any, writable: bool = False, blocks: int = 1) -> TypedBuf
     obj, given, displacement, datatype = _split_spec(spec, list | tuple)
     whole, datatype = _bytes_and_datatype(obj, datatype, writable)
     displacement = 0 if displacement is None else non_negative(displacement, "displacement")
+    if displacement:
+        _check_displacement(displacement, whole, datatype)
     if given is None:
         count = _inferred_count(whole, datatype) - displacement
-        if count < 0:
-            raise ValueError(f"message: displacement {displacement} is past the buffer's end")
         if count % blocks:
             raise ValueError(f"message: {count} entries do not divide into {blocks} blocks")
     else:
@@ -128,13 +129,15 @@ def parse_v_blocks(spec: Any, blocks: int, writable: bool = False) -> list[Typed
 def parse_w_blocks(spec: Any, blocks: int, writable: bool = False) -> list[TypedBuffer]:
     """Parse a buffer that has a count, byte displacement and datatype per rank, as in Alltoallw."""
     if not isinstance(spec, list | tuple):
-        raise TypeError("message: expecting a list/tuple")
+        raise ValueError("message: expecting a list or tuple that ends with a list of datatypes")
     if not 2 <= len(spec) <= 4:
         raise ValueError("message: expecting 2 to 4 items")
     obj, *middle, datatypes = spec
     counts, displacements = middle[0] if len(middle) == 1 else middle or (None, None)
     counts = integers([1] * blocks if counts is None else counts, blocks)
     displacements = integers([0] * blocks if displacements is None else displacements, blocks)
+    for datatype in datatypes:
+        checked_state(datatype, Datatype, "each of the datatypes")
     whole = bytes_of(obj, writable)
     return [
         locate(obj, whole, at, count, datatype, writable)
@@ -161,7 +164,9 @@ def _split_spec(spec: Any, pair: Any) -> tuple[Any, Any, Any, Any]:
         obj, count, datatype = spec[0], None, spec[1]
     else:
         obj, count, datatype = spec[0], spec[1], None
-    if isinstance(count, pair) and len(count) == 2:
+    if isinstance(count, pair) and (len(count) == 2 or pair is not tuple):
+        if len(count) != 2:
+            raise ValueError(f"message: expecting a count and a displacement, not {count!r}")
         count, displacement = count
         return obj, count, displacement, datatype
     return obj, count, None, datatype
@@ -180,6 +185,17 @@ def _bytes_and_datatype(obj: Any, datatype: Any, writable: bool) -> tuple[memory
     if datatype not in BY_CODE:
         raise KeyError(f"cannot map {datatype!r} to MPI datatype; give one, as in [buf, MPI.BYTE]")
     return whole, BY_CODE[datatype]
+
+
+def _check_displacement(displacement: int, whole: memoryview, datatype: Datatype) -> None:
+    extent = datatype.extent if datatype else 0
+    if extent <= 0:
+        raise ValueError(f"message: a displacement counts in extents, and the extent is {extent}")
+    if displacement * extent > len(whole):
+        raise ValueError(
+            f"message: displacement {displacement} is past the end of a buffer of "
+            f"{len(whole) // extent} items"
+        )
 
 
 def _inferred_count(whole: memoryview, datatype: Datatype) -> int:

@@ -14,17 +14,25 @@ from typing import Any, Self
 import numpy as np
 
 from phoenix.mpi._data.layout import DatatypeState, Layout, Runs, joined
-from phoenix.mpi._data.memory import bytes_of
+from phoenix.mpi._data.memory import exported_bytes
 from phoenix.mpi._data.typed_buffer import TypedBuffer, locate, non_negative
 from phoenix.mpi._objects import constants
 from phoenix.mpi._objects.constants import (
     DISTRIBUTE_BLOCK,
+    DISTRIBUTE_CYCLIC,
     DISTRIBUTE_NONE,
     ORDER_C,
     ORDER_F,
 )
+from phoenix.mpi._objects.conversions import as_count, as_int
 from phoenix.mpi._objects.errors import ERR_ARG, ERR_COUNT, ERR_TRUNCATE, ERR_TYPE, MPIError
-from phoenix.mpi._objects.handles import Attributes, checked_state, method_property, predefine
+from phoenix.mpi._objects.handles import (
+    Attributes,
+    check_comm,
+    checked_state,
+    method_property,
+    predefine,
+)
 
 # The predefined datatypes, by type code (NumPy's, struct's or the buffer protocol's) and by name.
 BY_CODE: dict[str, Datatype] = {}
@@ -97,8 +105,8 @@ class Datatype(Attributes):
 
     def _vector(self, combiner: str, count: int, length: int, stride: int, unit: int) -> Self:
         """Build a vector type. The stride counts in `unit` bytes: the extent, or 1 for hvector."""
-        old, count, stride = self._live_state(), _checked_count(count), operator.index(stride)
-        (length,) = _checked_lengths([length])
+        old, count, stride = self._live_state(), _checked_count(count), as_count(stride)
+        (length,) = _checked_lengths([as_count(length)])
         layout = old.layout.repeated(length, old.extent).repeated(count, stride * unit)
         arguments = {"count": count, "blocklength": length, "stride": stride}
         return self._derive(combiner, layout, count * length, **arguments)
@@ -111,11 +119,16 @@ class Datatype(Attributes):
 
     def Create_indexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
         return self._indexed(
-            "INDEXED_BLOCK", _checked_lengths([blocklength])[0], displacements, self.extent
+            "INDEXED_BLOCK",
+            _checked_lengths([as_count(blocklength)])[0],
+            displacements,
+            self.extent,
         )
 
     def Create_hindexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
-        return self._indexed("HINDEXED_BLOCK", _checked_lengths([blocklength])[0], displacements, 1)
+        return self._indexed(
+            "HINDEXED_BLOCK", _checked_lengths([as_count(blocklength)])[0], displacements, 1
+        )
 
     def _indexed(
         self, combiner: str, given: int | list[int], displacements: Any, unit: int
@@ -157,7 +170,9 @@ class Datatype(Attributes):
         """Describe a rectangular part of an array. The new type's extent is the whole array's."""
         sizes = integers(sizes)
         subsizes, starts = integers(subsizes, len(sizes)), integers(starts, len(sizes))
-        layout, stride = self._live_state().layout, self.extent
+        layout, stride, order = self._live_state().layout, self.extent, as_int(order)
+        if not sizes:
+            layout, stride = layout.repeated(0, stride), 0
         for axis in _axes_fastest_first(len(sizes), order):
             if subsizes[axis] < 1 or not 0 <= starts[axis] <= sizes[axis] - subsizes[axis]:
                 raise MPIError(ERR_ARG, f"an array of {sizes} has no {subsizes} at {starts}")
@@ -175,10 +190,12 @@ class Datatype(Attributes):
         Each axis is dealt out in blocks to the ranks along the same axis of the process grid. The
         block and undistributed cases are cyclic with blocks so large that no rank gets two.
         """
-        gsizes = integers(gsizes)
+        size, rank, order, gsizes = as_int(size), as_int(rank), as_int(order), integers(gsizes)
         distribs, dargs, psizes = (integers(x, len(gsizes)) for x in (distribs, dargs, psizes))
         if math.prod(psizes) != size or not 0 <= rank < size:
             raise MPIError(ERR_ARG, f"a grid of {psizes} has no rank {rank} of {size}")
+        if not set(distribs) <= {DISTRIBUTE_BLOCK, DISTRIBUTE_CYCLIC, DISTRIBUTE_NONE}:
+            raise MPIError(ERR_ARG, f"distribs must be DISTRIBUTE_ constants, not {distribs}")
         coordinates = np.unravel_index(rank, psizes)
         layout, stride, copies = self._live_state().layout, self.extent, 1
         for axis in _axes_fastest_first(len(gsizes), order):
@@ -199,7 +216,7 @@ class Datatype(Attributes):
         )  # fmt: skip
 
     def Create_resized(self, lb: int, extent: int) -> Self:
-        lb, extent = integers([lb, extent])
+        lb, extent = as_count(lb), as_count(extent)
         layout = self._live_state().layout.resized(lb, extent)
         return self._derive("RESIZED", layout, 1, lb=lb, extent=extent)
 
@@ -207,14 +224,18 @@ class Datatype(Attributes):
 
     @classmethod
     def Match_size(cls, typeclass: int, size: int) -> Self:
+        typeclass, size = as_int(typeclass), as_int(size)
         family = {1: "INTEGER", 2: "REAL", 3: "COMPLEX", 4: "LOGICAL"}.get(typeclass)
-        if not BY_NAME.get(f"{family}{size}"):
+        if not (match := BY_NAME.get(f"{family}{size}")):
             raise MPIError(ERR_ARG, f"no datatype of class {typeclass} has {size} bytes")
-        return cls._from_state(BY_NAME[f"{family}{size}"]._state)
+        if family in ("INTEGER", "REAL", "COMPLEX") and BY_NAME[family].size == size:
+            match = BY_NAME[family]  # Open MPI prefers REAL to REAL4, and so on
+        return cls._from_state(match._state)
 
     @classmethod
     def Get_value_index(cls, value: Datatype, index: Datatype) -> Self:
-        pair = BY_NAME.get(f"{value._live_state().constant}_{index._live_state().constant}")
+        states = checked_state(value, Datatype, "value"), checked_state(index, Datatype, "index")
+        pair = BY_NAME.get("_".join(state.constant for state in states))
         return cls._from_state(pair._state if pair and pair._state.family == "pair" else None)
 
     def decode(self) -> tuple[Datatype, str, dict[str, Any]]:
@@ -288,26 +309,29 @@ class Datatype(Attributes):
         return BY_CODE[code]
 
     def Pack_size(self, count: int, comm: Any) -> int:
+        check_comm(comm)
         return _checked_count(count) * self.Get_size()
 
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any) -> int:
-        items, part = self._prepare_pack(inbuf, outbuf, position, is_unpack=False)
+        check_comm(comm)
+        items, part = self._prepare_pack(inbuf, outbuf, as_count(position), is_unpack=False)
         part[:] = items.read()
-        return position + len(part)
+        return int(position) + len(part)
 
     def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any) -> int:
-        items, part = self._prepare_pack(outbuf, inbuf, position, is_unpack=True)
+        check_comm(comm)
+        items, part = self._prepare_pack(outbuf, inbuf, as_count(position), is_unpack=True)
         items.write(part)
-        return position + len(part)
+        return int(position) + len(part)
 
     def _prepare_pack(
         self, unpacked: Any, packed: Any, at: int, is_unpack: bool
     ) -> tuple[TypedBuffer, memoryview]:
         """Return the two sides of a Pack or Unpack: the typed items, and their packed bytes."""
-        count = len(bytes_of(unpacked)) // self.extent if self.extent else 0
-        whole = bytes_of(unpacked, writable=is_unpack)
+        count = len(exported_bytes(unpacked)) // self.extent if self.extent else 0
+        whole = exported_bytes(unpacked, writable=is_unpack)
         items = locate(unpacked, whole, 0, non_negative(count, "count"), self, is_unpack)
-        memory = bytes_of(packed, writable=not is_unpack)
+        memory = exported_bytes(packed, writable=not is_unpack)
         if not 0 <= at <= len(memory) - items.nbytes:
             raise MPIError(
                 ERR_TRUNCATE if at >= 0 else ERR_ARG,
@@ -332,9 +356,9 @@ def integers(values: Any, expected: int | None = None) -> list[int]:
 
 
 def _checked_count(count: int) -> int:
-    if operator.index(count) < 0:
+    if (count := as_count(count)) < 0:
         raise MPIError(ERR_COUNT, f"a count cannot be {count}")
-    return int(count)
+    return count
 
 
 def _checked_lengths(values: Any) -> list[int]:

@@ -5,20 +5,28 @@ from __future__ import annotations
 import ctypes
 import operator
 import sys
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from phoenix.mpi._data import dlpack
+from phoenix.mpi._data.buffer_protocol import Exporter
+from phoenix.mpi._objects.conversions import as_count
 from phoenix.mpi._objects.errors import ERR_ARG, ERR_NO_MEM, MPIError
+from phoenix.mpi._objects.info import INFO_NULL, Info, checked_hints
 
 NO_BYTES = memoryview(bytearray())
 _NATIVE, _FOREIGN_ORDER = ("@=<", (">", "!")) if sys.byteorder == "little" else ("@=>!", ("<",))
 
 
-class _SpecialAddress(int):
-    """An address that MPI gives a special meaning: BOTTOM is 0 and IN_PLACE is 1."""
+class _SpecialAddress(int, Exporter):
+    """An address that MPI gives a special meaning: BOTTOM is 0 and IN_PLACE is 1.
+
+    As in mpi4py, each is also a buffer of no bytes.
+    """
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(NO_BYTES)
 
     def __repr__(self) -> str:
         return "IN_PLACE" if self else "BOTTOM"
@@ -30,14 +38,14 @@ class _SpecialAddress(int):
 class BottomType(_SpecialAddress):
     """The type of BOTTOM, the buffer for datatypes whose offsets are absolute addresses."""
 
-    def __new__(cls) -> BottomType:
+    def __new__(cls, _: int = 0, /) -> BottomType:
         return BOTTOM
 
 
 class InPlaceType(_SpecialAddress):
     """The type of IN_PLACE, which tells a collective to use one buffer for input and output."""
 
-    def __new__(cls) -> InPlaceType:
+    def __new__(cls, _: int = 0, /) -> InPlaceType:
         return IN_PLACE
 
 
@@ -50,50 +58,50 @@ def bytes_of(obj: Any, writable: bool = False) -> memoryview:
 
 
 def bytes_and_code(obj: Any, writable: bool) -> tuple[memoryview, str]:
-    """Return a flat view of the object's memory, without copying, and its items' type code."""
+    """Return a flat view of the object's memory, without copying, and its items' type code.
+
+    None stands for a buffer of no bytes, as it does in a message.
+    """
     if obj is None or isinstance(obj, _SpecialAddress):
         return NO_BYTES, "B"
-    if (
-        isinstance(obj, np.ndarray) and obj.dtype.kind in "mM"
-    ):  # dates and durations export no buffer
-        obj = obj.view(np.int64)
+    view, code = _exported(obj, writable)
+    return view or NO_BYTES, code
+
+
+def exported_bytes(obj: Any, writable: bool = False) -> memoryview:
+    """Like `bytes_of`, but refuse None, and keep the address of a buffer that has no bytes."""
+    return NO_BYTES if isinstance(obj, _SpecialAddress) else _exported(obj, writable)[0]
+
+
+def _exported(obj: Any, writable: bool) -> tuple[memoryview, str]:
+    if isinstance(obj, np.ndarray) and obj.dtype.kind in "mM":
+        obj = obj.view(np.int64)  # dates and durations export no buffer
     try:
         view = memoryview(obj)
+        code = view.format.lstrip(_NATIVE)
+        if code in ("l", "L") and view.itemsize == 4:  # a standard size, as ctypes gives it
+            code = "i" if code == "l" else "I"
     except TypeError:
-        if hasattr(obj, "__dlpack__"):
-            view = _from_dlpack(obj).data
-        else:
+        if not (hasattr(obj, "__dlpack__") and hasattr(obj, "__dlpack_device__")):
             raise TypeError(
                 f"expected a buffer or a DLPack object, not {type(obj).__name__}; "
                 "the lower-case methods take any object"
             ) from None
+        view = None
+    if view is None:
+        view, code = dlpack.bytes_and_code(obj)
     if writable and view.readonly:
-        raise BufferError(f"MPI has to write to this {type(obj).__name__}, and it is not writable")
+        raise BufferError(
+            f"MPI has to write to this {type(obj).__name__}, and it is not writable; "
+            "receive into a writable copy"
+        )
     if not view.contiguous:
         raise BufferError("the buffer is not contiguous; copy it, or describe it with a datatype")
-    code = view.format.lstrip(_NATIVE)
-    if code in ("l", "L") and view.itemsize == 4:  # a standard size, as ctypes gives it
-        code = "i" if code == "l" else "I"
-    if not view.nbytes:
+    if not view.nbytes and view.ndim > 1:  # Python cannot cast such a view
         return NO_BYTES, code
     if view.c_contiguous:
         return view.cast("B"), code
     return np.asarray(view).T.data.cast("B"), code
-
-
-def _from_dlpack(obj: Any) -> NDArray[Any]:
-    """Return an array over a DLPack object's memory, which is writable if that memory is."""
-    array = np.from_dlpack(obj)
-    if array.flags.writeable:
-        return array
-    # NumPy marks memory from DLPack before 1.0 as read-only, although that protocol can only export
-    # writable memory. So if the old form of the call succeeds, the memory is writable.
-    try:
-        obj.__dlpack__()
-    except BufferError:
-        return array
-    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def check_byte_order(code: str) -> None:
@@ -119,60 +127,90 @@ class buffer(np.ndarray[Any, Any]):
     """
 
     obj: Any = None
+    _empty_at: int | None = None  # the address of a buffer of no bytes that views no memory
 
-    def __new__(cls, buf: Any = None, /) -> Self:
-        return cls._over(bytes_of(buf), buf)
+    def __new__(cls, buf: Any = BOTTOM, /) -> Self:
+        made = cls.frombuffer(buf)
+        made.obj = None if buf is BOTTOM else buf
+        return made
 
     @classmethod
     def _over(cls, view: memoryview, obj: Any = None) -> Self:
         made = np.frombuffer(view, np.uint8).view(cls)
         made.obj = obj
+        if view.obj is NO_BYTES.obj:
+            made._empty_at = int(obj is IN_PLACE)
         return made
 
     @classmethod
     def allocate(cls, nbytes: int, clear: bool = False) -> Self:
-        if nbytes < 0:
-            raise ValueError("expecting non-negative size")
+        if (nbytes := as_count(nbytes)) < 0:
+            raise ValueError(f"cannot allocate {nbytes} bytes")
         made = np.zeros(nbytes, np.uint8)
         return cls._over(made.data, made)
 
     @classmethod
     def frombuffer(cls, obj: Any, readonly: bool = False) -> Self:
-        view = bytes_of(obj)
+        view = exported_bytes(obj)
         return cls._over(view.toreadonly() if readonly else view, obj)
 
     @classmethod
     def fromaddress(cls, address: int, nbytes: int, readonly: bool = False) -> Self:
+        address, nbytes = as_count(operator.index(address)), as_count(nbytes)
         if nbytes < 0 or (nbytes and not address):
             raise ValueError(f"there are no {nbytes} bytes at address {address}")
-        view = at_address(operator.index(address), nbytes)
-        return cls._over(view.toreadonly() if readonly else view)
+        view = at_address(address, nbytes)
+        made = cls._over(view.toreadonly() if readonly else view)
+        made._empty_at = None if nbytes else address
+        return made
+
+    @property
+    def address(self) -> int:
+        return int(self.ctypes.data) if self._empty_at is None else self._empty_at
 
     format = "B"
-    address = property(lambda self: self.ctypes.data if len(self) else 0)
     readonly = property(lambda self: not self.flags.writeable)
 
     def cast(self, format: str, shape: Any = ...) -> Any:
         view: Any = self.data
         return view.cast(format) if shape is ... else view.cast(format, shape)
 
+    def tobytes(self, order: Any = None) -> bytes:
+        """Return a copy of the bytes. `order` is ignored, since there is only one dimension."""
+        return self.data.tobytes()
+
     def toreadonly(self) -> Self:
-        return self._over(self.data.toreadonly(), self.obj)
+        return self._part(self.data.toreadonly())
+
+    def _part(self, view: memoryview) -> Self:
+        made = self._over(view, self.obj)
+        made._empty_at = self._empty_at
+        return made
 
     def release(self) -> None:
         # Arrays that were made from this one still point at the memory, so it is kept.
         self._released = getattr(self, "_released", ()), self.base
-        self.obj = None
+        self.obj, self._empty_at = None, 0
         self.__setstate__(np.empty(0, np.uint8).__reduce__()[2])  # type: ignore[arg-type]
 
     def __getitem__(self, item: Any) -> Any:
-        part = self.data[_without_step(item)]
-        return self._over(part, self.obj) if isinstance(item, slice) else part
+        part = self.data[_checked_index(item)]
+        return self._part(part) if isinstance(item, slice) else part
 
     def __setitem__(self, item: Any, value: Any) -> None:
-        if isinstance(item, slice) and hasattr(value, "__index__") and not np.ndim(value):
-            value = bytes([value]) * len(self.data[item])
-        self.data[_without_step(item)] = bytes_of(value) if isinstance(item, slice) else value
+        view, item = self.data, _checked_index(item)
+        if not isinstance(item, slice):
+            view[item] = _checked_byte(value)
+        elif hasattr(value, "__index__") and not np.ndim(value):
+            view[item] = bytes([_checked_byte(value)]) * len(view[item])
+        else:
+            view[item] = exported_bytes(value)
+
+    def __delitem__(self, item: Any) -> None:
+        raise NotImplementedError("bytes cannot be deleted from an MPI.buffer")
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.data
 
     def __iter__(self) -> Any:
         return iter(self.data)
@@ -186,6 +224,8 @@ class buffer(np.ndarray[Any, Any]):
     def __ne__(self, other: object) -> Any:
         return self is not other
 
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return np.asarray(array)[()]
 
@@ -195,17 +235,26 @@ class buffer(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
-def _without_step(item: Any) -> Any:
-    if isinstance(item, slice) and item.step not in (None, 1):
+def _checked_index(item: Any) -> Any:
+    if not isinstance(item, slice):
+        return operator.index(item)
+    if item.step not in (None, 1):
         raise IndexError("slice with step not supported")
     return item
 
 
-def Alloc_mem(size: int, info: Any = None) -> buffer:
-    if size < 0:
+def _checked_byte(value: Any) -> int:
+    if not 0 <= (byte := as_count(value)) <= 255:
+        raise OverflowError(f"a byte is 0 to 255, not {byte}")
+    return byte
+
+
+def Alloc_mem(size: int, info: Info = INFO_NULL) -> buffer:
+    checked_hints(info)
+    if (size := as_count(size)) < 0:
         raise MPIError(ERR_ARG, f"cannot allocate {size} bytes")
     try:
-        return buffer._over(np.zeros(size, np.uint8).data)
+        return buffer._over(np.zeros(size, np.uint8).data if size else NO_BYTES)
     except MemoryError:
         raise MPIError(ERR_NO_MEM, f"cannot allocate {size} bytes") from None
 
@@ -213,18 +262,24 @@ def Alloc_mem(size: int, info: Any = None) -> buffer:
 def Free_mem(mem: Any) -> None:
     if isinstance(mem, buffer):
         mem.release()
+    else:
+        exported_bytes(mem)  # only a check, since the memory is freed with its last view
 
 
 def Get_address(location: Any) -> int:
-    return address_of(bytes_of(location))
+    if isinstance(location, buffer):
+        return location.address
+    if isinstance(location, _SpecialAddress):
+        return int(location)
+    return 0 if location is None else address_of(exported_bytes(location))
 
 
 def Aint_add(base: int, disp: int) -> int:
-    return int(base) + int(disp)
+    return as_count(base) + as_count(disp)
 
 
 def Aint_diff(addr1: int, addr2: int) -> int:
-    return int(addr1) - int(addr2)
+    return as_count(addr1) - as_count(addr2)
 
 
 memory = buffer

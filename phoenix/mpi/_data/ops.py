@@ -14,6 +14,7 @@ from phoenix.mpi._data.datatypes import Datatype
 from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.memory import buffer
 from phoenix.mpi._data.typed_buffer import TypedBuffer
+from phoenix.mpi._objects.conversions import checked_callable
 from phoenix.mpi._objects.errors import ERR_OP, MPIError
 from phoenix.mpi._objects.handles import Handle, State, method_property, predefine
 
@@ -102,7 +103,7 @@ class Op(Handle):
 
     @classmethod
     def Create(cls, function: Callable[..., Any], commute: bool = False) -> Self:
-        return cls._from_state(UserOp(function, bool(commute)))
+        return cls._from_state(UserOp(checked_callable(function, "function"), bool(commute)))
 
     def _reduce_by_value(self) -> tuple[Any, ...]:
         return type(self).Create, (self._state.function, self._state.commutes)

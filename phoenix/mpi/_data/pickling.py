@@ -4,6 +4,7 @@ Large arrays travel out of band (pickle protocol 5): they are sent beside the pi
 being copied into it.
 """
 
+import os
 import pickle as standard
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -15,6 +16,7 @@ import numpy as np
 
 from phoenix import _limits
 from phoenix._codec.buffer_pool import copy_of
+from phoenix.mpi._data.memory import buffer as raw_buffer
 
 __all__ = ["Pickle", "pickle"]
 
@@ -38,6 +40,18 @@ _WRAPPER_START = b"".join(
 _WRAPPER_MIDDLE = standard.LIST + standard.SETITEM + standard.NEWOBJ_EX
 _WRAPPER_END = standard.TUPLE1 + standard.REDUCE + standard.STOP
 _LENGTH = Struct("<Q")
+
+
+def _from_environment(name: str, default: int) -> int:
+    text = os.environ.get(name) or str(default)
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{name} must be an integer, not {text!r}") from None
+
+
+_DEFAULT_PROTOCOL = _from_environment("MPI4PY_PICKLE_PROTOCOL", standard.HIGHEST_PROTOCOL)
+_DEFAULT_THRESHOLD = _from_environment("MPI4PY_PICKLE_THRESHOLD", 256 * _limits.KIB)
 
 
 class Pickle:
@@ -65,7 +79,7 @@ class Pickle:
     @PROTOCOL.setter
     def PROTOCOL(self, protocol: int | None) -> None:
         is_standard = self._dumps is standard.dumps
-        self._protocol = standard.HIGHEST_PROTOCOL if protocol is None and is_standard else protocol
+        self._protocol = _DEFAULT_PROTOCOL if protocol is None and is_standard else protocol
 
     @property
     def THRESHOLD(self) -> int:
@@ -74,16 +88,25 @@ class Pickle:
 
     @THRESHOLD.setter
     def THRESHOLD(self, threshold: int | None) -> None:
-        self._threshold = 256 * _limits.KIB if threshold is None else threshold
+        self._threshold = _DEFAULT_THRESHOLD if threshold is None else threshold
 
     def dumps(self, obj: Any) -> bytes:
         return self._dumps(obj) if self._protocol is None else self._dumps(obj, self._protocol)
 
     def loads(self, data: Any) -> Any:
-        return self._loads(data if self._loads is standard.loads else bytes(data))
+        return self._loads(data)
 
-    def dumps_oob(self, obj: Any) -> tuple[bytes, list[memoryview]]:
-        """Return a pickle and its out-of-band buffers. Only the standard pickler produces any."""
+    def dumps_oob(self, obj: Any) -> tuple[bytes, list[raw_buffer]]:
+        """Return a pickle of protocol 5 or later, and its out-of-band buffers."""
+        protocol = self._protocol or 0
+        if protocol >= 0:
+            protocol = max(protocol, _OUT_OF_BAND_PROTOCOL)
+        views: list[memoryview] = []
+        data = self._dumps(obj, protocol, buffer_callback=partial(self._stays_in_band, views))
+        return data, [raw_buffer(view) for view in views]
+
+    def _dumps_message(self, obj: Any) -> tuple[bytes, list[memoryview]]:
+        """Like `dumps_oob`, but keep to the protocol, and ask no hook for out-of-band buffers."""
         protocol = self._protocol or 0
         if self._dumps is not standard.dumps or 0 <= protocol < _OUT_OF_BAND_PROTOCOL:
             return self.dumps(obj), []
@@ -98,8 +121,7 @@ class Pickle:
         return len(view) < self._threshold
 
     def loads_oob(self, data: Any, buffers: Iterable[Any]) -> Any:
-        buffers = list(buffers)
-        return self._loads(data, buffers=buffers) if buffers else self.loads(data)
+        return self._loads(data, buffers=buffers)
 
 
 pickle = Pickle()
@@ -107,17 +129,27 @@ pickle = Pickle()
 
 def pack(obj: Any, copy: bool = False) -> Packed:
     """Pickle an object for sending. The result shares its large arrays, unless `copy` is set."""
-    data, buffers = pickle.dumps_oob(obj)
+    data, buffers = pickle._dumps_message(obj)
     if not buffers:
-        return data if type(data) is bytes else bytes(data)
+        return data if type(data) is bytes else _as_bytes(data)
     return data, *(np.frombuffer(copy_of(each) if copy else each, np.uint8) for each in buffers)
+
+
+def _as_bytes(data: Any) -> bytes:
+    try:
+        return bytes(memoryview(data))
+    except TypeError:
+        text = f"the dumps function of MPI.pickle returned {type(data).__name__}, and not bytes"
+        raise TypeError(text) from None
 
 
 def unpack(packed: Any) -> Any:
     """Unpickle what `pack` made. The object's large arrays use the memory in `packed`."""
+    if type(packed) is bytes:  # the usual case, without the call of `Pickle.loads`
+        return pickle._loads(packed)
     if type(packed) is tuple:
-        return pickle.loads_oob(packed[0], map(memoryview, packed[1:]))
-    return pickle.loads(packed)
+        return pickle._loads(packed[0], buffers=[memoryview(part) for part in packed[1:]])
+    return pickle._loads(packed if pickle._loads is standard.loads else bytes(packed))
 
 
 def as_single_pickle(packed: tuple[Any, ...]) -> bytes:

@@ -13,6 +13,7 @@ import numpy as np
 
 from phoenix.mpi._data.layout import DatatypeState
 from phoenix.mpi._data.memory import BOTTOM, NO_BYTES, address_of, at_address, bytes_of
+from phoenix.mpi._objects.conversions import as_count
 from phoenix.mpi._objects.errors import ERR_BUFFER, ERR_COUNT, ERR_TYPE, MPIError
 from phoenix.mpi._objects.handles import Handle
 
@@ -112,4 +113,4 @@ def committed(datatype: Handle) -> DatatypeState:
 def non_negative(value: Any, what: str) -> int:
     if operator.index(value) < 0:
         raise ValueError(f"message: negative {what} {value}")
-    return int(value)
+    return as_count(value)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
 from phoenix.errors import UsageError
+from phoenix.mpi._objects.conversions import as_int, as_text
 
 SUCCESS, ERR_BUFFER, ERR_COUNT, ERR_TYPE, ERR_TAG, ERR_COMM, ERR_RANK, ERR_REQUEST = range(8)
 ERR_ROOT, ERR_GROUP, ERR_OP, ERR_TOPOLOGY, ERR_DIMS, ERR_ARG, ERR_UNKNOWN = range(8, 15)
@@ -49,6 +49,15 @@ _MEANINGS = {
     ERR_RMA_SHARED: "memory cannot be shared",
     ERR_INFO_NOKEY: "unknown key for given info object",
     ERR_WIN: "invalid window",
+    ERR_ACCESS: "invalid access mode",
+    ERR_AMODE: "invalid amode argument",
+    ERR_BAD_FILE: "bad file",
+    ERR_FILE_EXISTS: "file exists already",
+    ERR_IO: "input/output error",
+    ERR_NO_SPACE: "no space left on device",
+    ERR_NO_SUCH_FILE: "no such file or directory",
+    ERR_READ_ONLY: "file is read only",
+    ERR_UNSUPPORTED_DATAREP: "data representation not supported",
 }
 _strings = {SUCCESS: "MPI_SUCCESS: no errors"} | {
     code: f"{name}: {_MEANINGS.get(code, 'invalid ' + name[8:].lower().replace('_', ' '))}"
@@ -66,7 +75,8 @@ class MPIError(UsageError, RuntimeError):
     """
 
     def __init__(self, ierr: int = SUCCESS, detail: str = "") -> None:
-        self._code = max(operator.index(ierr), SUCCESS)
+        code = as_int(ierr)
+        self._code = ERR_UNKNOWN if code < SUCCESS else code
         self.detail = detail
         super().__init__(self._code)
 
@@ -92,7 +102,7 @@ class MPIError(UsageError, RuntimeError):
         return self._code == (other._code if isinstance(other, MPIError) else other)
 
     def __lt__(self, other: int | MPIError) -> bool:
-        return self._code < int(other)
+        return self._code < (other._code if isinstance(other, MPIError) else other)
 
     def Get_error_code(self) -> int:
         return self._code
@@ -164,11 +174,11 @@ def Add_error_code(errorclass: int) -> int:
 def Add_error_string(errorcode: int, string: str) -> None:
     if _checked_code(errorcode) <= ERR_LASTCODE:
         raise MPIError(ERR_ARG, f"error code {errorcode} is predefined; use Add_error_code")
-    _strings[int(errorcode)] = string
+    _strings[int(errorcode)] = as_text(string)
 
 
 def _checked_code(errorcode: int) -> int:
-    if int(errorcode) not in _classes:
+    if as_int(errorcode) not in _classes:
         raise MPIError(ERR_ARG, f"there is no error code {errorcode}")
     return int(errorcode)
 

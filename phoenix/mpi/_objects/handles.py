@@ -8,17 +8,22 @@ a null handle.
 from __future__ import annotations
 
 import itertools
+import traceback
 from collections.abc import Callable
 from operator import methodcaller
 from typing import Any, ClassVar, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from phoenix.mpi._objects.constants import KEYVAL_INVALID, MAX_OBJECT_NAME
-from phoenix.mpi._objects.errors import ERR_ARG, ERR_KEYVAL, MPIError
+from phoenix.mpi._objects.conversions import as_count, as_int, checked_callable
+from phoenix.mpi._objects.conversions import as_text as as_text
+from phoenix.mpi._objects.errors import ERR_ARG, ERR_KEYVAL, ERR_OTHER, MPIError
 
 H = TypeVar("H", bound="Handle")
 
-_handle_numbers = itertools.count(1)
+# A real MPI must find these invalid, and would take a small number for one of its own handles.
+_FIRST_NUMBER = 1 << 20
+_handle_numbers = itertools.count(_FIRST_NUMBER)
 _states_by_number: WeakValueDictionary[int, State] = WeakValueDictionary()
 _predefined: dict[str, Handle] = {}
 
@@ -39,8 +44,16 @@ class Handle:
     _NULL: ClassVar[str] = ""  # the name of the null handle
     _state: Any = None
 
-    def __new__(cls, other: Any = None, /, *_: Any, **__: Any) -> Self:
+    def __new__(cls, other: Any = None, /, *rest: Any, **keywords: Any) -> Self:
+        if rest or keywords:
+            # The argument may be given by name: `Datatype(datatype=...)`, `Op(op=...)` and so on.
+            if other is None:
+                other = keywords.pop(cls._NULL.removesuffix("_NULL").lower(), None)
+            # Any further arguments are for the `__init__` of a subclass.
+            if (rest or keywords) and cls.__init__ is object.__init__:
+                raise TypeError(f"{cls.__name__}() takes only another {cls.__name__}")
         handle = super().__new__(cls)
+        handle._state = None
         if other is not None:
             if not isinstance(other, Handle) or other._NULL != cls._NULL:
                 raise TypeError(f"expected {cls.__name__}, got {type(other).__name__}")
@@ -94,9 +107,15 @@ class Handle:
         self._state = None
 
     def free(self) -> None:
-        """Call `Free`, unless the handle is null or predefined."""
-        if not self._constant():
+        """Call `Free`, unless the object is null or predefined.
+
+        A second handle on a predefined object becomes null, and the object itself is left alone.
+        """
+        if not (constant := self._constant()):
             self.Free()
+        elif _predefined[constant] is not self:
+            self._state = None
+            vars(self).pop("_context", None)  # which a communicator caches from its state
 
     def toint(self) -> int:
         state = self._state
@@ -107,7 +126,9 @@ class Handle:
 
     @classmethod
     def fromint(cls, arg: int, /) -> Self:
-        return cls._from_state(_states_by_number.get(arg))
+        if 0 < (number := as_count(arg)) < _FIRST_NUMBER:
+            number += _FIRST_NUMBER - 1  # a checkpoint of an earlier release counts from 1
+        return cls._from_state(_states_by_number.get(number))
 
     @classmethod
     def fromhandle(cls, handle: int) -> Self:
@@ -139,6 +160,10 @@ def predefine(handle: H, constant: str) -> H:
     return handle
 
 
+def predefined(constant: str) -> Handle:
+    return _predefined[constant]
+
+
 def _constant(name: str, kind: type[Handle] | None = None) -> Handle:
     """Unpickle a predefined handle, or a second handle of class `kind` on the same state.
 
@@ -154,10 +179,17 @@ def checked_state(value: Any, kind: type[H], what: str) -> Any:
     return value._live_state()
 
 
+def check_comm(comm: Any) -> None:
+    """Check a `comm` argument, in code that the communicators import and so cannot name them."""
+    if not isinstance(comm, Handle) or comm._NULL != "COMM_NULL":
+        raise TypeError(f"comm must be an MPI.Comm, not {type(comm).__name__}")
+    comm._live_state()
+
+
 # For each keyval: the `_NULL` of the class that owns it, or "" once it is freed; the copy callback;
 # and the delete callback.
 _keyvals: dict[int, tuple[str, Any, Callable[..., Any] | None]] = {}
-_keyval_numbers = itertools.count(16)  # lower numbers are left to the predefined keyvals
+_FIRST_KEYVAL = 16  # lower numbers are left to the predefined keyvals
 
 
 class Attributes(Handle):
@@ -179,13 +211,15 @@ class Attributes(Handle):
     def Create_keyval(
         cls, copy_fn: Any = None, delete_fn: Any = None, nopython: bool = False
     ) -> int:
-        keyval = next(_keyval_numbers)
-        _keyvals[keyval] = cls._NULL, copy_fn, delete_fn
+        keyval, entry = _FIRST_KEYVAL, (cls._NULL, copy_fn, delete_fn)
+        while _keyvals.setdefault(keyval, entry) is not entry:  # atomic, so safe among threads
+            keyval = _FIRST_KEYVAL + len(_keyvals)
         return keyval
 
     @classmethod
     def Free_keyval(cls, keyval: int) -> int:
         # The callbacks are kept, because attributes that are still set will need them.
+        keyval = as_int(keyval)
         _keyvals[keyval] = ("", *cls._callbacks(keyval))
         return KEYVAL_INVALID
 
@@ -198,33 +232,57 @@ class Attributes(Handle):
     def _predefined_attributes(self) -> dict[int, Any]:
         return {}
 
+    def _checked_keyval(self, keyval: int) -> int:
+        """Check a keyval. One that has been freed stays valid for an attribute that is set."""
+        if (keyval := as_int(keyval)) not in (self._live_state().attributes or ()):
+            self._callbacks(keyval)
+        return keyval
+
     def Get_attr(self, keyval: int) -> Any:
         attributes, predefined = self._live_state().attributes, self._predefined_attributes()
-        if keyval in predefined:
-            return predefined[keyval]
-        self._callbacks(keyval)
-        return attributes.get(keyval) if attributes else None
+        if as_int(keyval) in predefined:
+            return predefined[int(keyval)]
+        return (attributes or {}).get(self._checked_keyval(keyval))
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
-        state = self._live_state()
+        state, keyval = self._live_state(), as_int(keyval)
         self._callbacks(keyval)
-        self._drop_attribute(keyval)
+        self._discard_attribute(keyval)
         state.attributes = (state.attributes or {}) | {keyval: attrval}
 
     def Delete_attr(self, keyval: int) -> None:
-        self._callbacks(keyval)
-        self._drop_attribute(keyval)
+        self._drop_attribute(self._checked_keyval(keyval))
 
     def _drop_attribute(self, keyval: int) -> None:
-        attributes = self._live_state().attributes
-        if attributes and keyval in attributes:
-            if delete := _keyvals[keyval][2]:
-                delete(self, keyval, attributes[keyval])
-            del attributes[keyval]
+        """Remove an attribute if it is set, even if its delete callback raises."""
+        state = self._live_state()
+        if keyval in (state.attributes or ()):
+            try:
+                if delete := _keyvals[keyval][2]:
+                    self._call_back("delete", delete, keyval, state.attributes[keyval])
+            finally:
+                state.attributes.pop(keyval, None)
+
+    def _discard_attribute(self, keyval: int) -> None:
+        """Remove an attribute for a call that, as in mpi4py, only prints a callback's error."""
+        try:
+            self._drop_attribute(keyval)
+        except MPIError:
+            traceback.print_exc()
 
     def _delete_attributes(self) -> None:
         for keyval in reversed(list(self._live_state().attributes or ())):
-            self._drop_attribute(keyval)
+            self._discard_attribute(keyval)
+
+    def _call_back(self, kind: str, callback: Callable[..., Any], keyval: int, value: Any) -> Any:
+        """Run a keyval's callback. MPI sees only an error code, so a failure is an MPI error."""
+        try:
+            return callback(self, keyval, value)
+        except MPIError:
+            raise
+        except Exception as error:
+            text = f"the {kind} callback of keyval {keyval} raised {error!r}"
+            raise MPIError(ERR_OTHER, text) from error
 
     def _copy_attributes(self, new: Attributes) -> None:
         """Give a duplicate the attributes that their copy callbacks pass on.
@@ -233,16 +291,12 @@ class Attributes(Handle):
         drops it.
         """
         copied = {}
-        for keyval, value in (self._live_state().attributes or {}).items():
+        for keyval, value in list((self._live_state().attributes or {}).items()):
             if copy := _keyvals[keyval][1]:
-                copied[keyval] = value if copy is True else copy(self, keyval, value)
+                copied[keyval] = (
+                    value if copy is True else self._call_back("copy", copy, keyval, value)
+                )
         new._state.attributes = {k: v for k, v in copied.items() if v is not NotImplemented}
-
-
-def as_text(value: str | bytes) -> str:
-    if not isinstance(value, str | bytes):
-        raise TypeError(f"expected a string, not {type(value).__name__}")
-    return value if isinstance(value, str) else value.decode()
 
 
 class Errhandler(Handle):
@@ -251,8 +305,8 @@ class Errhandler(Handle):
     _NULL = "ERRHANDLER_NULL"
 
     @classmethod
-    def _calling(cls, function: Callable[[Any, int], None] | None) -> Self:
-        return cls._from_state(_ErrhandlerState(function))
+    def _calling(cls, function: Callable[[Any, int], None]) -> Self:
+        return cls._from_state(_ErrhandlerState(checked_callable(function, "errhandler_fn")))
 
     def Free(self) -> None:
         self._live_state()
@@ -268,8 +322,8 @@ class _ErrhandlerState(State):
 
 
 ERRHANDLER_NULL = predefine(Errhandler(), "ERRHANDLER_NULL")
-ERRORS_RETURN = predefine(Errhandler._calling(None), "ERRORS_RETURN")
-ERRORS_ARE_FATAL = predefine(Errhandler._calling(None), "ERRORS_ARE_FATAL")
-ERRORS_ABORT = predefine(Errhandler._calling(None), "ERRORS_ABORT")
+ERRORS_RETURN = predefine(Errhandler._from_state(_ErrhandlerState(None)), "ERRORS_RETURN")
+ERRORS_ARE_FATAL = predefine(Errhandler._from_state(_ErrhandlerState(None)), "ERRORS_ARE_FATAL")
+ERRORS_ABORT = predefine(Errhandler._from_state(_ErrhandlerState(None)), "ERRORS_ABORT")
 
 __all__ = ["ERRHANDLER_NULL", "ERRORS_ABORT", "ERRORS_ARE_FATAL", "ERRORS_RETURN", "Errhandler"]

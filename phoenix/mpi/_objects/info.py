@@ -9,14 +9,16 @@ from typing import Any, Self
 
 from phoenix.mpi._objects import handles
 from phoenix.mpi._objects.constants import MAX_INFO_KEY, MAX_INFO_VAL
+from phoenix.mpi._objects.conversions import as_int, as_text
 from phoenix.mpi._objects.errors import (
+    ERR_ARG,
     ERR_INFO,
     ERR_INFO_KEY,
     ERR_INFO_NOKEY,
     ERR_INFO_VALUE,
     MPIError,
 )
-from phoenix.mpi._objects.handles import Handle, State, as_text, predefine
+from phoenix.mpi._objects.handles import Handle, State, predefine
 
 
 class _InfoState(State):
@@ -51,6 +53,10 @@ class Info(Handle):
         """The hints for the dict methods, which treat a null handle as empty."""
         return self._state.hints if self else {}
 
+    def _key(self, key: str) -> str:
+        """Check the key of a dict method. A null handle has no keys, so it checks none."""
+        return _checked_key(key) if self else key
+
     def Dup(self) -> Self:
         return self.Create(self._live_state().hints)
 
@@ -71,8 +77,10 @@ class Info(Handle):
         return len(self._live_state().hints)
 
     def Get_nthkey(self, n: int) -> str:
-        if not 0 <= n < self.Get_nkeys():
-            raise MPIError(ERR_INFO_KEY, f"there is no key {n}, of {len(self)}")
+        if not 0 <= (n := as_int(n)) < self.Get_nkeys():
+            raise MPIError(
+                ERR_ARG if n < 0 else ERR_INFO_KEY, f"there is no key {n}, of {len(self)}"
+            )
         return self.keys()[n]
 
     def __len__(self) -> int:
@@ -82,10 +90,10 @@ class Info(Handle):
         return iter(self.keys())
 
     def __contains__(self, key: str) -> bool:
-        return key in self._hints
+        return self._key(key) in self._hints
 
     def __getitem__(self, key: str) -> str:
-        return self._hints[key]
+        return self._hints[self._key(key)]
 
     def __setitem__(self, key: str, value: str) -> None:
         if not self:
@@ -93,10 +101,10 @@ class Info(Handle):
         self.Set(key, value)
 
     def __delitem__(self, key: str) -> None:
-        del self._hints[key]
+        del self._hints[self._key(key)]
 
     def get(self, key: str, default: str | None = None) -> str | None:
-        return self._hints.get(key, default)
+        return self._hints.get(self._key(key), default)
 
     def keys(self) -> list[str]:
         return list(self._hints)
@@ -108,11 +116,13 @@ class Info(Handle):
         return list(self._hints.items())
 
     def update(self, items: Any = (), **kwds: str) -> None:
+        if not self:
+            raise KeyError("a null Info cannot be updated; make one with Info.Create")
         for key, value in dict(items, **kwds).items():
             self[key] = value
 
     def pop(self, key: str, *default: str) -> str:
-        return self._hints.pop(key, *default)
+        return self._hints.pop(self._key(key), *default)
 
     def popitem(self) -> tuple[str, str]:
         return self._hints.popitem()

@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from phoenix.mpi._data.datatypes import BYTE, Datatype
 from phoenix.mpi._objects.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
+from phoenix.mpi._objects.conversions import as_count, as_int
 from phoenix.mpi._objects.errors import ERR_COUNT, SUCCESS, MPIError
+from phoenix.mpi._objects.handles import checked_state
 
 __all__ = ["Status"]
 
@@ -43,36 +45,37 @@ class Status:
         return self.source
 
     def Set_source(self, source: int) -> None:
-        self.source = source
+        self.source = as_int(source)
 
     def Get_tag(self) -> int:
         return self.tag
 
     def Set_tag(self, tag: int) -> None:
-        self.tag = tag
+        self.tag = as_int(tag)
 
     def Get_error(self) -> int:
         return self.error
 
     def Set_error(self, error: int) -> None:
-        self.error = error
+        self.error = as_int(error)
 
     def Get_count(self, datatype: Datatype = BYTE) -> int:
         """Return the number of items received, or UNDEFINED if the last one is incomplete."""
-        size: int = datatype.size
+        size: int = checked_state(datatype, Datatype, "datatype").size
         if not size:
             return 0
         return UNDEFINED if self.count % size else self.count // size
 
     def Get_elements(self, datatype: Datatype) -> int:
+        checked_state(datatype, Datatype, "datatype")
         elements: int = datatype._elements(self.count)
         return elements
 
     def Set_elements(self, datatype: Datatype, count: int) -> None:
         """Set the size to that of `count` basic elements, which may end partway through an item."""
-        if count < 0:
+        if (count := as_count(count)) < 0:
             raise MPIError(ERR_COUNT, f"the count of elements is {count}")
-        size = datatype.size
+        size = checked_state(datatype, Datatype, "datatype").size
         whole, rest = divmod(count, datatype._elements(size)) if size else (0, 0)
         self.count = whole * size + next(
             part for part in range(size + 1) if datatype._elements(part) == rest

@@ -7,7 +7,7 @@ runs.
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from phoenix.mpi._communicators.comm import Comm, Intercomm, Intracomm, Topocomm
+from phoenix.mpi._communicators.comm import Comm, Intercomm, Intracomm
 from phoenix.mpi._communicators.request import Prequest
 from phoenix.mpi._data.datatypes import Datatype
 from phoenix.mpi._objects.errors import unsupported
@@ -16,33 +16,12 @@ from phoenix.mpi._objects.handles import Handle, predefine
 from phoenix.mpi._objects.status import Status
 
 
-class File(Handle):
-    """MPI-IO's file handle. Only the null handle exists."""
-
-    _NULL = "FILE_NULL"
-
-
 class Session(Handle):
     """MPI 4's session handle. Only the null handle exists."""
 
     _NULL = "SESSION_NULL"
 
 
-class Graphcomm(Topocomm):
-    """A communicator with a graph topology. Only the null handle exists."""
-
-    def __init__(self, comm: Any = None) -> None:
-        if self:
-            raise unsupported(f"MPI.{type(self).__name__} (graph topologies)")
-
-
-class Distgraphcomm(Topocomm):
-    """A communicator with a distributed graph topology. Only the null handle exists."""
-
-    __init__ = Graphcomm.__init__
-
-
-FILE_NULL = predefine(File(), "FILE_NULL")
 SESSION_NULL = predefine(Session(), "SESSION_NULL")
 
 _BUFFERS = "Attach_buffer Detach_buffer Flush_buffer Iflush_buffer"
@@ -51,42 +30,10 @@ _HANDLERS = "Create_errhandler Get_errhandler Set_errhandler Call_errhandler"
 # The unsupported names, by feature and then by the class that has them (None for the module).
 # A leading dot marks a property.
 LEFT_OUT: dict[str, dict[type | None, str]] = {
-    "MPI-IO": {
-        None: "Register_datarep",
-        File: f"""
-            Open Close Delete Sync Preallocate Seek Seek_shared Set_size Set_info Set_view
-            Set_atomicity Get_size Get_amode Get_group Get_info Get_view Get_atomicity Get_position
-            Get_position_shared Get_byte_offset Get_type_extent {_HANDLERS}
-            .size .amode .group .group_size .group_rank .info .atomicity
-        """
-        + " ".join(
-            f"{verb} {verb}_at {verb}_all {verb}_at_all {verb}_shared"
-            for verb in ("Read", "Write", "Iread", "Iwrite")
-        )
-        + "".join(
-            f" {verb}_ordered {verb}_{how}_begin {verb}_{how}_end"
-            for verb in ("Read", "Write")
-            for how in ("all", "at_all", "ordered")
-        ),
-    },
     "spawning and connecting processes": {
         None: "Open_port Close_port Publish_name Unpublish_name Lookup_name",
         Comm: "Join",
         Intracomm: "Spawn Spawn_multiple Accept Connect",
-    },
-    "intercommunicators": {
-        Intracomm: "Create_intercomm",
-        Intercomm: """
-            Create_from_groups Merge Get_remote_group Get_remote_size .remote_group .remote_size
-        """,
-    },
-    "graph topologies": {
-        Intracomm: "Create_graph Create_dist_graph Create_dist_graph_adjacent Graph_map",
-        Graphcomm: """
-            Get_dims Get_topo Get_neighbors Get_neighbors_count
-            .dims .nnodes .nedges .topo .index .edges .nneighbors .neighbors
-        """,
-        Distgraphcomm: "Get_dist_neighbors Get_dist_neighbors_count",
     },
     "sessions": {
         Session: f"""
@@ -94,6 +41,7 @@ LEFT_OUT: dict[str, dict[type | None, str]] = {
             {_BUFFERS} {_HANDLERS}
         """,
         Intracomm: "Create_from_group",
+        Intercomm: "Create_from_groups",
         Group: "Create_from_session_pset",
     },
     "partitioned communication": {
@@ -104,9 +52,12 @@ LEFT_OUT: dict[str, dict[type | None, str]] = {
         Comm: "Revoke Is_revoked Get_failed Ack_failed Agree Iagree Shrink Ishrink"
     },
     "a communicator's own send buffer": {Comm: _BUFFERS},
-    "external data representations": {Datatype: "Pack_external Unpack_external Pack_external_size"},
+    "external data representations": {
+        None: "Register_datarep",
+        Datatype: "Pack_external Unpack_external Pack_external_size",
+    },
     "interfaces to C and Fortran": {
-        None: "Get_abi_version Get_abi_info Get_abi_fortran_info _addressof _handleof _sizeof",
+        None: "Get_abi_version Get_abi_info Get_abi_fortran_info _handleof _sizeof",
         Datatype: "Create_f90_integer Create_f90_real Create_f90_complex",
         Status: "py2f f2py tomemory",
     },
@@ -136,13 +87,5 @@ def _define_all() -> None:
                     setattr(owner, name, refuse if name == marked else property(refuse))
 
 
-__all__ = [
-    "FILE_NULL",
-    "SESSION_NULL",
-    "Distgraphcomm",
-    "File",
-    "Graphcomm",
-    "Intercomm",
-    "Session",
-]
+__all__ = ["SESSION_NULL", "Session"]
 _define_all()

@@ -3,18 +3,18 @@
 import os
 import threading
 import time
-import warnings
-from importlib import metadata
 
 from phoenix._comm.blocking.driver import WORLD
-from phoenix.mpi._communicators.base import CommBase, integer
+from phoenix.mpi._communicators import fast_path
+from phoenix.mpi._communicators.base import CommBase
 from phoenix.mpi._communicators.comm import COMM_SELF, COMM_WORLD
 from phoenix.mpi._objects.constants import SUBVERSION, THREAD_MULTIPLE, THREAD_SINGLE, VERSION
+from phoenix.mpi._objects.conversions import as_int
 from phoenix.mpi._objects.errors import ERR_ARG, MPIError
 from phoenix.mpi._objects.handles import ERRORS_ABORT, ERRORS_ARE_FATAL, ERRORS_RETURN
 from phoenix.mpi._objects.info import INFO_ENV
 from phoenix.mpi._startup import lifecycle
-from phoenix.mpi._startup.rc import option
+from phoenix.mpi._startup.rc import option, read_environment
 
 __all__ = [
     "Finalize",
@@ -58,16 +58,17 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
 
     That is always the level required. Calls are safe from any thread, whatever the level.
     """
-    if (level := integer(required)) not in _LEVELS.values():
+    if (level := as_int(required)) not in _LEVELS.values():
         raise MPIError(ERR_ARG, f"{required} is not a thread level")
     driver = lifecycle.begin(Finalize)
+    fast_path.install(driver)
     _ThreadSupport.level, _ThreadSupport.main = level, threading.current_thread()
     COMM_WORLD._state.context = driver.open(WORLD, range(driver.size))
     COMM_SELF._state.context = driver.open("self", [driver.rank])
     INFO_ENV["maxprocs"] = INFO_ENV["soft"] = str(driver.size)
     INFO_ENV["thread_level"] = f"MPI_THREAD_{list(_LEVELS)[level].upper()}"
     CommBase._folds_from_left = option("fast_reduce") in (False, "no")
-    errhandler = _HANDLERS[_checked_option("errors", list(_HANDLERS), "exception")]
+    errhandler = _HANDLERS[option("errors")]
     CommBase._first_errhandler = errhandler
     for comm in (COMM_WORLD, COMM_SELF):
         comm.Set_errhandler(errhandler or ERRORS_ARE_FATAL)
@@ -82,18 +83,10 @@ def Finalize() -> None:
 
 def initialize_on_import() -> None:
     """Initialize MPI as the options in `mpi4py.rc` ask, which may be not at all."""
+    read_environment()
     if option("initialize") not in (False, "no"):
-        level = _LEVELS[_checked_option("thread_level", list(_LEVELS), "multiple")]
+        level = _LEVELS[option("thread_level")]
         Init_thread(THREAD_SINGLE if option("threads") in (False, "no") else level)
-
-
-def _checked_option(name: str, choices: list[str], default: str) -> str:
-    """Return an option's value, or warn and return `default` if it is not among `choices`."""
-    if (value := option(name)) in choices:
-        return str(value)
-    text = f"mpi4py.rc.{name} is {value!r}; it should be one of {', '.join(choices)}"
-    warnings.warn(text, RuntimeWarning, stacklevel=2)
-    return default
 
 
 def Is_initialized() -> bool:
@@ -120,6 +113,12 @@ def Wtime() -> float:
     return time.perf_counter() - _EPOCH
 
 
+def set_time(reading: float, at: float) -> None:
+    """Have `Wtime` go on from a saved `reading`, as of the time `at` of `perf_counter`."""
+    global _EPOCH
+    _EPOCH = at - reading
+
+
 def Wtick() -> float:
     return time.get_clock_info("perf_counter").resolution
 
@@ -138,10 +137,12 @@ def get_vendor() -> tuple[str, tuple[int, ...]]:
 
 def Pcontrol(level: int) -> None:
     """Do nothing. MPI provides this call only for profilers to intercept."""
-    integer(level)
+    as_int(level)
 
 
 def _release() -> str:
+    from importlib import metadata  # which is slow to import, and seldom needed
+
     try:
         return metadata.version("phoenix-runtime")
     except metadata.PackageNotFoundError:  # run from a checkout

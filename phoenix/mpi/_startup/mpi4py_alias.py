@@ -1,21 +1,24 @@
 """An import hook that makes `import mpi4py` load `phoenix.mpi`, in this process and its workers."""
 
 import sys
-from collections.abc import Callable, Sequence
-from importlib import import_module
+from collections.abc import Sequence
+from importlib import import_module, util
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NoReturn
+from types import CodeType, ModuleType
+from typing import Any
 
-_ALIASES = {
-    "mpi4py": "phoenix.mpi",
-    "mpi4py.MPI": "phoenix.mpi.MPI",
-    "mpi4py.typing": "phoenix.mpi.typing",
-    "mpi4py.util": "phoenix.mpi.util",
-    "mpi4py.util.dtlib": "phoenix.mpi.util.dtlib",
-    "mpi4py.util.pkl5": "phoenix.mpi.util.pkl5",
-}
+
+def _real_name(name: str) -> str:
+    return "phoenix.mpi" + name.removeprefix("mpi4py")
+
+
+def _real_spec(name: str) -> Any:
+    """Return the spec of the module that `name` stands for, or None if Phoenix has none."""
+    try:
+        return util.find_spec(_real_name(name))
+    except ValueError:  # a placeholder from `_stable_names`, which has no spec
+        return None
 
 
 class _Mpi4pyFinder:
@@ -24,9 +27,18 @@ class _Mpi4pyFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] != "mpi4py":
+        if name == "mpi4py.rc":
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        if name.partition(".")[0] != "mpi4py" or (real := _real_spec(name)) is None:
             return None
-        return ModuleSpec(name, self)  # type: ignore[arg-type]
+        spec = ModuleSpec(name, self, origin=real.origin)  # type: ignore[arg-type]
+        spec.submodule_search_locations = real.submodule_search_locations
+        return spec
+
+    def get_code(self, name: str) -> CodeType | None:
+        """Return the code for `python -m` to run."""
+        real = _real_spec(name)
+        return real.loader.get_code(real.name) if real else None
 
     def find_distributions(self, context: Any) -> list[Any]:
         """Answer `importlib.metadata.version("mpi4py")`.
@@ -56,26 +68,10 @@ class _Mpi4pyFinder:
         name = module.__name__
         if name == "mpi4py.rc":
             sys.modules[name] = import_module("phoenix.mpi").rc
-        elif name in _ALIASES:
-            sys.modules[name] = import_module(_ALIASES[name])
         else:
-            raise _unsupported_module(name)
-
-
-def _unsupported_module(name: str) -> ImportError:
-    text = f"phoenix.mpi leaves out {name}; docs/reference/mpi.md lists what is supported"
-    return ImportError(text, name=name)
-
-
-def unsupported_submodules(package: str, *names: str) -> Callable[[str], NoReturn]:
-    """Return a package `__getattr__` that explains why importing one of `names` fails."""
-
-    def refuse(name: str) -> NoReturn:
-        if name in names:
-            raise _unsupported_module(f"{package}.{name}")
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
-
-    return refuse
+            sys.modules[name] = import_module(_real_name(name))
+        if name == "mpi4py":
+            sys.modules["mpi4py.rc"] = sys.modules[name].rc
 
 
 def install() -> None:

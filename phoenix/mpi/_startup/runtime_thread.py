@@ -72,8 +72,8 @@ class RuntimeThread:
     def __init__(self, launch: Launch, api: ApiBinding) -> None:
         if launch.recover or launch.checkpoint_dir or launch.resume:
             raise UsageError(
-                "MPI ranks keep their state in locals, which no checkpoint can hold; run without "
-                "--recover, --checkpoint-dir and --resume, or see docs/coming-from-mpi.md"
+                "the ranks of an MPI program are checkpointed only under --mpi4py; add that flag, "
+                "or run without --recover, --checkpoint-dir and --resume"
             )
         self._launch = launch
         self._api = api
@@ -97,6 +97,9 @@ class RuntimeThread:
         if self._error is not None:
             raise self._error
         return self._driver
+
+    def prepare_to_finish(self) -> None:
+        """Called before the ranks wait for each other in Finalize. There is nothing to do here."""
 
     def finish(self) -> None:
         self._is_finishing = True
@@ -152,10 +155,11 @@ class RuntimeThread:
         ending, launched = self._peer.membership.ending, process._launched
         assert ending is not None and launched is not None
         # After Ctrl-C, the job may end before this rank's launcher has made the script unwind.
-        is_interrupted = launched.is_interrupted or ending.status == 128 + signal.SIGINT
-        if self._is_exiting or is_interrupted:
+        if ending.status == 128 + signal.SIGINT and not ending.own:
+            launched.is_interrupted = True
+        if self._is_exiting or launched.is_interrupted:
             with self._driver.lock:
-                self._driver.close()
+                self._driver.close(is_interrupted=launched.is_interrupted)
             self._ended.set()
             threading.Event().wait(_CLEAN_UP_S)
         _exit(ending.status)

@@ -11,6 +11,7 @@ An *epoch* is a period in which access is allowed. MPI's synchronization calls o
 
 from collections import Counter, deque
 from collections.abc import Sequence
+from typing import Any
 
 from phoenix.mpi._objects.errors import ERR_RMA_SYNC, MPIError
 
@@ -30,6 +31,12 @@ class TargetLock:
     def release(self, origin: int) -> list[int]:
         self.holders.remove(origin)
         return self._grant()
+
+    def snapshot(self) -> tuple[Any, ...]:
+        return self.holders, self._is_exclusive, self._waiting
+
+    def restore(self, saved: tuple[Any, ...]) -> None:
+        self.holders, self._is_exclusive, self._waiting = saved
 
     def _grant(self) -> list[int]:
         granted = []
@@ -52,6 +59,14 @@ class Epochs:
         # By rank: how many have arrived, less how many were expected. A negative count is a wait.
         self._posts: Counter[int] = Counter()
         self._completions: Counter[int] = Counter()
+
+    def snapshot(self) -> tuple[Any, ...]:
+        passive = self.has_locked_all, self.locked
+        return self.is_fenced, *passive, self.started, self.posted, self._posts, self._completions
+
+    def restore(self, saved: tuple[Any, ...]) -> None:
+        self.is_fenced, self.has_locked_all, self.locked, *active = saved
+        self.started, self.posted, self._posts, self._completions = active
 
     def check_access(self, target: int, call: str) -> None:
         if target in self.locked:

@@ -10,11 +10,12 @@ from phoenix._comm.request import ConditionRequest
 from phoenix.mpi._communicators.data_movement import payload_of
 from phoenix.mpi._communicators.request import Request
 from phoenix.mpi._data.buffer_arguments import parse_buffer
-from phoenix.mpi._data.datatypes import Datatype
+from phoenix.mpi._data.datatypes import BY_CODE, Datatype
 from phoenix.mpi._data.layout import DatatypeState
-from phoenix.mpi._data.ops import NO_OP, REPLACE, SUM, Op
+from phoenix.mpi._data.ops import NO_OP, REPLACE, SUM, Op, check_matching
 from phoenix.mpi._data.typed_buffer import TypedBuffer, committed
 from phoenix.mpi._objects.constants import PROC_NULL, WIN_FLAVOR_DYNAMIC
+from phoenix.mpi._objects.conversions import as_count
 from phoenix.mpi._objects.errors import (
     ERR_ARG,
     ERR_COUNT,
@@ -76,24 +77,24 @@ class Access(Attributes):
     def Fetch_and_op(
         self, origin: Any, result: Any, target_rank: int, target_disp: int = 0, op: Op = SUM
     ) -> None:
-        window = self._live_state()
+        window, target_disp = self._live_state(), as_count(target_disp)
         if target_rank != PROC_NULL:
-            _single(result, "result")
+            old = _single(result, "result", True)
             if op != NO_OP:
-                _single(origin, "origin")
+                check_matching(_single(origin, "origin"), old)
         if issued := _fetch(window, origin, result, target_rank, target_disp, op):
             window.wait(*issued)
 
     def Compare_and_swap(
         self, origin: Any, compare: Any, result: Any, target_rank: int, target_disp: int = 0
     ) -> None:
-        window = self._live_state()
+        window, target_disp = self._live_state(), as_count(target_disp)
         if target_rank == PROC_NULL:
             return
         new, expected = _single(origin, "origin"), _single(compare, "compare")
         old = _single(result, "result", True)
-        if not new.nbytes == expected.nbytes == old.nbytes:
-            raise ValueError("mismatch in origin, compare and result MPI datatypes")
+        check_matching(new, old)
+        check_matching(expected, old)
         rank, place, _, _ = _check_access(window, "Compare_and_swap", target_rank, target_disp, old)
         message = SWAP, place, bytes(new.read()), bytes(expected.read())
         window.wait(rank, window.issue(rank, message, old.write))
@@ -227,7 +228,9 @@ def _target_of(target: Any, like: TypedBuffer) -> tuple[int, int, Datatype]:
     defaults: list[Any] = [0, like.count, like.datatype]
     displacement, count, datatype = list(target) + defaults[len(target) :]
     if not isinstance(datatype, Datatype):
-        datatype = Datatype.fromcode(datatype)
+        if datatype not in BY_CODE:
+            raise KeyError(f"target: cannot map {datatype!r} to MPI datatype")
+        datatype = BY_CODE[datatype]
     return int(operator.index(displacement)), int(operator.index(count)), datatype
 
 

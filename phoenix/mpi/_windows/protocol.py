@@ -20,7 +20,7 @@ from phoenix import _limits
 from phoenix.mpi._communicators.base import CommBase
 from phoenix.mpi._data.memory import NO_BYTES
 from phoenix.mpi._objects.errors import MPIError
-from phoenix.mpi._objects.handles import State
+from phoenix.mpi._objects.handles import ERRORS_RETURN, Errhandler, State
 from phoenix.mpi._windows.epochs import Epochs, TargetLock
 from phoenix.mpi._windows.target import Exposure, Region, TargetRange, out_of_range, region_of
 
@@ -44,6 +44,7 @@ class WindowState(State):
         self.memory = NO_BYTES
         self.shares: list[memoryview] = []  # every rank's memory, if it is shared
         self.hints: dict[str, str] = {}
+        self.errhandler: Errhandler = ERRORS_RETURN
         self.exposure = Exposure(context.rank)
         self.epochs = Epochs()
         self.regions: list[list[Region]] = [[] for _ in disp_units]  # by rank, as last heard
@@ -56,6 +57,26 @@ class WindowState(State):
         self._unanswered_bytes: Counter[int] = Counter()
         self._answer_handlers: dict[tuple[int, int], Callable[[Any], None]] = {}
         self._remote_errors: dict[int, MPIError] = {}
+
+    # Saving, while no message is in flight. The counts of operations are the origin's alone, and
+    # may start again from any value.
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "memory": self.memory,
+            "shares": [np.frombuffer(share, np.uint8) for share in self.shares if share],
+            "epochs": self.epochs.snapshot(),
+            "lock": self._target_lock.snapshot(),
+            "grants": self._grants,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.epochs.restore(saved["epochs"])
+        self._target_lock.restore(saved["lock"])
+        self._grants = saved["grants"]
+        if self.memory:
+            self.memory, self.exposure = saved["memory"], Exposure(self.context.rank)
+            self.exposure.attach(0, self.memory)
 
     # The origin's side. Callers do not hold the driver's lock.
 

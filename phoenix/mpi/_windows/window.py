@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from phoenix._comm.collectives.barrier import dissemination
 from phoenix.mpi._communicators.comm import COMM_SELF, Intracomm
 from phoenix.mpi._communicators.data_movement import allgather_values, run_collective
 from phoenix.mpi._data.buffer_protocol import Exporter
-from phoenix.mpi._data.memory import NO_BYTES, address_of, buffer, bytes_of
+from phoenix.mpi._data.memory import NO_BYTES, address_of, buffer, bytes_of, exported_bytes
 from phoenix.mpi._objects import constants, error_handlers, errors
 from phoenix.mpi._objects import info as hints
 from phoenix.mpi._objects.constants import (
@@ -30,6 +29,7 @@ from phoenix.mpi._objects.constants import (
     WIN_FLAVOR_DYNAMIC,
     WIN_FLAVOR_SHARED,
 )
+from phoenix.mpi._objects.conversions import as_count, as_int
 from phoenix.mpi._objects.errors import MPIError
 from phoenix.mpi._objects.groups import Group
 from phoenix.mpi._objects.handles import (
@@ -50,7 +50,21 @@ from phoenix.mpi._windows.target import Exposure
 class Win(Access, Exporter):
     """A window: memory on each rank that the other ranks can read and write directly."""
 
-    _errhandler = ERRORS_RETURN
+    def __new__(cls, /, *args: Any, **keywords: Any) -> Self:
+        self = super().__new__(cls, *args, **keywords)
+        if self:
+            error_handlers.set_errhandler(self, self._errhandler)
+        return self
+
+    @property
+    def _errhandler(self) -> Errhandler:
+        """The error handler, which all handles on a window share."""
+        errhandler: Errhandler = self._state.errhandler if self else ERRORS_RETURN
+        return errhandler
+
+    @_errhandler.setter
+    def _errhandler(self, errhandler: Errhandler) -> None:
+        self._live_state().errhandler = errhandler
 
     @classmethod
     def Create(
@@ -85,9 +99,9 @@ class Win(Access, Exporter):
     ) -> Self:
         checked_state(comm, Intracomm, "comm")
         given = hints.checked_hints(info)
-        if operator.index(unit) < 1:
+        if (unit := as_count(unit)) < 1:
             raise MPIError(errors.ERR_DISP, f"disp_unit must be at least 1, not {unit}")
-        sizes, units = zip(*allgather_values(comm, f"Win.{call}()", (size, int(unit))), strict=True)
+        sizes, units = zip(*allgather_values(comm, f"Win.{call}()", (size, unit)), strict=True)
         shares = []
         if flavor == WIN_FLAVOR_SHARED:
             whole, edges = share(comm, sum(sizes)), itertools.accumulate(sizes, initial=0)
@@ -121,13 +135,13 @@ class Win(Access, Exporter):
 
     def Attach(self, memory: Any) -> None:
         window = self._of_flavor(WIN_FLAVOR_DYNAMIC, errors.ERR_RMA_ATTACH, "Create_dynamic")
-        view = bytes_of(memory, writable=True)
+        view = exported_bytes(memory, writable=True)
         with window.engine.entered():
             window.exposure.attach(address_of(view), view)
 
     def Detach(self, memory: Any) -> None:
         window = self._of_flavor(WIN_FLAVOR_DYNAMIC, errors.ERR_RMA_ATTACH, "Create_dynamic")
-        if view := bytes_of(memory):
+        if view := exported_bytes(memory):
             with window.engine.entered():
                 window.exposure.detach(address_of(view))
 
@@ -152,7 +166,7 @@ class Win(Access, Exporter):
         return Info.Create(self._live_state().hints)
 
     def Set_info(self, info: Info) -> None:
-        self._live_state().hints.update(hints.checked_hints(info))
+        self._live_state().hints.update(checked_state(info, Info, "info").hints)
 
     def _predefined_attributes(self) -> dict[int, Any]:
         window = self._live_state()
@@ -177,19 +191,22 @@ class Win(Access, Exporter):
         return Errhandler._calling(errhandler_fn)
 
     def Get_errhandler(self) -> Errhandler:
-        return Errhandler(self._errhandler)
+        return Errhandler(self._live_state().errhandler)
 
     def Set_errhandler(self, errhandler: Errhandler) -> None:
         error_handlers.set_errhandler(self, errhandler)
 
     def Call_errhandler(self, errorcode: int) -> None:
+        self._live_state()
         error_handlers.report(self, MPIError(errorcode))
 
     # Active-target synchronization, in which the target takes part.
 
     def Fence(self, assertion: int = 0) -> None:
         window = self._live_state()
-        _check(assertion, MODE_NOSTORE | MODE_NOPUT | MODE_NOPRECEDE | MODE_NOSUCCEED, "Fence")
+        assertion = _checked_assertion(
+            assertion, MODE_NOSTORE | MODE_NOPUT | MODE_NOPRECEDE | MODE_NOSUCCEED, "Fence"
+        )
         window.epochs.fence(is_last=bool(assertion & MODE_NOSUCCEED))
         window.wait_until_executed()
         run_collective(window.comm, "Win.Fence()", dissemination)
@@ -197,7 +214,7 @@ class Win(Access, Exporter):
 
     def Post(self, group: Group, assertion: int = 0) -> None:
         window, origins = self._live_state(), self._ranks_of(group)
-        _check(assertion, MODE_NOCHECK | MODE_NOSTORE | MODE_NOPUT, "Post")
+        _checked_assertion(assertion, MODE_NOCHECK | MODE_NOSTORE | MODE_NOPUT, "Post")
         with window.engine.entered():
             window.epochs.post(origins)
             for origin in origins:
@@ -206,7 +223,7 @@ class Win(Access, Exporter):
     def Start(self, group: Group, assertion: int = 0) -> None:
         """Open an access epoch, without waiting. Each access waits for its own target's Post."""
         window, targets = self._live_state(), self._ranks_of(group)
-        _check(assertion, MODE_NOCHECK, "Start")
+        _checked_assertion(assertion, MODE_NOCHECK, "Start")
         with window.engine.entered():
             window.epochs.start(targets)
 
@@ -247,9 +264,9 @@ class Win(Access, Exporter):
     def Lock(self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0) -> None:
         window = self._live_state()
         rank = window.comm._rank(rank)
-        if lock_type not in (LOCK_EXCLUSIVE, LOCK_SHARED):
+        if (lock_type := as_int(lock_type)) not in (LOCK_EXCLUSIVE, LOCK_SHARED):
             raise MPIError(errors.ERR_LOCKTYPE, f"{lock_type!r} is not a LOCK_ constant")
-        _check(assertion, MODE_NOCHECK, "Lock")
+        assertion = _checked_assertion(assertion, MODE_NOCHECK, "Lock")
         with window.engine.entered():
             window.epochs.lock(rank, is_asked=not assertion)
         if not assertion:
@@ -263,7 +280,7 @@ class Win(Access, Exporter):
 
     def Lock_all(self, assertion: int = 0) -> None:
         window = self._live_state()
-        _check(assertion, MODE_NOCHECK, "Lock_all")
+        assertion = _checked_assertion(assertion, MODE_NOCHECK, "Lock_all")
         with window.engine.entered():
             window.epochs.lock_all(window.context.size, is_asked=not assertion)
         # Locks are taken in rank order. Otherwise two such calls could deadlock, each with a lock
@@ -309,14 +326,15 @@ class Win(Access, Exporter):
 
 
 def _size(size: int) -> int:
-    if operator.index(size) < 0:
+    if (size := as_count(size)) < 0:
         raise MPIError(errors.ERR_SIZE, f"a window cannot have {size} bytes")
-    return int(size)
+    return size
 
 
-def _check(assertion: int, allowed: int, call: str) -> None:
-    if assertion & ~allowed:
+def _checked_assertion(assertion: int, allowed: int, call: str) -> int:
+    if (assertion := as_int(assertion)) & ~allowed:
         raise MPIError(errors.ERR_ASSERT, f"{call} takes no assertion {assertion & ~allowed}")
+    return assertion
 
 
 WIN_NULL = predefine(Win(), "WIN_NULL")

@@ -1,12 +1,12 @@
 """Phoenix's `mpi4py.util.dtlib`, which converts between NumPy dtypes and MPI datatypes."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from phoenix.mpi._data.datatypes import Datatype
-from phoenix.mpi._objects.errors import unsupported
 
 __all__ = ["from_numpy_dtype", "to_numpy_dtype"]
 
@@ -28,53 +28,72 @@ def from_numpy_dtype(dtype: DTypeLike) -> Datatype:
         return item.Create_subarray(shape, shape, [0] * len(shape))
     item = Datatype.fromcode("B" if dtype.kind == "V" else dtype.char)
     count = dtype.itemsize // item.size
-    return item.Dup() if count == 1 else item.Create_contiguous(count)
+    return item.Dup() if count == 1 else item.Create_contiguous(count).Commit()
 
 
 def to_numpy_dtype(datatype: Datatype) -> np.dtype[Any]:
     """Return a dtype with the layout of `datatype`, by retracing how that was constructed."""
+    if not isinstance(datatype, Datatype):
+        raise TypeError(f"datatype must be an MPI.Datatype, not {type(datatype).__name__}")
     if not datatype:
         raise ValueError("a null datatype has no NumPy dtype")
     old, combiner, given = datatype.decode()
     if combiner == "NAMED":
-        return np.dtype(_aligned(datatype._state.dtype))
-    if combiner == "STRUCT":
-        items = tuple(map(to_numpy_dtype, given["datatypes"]))
-        return _fields(items, given["blocklengths"], given["displacements"], datatype)
-    item = to_numpy_dtype(old)
+        return _predefined(datatype._state.dtype)
     if combiner == "DUP":
-        return item
+        return to_numpy_dtype(old)
     if combiner == "CONTIGUOUS":
-        count = given["count"]
-        is_text = item.kind in "SU" and old.typechar != "V"
-        return np.dtype(f"{item.kind}{count}" if is_text else (item, (count,)))
+        return np.dtype((to_numpy_dtype(old), (given["count"],)))
     if combiner == "SUBARRAY" and given["sizes"] == given["subsizes"]:
-        return np.dtype((item, tuple(given["sizes"][:: -1 if given["order"] else 1])))
-    if combiner == "RESIZED" and item.fields is None:
-        return _fields([item], [1], [0], datatype)
+        shape = given["sizes"][:: -1 if given["order"] else 1]
+        return np.dtype((to_numpy_dtype(old), tuple(shape)))
+    return _record(_fields_of(datatype), datatype)
+
+
+def _predefined(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.names:  # a value-index pair, which the datatype records without C's padding
+        return np.dtype([("", dtype[0]), ("", dtype[1])], align=True)
+    return np.dtype("c") if dtype.kind == "S" else dtype
+
+
+def _fields_of(datatype: Datatype) -> list[tuple[Any, int]]:
+    """Return the format and the byte offset of each field of the record for `datatype`."""
+    old, combiner, given = datatype.decode()
+    if combiner == "STRUCT":
+        items = map(to_numpy_dtype, given["datatypes"])
+        blocks = zip(items, given["blocklengths"], given["displacements"], strict=True)
+        return [(item if length == 1 else (item, (length,)), at) for item, length, at in blocks]
     if combiner == "RESIZED":
-        items, offsets = zip(*(field[:2] for field in (item.fields or {}).values()), strict=True)
-        return _fields(items, [1] * len(items), offsets, datatype)
+        # A struct's own extent does not matter here, and may be one that no dtype can have.
+        if old.decode()[1] == "STRUCT":
+            return _fields_of(old)
+        item = to_numpy_dtype(old)
+        if item.fields is None:
+            return [(item, 0)]
+        return [(field[0], field[1]) for field in item.fields.values()]
     if combiner in ("SUBARRAY", "DARRAY"):
-        raise unsupported("to_numpy_dtype for a part of an array")
+        raise ValueError(f"{datatype!r} is a part of an array, and so has no NumPy dtype")
     places = given.get("displacements")
     if places is None:
         places = [index * given["stride"] for index in range(given["count"])]
     lengths = given.get("blocklengths") or [given.get("blocklength")] * len(places)
-    unit = 1 if combiner.startswith("H") else old.extent
-    return _fields([item] * len(places), lengths, [at * unit for at in places], datatype)
+    item, unit = to_numpy_dtype(old), 1 if combiner.startswith("H") else old.extent
+    return [((item, (length,)), at * unit) for length, at in zip(lengths, places, strict=True)]
 
 
-def _aligned(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Add C's padding to the dtype of a value-index pair, which the datatype records as packed."""
-    return np.dtype([("", dtype[0]), ("", dtype[1])], align=True) if dtype.names else dtype
-
-
-def _fields(items: Any, lengths: Any, offsets: Any, datatype: Datatype) -> np.dtype[Any]:
-    """Build a structured dtype with `lengths[i]` of `items[i]` at each byte offset."""
+def _record(fields: list[tuple[Any, int]], datatype: Datatype) -> np.dtype[Any]:
+    """Build a structured dtype, which is marked as aligned if a C compiler could have made it."""
     if datatype.lb < 0 or datatype.ub < datatype.true_ub:
         raise ValueError(f"{datatype!r} reaches outside its extent, as no NumPy dtype can")
-    formats = [item if n == 1 else (item, (n,)) for item, n in zip(items, lengths, strict=True)]
-    names = [f"f{index}" for index in range(len(formats))]
-    layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": datatype.ub}
-    return np.dtype(layout)  # type: ignore[call-overload, no-any-return]
+    layout: Any = {
+        "names": [f"f{index}" for index in range(len(fields))],
+        "formats": [format for format, _ in fields],
+        "offsets": [offset for _, offset in fields],
+        "itemsize": datatype.ub,
+    }
+    plain: np.dtype[Any] = np.dtype(layout)
+    items = [plain[index].base for index in range(len(fields))]
+    if all(item.isalignedstruct for item in items if item.names is not None):
+        with contextlib.suppress(ValueError):  # an offset or the size is not aligned
+            return np.dtype(layout, align=True)  # type: ignore[no-any-return]
+    return plain

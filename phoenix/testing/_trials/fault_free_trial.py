@@ -5,6 +5,7 @@ from random import Random
 from phoenix.errors import DeadlockError, JobError
 from phoenix.testing._cluster import GuaranteeViolation
 from phoenix.testing._simulation import Simulation
+from phoenix.testing._trials.large_jobs import as_if_large
 from phoenix.testing._trials.message_audit import Audit
 from phoenix.testing._trials.workload import DeliberateError, Workload
 
@@ -20,7 +21,8 @@ def trial(seed: int) -> Simulation:
     simulation = Simulation(peers, churn, seed, erratic=True, limit_s=_LIMIT_S)
     workload = Workload(simulation, Audit(simulation), churn)
     try:
-        _run(simulation, workload)
+        with as_if_large(seed):
+            _run(simulation, workload)
     except Exception as error:
         error.add_note(f"Repeat it with: python -m phoenix.testing --first {seed} --seeds 1")
         raise

@@ -1,4 +1,4 @@
-"""Injects the faults of a fault trial: kills, lost hosts, partitions and connection resets.
+"""Injects the faults of a fault trial: kills, lost hosts, partitions, resets and mass leaves.
 
 Unlike `CrashInjector`, it does not wait for the job to recover. Faults may overlap, hit a recovery,
 and exceed what the job promises to survive. The checker decides afterwards whether they did.
@@ -11,7 +11,7 @@ import trio
 from phoenix.testing._cluster import SimulatedCluster, SimulatedPeer
 from phoenix.testing._faults import CrashInjector
 
-_WEIGHTS = {"kill": 10, "kill host": 2, "vanish": 2, "partition": 4, "reset": 2}
+_WEIGHTS = {"kill": 10, "kill host": 2, "vanish": 2, "partition": 4, "reset": 2, "mass leave": 3}
 # In units of --dead-after: no link times out; some do; all just do; all do; it never heals.
 _PARTITION_LENGTHS = [0.1, 0.8, 1.1, 3, None]
 
@@ -59,14 +59,16 @@ class FaultInjector(CrashInjector):
         elsewhere = [peer for peer in running if peer not in cluster.host_mates(victim)]
         if kind == "partition" and cluster.network.side is not None:
             return
-        if not elsewhere and kind != "reset":
+        if not elsewhere and kind not in ("reset", "mass leave"):
             kind = "kill"  # any other fault would hit all of a job on one host, or none of it
         self._faults_left -= 1
         self.injected.append((kind, trigger))
         if kind == "reset":
             cluster.reset(victim, random.choice([peer for peer in running if peer is not victim]))
             return
-        if kind == "partition":
+        if kind == "mass leave":
+            self._leave_together()
+        elif kind == "partition":
             companions = min(random.choice([0, len(running) // 2 - 1]), len(elsewhere) - 1)
             self._partition([victim, *random.sample(elsewhere, companions)])
         else:
@@ -76,6 +78,16 @@ class FaultInjector(CrashInjector):
                 cluster.join()
         if random.random() < 0.35:
             self.inject_again_within(frames=60)
+
+    def _leave_together(self) -> None:
+        """Tell from half to all but one of the members to leave, as a scheduler may."""
+        cluster, random = self._cluster, self._random
+        stayers = set(cluster.history.stayers())
+        members = [peer for peer in cluster.running() if peer.number in stayers]
+        count = random.randint(len(members) // 2, max(len(members) - 1, 0))
+        # The oldest go together in some trials, so that every next leader is a leaver too.
+        for peer in members[:count] if random.random() < 0.4 else random.sample(members, count):
+            cluster.leave(peer)
 
     def _partition(self, side: list[SimulatedPeer]) -> None:
         cluster, network = self._cluster, self._cluster.network

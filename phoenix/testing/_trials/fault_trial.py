@@ -22,6 +22,7 @@ from phoenix.testing._cluster import GuaranteeViolation
 from phoenix.testing._simulation import Simulation
 from phoenix.testing._trials.checker import BrokenPromise, TrialFacts, check
 from phoenix.testing._trials.fault_injector import FaultInjector
+from phoenix.testing._trials.large_jobs import as_if_large, starting_peers
 from phoenix.testing._trials.programs import PROGRAMS
 
 RIGHT_ANSWER = "the right answer"
@@ -51,6 +52,7 @@ class FaultTrial:
             folder = stack.enter_context(tempfile.TemporaryDirectory()) if self._has_disk else None
             if self._has_large_parts:  # they have two replicas, but 16 MiB would be slow to try
                 stack.enter_context(mock.patch.object(replicas, "SMALL_PART_BYTES", 0))
+            stack.enter_context(as_if_large(self.seed))
             self._set_up(folder)
             try:
                 self._run_and_check(expected, folder)
@@ -66,7 +68,7 @@ class FaultTrial:
     def _set_up(self, folder: str | None) -> None:
         random = self._random
         self.simulation = simulation = Simulation(
-            peers=random.choice([1, 2, 2, 3, 3, 3, 4, 4, 5]),
+            peers=starting_peers(self.seed, random.choice([1, 2, 2, 3, 3, 3, 4, 4, 5])),
             churn=random.random() < 0.4,
             seed=self.seed,
             flops_per_s=1e6,

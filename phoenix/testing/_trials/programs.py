@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import trio
 
-from phoenix._api import messaging, task_farm
+from phoenix._api import batches, messaging, task_farm
 from phoenix._api.job_wide_calls import gather, messages, once
+from phoenix._api.keys import vp_of
+from phoenix._api.steps import steps
 from phoenix._api.store import Store
 from phoenix._ranks.comm import Comm
 from phoenix._ranks.rank import Rank
 from phoenix._ranks.run import run_ranks
-from phoenix._space.keys import vp_of
 from phoenix.linalg import Matrix, lu_factor, lu_solve, matmul, solve
 
 NAP_S = 300e-6
@@ -53,6 +54,32 @@ async def relay() -> Any:
         if number:
             await messaging.P_send(vp_of(mix(vp, number) % 7), ("hop", number - 1, payload))
     return await _entries(visits), await _entries(queues)
+
+
+async def scatter() -> Any:
+    """Batches wait through a call, and are then taken whole or a message at a time, in order."""
+    queues: Store[list[int]] = Store("scattered")  # a trial may run `relay` too, in the same job
+    totals: Store[int] = Store("totals")
+    numbers = np.arange(24)
+
+    async def launch() -> None:
+        for part in np.split(numbers, 3):
+            await batches.P_send_many(vp_of(part % 5), part)
+            await messaging.P_send(vp_of(0), -int(part[0]))
+
+    await once(launch)
+    await once(trio.sleep, NAP_S)
+    async for vp, number in messages():
+        queues.setdefault(vp, []).append(int(number))
+        await trio.sleep(NAP_S / 4)
+    await once(batches.P_send_many, vp_of(numbers % 7), numbers, "max")
+    async for vps, values in messages(batches=True):
+        for vp, number in zip(vps.tolist(), values.tolist(), strict=True):
+            totals[vp] = totals.get(vp, 0) + number
+        await trio.sleep(NAP_S)
+        onward = values[values >= 6] - 6
+        await batches.P_send_many(vp_of(onward), onward)
+    return await _entries(queues), await _entries(totals)
 
 
 async def sweep() -> Any:
@@ -178,11 +205,34 @@ def _ranks(program: Any, size: int) -> Callable[[], Awaitable[Any]]:
 
 
 async def reporters() -> Any:
-    steps: Store[int] = Store("steps")
+    counts: Store[int] = Store("steps")
     values = await run_ranks(VpSender, size=3)
     async for vp, _ in messages():
-        steps[vp] = steps.get(vp, 0) + 1
-    return values, await _entries(steps)
+        counts[vp] = counts.get(vp, 0) + 1
+    return values, await _entries(counts)
+
+
+async def iterations() -> Any:
+    """Nested and consecutive `steps` loops, which carry a number and also change a store."""
+    sums: Store[int] = Store("sums")
+    state, trail = {"mixed": 0}, np.zeros(3, int)
+
+    async def add(number: int) -> None:
+        await messaging.P_send(vp_of(number % 3), number)
+
+    async for outer in steps(range(3), {"inner": state, "trail": trail}):
+        async for inner in steps(range(9), state):
+            await once(add, state["mixed"] % 1000)
+            await trio.sleep(NAP_S / 4)
+            async for vp, number in messages():
+                sums[vp] = sums.get(vp, 0) + number
+            state["mixed"] = mix(state["mixed"], outer, sum((await _entries(sums)).values()))
+            if inner == outer:
+                break
+        trail[outer] = state["mixed"]
+    async for last in steps(iter("abc"), state):
+        state["mixed"] = mix(state["mixed"], await once(ord, last))
+    return state["mixed"], trail.tolist()
 
 
 _SIZE = 12
@@ -210,8 +260,18 @@ async def product() -> Any:
     return _whole_numbers(await square.to_numpy())
 
 
+async def powers() -> Any:
+    """A `steps` loop whose state holds a matrix that each iteration replaces."""
+    a = await Matrix.from_numpy(np.sign(_A), block=6, layout="cyclic")
+    state = {"power": a}
+    async for _ in steps(range(3), state):
+        state["power"] = await matmul(state["power"], a)
+    return _whole_numbers(await state["power"].to_numpy())
+
+
 PROGRAMS: dict[str, Callable[[], Awaitable[Any]]] = {
     "relay": relay,
+    "scatter": scatter,
     "sweep": sweep,
     "lockstep": _ranks(Lockstep, 4),
     "leapfrog": _ranks(Leapfrog, 4),
@@ -219,6 +279,8 @@ PROGRAMS: dict[str, Callable[[], Awaitable[Any]]] = {
     "dealer": _ranks(Dealer, 4),
     "reporters": reporters,
     "plain": _ranks(_plain, 3),
+    "iterations": iterations,
+    "powers": powers,
     "lu_by_columns": lu_by_columns,
     "lu_on_a_grid": lu_on_a_grid,
     "product": product,

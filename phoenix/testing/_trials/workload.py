@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import trio
 
-from phoenix._api import messaging
+from phoenix._api import batches, messaging
 from phoenix._api.job_wide_calls import gather, messages, once
 from phoenix._api.store import Store
 from phoenix._runtime.current import PEER
@@ -56,8 +56,12 @@ class Workload:
     async def _exchange(self) -> None:
         """Send and forward messages until the job is quiescent. All of them must arrive."""
         await self._send_some(hops=2)
-        async for dest, message in messages():
-            await self._handle(dest, message)
+        if self._random.random() < 0.3:
+            async for dests, values in messages(batches=True):
+                await self._react(*self._note_batch(dests, values))
+        else:
+            async for dest, message in messages():
+                await self._handle(dest, message)
         if not self._claims:
             await once(self._audit.expect_all_delivered, PEER.get().calls.finished)
 
@@ -139,20 +143,27 @@ class Workload:
     async def _send(self, hops: int) -> None:
         random, audit = self._random, self._audit
         dest = random.choice(self._vps) if random.random() < 0.8 else self._some_vps()
-        number = audit.sending(dest)
-        payload = np.full(_PAYLOAD_ITEMS if random.random() < 0.25 else 1, number)
+        is_batch = random.random() < 0.2
+        dests = random.choices(self._vps, k=random.randint(1, 4)) if is_batch else [dest]
+        numbers = [audit.sending(each) for each in dests]
+        items = _PAYLOAD_ITEMS if random.random() < 0.25 else 1
+        # A batch's rows have the same three fields as a single message.
+        rows = np.empty(len(dests), [("number", int), ("hops", int), ("payload", int, (items,))])
+        rows[:] = [(number, hops if number == numbers[-1] else 0, number) for number in numbers]
+        message = numbers[0], hops, rows["payload"][0]
         patience_s = random.choice([0, 3e-6]) if random.random() < 0.15 else np.inf
         is_member = PEER.get().membership.is_active
         with trio.move_on_after(patience_s) as scope:
             with audit.promptly("no send deadlock") if is_member else nullcontext():
-                if isinstance(dest, int):
-                    await messaging.P_send(dest, (number, hops, payload))
+                if is_batch:
+                    await batches.P_send_many(np.array(dests, np.uint64), rows)
+                elif isinstance(dest, int):
+                    await messaging.P_send(dest, message)
                 else:
-                    await messaging.P_broadcast(dest, (number, hops, payload))
-            audit.sent(number)
-        if scope.cancelled_caught:
-            audit.cancelled(number)
-        payload[:] = -1
+                    await messaging.P_broadcast(dest, message)
+        for number in numbers:
+            (audit.cancelled if scope.cancelled_caught else audit.sent)(number)
+        rows["payload"] = -1
 
     def _note(self, dest: int | VpSet, message: Any) -> None:
         number, _, payload = message
@@ -162,9 +173,20 @@ class Workload:
         if isinstance(dest, int):
             self._counts[dest] = self._counts.get(dest, 0) + 1
 
+    def _note_batch(self, dests: Any, values: Any) -> tuple[int | VpSet, Any]:
+        """Note every message of a batch, and return the last."""
+        is_broadcast = isinstance(dests, VpSet)
+        pairs = [(dests, values)] if is_broadcast else [*zip(dests.tolist(), values, strict=True)]
+        for dest, message in pairs:
+            self._note(dest, message)
+        return pairs[-1]
+
     async def _handle(self, dest: int | VpSet, message: Any) -> None:
-        random, audit = self._random, self._audit
         self._note(dest, message)
+        await self._react(dest, message)
+
+    async def _react(self, dest: int | VpSet, message: Any) -> None:
+        random, audit = self._random, self._audit
         choice = random.random()
         if message[1] and isinstance(dest, int):
             with audit.no_moves():
@@ -175,7 +197,10 @@ class Workload:
                 await messaging.safe_point()
         elif choice < 0.2:
             with trio.move_on_after(random.uniform(0, _NAP_S)):
-                self._note(*await messaging.P_recv())
+                if choice < 0.16:
+                    self._note(*await messaging.P_recv())
+                else:
+                    self._note_batch(*await batches.P_recv_many())
         elif choice < 0.45 and self._claims:
             wanted = self._some_vps()
             with trio.move_on_after(random.choice([_NAP_S, np.inf, np.inf])):

@@ -44,6 +44,17 @@ def test_a_death_is_the_cause_even_if_another_peer_reported_it_first():
     assert line.startswith("peer 1") and line.endswith("was killed by SIGSEGV")
 
 
+@pytest.mark.parametrize("is_reaped_first", [True, False])
+def test_the_death_of_an_essential_peer_fails_a_job_that_recovers(is_reaped_first):
+    launcher = FakeLauncher(0, 1)
+    launcher.exit_status.recovers = launcher.children[0].is_essential = True
+    steps = [lambda: launcher.ends(1, "failed", "it cannot go on"), lambda: launcher.exits(0, -9)]
+    for step in reversed(steps) if is_reaped_first else steps:
+        step()
+    launcher.exits(1, 1)
+    assert launcher.exit_status.conclude() == 137
+
+
 def test_a_failure_at_another_launcher_keeps_its_cause_and_status():
     launcher = FakeLauncher(0, 1)
     launcher.ends(0, "failed", "peer 7 exited with status 3", status=3)

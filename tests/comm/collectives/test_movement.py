@@ -1,9 +1,12 @@
 """The collectives that move values without combining them."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from phoenix import _limits
+from phoenix.errors import UsageError
 from tests.support.collectives import SIZES, Group, bits, names, run
 
 SLOW_MESSAGES = "gap=1e-3,latency=0,overhead=5e-4,byte=1e-6"
@@ -128,3 +131,24 @@ def test_nobody_leaves_a_barrier_before_all_have_entered():
             return len(entered)
 
         assert run(size, program, seed=size) == [size] * size
+
+
+@pytest.mark.parametrize("algorithm", ["pipelined_tree", "split_binary", "scatter_allgather"])
+def test_a_broadcast_in_segments_is_put_together_in_out(algorithm, monkeypatch):
+    module = sys.modules["phoenix._comm.collectives.bcast"]
+    made, make = [], module._packed_buffer
+    monkeypatch.setattr(module, "_packed_buffer", lambda layout: made.append(1) or make(layout))
+    x = np.arange(90_000.0).reshape(300, 300)
+
+    def into(out, value=x):
+        made.clear()
+        return run(4, lambda comm: comm.bcast(value, 1, algorithm, out.copy("K")))
+
+    assert bits(into(np.zeros_like(x))) == bits([x] * 4)
+    assert not made
+    # The bytes of an array in another order, or of another dtype, must not be taken as they are.
+    assert bits(into(np.zeros_like(x), x.T)) == bits([x.T] * 4)
+    assert bits(into(np.zeros_like(x).T)) == bits([x] * 4)
+    assert made
+    with pytest.raises(UsageError, match="does not fit"):
+        run(2, lambda comm: comm.bcast(x, 0, algorithm, x.astype([float, int][comm.rank])))

@@ -108,6 +108,25 @@ def case_bad_use():
     return [attempt(*call) for call in calls]
 
 
+def case_arguments_of_the_wrong_kind():
+    own = MPI.COMM_SELF.Dup()
+    return [
+        attempt(MPI.Comm, own, 1),
+        attempt(own.Dup_with_info, None),
+        attempt(own.Idup_with_info, None),
+        attempt(own.Set_info, MPI.INFO_NULL),
+        attempt(own.Split_type, "a"),
+        attempt(MPI.COMM_NULL.Call_errhandler, MPI.ERR_ARG),
+        attempt(MPI.Compute_dims, 4, -1),
+        attempt(own.Bcast, MPI.IN_PLACE),
+        attempt(own.Gather, np.ones(1), MPI.IN_PLACE),
+        attempt(own.Scatter, MPI.IN_PLACE, np.ones(1)),
+        attempt(own.Allgather, np.ones(1), MPI.IN_PLACE),
+        attempt(own.Alltoall, np.ones(1), MPI.IN_PLACE),
+        bool(own.Create_group(MPI.GROUP_NULL)),
+    ]
+
+
 def case_subclasses():
     class Ring(MPI.Intracomm):
         def __new__(cls, comm=None, stride=1):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -149,13 +150,137 @@ def case_collectives_go_on_while_the_program_computes():
     request.Wait()
 
 
+def one_and_two():
+    """An intercommunicator between rank 0 and the other two."""
+    return world.Split(rank > 0).Create_intercomm(0, world, int(rank == 0))
+
+
+def somebody_raises(call):
+    """Call it on a new intercommunicator. A stray message raises in the collective that follows."""
+    inter = one_and_two()
+    first = attempt(call, inter)
+    world.Barrier()
+    outcomes = world.allgather([first, attempt(inter.Barrier)])
+    assert any(NOT_SAME in each for each in outcomes), outcomes
+
+
+def case_two_groups_disagree():
+    data, root = np.ones(2), 0 if rank else MPI.ROOT
+    somebody_raises(lambda c: c.Barrier() if rank else c.allgather(1))
+    somebody_raises(lambda c: c.Allreduce(data, data.copy(), MPI.SUM if rank else MPI.MAX))
+    somebody_raises(lambda c: c.Reduce(data, data.copy(), MPI.SUM if rank else MPI.MAX, root))
+    somebody_raises(lambda c: c.Reduce(data[:rank], data[:1].copy(), root=root))
+    somebody_raises(lambda c: c.bcast(rank, MPI.ROOT if rank else 0))
+    somebody_raises(lambda c: c.Merge(rank == 2))
+    counts = [[2], [1, 1], [2, 0]][rank]
+    somebody_raises(lambda c: c.Reduce_scatter(data, np.ones([2, 1, 0][rank]), counts))
+
+
+def complaints(comm, call):
+    """Return the texts of all ranks' errors from a collective that leaves a stray message."""
+    texts = []
+
+    def note(call):
+        try:
+            call()
+        except MPI.Exception as error:
+            assert error.Get_error_class() == MPI.ERR_NOT_SAME, error
+            texts.append(str(error))
+
+    note(call)
+    # A link keeps its order, so every stray message has arrived after these exchanges.
+    for step in (1, 2):
+        world.sendrecv(None, (rank + step) % 3, source=(rank - step) % 3)
+    note(comm.Barrier)
+    everybodys = [text for theirs in world.allgather(texts) for text in theirs]
+    assert everybodys and not any("early" in text for text in everybodys), everybodys
+    return everybodys
+
+
+def case_both_groups_claim_the_root():
+    inter, root = one_and_two(), MPI.PROC_NULL if rank == 2 else MPI.ROOT
+    for text in complaints(inter, lambda: inter.Bcast(np.ones(2), root)):
+        assert "Bcast() on an intercommunicator" in text, text
+        assert "world rank 0" in text and "world rank 1" in text, text
+        assert "only the root passes MPI.ROOT" in text, text
+
+
+def case_an_edge_that_only_its_sender_lists():
+    backwards = world.Split(0, -rank)
+    graph = backwards.Create_dist_graph_adjacent([], [1] if rank == 2 else [])
+    for text in complaints(graph, lambda: graph.neighbor_allgather(1)):
+        assert "world rank 2 sent a message that world rank 1 did not expect" in text, text
+        assert "both ends must list every edge" in text, text
+
+
+def case_a_blocking_collective_matches_a_nonblocking_one():
+    data = np.full(2, rank + 1.0)
+    world.Ibcast(data).Wait() if rank else world.Bcast(data)
+    assert data.tolist() == [1, 1]
+
+
+def case_too_much_for_a_rank_of_the_other_group():
+    outcome = attempt(one_and_two().Bcast, np.ones(1 if rank == 2 else 2), 0 if rank else MPI.ROOT)
+    assert outcome == ("raised MPI_ERR_TRUNCATE" if rank == 2 else None)
+
+
+def case_a_leaders_mistake_reaches_its_whole_group():
+    assert attempt(world.Create_intercomm, 0, world, 1) == "raised MPI_ERR_ARG"
+    assert attempt(world.Create_intercomm, 0, world, 3) == "raised MPI_ERR_ARG"
+    assert attempt(world.Create_intercomm, 0, MPI.Intracomm(), 1) == "raised MPI_ERR_COMM"
+    assert attempt(world.Create_intercomm, 0, world, 1, -1) == "raised MPI_ERR_TAG"
+
+
+def case_groups_that_overlap_are_not_joined():
+    """Rank 2 is in both groups, and leads neither. It makes one call in a thread."""
+    first, second = (world.Split(MPI.UNDEFINED if rank == out else 0) for out in (1, 0))
+    with ThreadPoolExecutor(2) as pool:
+        calls = [
+            pool.submit(attempt, local.Create_intercomm, 0, world, other)
+            for local, other in [(first, 1), (second, 0)]
+            if local
+        ]
+    assert {call.result() for call in calls} == {"raised MPI_ERR_ARG"}
+
+
+def case_leaders_do_not_disturb_a_wildcard_receive():
+    request = world.irecv()
+    one_and_two()
+    world.send("mine", rank)
+    assert request.wait() == "mine"
+
+
+def case_create_reorders_both_groups():
+    """Open MPI tells only one of the groups about the new order."""
+    inter = one_and_two()
+    turned = inter.Create(inter.group.Incl(range(inter.size)[::-1]))
+    assert turned.allgather(rank) == ([0] if rank else [2, 1])
+    assert turned.remote_group.Translate_ranks() == ([0] if rank else [2, 1])
+
+
+def case_graphs_that_make_no_sense():
+    for index, edges in [([1, 2], [1, 2]), ([2, 1], [1, 0]), ([1, 3], [1, 0]), ([1], [-1])]:
+        assert attempt(world.Create_graph, index, edges) == "raised MPI_ERR_ARG"
+    disagree(lambda c: c.Create_graph([1, 2], [1, 0]), lambda c: c.Create_graph([1, 2], [0, 1]))
+    one_way = world.Create_graph([1, 2, 3], [1, 2, 0])
+    assert attempt(one_way.neighbor_allgather, 1) == "raised MPI_ERR_TOPOLOGY"
+    half_loop = world.Create_dist_graph_adjacent([], [rank])
+    assert attempt(half_loop.neighbor_allgather, 1) == "raised MPI_ERR_TOPOLOGY"
+    assert attempt(world.Create_dist_graph_adjacent, [0], [0], [1]) == "raised MPI_ERR_ARG"
+    assert attempt(world.Create_dist_graph, [0], [1], [1], [5] if rank else None) == NOT_SAME
+
+
+def case_an_edge_to_proc_null_carries_nothing():
+    graph = world.Create_dist_graph_adjacent([MPI.PROC_NULL, rank], [rank, MPI.PROC_NULL])
+    assert graph.neighbor_alltoall("ab") == [None, "a"]
+
+
 def case_what_is_left_out_is_named():
     for name, call in [
-        ("File.Open (MPI-IO)", lambda: MPI.File.Open(world, "out", MPI.MODE_CREATE)),
         ("Spawn", lambda: world.Spawn(sys.executable)),
-        ("intercommunicators", lambda: world.Create_intercomm(0, world, 1)),
-        ("intercommunicators", lambda: MPI.Intercomm(world)),
-        ("graph topologies", lambda: world.Create_graph([0], [])),
+        ("sessions", lambda: MPI.Intercomm.Create_from_groups(world.group, 0, world.group, 0)),
+        ("partitioned communication", lambda: world.Psend_init(np.ones(1), 1, 0)),
+        ("fault tolerance", world.Revoke),
     ]:
         try:
             call()

@@ -281,6 +281,71 @@ def case_generalized_requests():
     return early, status.tag, calls
 
 
+def case_a_generalized_request_calls_its_functions():
+    seen = []
+    for steps in ("Complete Wait", "Complete Get_status Test", "Complete Free", "Free Complete"):
+        calls = []
+        request = MPI.Grequest.Start(
+            lambda status, log: log.append("query"), lambda log: log.append("free"), args=[calls]
+        )
+        for step in steps.split():
+            getattr(request, step)()
+            calls.append((step, bool(request)))
+        seen.append(calls)
+    return seen
+
+
+def case_a_generalized_requests_function_raises():
+    def fail(*_):
+        raise KeyError
+
+    def fail_in_mpi(*_):
+        raise MPI.Exception(MPI.ERR_INTERN)
+
+    seen = []
+    for function, status in [(fail, None), (fail, MPI.Status()), (fail_in_mpi, None)]:
+        request = MPI.Grequest.Start(function, None, function)
+        seen.append(attempt(request.Cancel))
+        request.Complete()
+        seen += [attempt(request.Wait, status), bool(request)]
+    return seen
+
+
+def case_a_bad_status_takes_no_message():
+    own, out = MPI.COMM_SELF.Dup(), np.zeros(99, np.uint8)
+    sending = own.isend("kept", 0)
+    seen = [
+        attempt(own.recv, status=1),
+        attempt(own.Recv, out, status=1),
+        attempt(own.mprobe, status=1),
+        attempt(own.sendrecv, 1, 0, status=1),
+        attempt(own.Sendrecv, out, 0, 0, out.copy(), status=1),
+        attempt(own.Sendrecv_replace, out, 0, status=1),
+    ]
+    message = own.mprobe()
+    seen += [attempt(message.recv, 1), attempt(message.Recv, out, 1), message.free()]
+    return seen, message.recv(), sending.wait(), own.iprobe()
+
+
+def case_an_object_that_cannot_be_unpickled_ends_every_request():
+    own = MPI.COMM_SELF.Dup()
+    requests = [own.irecv(), own.irecv(), own.Isend(b"junk", 0), own.isend(1, 0)]
+    return attempt(MPI.Request.waitall, requests), [bool(each) for each in requests]
+
+
+def case_requests_and_messages_check_their_arguments():
+    plain, null = MPI.COMM_SELF.Irecv(None, MPI.PROC_NULL), MPI.Request()
+    return [
+        attempt(MPI.Prequest, plain),
+        attempt(MPI.Grequest, plain),
+        bool(MPI.Prequest(request=null)),
+        attempt(MPI.Request.Waitall, [null], ()),
+        attempt(MPI.Request.Waitall, [null], [None]),
+        attempt(MPI.Message.Probe, None),
+        attempt(MPI.Message.iprobe, 1),
+    ]
+
+
 def case_truncation_fills_the_buffer_and_raises():
     seen = []
     for count in (4, 50_000):

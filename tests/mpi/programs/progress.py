@@ -182,10 +182,3 @@ def case_an_alarm_interrupts_a_receive_which_then_takes_nothing():
     outcome = attempt(world.recv, source=before)
     world.Barrier()
     return outcome == "raised TimeoutError" and world.sendrecv(1, after, source=before) == 1
-
-
-def case_modules_left_out_name_themselves():
-    try:
-        from mpi4py.futures import MPIPoolExecutor  # noqa: F401
-    except ImportError as error:
-        return "mpi4py.futures" in str(error) and "docs/reference/mpi.md" in str(error)

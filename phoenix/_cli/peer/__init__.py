@@ -1,0 +1,1 @@
+"""What runs in the processes that a launcher starts: peers, and the ranks of a resumable job."""

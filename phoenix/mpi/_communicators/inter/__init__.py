@@ -1,0 +1,1 @@
+"""Intercommunicators: making them, and their collectives on buffers and on objects."""

@@ -1,0 +1,105 @@
+"""The variables that a loop carries are caught, in tests and in real jobs, and no others."""
+
+import re
+import runpy
+import textwrap
+
+import pytest
+
+from phoenix.errors import UsageError
+from phoenix.testing._simulation import Simulation, _SimulatedMachine
+
+PROGRAM = """
+import logging, random
+import numpy as np
+import phoenix
+
+history, log = [], logging.getLogger("solver")
+
+def counter():
+    count = 0
+    def add():
+        nonlocal count
+        count += 1
+    return add
+
+async def main():
+    state, x, array, items = {{"u": np.zeros(3), "v": np.zeros(3)}}, 0, np.zeros(3), []
+{before}
+    async for i in phoenix.steps(range(4), state):
+        n = await phoenix.once(abs, i + 1)
+{body}
+{after}
+"""
+
+
+@pytest.fixture(autouse=True, params=[True, False], ids=["tested", "real"])
+def is_strict(request, monkeypatch):
+    monkeypatch.setattr(_SimulatedMachine, "is_strict", request.param)
+
+
+def carried(tmp_path, before, body, after):
+    parts = {"before": (before, 4), "body": (body, 8), "after": (after, 4)}
+    indented = {name: textwrap.indent(text, " " * depth) for name, (text, depth) in parts.items()}
+    (tmp_path / "program.py").write_text(PROGRAM.format(**indented))
+    job = Simulation(1)
+    try:
+        job.run(runpy.run_path(str(tmp_path / "program.py"))["main"])
+        complaints = job.notices
+    except UsageError as error:
+        complaints = [str(error)]
+    return re.search(r"py, line \d+ carries (.*) from one", complaints[0])[1] if complaints else ""
+
+
+@pytest.mark.parametrize(
+    ("before", "body", "after", "names"),
+    [
+        ("", "x += n", "", "x"),
+        ("", "state['d'] = n - x\nx = n", "", "x"),
+        ("", "array += n\nitems.append(n)", "", "array, items"),
+        ("", "array[i % 3] = n", "", "array"),
+        ("", "if i == 1:\n    x = n", "return x", "x"),
+        ("", "if i == 2:\n    break\nx = n", "return x", "x"),
+        ("", "try:\n    x = 1 // (2 - i) + n\nexcept Exception:\n    pass", "return x", "x"),
+        ("def add():\n    items.append(1)", "add()", "", "items"),
+        ("u, v = state['u'], state['v']", "u, v = v, u", "", "u, v"),
+        ("u = state['u']", "u = state['u'] = u + n", "", "u"),
+        ("rng = np.random.default_rng(0)", "state['r'] = rng.random()", "", "rng"),
+        ("field = np.zeros((100, 100))", "field[37, 41] += n", "", "field"),
+        ("rates = (0.5**k for k in range(9))", "state['r'] = next(rates)", "", "rates"),
+        ("file = open(__file__)", "state['r'] = file.readline()", "file.close()", "file"),
+        ("file = open(__file__)", "state['r'] = next(file)", "file.close()", "file"),
+        ("callback = [].append", "callback(n)", "", "callback"),
+        ("callback = counter()", "callback()", "", "callback"),
+        ("", "history.append(n)", "", "history"),
+        ("", "state['r'] = np.random.rand()", "", "the generator of np.random.rand"),
+        ("", "state['r'] = random.random()", "", "the generator of random.random"),
+    ],
+)
+def test_these_are_carried(tmp_path, before, body, after, names):
+    assert carried(tmp_path, before, body, after) == names
+
+
+@pytest.mark.parametrize(
+    ("before", "body", "after"),
+    [
+        ("", "x = n\nstate['x'] = x", "return x, i, n"),
+        ("", "x = n\nif i == 2:\n    break", "return x"),
+        ("", "if i % 2:\n    x = n\nelse:\n    x = -n", "return x"),
+        ("", "if (x := n) > 1:\n    state['x'] = x", ""),
+        ("", "array[:] = n\nstate['s'] = array.sum()", ""),
+        ("", "np.add(state['u'], n, out=array)\nstate['s'] = array.sum()", ""),
+        ("", "state['s'] = [x for x in range(n)]\nx = n", ""),
+        ("", "for x in range(n):\n    pass\nstate['x'] = x", ""),
+        ("def scaled(vps):\n    return x", "x = n\nawait phoenix.gather(scaled)", ""),
+        ("u, inner = state['u'], state['v'][1:]", "u += n\ninner += u[:2]", "return u"),
+        ("store = phoenix.Store('s')", "store[0] = n", ""),
+        ("", "await phoenix.once(random.random)\nawait phoenix.once(lambda: random.random())", ""),
+        ("", "state['r'] = np.random.default_rng(i).random()", ""),
+        ("", "log.info('%d', n)", ""),
+        ("file = open(__file__ + '.log', 'w')", "print(n, file=file)", "file.close()"),
+        ("state['h'] = []\ncallback = state['h'].append", "callback(n)", ""),
+    ],
+)
+def test_these_are_not(tmp_path, before, body, after):
+    assert carried(tmp_path, before, body, after) == ""
