@@ -5,6 +5,7 @@ import csv
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -101,6 +102,30 @@ def test_without_cutting_back_that_check_fails(monkeypatch):
     with pytest.raises(AssertionError):
         killing_when(lambda: len(lines("shared")) > 30).run(write_everything)
         assert_written_once()
+
+
+@pytest.mark.parametrize("name", ["rows", "link"])
+@pytest.mark.parametrize("looks", [1, 2, 3])
+def test_a_file_may_vanish_while_a_peer_looks_at_it(monkeypatch, name, looks):
+    """It does when another peer undoes the writes of a job that has gone back to its start."""
+    Path("rows").touch()
+    Path("link").symlink_to("rows")
+    seen, stat = [], Path.stat
+
+    def stat_then_remove(path, **options):
+        status = stat(path, **options)
+        seen.extend([path] * (path.name in ("rows", "link")))
+        if len(seen) == looks:
+            with suppress(FileNotFoundError):
+                os.remove("rows")
+        return status
+
+    async def main():
+        await phoenix.once(lambda: print("row", file=phoenix.open(name, "a")))
+        return os.listdir(".phoenix-files")
+
+    monkeypatch.setattr(Path, "stat", stat_then_remove)
+    assert Simulation(1, recover=True).run(main) == ["rows"]
 
 
 def test_a_file_that_no_survivor_has_heard_of_is_cut_back_when_it_is_next_used(monkeypatch):

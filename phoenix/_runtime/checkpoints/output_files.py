@@ -65,9 +65,8 @@ class OutputFiles:
 
     def path_of(self, name: str) -> Path:
         path = self._job_directory() / name
-        real = Path(os.path.realpath(path))
         # A link such as /dev/stdout may lead to a pipe, which has no path.
-        return path if path.exists() and not real.exists() else real
+        return path if _is_special(path) else Path(os.path.realpath(path))
 
     def open(self, name: str, *, empty: bool) -> bool:
         """Create a file if it is missing, or empty it. Return False if this peer may not write."""
@@ -247,7 +246,7 @@ class OutputFiles:
         """Start to use a file in this generation. A device or a pipe has no log."""
         log: UndoLog | None = None
         path.parent.stat()  # for the usual error if the folder is missing
-        if not path.exists() or stat.S_ISREG(path.stat().st_mode):
+        if not _is_special(path):
             log = self._new_log(path)
             if not log.take(self._launch.say, lambda: self._membership.is_live):
                 self.halt()
@@ -286,3 +285,14 @@ class OutputFiles:
         settings, generation = self._membership.settings, self._membership.generation
         runs = settings.first_run, settings.run
         return UndoLog(path, Writer(*runs, generation, settings.restores, settings.folder))
+
+
+def _is_special(path: Path) -> bool:
+    """Whether `path` is there but is no regular file, as a device or a pipe is.
+
+    This looks only once, since a peer that is undoing writes may remove the file at any moment.
+    """
+    try:
+        return not stat.S_ISREG(path.stat().st_mode)
+    except FileNotFoundError:
+        return False
