@@ -20,7 +20,7 @@ from phoenix._tags import stored_as
 from phoenix.linalg import _condition as condition
 from phoenix.linalg import _validation as validation
 from phoenix.linalg._blas import Array
-from phoenix.linalg._lu import LUFactorization
+from phoenix.linalg._lu import factorization_of
 from phoenix.linalg._matrix import Matrix, invalidate, new_tiles, tiles_of
 from phoenix.linalg._tiles import SPARE_COLUMNS, LocalTiles
 from phoenix.linalg._triangular_solve import Substitution
@@ -98,7 +98,7 @@ async def _factor(
         invalidate(a, "overwritten by its LU factors")
     arguments = (source.name, str(dtype), bool(overwrite), rhs)
     try:
-        swaps, norm, rhs = await LUFactorization(source, target, rhs).factorize(arguments)
+        swaps, norm, rhs, _ = await factorization_of(source, target, rhs).factorize(arguments)
     except Exception:
         target.drop()
         raise

@@ -1,5 +1,6 @@
 import ctypes
 import importlib.util
+import sys
 
 import numpy as np
 import pytest
@@ -89,8 +90,10 @@ def test_column_sums(shape, dtype, order):
 )
 def test_integers_are_as_wide_as_scipy_exports_them(build, integer, monkeypatch):
     monkeypatch.setattr(scipy, "show_config", lambda mode: {"Build Dependencies": {"blas": build}})
-    spec = importlib.util.find_spec(blas.__name__)
-    spec.loader.exec_module(fresh := importlib.util.module_from_spec(spec))
+    for name in "phoenix.linalg._bindings", blas.__name__:
+        spec = importlib.util.find_spec(name)
+        spec.loader.exec_module(fresh := importlib.util.module_from_spec(spec))
+        monkeypatch.setitem(sys.modules, name, fresh)
     seen = []
 
     def getrf(rows, columns, a, leading, swaps, status):
@@ -100,7 +103,7 @@ def test_integers_are_as_wide_as_scipy_exports_them(build, integer, monkeypatch)
     def laswp(columns, a, leading, first, last, swaps, step):
         seen.extend([last, step, *map(bytes, map(integer, (integer * 2).from_address(swaps)))])
 
-    fresh._routine = lambda name, code: {"getrf": getrf, "laswp": laswp}[name]
+    fresh.routine = lambda name, code: {"getrf": getrf, "laswp": laswp}[name]
     swaps = fresh.factor(a := np.zeros((3, 2), order="F"))
     assert swaps.tolist() == [2, 1] and swaps.dtype == np.intc
     fresh.swap_rows(a, swaps, undo=True)
@@ -111,6 +114,6 @@ def test_an_argument_that_lapack_rejects_is_an_error(monkeypatch):
     def getrf(*arguments):
         arguments[-1]._obj.value = -4
 
-    monkeypatch.setattr(blas, "_routine", lambda name, code: getrf)
+    monkeypatch.setattr(blas, "routine", lambda name, code: getrf)
     with pytest.raises(InternalError, match="GETRF rejected its argument 4"):
         blas.factor(np.eye(2, order="F"))

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from phoenix._runtime.current import current
 from phoenix.linalg import Matrix, hpl_residual, lu_factor, lu_solve
 from phoenix.linalg import _blas as blas
-from phoenix.linalg import _lu as lu
 from phoenix.linalg._layouts import TileGrid
-from phoenix.linalg._lu import pivot_rows_of, plan_swaps, swaps_for
+from phoenix.linalg._lu import factorization as lu
+from phoenix.linalg._lu.factorization import pivot_rows_of, plan_swaps, swaps_for
 from phoenix.testing._simulation import Simulation
 from tests.support.matrices import BOTH_KINDS, on_matrix, sample
 

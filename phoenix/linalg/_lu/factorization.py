@@ -33,8 +33,9 @@ swaps in turn instead. docs/design/linalg.md gives the reasons for the design.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -54,6 +55,20 @@ LOOK_AHEAD, LOOK_AHEAD_2D = 1, 2
 # directly, so that they do not wait at the bottom of a broadcast tree.
 DIRECT_PEERS = 4
 
+# Writes the matrix's values into the factors' supertile at a vp, in place of a plain copy.
+Filler: TypeAlias = Callable[[int, Array], None]
+
+
+class Outcome(NamedTuple):
+    """What a factorisation tells every peer."""
+
+    swaps: list[Array]  # of each step
+    norm: float  # the 1-norm of the matrix
+    rhs: Array  # inv(L) P rhs
+    # The largest ratio of the 1-norm of a column of U to that of the same column of the matrix.
+    # Steps that the first release did are not counted, so it may be 0.
+    growth: float
+
 
 class LUFactorization(Dataflow):
     """Factors the matrix `source` into `factors`, which may be the same storage.
@@ -62,24 +77,31 @@ class LUFactorization(Dataflow):
     factorisation also does their forward substitution at almost no cost.
     """
 
-    def __init__(self, source: LocalTiles, factors: LocalTiles, rhs: Array) -> None:
+    def __init__(
+        self, source: LocalTiles, factors: LocalTiles, rhs: Array, fill: Filler | None = None
+    ) -> None:
         super().__init__(None if factors is source else factors)
         self.source, self.tiles, self.grid = source, factors, factors.grid
-        self.rhs = rhs
+        self.rhs, self.fill = rhs, fill
         self.steps = self.grid.tile_columns
         self.window = factors.window
         self.look_ahead = LOOK_AHEAD if self.grid.bands == 1 else LOOK_AHEAD_2D
         self._swap_plans: dict[int, SwapPlan] = {}
 
-    async def factorize(self, arguments: tuple[object, ...]) -> tuple[list[Array], float, Array]:
-        """Run the call. Return each step's swaps, the matrix's 1-norm and `inv(L) P rhs`."""
+    async def factorize(self, arguments: tuple[object, ...]) -> Outcome:
+        """Run the job-wide call."""
         self.tiles.spares_in_use = self.rhs.shape[1]
         try:
             reports = await self.perform("lu_factor", arguments, self.steps + self.grid.bands)
         finally:
             self.tiles.spares_in_use = 0
-        swaps, norms = zip(*reports[: self.steps], strict=True)
-        return list(swaps), max(norms), self.grid.in_row_order(reports[self.steps :])
+        steps = reports[: self.steps]
+        return Outcome(
+            swaps=[step[0] for step in steps],
+            norm=max(step[1] for step in steps),
+            rhs=self.grid.in_row_order(reports[self.steps :]),
+            growth=max((step[2] for step in steps if len(step) > 2), default=0.0),
+        )
 
     def start(self, vps: VpSet) -> None:
         grid = self.grid
@@ -134,7 +156,9 @@ class LUFactorization(Dataflow):
         supertile = self.tiles[vp][:, : self.grid.width(j)]
         if j == self.steps - 1:
             self.tiles[vp][:, supertile.shape[1] :] = self.rhs[self.grid.rows[band]]
-        if self.source is not self.tiles:
+        if self.fill:
+            self.fill(vp, supertile)
+        elif self.source is not self.tiles:
             supertile[:] = self.source[vp]
         sums = blas.column_sums(supertile)
         if not np.isfinite(sums).all() and not np.isfinite(supertile).all():
