@@ -25,16 +25,23 @@ _INVERTED_ROWS = 32
 _LARGEST_IN_INVERSE = 4
 
 
-def add_product(c: Array, a: Array, b: Array, sign: float, *, adjoint: bool = False) -> None:
-    """`c += sign * a @ b`, with the conjugate transpose of `a` if `adjoint`."""
-    rows, inner = a.shape[::-1] if adjoint else a.shape
+def _form(adjoint: bool, transposed: bool) -> bytes:
+    """The letter that tells BLAS to use a matrix, its conjugate transpose or its transpose."""
+    return b"C" if adjoint else b"T" if transposed else b"N"
+
+
+def add_product(
+    c: Array, a: Array, b: Array, sign: float, *, adjoint: bool = False, transposed: bool = False
+) -> None:
+    """`c += sign * a @ b`. With `adjoint` or `transposed`, that form of `a` takes its place."""
+    rows, inner = a.shape[::-1] if adjoint or transposed else a.shape
     if c.shape != (rows, b.shape[1]) or inner != b.shape[0]:
         raise ValueError(f"the product of {a.shape} and {b.shape} does not fit {c.shape}")
     if not c.size or not inner:
         return
     target = place(c)
     a, b, code = readable(a, c), readable(b, c), c.dtype.char
-    form = b"C" if adjoint else b"N"
+    form = _form(adjoint, transposed)
     if c.shape[1] <= _VECTORS:
         matrix = (form, integer(a.shape[0]), integer(a.shape[1]), scalar(sign, code), *place(a))
         for x, y in zip(b.T, c.T, strict=True):
@@ -48,7 +55,7 @@ def add_product(c: Array, a: Array, b: Array, sign: float, *, adjoint: bool = Fa
     )
 
 
-def _solve(side: bytes, lu: Array, b: Array, lower: bool, adjoint: bool) -> None:
+def _solve(side: bytes, lu: Array, b: Array, lower: bool, form: bytes, unit: bool) -> None:
     order = b.shape[side == b"R"]
     if lu.shape != (order, order):
         raise ValueError(f"a triangle of shape {lu.shape} does not fit {b.shape}")
@@ -56,19 +63,30 @@ def _solve(side: bytes, lu: Array, b: Array, lower: bool, adjoint: bool) -> None
         return
     lu, code = readable(lu, b), b.dtype.char
     routine("trsm", code)(
-        *(side, b"L" if lower else b"U", b"C" if adjoint else b"N", b"U" if lower else b"N"),
+        *(side, b"L" if lower else b"U", form, b"U" if unit else b"N"),
         *(integer(b.shape[0]), integer(b.shape[1]), scalar(1, code), *place(lu), *place(b)),
     )
 
 
-def solve_triangle(lu: Array, b: Array, *, lower: bool, adjoint: bool = False) -> None:
-    """`b = inv(T) @ b`, where T is the unit lower or the upper triangle of `lu`."""
-    _solve(b"L", lu, b, lower, adjoint)
+def solve_triangle(
+    lu: Array,
+    b: Array,
+    *,
+    lower: bool,
+    adjoint: bool = False,
+    transposed: bool = False,
+    unit: bool | None = None,
+) -> None:
+    """`b = inv(T) @ b`, where T is a triangle of `lu`, or its adjoint or transpose.
+
+    With `unit`, T has ones on its diagonal. By default only the lower triangle has, as in an LU.
+    """
+    _solve(b"L", lu, b, lower, _form(adjoint, transposed), lower if unit is None else unit)
 
 
 def divide_by_upper(b: Array, lu: Array) -> None:
     """`b = b @ inv(U)`, where U is the upper triangle of `lu`."""
-    _solve(b"R", lu, b, lower=False, adjoint=False)
+    _solve(b"R", lu, b, lower=False, form=b"N", unit=False)
 
 
 def solve_lower_wide(lu: Array, b: Array) -> None:
@@ -135,6 +153,16 @@ def factor(a: Array) -> Array:
         )
     # The swaps are sent to other peers and saved, so their type does not depend on SciPy's build.
     return swaps.astype(np.intc) - 1
+
+
+def scale(a: Array, exponent: int) -> None:
+    """`a *= 2**exponent`, even if that factor is beyond the range of the dtype."""
+    if not exponent:
+        return
+    is_extreme = abs(exponent) >= -np.finfo(a.dtype).minexp
+    with np.errstate(all="ignore"):
+        for part in (exponent // 2, exponent - exponent // 2) if is_extreme else (exponent,):
+            a *= 2.0**part
 
 
 def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:

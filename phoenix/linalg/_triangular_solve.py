@@ -1,13 +1,16 @@
-"""Distributed forward and back substitution with LU factors, written as dataflow tasks.
+"""Distributed forward and back substitution with triangular factors, written as dataflow tasks.
 
 The factors stay where they are, and the right-hand sides travel in *chunks* of one tile's width.
-With n tile columns, a chunk passes through 2n *stages*: down the diagonal for the first triangle,
-and back up for the second. At each stage the diagonal supertile solves for its own rows of the
-chunk, and the rest of that tile column subtracts their contribution from the rows still unsolved.
+With n tile columns, a chunk passes through 2n *stages*: a *sweep* down the diagonal for the first
+triangle, and one back up for the second. A solve with a single triangle makes only one sweep. At
+each stage the diagonal supertile solves for its own rows of the chunk, and the rest of that tile
+column subtracts their contribution from the rows still unsolved.
 
 A few chunks are pipelined one behind another, so with many right-hand sides all peers work at once.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,11 +23,41 @@ from phoenix.linalg._dataflow import Dataflow, task_action
 from phoenix.linalg._tiles import LocalTiles
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """A solve with one triangle of a matrix, or with that triangle's adjoint or transpose."""
+
+    lower: bool
+    unit: bool = False  # whether the diagonal is taken to hold ones
+    adjoint: bool = False
+    transposed: bool = False
+
+    @property
+    def is_flipped(self) -> bool:
+        """Whether the stored columns are used as rows."""
+        return self.adjoint or self.transposed
+
+    @property
+    def descends(self) -> bool:
+        """Whether the first row is solved first."""
+        return self.lower != self.is_flipped
+
+    def solve(self, tile: Array, x: Array) -> None:
+        """Solve with a diagonal tile, in place in `x`."""
+        form = {"adjoint": self.adjoint, "transposed": self.transposed}
+        blas.solve_triangle(tile, x, lower=self.lower, unit=self.unit, **form)
+
+    def add_product(self, target: Array, tiles: Array, x: Array, sign: float) -> None:
+        """Add the product of off-diagonal tiles and `x` to `target`."""
+        blas.add_product(target, tiles, x, sign, adjoint=self.adjoint, transposed=self.transposed)
+
+
 class Substitution(Dataflow):
     """Solves A X = B, given the LU factors of A and the row swaps of each step.
 
-    With `adjoint` it solves with the conjugate transpose of A. With `upper_only` it does only the
-    back substitution with U.
+    With `adjoint` it solves with the conjugate transpose of A, and with `transposed` with the plain
+    one. With `upper_only` it does only the back substitution with U. For other factors than an
+    LU's, pass no swaps and one or two `sweeps`. Of two, the first must descend and the second not.
 
     If `b` is an array, each chunk of the solution is reported. If `b` is a distributed matrix, the
     solution goes to `output`, and each supertile of that reports whether it is finite. With
@@ -40,15 +73,22 @@ class Substitution(Dataflow):
         output: LocalTiles | None = None,
         *,
         adjoint: bool = False,
+        transposed: bool = False,
         upper_only: bool = False,
         probe: bool = False,
+        sweeps: Sequence[Sweep] = (),
     ) -> None:
         super().__init__(output)
         self.factors, self.grid, self.swaps = factors, factors.grid, swaps
-        self.b, self.adjoint, self.probe = b, adjoint, probe
+        self.b, self.probe = b, probe
         self.dtype = np.result_type(factors.dtype, b.dtype)
         self.steps = self.grid.tile_columns
-        self.first_stage = self.steps if upper_only else 0
+        if not sweeps:
+            sweeps = [Sweep(lower, lower, adjoint, transposed) for lower in (True, False)]
+            sweeps = sweeps[1:] if upper_only else sweeps
+        self.sweeps = {sweep.descends: sweep for sweep in sweeps}
+        self.first_stage = 0 if True in self.sweeps else self.steps
+        self.last_stage = (2 if False in self.sweeps else 1) * self.steps - 1
         if isinstance(b, LocalTiles):
             self.chunks, parts = b.grid.tile_columns, len(b.grid.supertiles)
         else:
@@ -111,15 +151,15 @@ class Substitution(Dataflow):
     def _has_probe(self, chunk: int) -> bool:
         return self.probe and not chunk
 
-    def _step(self, stage: int) -> tuple[int, bool]:
-        """The tile column of a stage, and whether the stage uses L rather than U."""
-        is_descending = stage < self.steps
-        return stage if is_descending else 2 * self.steps - 1 - stage, is_descending != self.adjoint
+    def _step(self, stage: int) -> tuple[int, Sweep]:
+        """The tile column of a stage, and the sweep to which the stage belongs."""
+        descends = stage < self.steps
+        return stage if descends else 2 * self.steps - 1 - stage, self.sweeps[descends]
 
     def _triangle_rows(self, band: int, stage: int) -> slice:
         """A supertile's rows that are in the stage's triangle, but not in the diagonal tile."""
-        (step, lower), above = self._step(stage), self.grid.above[band]
-        return slice(above[step + 1], above[-1]) if lower else slice(0, above[step])
+        (step, sweep), above = self._step(stage), self.grid.above[band]
+        return slice(above[step + 1], above[-1]) if sweep.lower else slice(0, above[step])
 
     def _bands(self, stage: int) -> list[tuple[int, Array]]:
         """Each band for which `_triangle_rows` is not empty, with those rows' numbers in `x`."""
@@ -131,15 +171,16 @@ class Substitution(Dataflow):
         """Solve with the stage's diagonal tile, in place in `x`.
 
         The step's row swaps are applied just before a solve with L, or undone just after a solve
-        with its conjugate transpose.
+        with its transpose.
         """
-        step, lower = self._step(stage)
+        step, sweep = self._step(stage)
         span = self.grid.span(step)
         start, end = self.grid.above[self.grid.band_of[step]][step : step + 2]
-        if lower and not self.adjoint:
+        has_swaps = sweep.lower and bool(self.swaps)
+        if has_swaps and not sweep.is_flipped:
             blas.swap_rows(x[span.start :], self.swaps[step])
-        blas.solve_triangle(self.factors[vp][start:end], x[span], lower=lower, adjoint=self.adjoint)
-        if lower and self.adjoint:
+        sweep.solve(self.factors[vp][start:end], x[span])
+        if has_swaps and sweep.is_flipped:
             blas.swap_rows(x[span.start :], self.swaps[step], undo=True)
 
     @task_action("visit")
@@ -147,27 +188,27 @@ class Substitution(Dataflow):
         """Take a chunk through one stage, at that stage's diagonal supertile.
 
         A plain solve is right-looking: it solves with the diagonal tile, and then updates the
-        unsolved rows. An adjoint solve reads the same tile column as a row, so it is left-looking:
-        it first subtracts the contribution of the solved rows, and solves last.
+        unsolved rows. A transposed solve reads the same tile column as a row, so it is
+        left-looking: it first subtracts the contribution of the solved rows, and solves last.
 
         With one band the whole tile column is here. With several, each band computes its own
         product in `multiply`, and `subtract` collects them.
         """
-        step, _ = self._step(stage)
+        step, sweep = self._step(stage)
         own = x[self.grid.span(step)]
         work = own.size * len(own) / 2
-        if not self.adjoint:
+        if not sweep.is_flipped:
             self._solve_tile(vp, stage, x)
         if self.grid.bands == 1:
             rows = self._triangle_rows(0, stage)
-            target, operand = (own, x[rows]) if self.adjoint else (x[rows], own)
-            blas.add_product(target, self.factors[vp][rows], operand, -1, adjoint=self.adjoint)
+            target, operand = (own, x[rows]) if sweep.is_flipped else (x[rows], own)
+            sweep.add_product(target, self.factors[vp][rows], operand, -1)
             work += own.size * len(x[rows])
             self._finish_stage(vp, chunk, stage, x)
         else:
             needs = []
             for band, numbers in self._bands(stage):
-                operand = x[numbers] if self.adjoint else own.copy("F")
+                operand = x[numbers] if sweep.is_flipped else own.copy("F")
                 supertile = self.grid.vps[band][step]
                 self.schedule_remote(supertile, (0, chunk), self.multiply, chunk, stage, operand)
                 needs.append(("product", chunk, band))
@@ -177,29 +218,30 @@ class Substitution(Dataflow):
     @task_action("multiply")
     def multiply(self, vp: int, chunk: int, stage: int, operand: Array) -> float:
         """Multiply one band's off-diagonal tiles by part of a chunk, and send the product back."""
-        band, step = self.grid.supertiles[vp]
+        (band, step), sweep = self.grid.supertiles[vp], self._step(stage)[1]
         part = self.factors[vp][self._triangle_rows(band, stage)]
-        product = np.zeros((part.shape[self.adjoint], operand.shape[1]), self.dtype, order="F")
-        blas.add_product(product, part, operand, 1, adjoint=self.adjoint)
+        product = np.zeros((part.shape[sweep.is_flipped], operand.shape[1]), self.dtype, order="F")
+        sweep.add_product(product, part, operand, 1)
         self.send([self.grid.diagonal(step)], ("product", chunk, band), product)
         return blas.flops(part.size * operand.shape[1], self.dtype)
 
     @task_action("subtract")
     def subtract(self, vp: int, chunk: int, stage: int, x: Array) -> None:
         """Subtract the bands' products from the chunk, and finish the stage."""
-        span = self.grid.span(self._step(stage)[0])
+        step, sweep = self._step(stage)
         # An overflow is reported once, by the warning after the solve.
         with np.errstate(all="ignore"):
             for band, numbers in self._bands(stage):
-                x[span if self.adjoint else numbers] -= self.take(vp, ("product", chunk, band))
+                rows = self.grid.span(step) if sweep.is_flipped else numbers
+                x[rows] -= self.take(vp, ("product", chunk, band))
         self._finish_stage(vp, chunk, stage, x)
 
     def _finish_stage(self, vp: int, chunk: int, stage: int, x: Array) -> None:
         """Pass the chunk on to its next stage, or to `finish_chunk` after the last."""
-        if self.adjoint:
+        if self._step(stage)[1].is_flipped:
             self._solve_tile(vp, stage, x)
-        if stage + 1 == 2 * self.steps:
-            self.send([vp], ("x", chunk), x)
+        if stage == self.last_stage:
+            self.send([self.grid.diagonal(0)], ("x", chunk), x)
         else:
             self._send_to_stage(stage + 1, chunk, x)
 
