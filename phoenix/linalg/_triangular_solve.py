@@ -22,6 +22,14 @@ from phoenix.linalg._blas import Array
 from phoenix.linalg._dataflow import Dataflow, task_action
 from phoenix.linalg._tiles import LocalTiles
 
+# Triangles up to this order, and solves for up to this many columns, are left to TRSM.
+_SMALL_TRIANGLE = 64
+
+
+def rows_of(x: Array, numbers: Array) -> Array:
+    """`x[numbers]`, but in column-major order like `x`, which is much faster."""
+    return np.take(x.T, numbers, axis=1).T
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -43,9 +51,22 @@ class Sweep:
         return self.lower != self.is_flipped
 
     def solve(self, tile: Array, x: Array) -> None:
-        """Solve with a diagonal tile, in place in `x`."""
-        form = {"adjoint": self.adjoint, "transposed": self.transposed}
-        blas.solve_triangle(tile, x, lower=self.lower, unit=self.unit, **form)
+        """Solve with a diagonal tile, in place in `x`.
+
+        TRSM can be three times as slow as GEMM. So for a wide `x` the tile is halved recursively,
+        which leaves most of the work to GEMM.
+        """
+        if min(x.shape) <= _SMALL_TRIANGLE:
+            form = {"adjoint": self.adjoint, "transposed": self.transposed}
+            blas.solve_triangle(tile, x, lower=self.lower, unit=self.unit, **form)
+            return
+        top, bottom = slice(len(x) // 2), slice(len(x) // 2, None)
+        first, second = (top, bottom) if self.descends else (bottom, top)
+        self.solve(tile[first, first], x[first])
+        self.add_product(
+            x[second], tile[bottom, top] if self.lower else tile[top, bottom], x[first], -1
+        )
+        self.solve(tile[second, second], x[second])
 
     def add_product(self, target: Array, tiles: Array, x: Array, sign: float) -> None:
         """Add the product of off-diagonal tiles and `x` to `target`."""
@@ -62,7 +83,7 @@ class Substitution(Dataflow):
     If `b` is an array, each chunk of the solution is reported. If `b` is a distributed matrix, the
     solution goes to `output`, and each supertile of that reports whether it is finite. With
     `probe`, the vector `condition.probe` is solved too, and the 1-norm of its solution is the first
-    report.
+    report. `b`, but not the probe, is multiplied by `2**exponent`.
     """
 
     def __init__(
@@ -77,10 +98,11 @@ class Substitution(Dataflow):
         upper_only: bool = False,
         probe: bool = False,
         sweeps: Sequence[Sweep] = (),
+        exponent: int = 0,
     ) -> None:
         super().__init__(output)
         self.factors, self.grid, self.swaps = factors, factors.grid, swaps
-        self.b, self.probe = b, probe
+        self.b, self.probe, self.exponent = b, probe, exponent
         self.dtype = np.result_type(factors.dtype, b.dtype)
         self.steps = self.grid.tile_columns
         if not sweeps:
@@ -139,9 +161,14 @@ class Substitution(Dataflow):
             x[rows, :width] = part
         if self._has_probe(chunk):
             x[:, -1] = condition.probe(size)
+        self._prepare(x[:, :width])
+        self._send_to_stage(self.first_stage, chunk, x)
+
+    def _prepare(self, x: Array) -> None:
+        """Check and scale a working copy of some right-hand sides."""
         if isinstance(self.b, LocalTiles) and not np.isfinite(x).all():
             raise ValueError("the right-hand side must not contain infs or NaNs")
-        self._send_to_stage(self.first_stage, chunk, x)
+        blas.scale(x, self.exponent)
 
     def _send_to_stage(self, stage: int, chunk: int, x: Array) -> None:
         self.schedule_remote(
@@ -167,21 +194,24 @@ class Substitution(Dataflow):
         rows = [(band, rows[self._triangle_rows(band, stage)]) for band, rows in bands]
         return [pair for pair in rows if len(pair[1])]
 
-    def _solve_tile(self, vp: int, stage: int, x: Array) -> None:
-        """Solve with the stage's diagonal tile, in place in `x`.
+    def _solve_tile(self, tile: Array, stage: int, x: Array) -> None:
+        """Solve with the stage's diagonal `tile`, in place in `x`.
 
         The step's row swaps are applied just before a solve with L, or undone just after a solve
         with its transpose.
         """
         step, sweep = self._step(stage)
         span = self.grid.span(step)
-        start, end = self.grid.above[self.grid.band_of[step]][step : step + 2]
         has_swaps = sweep.lower and bool(self.swaps)
         if has_swaps and not sweep.is_flipped:
             blas.swap_rows(x[span.start :], self.swaps[step])
-        sweep.solve(self.factors[vp][start:end], x[span])
+        sweep.solve(tile, x[span])
         if has_swaps and sweep.is_flipped:
             blas.swap_rows(x[span.start :], self.swaps[step], undo=True)
+
+    def _diagonal_tile(self, step: int) -> Array:
+        start, end = self.grid.above[self.grid.band_of[step]][step : step + 2]
+        return self.factors[self.grid.diagonal(step)][start:end]
 
     @task_action("visit")
     def solve_stage(self, vp: int, chunk: int, stage: int, x: Array) -> float:
@@ -198,7 +228,7 @@ class Substitution(Dataflow):
         own = x[self.grid.span(step)]
         work = own.size * len(own) / 2
         if not sweep.is_flipped:
-            self._solve_tile(vp, stage, x)
+            self._solve_tile(self._diagonal_tile(step), stage, x)
         if self.grid.bands == 1:
             rows = self._triangle_rows(0, stage)
             target, operand = (own, x[rows]) if sweep.is_flipped else (x[rows], own)
@@ -208,7 +238,7 @@ class Substitution(Dataflow):
         else:
             needs = []
             for band, numbers in self._bands(stage):
-                operand = x[numbers] if sweep.is_flipped else own.copy("F")
+                operand = rows_of(x, numbers) if sweep.is_flipped else own.copy("F")
                 supertile = self.grid.vps[band][step]
                 self.schedule_remote(supertile, (0, chunk), self.multiply, chunk, stage, operand)
                 needs.append(("product", chunk, band))
@@ -238,8 +268,9 @@ class Substitution(Dataflow):
 
     def _finish_stage(self, vp: int, chunk: int, stage: int, x: Array) -> None:
         """Pass the chunk on to its next stage, or to `finish_chunk` after the last."""
-        if self._step(stage)[1].is_flipped:
-            self._solve_tile(vp, stage, x)
+        step, sweep = self._step(stage)
+        if sweep.is_flipped:
+            self._solve_tile(self._diagonal_tile(step), stage, x)
         if stage == self.last_stage:
             self.send([self.grid.diagonal(0)], ("x", chunk), x)
         else:
@@ -253,14 +284,17 @@ class Substitution(Dataflow):
             self.call.report(0, condition.norm(x[:, -1]))
             x = x[:, :-1]
         if self.output:
-            for row, numbers in zip(self.output.grid.vps, self.output.grid.rows, strict=True):
-                self.schedule_remote(
-                    row[chunk], (-1,), self.store, x[numbers] if len(numbers) < len(x) else x
-                )
+            self._send_to_output(chunk, x)
         else:
             self.call.report(1 + chunk, x)
         if chunk + window < self.chunks:
             self._admit(vp, chunk + window, window)
+
+    def _send_to_output(self, chunk: int, x: Array) -> None:
+        assert self.output is not None
+        for row, numbers in zip(self.output.grid.vps, self.output.grid.rows, strict=True):
+            values = rows_of(x, numbers) if len(numbers) < len(x) else x
+            self.schedule_remote(row[chunk], (-1,), self.store, values)
 
     @task_action("store")
     def store(self, vp: int, values: Array) -> None:
