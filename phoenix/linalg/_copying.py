@@ -20,7 +20,7 @@ from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._validation import converted
 
 # A stripe's number and its count of elements, by which the driver knows when all have arrived.
-_StripeId: TypeAlias = tuple[int, int]
+StripeId: TypeAlias = tuple[int, int]
 _Index: TypeAlias = Array | slice
 
 _STRIPES_IN_FLIGHT = 4
@@ -42,7 +42,7 @@ def _overlaps(
             yield grid.vps[band][j], chosen, max(left, span.start), min(right, span.stop)
 
 
-def _as_slice(indices: Array) -> _Index:
+def as_index(indices: Array) -> _Index:
     """Turn rising indices into a slice if they have no gaps. NumPy copies a slice much faster."""
     first, last = int(indices[0]), int(indices[-1])
     return slice(first, last + 1) if last - first == len(indices) - 1 else indices
@@ -54,7 +54,7 @@ def _local_index(
     """Translate rows and columns of the whole matrix into an index of the supertile at `vp`."""
     band, j = grid.supertiles[vp]
     start = j * grid.block
-    return _as_slice(np.searchsorted(grid.rows[band], rows)), slice(left - start, right - start)
+    return as_index(np.searchsorted(grid.rows[band], rows)), slice(left - start, right - start)
 
 
 class _Transfer(Dataflow):
@@ -69,11 +69,13 @@ class _Transfer(Dataflow):
     target: LocalTiles
     driver = SENIOR
 
-    def plan_stripes(self, tiles: LocalTiles, *, by_rows: bool, multiple: int = 1) -> None:
+    def plan_stripes(
+        self, shape: tuple[int, int], item_bytes: int, *, by_rows: bool, multiple: int = 1
+    ) -> None:
         """Cut the matrix into stripes, each a multiple of `multiple` rows or columns thick."""
-        rows, columns = tiles.grid.shape
+        rows, columns = shape
         count, length = (rows, columns) if by_rows else (columns, rows)
-        step = max(1, _limits.STRIPE_BYTES // (length * tiles.dtype.itemsize * multiple)) * multiple
+        step = max(1, _limits.STRIPE_BYTES // (length * item_bytes * multiple)) * multiple
         cuts = [slice(at, min(at + step, count)) for at in range(0, count, step)]
         self.stripes = [
             (stripe, slice(0, columns)) if by_rows else (slice(0, rows), stripe) for stripe in cuts
@@ -91,7 +93,7 @@ class _Transfer(Dataflow):
         rows = np.arange(down.start, down.stop)
         self.extract((number, len(rows) * (across.stop - across.start)), rows, across)
 
-    def extract(self, stripe_id: _StripeId, rows: Array, across: slice) -> None:
+    def extract(self, stripe_id: StripeId, rows: Array, across: slice) -> None:
         """Have every part of a stripe read from the source and passed to `scatter`."""
         grid = self.source.grid
         for vp, chosen, left, right in _overlaps(grid, rows, across.start, across.stop):
@@ -100,19 +102,19 @@ class _Transfer(Dataflow):
             )
 
     @task_action("fetch")
-    def fetch(self, vp: int, stripe_id: _StripeId, rows: Array, left: int, right: int) -> None:
+    def fetch(self, vp: int, stripe_id: StripeId, rows: Array, left: int, right: int) -> None:
         block = self.source[vp][_local_index(self.source.grid, vp, rows, left, right)]
         self.scatter(stripe_id, rows, left, block)
 
-    def scatter(self, stripe_id: _StripeId, rows: Array, left: int, block: Array) -> None:
+    def scatter(self, stripe_id: StripeId, rows: Array, left: int, block: Array) -> None:
         """Send each part of `block` to the target supertile in which it belongs."""
         block, right = converted(block, self.target.dtype), left + block.shape[1]
         for vp, chosen, start, stop in _overlaps(self.target.grid, rows, left, right):
-            part = block[_as_slice(chosen), start - left : stop - left]
+            part = block[as_index(chosen), start - left : stop - left]
             self.schedule_remote(vp, (0,), self.place, stripe_id, rows[chosen], start, part)
 
     @task_action("place")
-    def place(self, vp: int, stripe_id: _StripeId, rows: Array, left: int, part: Array) -> None:
+    def place(self, vp: int, stripe_id: StripeId, rows: Array, left: int, part: Array) -> None:
         """Write a part into its target supertile, and count its elements as arrived."""
         self.target[vp][_local_index(self.target.grid, vp, rows, left, left + part.shape[1])] = part
         self.count(self.driver, stripe_id[0], part.size, stripe_id[1])
@@ -131,20 +133,33 @@ class _Transfer(Dataflow):
             self.stays = False
 
 
-class Redistribution(_Transfer):
-    """Copies a matrix into another of a different layout, tile size or dtype."""
+class TileTransfer(_Transfer):
+    """Fills `target` from other tiles, in stripes of whole tile columns of the source.
+
+    `shape`, `block` and `item_bytes` describe the source. Only the stripes depend on them.
+    """
 
     # Any real vp will do as the driver. Unlike `SENIOR`, it can move if its peer leaves.
     driver = 0
 
-    def __init__(self, source: LocalTiles, target: LocalTiles) -> None:
+    def __init__(
+        self, target: LocalTiles, shape: tuple[int, int], block: int, item_bytes: int
+    ) -> None:
         super().__init__(target)
-        self.source, self.target = source, target
+        self.target = target
+        self.plan_stripes(shape, item_bytes, by_rows=False, multiple=block)
 
     def start(self, vps: VpSet) -> None:
-        self.plan_stripes(self.source, by_rows=False, multiple=self.source.grid.block)
         if self.driver in vps:
             self.start_stripes(max(_STRIPES_IN_FLIGHT, len(self.call.peers)))
+
+
+class Redistribution(TileTransfer):
+    """Copies a matrix into another of a different layout, tile size or dtype."""
+
+    def __init__(self, source: LocalTiles, target: LocalTiles) -> None:
+        super().__init__(target, source.grid.shape, source.grid.block, source.dtype.itemsize)
+        self.source = source
 
 
 class _FileTransfer(_Transfer):
@@ -173,10 +188,12 @@ class Loading(_FileTransfer):
         if self.call.is_senior:
             self.stays = True
             self.file = self.open_file()
-            self.plan_stripes(self.target, by_rows=self.file.by_rows)
+            self.plan_stripes(
+                self.target.grid.shape, self.target.dtype.itemsize, by_rows=self.file.by_rows
+            )
             self.start_stripes(_STRIPES_IN_FLIGHT)
 
-    def extract(self, stripe_id: _StripeId, rows: Array, across: slice) -> None:
+    def extract(self, stripe_id: StripeId, rows: Array, across: slice) -> None:
         self.scatter(stripe_id, rows, across.start, self.file.read(*self.stripes[stripe_id[0]]))
 
 
@@ -200,23 +217,25 @@ class Saving(_FileTransfer):
         if self.call.is_senior:
             self.stays = True
             self.file = create_matrix(self.path, self.source.grid.shape, self.source.dtype)
-            self.plan_stripes(self.source, by_rows=self.file.by_rows)
+            self.plan_stripes(
+                self.source.grid.shape, self.source.dtype.itemsize, by_rows=self.file.by_rows
+            )
             self.start_stripes(_STRIPES_IN_FLIGHT)
 
-    def extract(self, stripe_id: _StripeId, rows: Array, across: slice) -> None:
+    def extract(self, stripe_id: StripeId, rows: Array, across: slice) -> None:
         self.filling[stripe_id[0]] = np.empty(
             (len(rows), across.stop - across.start), self.source.dtype
         )
         super().extract(stripe_id, rows, across)
 
-    def scatter(self, stripe_id: _StripeId, rows: Array, left: int, block: Array) -> None:
+    def scatter(self, stripe_id: StripeId, rows: Array, left: int, block: Array) -> None:
         self.schedule_remote(SENIOR, (0,), self.place, stripe_id, rows, left, block)
 
     @task_action("place")
-    def place(self, vp: int, stripe_id: _StripeId, rows: Array, left: int, part: Array) -> None:
+    def place(self, vp: int, stripe_id: StripeId, rows: Array, left: int, part: Array) -> None:
         down, across = self.stripes[stripe_id[0]]
         left -= across.start
-        self.filling[stripe_id[0]][_as_slice(rows - down.start), left : left + part.shape[1]] = part
+        self.filling[stripe_id[0]][as_index(rows - down.start), left : left + part.shape[1]] = part
         self.count(SENIOR, stripe_id[0], part.size, stripe_id[1])
 
     @task_action("retire")
@@ -252,5 +271,5 @@ class TileGather(Dataflow):
         grid = self.tiles.grid
         whole = np.empty(grid.shape, self.tiles.dtype)
         for band, j in reversed(grid.supertiles.values()):
-            whole[_as_slice(grid.rows[band]), grid.span(j)] = supertiles.pop()
+            whole[as_index(grid.rows[band]), grid.span(j)] = supertiles.pop()
         return whole

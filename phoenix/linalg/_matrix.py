@@ -1,12 +1,17 @@
-"""The public `Matrix` class: creating, loading, saving, collecting and freeing a matrix."""
+"""The public classes `Matrix` and `Expression`, and the methods that they share.
+
+They are in one file because each makes the other: the operators of a matrix give expressions, and
+an awaited expression gives a matrix. `_expressions` has the operators, and computes expressions.
+"""
 
 from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Generator
 from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,19 +21,45 @@ from phoenix._api.job_wide_calls import once
 from phoenix._runtime.failure import never_a_success
 from phoenix._tags import stored_as
 from phoenix.errors import UsageError
-from phoenix.linalg import _layouts as layouts
 from phoenix.linalg import _memory_check as capacity
+from phoenix.linalg import _storage as storage
 from phoenix.linalg import _validation as validation
 from phoenix.linalg._blas import Array
-from phoenix.linalg._copying import Loading, Redistribution, Saving, TileGather
+from phoenix.linalg._copying import Loading, Saving
+from phoenix.linalg._expressions import reductions
+from phoenix.linalg._expressions.evaluation import Evaluation
+from phoenix.linalg._expressions.graph import Node, flattened, unflattened
+from phoenix.linalg._expressions.operators import Operators, is_operand, mark_used
+from phoenix.linalg._expressions.reminders import Reminder
 from phoenix.linalg._files import MatrixReader, open_matrix
-from phoenix.linalg._from_function import Fill, Formula, evaluate, random_formula
-from phoenix.linalg._layouts import Layout, grid_of
+from phoenix.linalg._from_function import Formula, evaluate, random_formula
+from phoenix.linalg._layouts import Layout
+from phoenix.linalg._storage import new_tiles as new_tiles
 from phoenix.linalg._tiles import LocalTiles
 
 
+@stored_as("phoenix.linalg.matrix:Operand")
+class Operand(Operators["Expression"]):
+    """A Matrix or an Expression."""
+
+    def _expression(self, node: Node) -> Expression:
+        return Expression(node)
+
+    @hooks.operation
+    async def sum(
+        self, axis: int | tuple[int, ...] | None = None, *, keepdims: bool = False
+    ) -> Any:
+        """The sum of all elements as a NumPy scalar, or the sums along `axis` as an array."""
+        return await reductions.sum_of(self._as_node("the matrix"), axis, keepdims)
+
+    @hooks.operation
+    async def diagonal(self, offset: int = 0) -> Array:
+        """The elements `a[i, i + offset]`, as a NumPy vector."""
+        return await reductions.diagonal_of(self._as_node("the matrix"), offset)
+
+
 @stored_as("phoenix.linalg.matrix:Matrix")
-class Matrix:
+class Matrix(Operand):
     """A dense matrix whose tiles are spread over the job's peers.
 
     Create one with a class method. Every `async` method is a job-wide call.
@@ -67,8 +98,26 @@ class Matrix:
         state = self._invalid_because or f"block {self.block}, {self.layout.name}"
         return f"<Matrix {rows} x {columns} of {self.dtype}, {state}>"
 
-    def __array__(self, *_: object, **__: object) -> Array:
-        raise TypeError("a Matrix is spread over the job; `await matrix.to_numpy()` collects it")
+    def _usable_tiles(self, what: str) -> LocalTiles:
+        if self._invalid_because is not None:
+            raise UsageError(f"{what} can no longer be used: it was {self._invalid_because}")
+        return self._tiles
+
+    def _as_node(self, what: str = "an operand") -> Node:
+        self._usable_tiles(what)
+        return Node("matrix", self.shape, self.dtype, (), self)
+
+    def _refuse_update(self, other: object) -> NoReturn:
+        mark_used(other)
+        raise TypeError(
+            "a Matrix cannot be changed in place; for `a += b` write `a = await (a + b)`, and "
+            "likewise for the other operators"
+        )
+
+    # Python would rebind the name to an expression, and unlike in NumPy, other references to the
+    # matrix would not see the change.
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = _refuse_update
+    __imod__ = __ipow__ = __imatmul__ = _refuse_update
 
     @classmethod
     @hooks.operation
@@ -96,7 +145,8 @@ class Matrix:
             dtype = validation.checked_dtype(dtype, evaluate(fn, *corners).dtype)
         except SystemExit as error:
             raise never_a_success(error, "from_function()") from None
-        return await _filled("from_function", fn, fn, await new_tiles(shape, dtype, block, layout))
+        tiles = await new_tiles(shape, dtype, block, layout)
+        return Matrix(await storage.fill(tiles, fn, "from_function", fn))
 
     @classmethod
     @hooks.operation
@@ -117,7 +167,9 @@ class Matrix:
             raise ValueError(f"the seed must be an integer from 0 up, not {seed!r:.60}")
         dtype = validation.checked_dtype(dtype, np.dtype(float))
         tiles = await new_tiles(validation.checked_shape(shape), dtype, block, layout)
-        return await _filled("random", int(seed), random_formula(int(seed), dtype), tiles)
+        return Matrix(
+            await storage.fill(tiles, random_formula(int(seed), dtype), "random", int(seed))
+        )
 
     @classmethod
     @hooks.operation
@@ -132,13 +184,7 @@ class Matrix:
         """Copy an array that is equal on every peer into a matrix. A vector becomes one column."""
         values = validation.as_columns(array, "the array")
         dtype = validation.checked_dtype(dtype, values.dtype)
-        tiles = await new_tiles(validation.checked_shape(values.shape), dtype, block, layout)
-
-        def pick(i: Array, j: Array) -> Array:
-            part: Array = values[i[:, 0], j[0, 0] : j[0, -1] + 1]
-            return part
-
-        return await _filled("from_numpy", values, pick, tiles)
+        return Matrix(await storage.from_array(values, dtype, block, layout))
 
     @classmethod
     @hooks.operation
@@ -191,17 +237,7 @@ class Matrix:
     @hooks.operation
     async def to_numpy(self) -> Array:
         """Return the whole matrix as a NumPy array, on every peer."""
-        tiles = tiles_of(self)
-        size_bytes = self.shape[0] * self.shape[1] * self.dtype.itemsize
-        if size_bytes > capacity.SURELY_FITS_BYTES:
-            # The reported supertiles and the assembled array exist together for a moment.
-            room = (await capacity.survey()).whole_bytes // 2
-            capacity.refuse_over(room, size_bytes, f"each peer's copy of {self}", "save it instead")
-        flow = TileGather(tiles)
-        supertiles = await flow.perform(
-            "Matrix.to_numpy", (tiles.name,), len(tiles.grid.supertiles)
-        )
-        return flow.assemble(supertiles)
+        return await storage.to_array(tiles_of(self))
 
     @hooks.operation
     async def redistribute(
@@ -219,8 +255,7 @@ class Matrix:
             self.block if block is None and not isinstance(layout, Layout) else block,
             self.layout.name if layout is None else layout,
         )
-        arguments = (source.name, *target.parameters)
-        await Redistribution(source, target).perform("Matrix.redistribute", arguments, 1)
+        await storage.redistribute(source, target)
         return Matrix(target)
 
     @hooks.operation
@@ -236,51 +271,123 @@ def _agree_to_free(name: str) -> None:
     """Do nothing. Passing this to `once` makes a peer that skips `free` get a MismatchError."""
 
 
-async def _filled(how: str, definition: object, formula: Formula, tiles: LocalTiles) -> Matrix:
-    """Fill `tiles` from `formula`. Peers check that they agree on `definition`, its source."""
-    arguments = (definition, *tiles.parameters)
-    await Fill(tiles, formula).perform(f"Matrix.{how}", arguments, len(tiles.grid.supertiles))
-    return Matrix(tiles)
+@stored_as("phoenix.linalg.expressions:Expression")
+class Expression(Operand):
+    """A matrix that is yet to be computed, such as `2 * a + b.T`.
 
-
-async def new_tiles(
-    shape: tuple[int, int],
-    dtype: np.dtype[Any],
-    block: int | None,
-    layout: str | Layout,
-    room: capacity.MemoryCapacity | None = None,
-) -> LocalTiles:
-    """Choose the layout and create the storage of a matrix that the next job-wide call must fill.
-
-    Raises MemoryError if the matrix would not fit in the job's memory.
+    Awaiting it is a job-wide call that gives a new Matrix, each time. Any operation that takes a
+    Matrix also takes an expression.
     """
-    if isinstance(layout, Layout):
-        block = layout.block if block is None else block
-        layout = layout.name
-    layouts.check_name(layout)
-    block = None if block is None else validation.positive(block, "block")
-    size_bytes = shape[0] * shape[1] * dtype.itemsize
-    if room or block is None or layout == "auto" or size_bytes > capacity.SURELY_FITS_BYTES:
-        room = room or await capacity.survey()
-        what = f"a {shape[0]} x {shape[1]} matrix of {dtype}"
-        capacity.refuse_over(room.spread_bytes, size_bytes, what, "add hosts or free matrices")
-        block = block or layouts.choose_block(shape, room.peers)
-        if layout == "auto":
-            layout = layouts.choose_name(shape, block, room.peers)
-    assert block is not None
-    return LocalTiles(grid_of(layout, shape, min(block, 1 << 31)), dtype)
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise TypeError("make an Expression with the operators of a Matrix, as in `2 * a`")
+        self._node = node
+        self._reminder = Reminder(
+            f"a {node.shape[0]} x {node.shape[1]} matrix expression was never awaited, so it was "
+            "not computed; write `c = await (a + b)`, or pass it to an operation"
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the Matrix that awaiting gives."""
+        return validation.working_dtype(self._node.dtype)
+
+    def __repr__(self) -> str:
+        return f"<Expression {self.shape[0]} x {self.shape[1]} of {self.dtype}, not yet awaited>"
+
+    def _mark_used(self) -> None:
+        self._reminder.dismiss()
+
+    def _as_node(self, what: str = "an operand") -> Node:
+        self._mark_used()
+        return self._node
+
+    def __await__(self) -> Generator[Any, None, Matrix]:
+        return self.compute().__await__()
+
+    @hooks.operation
+    async def compute(self) -> Matrix:
+        """Compute the expression, as `await` does."""
+        return await computed(self._as_node())
+
+    @hooks.operation
+    async def to_numpy(self) -> Array:
+        """Compute the expression, and return it as a NumPy array on every peer."""
+        with Evaluation() as evaluation:
+            return await evaluation.array(self._as_node())
+
+    @hooks.operation
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        """Compute the expression, and write it to a file as `Matrix.save` does."""
+        with Evaluation() as evaluation:
+            await Matrix(evaluation.adopt(await evaluation.result(self._as_node()))).save(path)
+
+    @hooks.operation
+    async def redistribute(
+        self,
+        layout: str | Layout | None = None,
+        *,
+        block: int | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Matrix:
+        """Compute the expression, and return it with another layout, tile size or dtype."""
+        with Evaluation() as evaluation:
+            matrix = Matrix(evaluation.adopt(await evaluation.result(self._as_node())))
+            return await matrix.redistribute(layout, block=block, dtype=dtype)
+
+    def __bool__(self) -> NoReturn:
+        self._refuse("it has no truth value", "`await (a > 0).sum()` to count the true elements")
+
+    def __eq__(self, other: object) -> bool:
+        """Refuse a comparison that is surely meant elementwise, since a Matrix's is by identity."""
+        if other is self or not is_operand(other):
+            return other is self
+        mark_used(other)
+        self._refuse("`==` and `!=` do not compare its elements", "`np.equal(a, b)`")
+
+    __hash__ = object.__hash__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"graph": flattened(self._as_node())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._node, self._reminder = unflattened(state["graph"]), Reminder(None)
+
+
+async def computed(node: Node) -> Matrix:
+    """Compute the graph of an expression into a new Matrix."""
+    with Evaluation() as evaluation:
+        return Matrix(await evaluation.result(node))
+
+
+def node_of(operand: object, what: str) -> Node:
+    """Return the graph of a Matrix or an expression, and refuse anything else."""
+    if not isinstance(operand, Operand):
+        _refuse_as_matrix(operand, what)
+    return operand._as_node(what)
 
 
 def tiles_of(matrix: Matrix, what: str = "the matrix") -> LocalTiles:
     """Return the local storage of `matrix`, after checking that it is a Matrix and still usable."""
     if not isinstance(matrix, Matrix):
-        validation.refuse_unawaited(matrix, what)
-        is_array = isinstance(matrix, list | tuple) or hasattr(matrix, "ndim")
-        advice = "; make one with `await Matrix.from_numpy(array)`" if is_array else ""
-        raise TypeError(f"{what} must be a Matrix, not {type(matrix).__name__}{advice}")
-    if matrix._invalid_because is not None:
-        raise UsageError(f"{what} can no longer be used: it was {matrix._invalid_because}")
-    return matrix._tiles
+        _refuse_as_matrix(matrix, what)
+    return matrix._usable_tiles(what)
+
+
+def _refuse_as_matrix(value: object, what: str) -> NoReturn:
+    validation.refuse_unawaited(value, what)
+    advice = ""
+    if isinstance(value, Expression):
+        value._mark_used()
+        advice = "; put `await` before it"
+    elif isinstance(value, list | tuple) or hasattr(value, "ndim"):
+        advice = "; make one with `await Matrix.from_numpy(array)`"
+    raise TypeError(f"{what} must be a Matrix, not {type(value).__name__}{advice}")
 
 
 def invalidate(matrix: Matrix, reason: str) -> LocalTiles:

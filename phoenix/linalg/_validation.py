@@ -11,10 +11,14 @@ from scipy.sparse import issparse
 from phoenix.linalg._blas import Array
 
 
-def positive(value: Any, what: str) -> int:
+def integer(value: Any, what: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, not {value!r:.60}")
-    if (number := operator.index(value)) < 1:
+    return operator.index(value)
+
+
+def positive(value: Any, what: str) -> int:
+    if (number := integer(value, what)) < 1:
         raise ValueError(f"{what} must be at least 1, not {number}")
     return number
 
