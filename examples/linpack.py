@@ -21,6 +21,8 @@ T/V                N    NB     P     Q               Time                 Gflops
 --------------------------------------------------------------------------------
 ||Ax-b||_oo/(eps*(||A||_oo*||x||_oo+||b||_oo)*N)={residual:17.8e} ...... {verdict}"""
 
+MIXED = "This rate is for mixed precision, which HPL's rules do not allow."
+
 SUMMARY = """\
 ================================================================================
 
@@ -38,19 +40,20 @@ async def grid(layout: Layout) -> tuple[int, int]:
     return p, q
 
 
-async def measure(n: int, block: int | None, layout: str) -> bool:
+async def measure(n: int, block: int | None, layout: str, precision: str) -> bool:
     a = await Matrix.random((n, n), block=block, layout=layout)
     b = np.random.default_rng(0).uniform(-0.5, 0.5, n)
     started = await phoenix.once(time.time)
-    x = await solve(a, b, overwrite_a=True)
+    x = await solve(a, b, overwrite_a=True, precision=precision)
     seconds = await phoenix.once(time.time) - started
 
     a = await Matrix.random((n, n), block=block, layout=layout)
     residual = await hpl_residual(a, x, b)
     p, q = await grid(a.layout)
     await a.free()
+    is_mixed = precision == "mixed"
     table = TABLE.format(
-        variant="WPHX1D" if a.layout.bands == 1 else "WPHX2D",
+        variant=("MPHX" if is_mixed else "WPHX") + ("2D" if a.layout.bands > 1 else "1D"),
         n=n,
         block=a.block,
         p=p,
@@ -60,13 +63,13 @@ async def measure(n: int, block: int | None, layout: str) -> bool:
         residual=residual,
         verdict="PASSED" if residual < 16 else "FAILED",
     )
-    await phoenix.once(print, table)
+    await phoenix.once(print, f"{table}\n{MIXED}" if is_mixed else table)
     return residual < 16
 
 
 async def main(args: argparse.Namespace) -> bool:
     cases = itertools.product(args.sizes, args.blocks)
-    verdicts = [await measure(n, block, args.layout) for n, block in cases]
+    verdicts = [await measure(n, block, args.layout, args.precision) for n, block in cases]
     tests, passed = len(verdicts), sum(verdicts)
     await phoenix.once(print, SUMMARY.format(tests=tests, passed=passed, failed=tests - passed))
     return all(verdicts)
@@ -77,4 +80,10 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", type=int, nargs="+", default=[2048, 4096], metavar="N")
     parser.add_argument("--blocks", type=int, nargs="+", default=[None], metavar="NB")
     parser.add_argument("--layout", choices=["auto", *LAYOUTS], default="auto")
+    parser.add_argument(
+        "--precision",
+        choices=["full", "mixed"],
+        default="full",
+        help="mixed factors in single precision, and refines x to double",
+    )
     sys.exit(0 if phoenix.run(main, parser.parse_args()) else 1)

@@ -37,7 +37,7 @@ async def solve_and_check(args: argparse.Namespace) -> bool:
 
     # Read the wall clock through `once`, so that a peer that joins later gets the same start time.
     started = await phoenix.once(time.time)
-    x = await solve(a, b, overwrite_a=True)
+    x = await solve(a, b, overwrite_a=True, precision=args.precision)
     seconds = await phoenix.once(time.time) - started
     peers = len(set(await phoenix.gather(lambda _: (socket.gethostname(), os.getpid()))))
 
@@ -45,12 +45,16 @@ async def solve_and_check(args: argparse.Namespace) -> bool:
     residual = await hpl_residual(await make_matrix(args), x, b)
     n, passed = len(x), residual < 16
     gflops = (4 if a.dtype.kind == "c" else 1) * (2 / 3 * n**3 + 3 / 2 * n**2) / seconds / 1e9
+    is_mixed = args.precision == "mixed"
     if args.json:
         figures = {"seconds": seconds, "gflops": gflops, "residual": residual, "passed": passed}
-        text = json.dumps({"n": n, "block": a.block, "peers": peers, **figures})
+        label = {"precision": "mixed"} if is_mixed else {}
+        text = json.dumps({"n": n, "block": a.block, "peers": peers, **figures, **label})
     else:
+        note = " in mixed precision, which HPL's rules do not allow" if is_mixed else ""
         text = (
-            f"n = {n}, block = {a.block}, peers = {peers}: {seconds:.3f} s, {gflops:.1f} GFlop/s\n"
+            f"n = {n}, block = {a.block}, peers = {peers}: {seconds:.3f} s, "
+            f"{gflops:.1f} GFlop/s{note}\n"
             f"residual = {residual:.3g} (must be under 16): {'PASSED' if passed else 'FAILED'}"
         )
     if args.out:
@@ -73,6 +77,12 @@ if __name__ == "__main__":
     parser.add_argument("--size", type=int, default=4096, metavar="N", help="of a random A")
     parser.add_argument("--block", type=int, metavar="NB", help="the side of a tile")
     parser.add_argument("--layout", choices=["auto", *LAYOUTS], default="auto")
+    parser.add_argument(
+        "--precision",
+        choices=["full", "mixed"],
+        default="full",
+        help="mixed factors in single precision, and refines x to double",
+    )
     parser.add_argument("--matrix", metavar="FILE", help="read A: .mtx, .npy, .npz, .csv, ...")
     parser.add_argument("--rhs", metavar="FILE", help="read b (default: A times ones, or random)")
     parser.add_argument("--out", metavar="FILE.npy", help="write x")
