@@ -12,8 +12,7 @@ from scipy.linalg import LinAlgWarning
 import phoenix
 from phoenix._api.store import store_names
 from phoenix.errors import UsageError
-from phoenix.linalg import LAYOUTS, Matrix, cho_factor, cho_solve, cholesky
-from phoenix.linalg._cholesky import solve_positive_definite
+from phoenix.linalg import LAYOUTS, Matrix, cho_factor, cho_solve, cholesky, solve
 from phoenix.linalg._cholesky.factorization import CholeskyFactorization
 from phoenix.testing._simulation import Simulation
 from tests.support.matrices import BOTH_KINDS, DTYPES, assert_close, on_matrix, sample
@@ -35,7 +34,7 @@ def one_triangle(a, lower):
 
 def solve_pos(a, b, lower=False, **options):
     async def operation(matrix):
-        return await solve_positive_definite(matrix, b, lower=lower, overwrite_a=False)
+        return await solve(matrix, b, lower=lower, assume_a="pos")
 
     return on_matrix(operation, a, **options)
 
@@ -124,7 +123,7 @@ def test_solves_are_scipys(tiling, of_b, dtype, b_dtype, data):
         factor = await Matrix.from_numpy(one_triangle(c, lower), **options)
         solutions = [
             await cho_solve((factor, lower), sides),
-            await solve_positive_definite(matrix, sides, lower=lower, overwrite_a=True),
+            await solve(matrix, sides, overwrite_a=True, lower=lower, assume_a="pos"),
         ]
         return [await x.to_numpy() if is_spread else x for x in solutions]
 
@@ -157,10 +156,26 @@ def test_a_failed_solve_leaves_no_matrix_behind():
     async def operation(matrix):
         before = set(store_names())
         with pytest.raises(np.linalg.LinAlgError):
-            await solve_positive_definite(matrix, np.ones(3), lower=False, overwrite_a=False)
+            await solve(matrix, np.ones(3), assume_a="pos")
         return set(store_names()) - before
 
     assert not on_matrix(operation, -np.eye(3))
+
+
+def test_expressions_are_taken_and_their_temporaries_freed():
+    a = definite(7, complex)
+
+    async def operation(matrix):
+        before = set(store_names())
+        factor = await cholesky(4 * matrix)
+        with pytest.raises(ValueError, match="b has 6 rows"):
+            await cho_solve((factor / 2, False), matrix[1:, :])
+        x = await cho_solve((factor.T.conj() / 2, True), 3 * matrix)
+        return await x.to_numpy(), len(set(store_names()) - before)
+
+    x, new_matrices = on_matrix(operation, a, block=2)
+    assert_close(x, 3 * np.eye(7, dtype=complex))
+    assert new_matrices == 2
 
 
 def test_bad_arguments_name_their_cure():
@@ -211,7 +226,7 @@ def test_peers_come_and_go(lower, layout):
 
     async def operation(matrix):
         sides = await Matrix.from_numpy(b, block=3, layout="cyclic")
-        return await solve_positive_definite(matrix, sides, lower=lower, overwrite_a=True)
+        return await solve(matrix, sides, overwrite_a=True, lower=lower, assume_a="pos")
 
     simulation = Simulation(3, churn=True)
     x = on_matrix(operation, a, block=3, layout=layout, simulation=simulation)

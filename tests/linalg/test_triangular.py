@@ -63,6 +63,15 @@ def test_a_vector_gives_a_vector_and_no_columns_give_none():
     assert on_matrix(solve_triangular, np.eye(2), np.ones((2, 0))).shape == (2, 0)
 
 
+def test_overwrite_b_frees_a_matrix():
+    async def operation(a):
+        b = await Matrix.from_numpy([2, 2])
+        return await (await solve_triangular(a, b, overwrite_b=True)).to_numpy(), repr(b)
+
+    x, b = on_matrix(operation, 2 * np.eye(2))
+    assert x.tolist() == [[1], [1]] and "overwritten" in b
+
+
 def test_the_first_zero_on_the_diagonal_is_named():
     a = np.diag([1.0, 1, 1, 0, 1, 0])
     with pytest.raises(np.linalg.LinAlgError, match=r"resolution failed at diagonal 3\b"):

@@ -264,13 +264,22 @@ class CholeskyFactorization(Dataflow):
         part = self.tiles[vp][self.grid.above[band][step + 1] :]
         kernels.divide_by_adjoint(part, self.take(vp, "diagonal"))
         if part.size:
-            readers = self._readers(band, step)
-            is_copied = not self.lower or any(each not in self.call.held for each in readers)
-            self.send(readers, ("panel", step, band), snapshot(part) if is_copied else part)
+            self._broadcast(part, band, step)
             if not self.lower:
                 part[:] = 0
         self.call.report(vp, None)
         return blas.flops(part.size * part.shape[1] / 2, part.dtype)
+
+    def _broadcast(self, part: Array, band: int, step: int) -> None:
+        """Send a part of a panel: directly to the peer that needs it first, and then by tree."""
+        key, by_holder = ("panel", step, band), self.by_holder(self._readers(band, step))
+        local, groups = by_holder.pop(self.call.me, []), list(by_holder.values())
+        # A lower factor never changes again, so only readers elsewhere need a copy of it.
+        copy = snapshot(part) if groups or not self.lower else part
+        self.send(local, key, part if self.lower else copy)
+        if groups:
+            self.send(groups[0], key, copy)
+            self.send([vp for group in groups[1:] for vp in group], key, copy)
 
     # Tasks to the right of the panel.
 

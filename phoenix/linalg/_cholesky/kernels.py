@@ -1,10 +1,12 @@
 """The arithmetic of a Cholesky factorisation, done in place on views by BLAS and LAPACK."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from phoenix._codec.buffer_pool import allocate
 from phoenix.errors import InternalError
 from phoenix.linalg._bindings import Array, Integer, integer, place, readable, routine, scalar
 
@@ -95,7 +97,9 @@ def subtract_staircase(
 def stacked(tiles: Sequence[Array]) -> Array:
     """Concatenate tiles vertically into a column-major array that is quick to transpose."""
     rows = sum(map(len, tiles))
-    room = np.empty((rows + _PADDING_ROWS, tiles[0].shape[1]), tiles[0].dtype, order="F")
+    shape, dtype = (rows + _PADDING_ROWS, tiles[0].shape[1]), tiles[0].dtype
+    # The buffer is pooled, because faulting in fresh pages costs more than copying.
+    room: Array = np.ndarray(shape, dtype, allocate(math.prod(shape) * dtype.itemsize), order="F")
     return np.concatenate(tiles, out=room[:rows])
 
 

@@ -1,7 +1,7 @@
 """The public functions for positive definite matrices: `cholesky`, `cho_factor` and `cho_solve`."""
 
 import math
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,22 +12,17 @@ from phoenix.linalg import _trust as trust
 from phoenix.linalg import _validation as validation
 from phoenix.linalg._blas import Array
 from phoenix.linalg._cholesky.factorization import CholeskyFactorization
-from phoenix.linalg._matrix import Matrix, invalidate, new_tiles, tiles_of
+from phoenix.linalg._matrix import Matrix, Operand, invalidate, new_tiles, tiles_of
 from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._triangle_check import TriangleCheck
-from phoenix.linalg._triangular import (
-    refuse_singular,
-    right_hand_sides,
-    square_matrix,
-    substitute,
-)
+from phoenix.linalg._triangular import solve_with_triangle, square_matrix, substitute
 from phoenix.linalg._triangular_solve import Substitution, Sweep
 
 
 @stored_as("phoenix.linalg.cholesky:cholesky")
 @hooks.operation
 async def cholesky(
-    a: Matrix, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: Operand, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Matrix:
     """Return the upper triangular `u` with `a = u.conj().T @ u`, or with `lower` its adjoint.
 
@@ -46,23 +41,34 @@ async def cholesky(
 @stored_as("phoenix.linalg.cholesky:cho_factor")
 @hooks.operation
 async def cho_factor(
-    a: Matrix, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+    a: Operand, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Matrix, bool]:
     """Return `(c, lower)` for `cho_solve`, where `c` is the result of `cholesky`."""
     return await cholesky(a, lower, overwrite_a, check_finite), bool(lower)
 
 
+@overload
+async def cho_solve(  # type: ignore[overload-overlap]
+    c_and_lower: tuple[Operand, bool], b: Operand, overwrite_b: bool = ..., check_finite: bool = ...
+) -> Matrix: ...
+@overload
+async def cho_solve(
+    c_and_lower: tuple[Operand, bool],
+    b: ArrayLike,
+    overwrite_b: bool = ...,
+    check_finite: bool = ...,
+) -> Array: ...
 @stored_as("phoenix.linalg.cholesky:cho_solve")
 @hooks.operation
 async def cho_solve(
-    c_and_lower: tuple[Matrix, bool],
-    b: Matrix | ArrayLike,
+    c_and_lower: tuple[Operand, bool],
+    b: Operand | ArrayLike,
     overwrite_b: bool = False,
     check_finite: bool = True,
-) -> Any:
+) -> Matrix | Array:
     """Solve `a @ x = b`, given `cho_factor(a)`. `x` is of the same kind as `b`.
 
-    `b` is never overwritten. Warns with `scipy.linalg.LinAlgWarning` if `x` overflows.
+    Warns with `scipy.linalg.LinAlgWarning` if `x` overflows.
     """
     if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2:
         validation.refuse_unawaited(c_and_lower, "c_and_lower")
@@ -70,34 +76,27 @@ async def cho_solve(
             f"cho_solve takes the pair that cho_factor gave, not {type(c_and_lower).__name__}; "
             "for a result of cholesky, pass (factor, lower)"
         )
-    c, lower = await square_matrix(c_and_lower[0], "the factor"), bool(c_and_lower[1])
-    tiles, sides = tiles_of(c), await right_hand_sides(b, c.shape[0])
-    await refuse_singular(
-        TriangleCheck(tiles, "the factor", lower=lower, check_finite=bool(check_finite))
+    c, sweeps = c_and_lower[0], _sweeps(bool(c_and_lower[1]))
+    return await solve_with_triangle(
+        "cho_solve", c, "the factor", b, sweeps, overwrite_b=overwrite_b, check_finite=check_finite
     )
-    x, _ = await substitute("cho_solve", tiles, _sweeps(lower), sides)
-    return x
 
 
 async def solve_positive_definite(
-    a: Matrix, b: Matrix | ArrayLike, *, lower: bool, overwrite_a: bool
+    a: Matrix, b: Matrix | Array, *, lower: bool, overwrite_a: bool
 ) -> Matrix | Array:
     """Solve `a @ x = b` in the higher precision of the two, and warn if `a` is ill-conditioned.
+
+    The caller has checked that `a` is square and that `b` fits it.
 
     Both sides are first multiplied by a power of two that brings the diagonal near 1. That changes
     no digit, but keeps the factor, the norm and the condition estimate from under- or overflowing.
     """
-    matrix, lower = await square_matrix(a, "a"), bool(lower)
-    size = matrix.shape[0]
-    sides = await right_hand_sides(b, size)
-    dtype = np.result_type(matrix.dtype, np.finfo(sides.dtype).dtype)
-    check = TriangleCheck(tiles_of(matrix), "the matrix", lower=lower, check_finite=False)
+    lower, dtype = bool(lower), np.result_type(a.dtype, np.finfo(b.dtype).dtype)
+    check = TriangleCheck(tiles_of(a), "the matrix", lower=lower, check_finite=False)
     least, greatest, _ = await check.diagonal_range()
-    exponent = _balancing_exponent(least, greatest, dtype)
-    overwrite = (bool(overwrite_a) or matrix is not a) and sides is not matrix
-    factor, norm = await _factor(
-        matrix, dtype, overwrite, lower=lower, exponent=exponent, measure=True
-    )
+    exponent, overwrite = _balancing_exponent(least, greatest, dtype), overwrite_a and b is not a
+    factor, norm = await _factor(a, dtype, overwrite, lower=lower, exponent=exponent, measure=True)
     sweeps = _sweeps(lower)
 
     async def solve_for(columns: Array, adjoint: bool) -> Array:
@@ -107,9 +106,9 @@ async def solve_positive_definite(
 
     try:
         x, probed_norm = await substitute(
-            "cho_solve", factor, sweeps, sides, probe=True, exponent=exponent
+            "cho_solve", factor, sweeps, b, probe=True, exponent=exponent
         )
-        await trust.warn_if_singular(solve_for, size, dtype, norm, probed_norm)
+        await trust.warn_if_singular(solve_for, a.shape[0], dtype, norm, probed_norm)
         return x
     finally:
         factor.drop()
