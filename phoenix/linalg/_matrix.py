@@ -340,6 +340,13 @@ class Expression(Operand):
             matrix = Matrix(evaluation.adopt(await evaluation.result(self._as_node())))
             return await matrix.redistribute(layout, block=block, dtype=dtype)
 
+    def _refuse_storage(self) -> NoReturn:
+        raise AttributeError(
+            "an expression has no block, layout or free; `await` it to get a Matrix, which does"
+        )
+
+    block = layout = free = property(_refuse_storage)
+
     def __bool__(self) -> NoReturn:
         self._refuse("it has no truth value", "`await (a > 0).sum()` to count the true elements")
 

@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import trio
 
@@ -161,6 +162,8 @@ REFUSED = [
     (lambda a: a @ VECTOR - VECTOR, TypeError, r"await \(a @ x\)"),
     (lambda a: VECTOR - VECTOR @ a, TypeError, r"await \(x @ a\)"),
     (lambda a: a * a[0], TypeError, r"await a\[i, j\]"),
+    (lambda a: a[0].sum(), AttributeError, r"\(await a\[0\]\)\.sum"),
+    (lambda a: a.T.free(), AttributeError, "`await` it"),
     (lambda a: a[3], IndexError, "index 3 is out of bounds for axis 0"),
     (lambda a: a[0, 0, 0], IndexError, "3 indices"),
     (lambda a: a[[0, 1]], IndexError, "only slices and integers"),

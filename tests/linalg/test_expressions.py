@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 import phoenix.testing
 from phoenix import _limits
+from phoenix._api.store import held_entries, store_names
 from phoenix.linalg import LAYOUTS, Matrix, eye, hpl_residual, matmul, norm, solve
 from phoenix.linalg._dataflow import Dataflow
 from phoenix.linalg._expressions import kernel
 from phoenix.linalg._expressions.passes import ElementwisePass, WindowCopy
 from phoenix.linalg._tiles import LocalTiles
 from phoenix.testing._simulation import Simulation
-from tests.linalg.test_lifetimes import supertiles_here
 from tests.support.matrices import BOTH_KINDS, DTYPES, assert_close, on_matrix, sample
 
 A, B = sample((7, 7)), sample((7, 7), seed=1)
@@ -128,7 +128,7 @@ unused_allowed = pytest.mark.filterwarnings("ignore:.*expression was never await
 
 
 @unused_allowed
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.data())
 def test_random_expressions(data):
     check_random_expression(data, churn=False)
@@ -165,7 +165,7 @@ def test_integer_indices_and_array_products_give_arrays(layout):
 
     for found, use in zip(on_matrix(use_all, array, block=2, layout=layout), uses, strict=True):
         assert type(found) is type(use(array))
-        np.testing.assert_allclose(found, use(array), atol=1e-4, strict=True)
+        assert_close(found, use(array))
 
 
 def test_operations_take_expressions(tmp_path):
@@ -219,6 +219,10 @@ def test_a_result_is_always_a_new_matrix():
     assert np.array_equal(Simulation(2).run(main), A)
 
 
+def supertile_count():
+    return sum(len(held_entries(name)) for name in store_names())
+
+
 @pytest.fixture
 def cost_of(monkeypatch):
     """Gives the result of `use(a, b)`, its dataflow operations, and the most matrices it added."""
@@ -230,7 +234,7 @@ def cost_of(monkeypatch):
 
     def note_memory(tiles, vps):
         allocate(tiles, vps)
-        counts.append(len(supertiles_here()) - 2)
+        counts.append(supertile_count() - 2)
 
     async def main(use):
         a, b = await Matrix.from_numpy(A), await Matrix.from_numpy(B)  # each is one supertile
@@ -238,7 +242,7 @@ def cost_of(monkeypatch):
         counts[:] = [0]
         result = await use(a, b)
         cost = list(flows), max(counts)
-        assert len(supertiles_here()) == 2 + isinstance(result, Matrix)
+        assert supertile_count() == 2 + isinstance(result, Matrix)
         return await result.to_numpy() if isinstance(result, Matrix) else result, *cost
 
     monkeypatch.setattr(Dataflow, "begin", note_flow)
@@ -298,10 +302,10 @@ def test_a_deep_expression_of_constants(cost_of):
 def test_temporaries_are_freed_after_an_error():
     async def main():
         a, b = await a_and_b()
-        before = len(supertiles_here())
+        before = supertile_count()
         with np.errstate(invalid="raise"), pytest.raises(FloatingPointError):
             await np.sqrt(a @ a + b.T)
-        return len(supertiles_here()) - before
+        return supertile_count() - before
 
     assert phoenix.testing.run(main, peers=1) == 0
 

@@ -89,6 +89,12 @@ def test_huge_and_tiny_elements_neither_overflow_nor_underflow(dtype, scale):
             np.testing.assert_allclose(found / scale, np.linalg.norm(array, *case), rtol=1e-4)
 
 
+@pytest.mark.parametrize("size", [1e100, 1e-100])
+def test_scaled_and_unscaled_sums_of_squares_are_combined(size):
+    """One element is within the range that needs no scaling, and the other is outside it."""
+    assert on_matrix(norm, np.array([[0.75, 1.8]]) * size, block=1) / size == pytest.approx(1.95)
+
+
 def test_infinities_and_nans():
     array = np.array([[np.inf, 1, 0, np.inf], [1, np.nan, 0, -np.inf]]).T
 

@@ -63,6 +63,11 @@ class PendingArray:
             f"this array has not been computed yet; await it first, as in {_EXAMPLES[self._how]}"
         )
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a PendingArray has no attribute {name!r}; await it first, as in `(await a[0]).{name}`"
+        )
+
     __array__ = __array_ufunc__ = __bool__ = __float__ = __complex__ = __int__ = _refuse
     __iter__ = __len__ = __getitem__ = __setitem__ = __neg__ = __pos__ = __abs__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse

@@ -17,6 +17,8 @@ from phoenix.linalg._expressions.passes import ElementGather
 from phoenix.linalg._tree_reduction import TreeReduction
 
 _FROBENIUS = (None, "fro", "f")
+# A sum of squares between this and its reciprocal has lost nothing, and so needs no scaling.
+_SAFE_SQUARES = 1e200
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,12 @@ def _vector_norm(order: float) -> _Reducer:
         return ratios
 
     def start(piece: Array) -> Array:
-        magnitudes = _magnitudes(piece)
+        magnitudes = _magnitudes(piece) if order != 2 or piece.dtype != np.float64 else piece
+        if order == 2:
+            squares = np.square(magnitudes).sum(0)
+            if squares.min() > 1 / _SAFE_SQUARES and squares.max() < _SAFE_SQUARES:
+                return np.array([np.ones_like(squares), squares])
+            magnitudes = np.abs(magnitudes)
         scale = extreme.reduce(magnitudes)
         return np.array([scale, powers(magnitudes, scale).sum(0)])
 
