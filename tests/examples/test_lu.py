@@ -47,3 +47,11 @@ def test_an_output_name_of_another_format_is_refused_before_solving(jobs):
     failed = jobs.run("-n", 1, LU, "--size", 8, "--out", "x.csv", status=2)
     assert "x.csv must end in .npy" in failed.stderr and "PASSED" not in failed.stdout
     assert not list(jobs.folder.glob("x.*"))
+
+
+def test_mixed_precision_is_labelled(jobs):
+    arguments = ("-n", 2, LU, "--size", 200, "--precision", "mixed")
+    output = jobs.run(*arguments).stdout
+    assert "GFlop/s in mixed precision" in output and "PASSED" in output
+    result = json.loads(jobs.run(*arguments, "--json").stdout)
+    assert (result["precision"], result["passed"]) == ("mixed", True)

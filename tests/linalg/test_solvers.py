@@ -6,7 +6,9 @@ import scipy.linalg
 
 import phoenix
 from phoenix.linalg import LAYOUTS, Matrix, hpl_residual, lu_factor, lu_solve, solve
+from phoenix.linalg._lu.many_bands import ManyBandLU
 from phoenix.testing._simulation import Simulation
+from tests.linalg.hard_systems import count_flops, wilkinson, with_condition
 from tests.support.matrices import BOTH_KINDS, DTYPES, assert_close, on_matrix, sample
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -60,6 +62,13 @@ def test_an_overwritten_matrix_cannot_be_used_by_mistake():
         on_matrix(use, np.eye(3))
 
 
+@pytest.fixture
+def uncounted_tournaments(monkeypatch):
+    """The work of a tournament depends on how many peers share the panel, so leave it out."""
+    for name in ("offer_candidates", "choose_pivots", "finish_panel"):
+        count_flops(monkeypatch, ManyBandLU, name, None)
+
+
 def check_under_churn(layout, seed):
     dtype, n = DTYPES[seed % 4], 24 + seed % 17
     a, b = (
@@ -75,13 +84,13 @@ def check_under_churn(layout, seed):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_churn_changes_neither_the_answer_nor_the_work_done(layout):
+def test_churn_changes_neither_the_answer_nor_the_work_done(uncounted_tournaments, layout):
     assert check_under_churn(layout, seed=LAYOUTS.index(layout)).moves
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_many_seeds_of_churn(layout):
+def test_many_seeds_of_churn(uncounted_tournaments, layout):
     runs = [check_under_churn(layout, seed) for seed in range(10, 40)]
     assert sum(run.joins for run in runs) and sum(run.leaves for run in runs)
 
@@ -122,21 +131,15 @@ def test_a_singular_matrix_raises_and_names_the_column(layout, column):
         on_matrix(lu_factor, a, block=4, layout=layout)
 
 
-def with_condition(condition, dtype, n=14):
-    left, right = (np.linalg.qr(sample((n, n), dtype, seed))[0] for seed in (1, 2))
-    return (left * np.geomspace(1, 1 / condition, n) @ right).astype(dtype)
-
-
 @both_kinds
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 def test_a_numerically_singular_matrix_warns_with_its_condition(layout, dtype):
-    # Scaling a column leaves the inverse computable, so the true condition is known.
-    a = sample((14, 14), dtype)
-    inverse = np.linalg.inv(a)
-    a[:, 9] *= 2.0**-60
-    inverse[9] *= 2.0**60
+    # This inverse is huge but computable, so the true condition is known.
+    signs = np.sign(sample((56,), dtype))
+    a = (np.eye(56) - np.tri(56, k=-1).T) * signs
+    inverse = scipy.linalg.solve_triangular(a, np.eye(56))
     with pytest.warns(scipy.linalg.LinAlgWarning, match="Ill-conditioned") as caught:
-        on_matrix(solve, a, np.ones(14), block=3, layout=layout)
+        on_matrix(solve, a, np.ones(56), block=12, layout=layout)
     rcond = float(re.search(r"rcond=(.*)\)", str(caught[0].message))[1])
     assert rcond * np.linalg.norm(a, 1) * np.linalg.norm(inverse, 1) == pytest.approx(1, rel=1e-4)
 
@@ -172,7 +175,7 @@ def test_nan_and_infinity_are_found(layout, value):
         (np.eye(3), 1.0, ValueError, "one or two dimensions"),
         (np.eye(3), [1, np.nan, 1], ValueError, "right-hand side"),
         (np.eye(3), None, TypeError, "must hold numbers"),
-        ([[1e308, 1e308], [-1e308, 1e308]], np.ones(2), np.linalg.LinAlgError, "overflow"),
+        (wilkinson(140, "f"), np.ones(140, "f"), np.linalg.LinAlgError, "overflow"),
     ],
 )
 def test_bad_systems_are_named(a, b, error, words):
