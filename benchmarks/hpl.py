@@ -1,4 +1,4 @@
-"""HPL as a rival: build it, tune it, and time it over TCP.
+"""HPL as a rival: build it, tune it, and time it with shared memory.
 
 The source is that of HPC Challenge, which Debian distributes. Its own program spends minutes on
 other tests first, so `build` links the same HPL to a `main` that calls nothing else.
@@ -93,6 +93,11 @@ def finalists(n: int) -> tuple[Tuning, Tuning]:
     return Tuning(192, depth=1), Tuning(256, depth=0, leaf=16, transposed=True)
 
 
+def flops(n: int) -> float:
+    """What HPL credits a solve with."""
+    return 2 / 3 * n**3 + 3 / 2 * n**2
+
+
 def solve(
     program: Path, n: int, tuning: Tuning, *, check: bool = True, bind: bool = True
 ) -> harness.Figures:
@@ -112,7 +117,7 @@ def solve(
         results = Path(folder, "hpccoutf.txt")
         results.touch()
         command = [
-            *harness.mpiexec(2),
+            *harness.mpiexec(2, shared_memory=True),
             "--bind-to",
             "core" if bind else "none",
             str(program.resolve()),
@@ -122,7 +127,8 @@ def solve(
     row = re.search(rf"^WR\S+ +{n} +{tuning.block} .* (\S+)$", output, re.MULTILINE)
     if done.returncode or row is None or (check and "PASSED" not in output):
         sys.exit(f"HPL did not solve n = {n} with {tuning}:\n{output}")
-    return {"GFlop/s": float(row[1])}
+    rate = float(row[1])  # HPL prints this with more digits than its time
+    return {"GFlop/s": rate, "seconds": flops(n) / rate / 1e9}
 
 
 def build(source: Path, blas: Path, program: Path) -> None:

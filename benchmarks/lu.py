@@ -8,21 +8,17 @@ import hpl
 import hpl_fetch
 import isolation
 import plots
-from page import Block, Row, at_least, at_most, grid
+from page import Block, Row, at_least, at_most, grid, times_faster
 
 JOB = harness.FOLDER / "lu_job.py"
 RATE, PEAK = "GFlop/s", "peak MiB of a peer"
+MIXED = "Phoenix, mixed precision"
 # The best chunk for each layout of Dask's workers, as a part of n.
 DASK_CHUNKS = {"threads": 16, "processes": 8}
 
 
 def solver(n: int, peers: int = 2, *flags: str) -> list[str]:
     return harness.phoenix_command(peers, JOB, "solve", n, *flags)
-
-
-def solver_over_tcp(n: int, *flags: str) -> list[str]:
-    """For a comparison with HPL, which runs over TCP."""
-    return harness.phoenix_command(2, *harness.OVER_TCP, JOB, "solve", n, *flags)
 
 
 def on_hpl(n: int, tuning: hpl.Tuning) -> harness.Contender:
@@ -39,11 +35,13 @@ def on_dask(n: int) -> dict[str, harness.Contender]:
     }
 
 
-def against_hpl(n: int, rounds: int, slow: dict[str, harness.Contender]) -> harness.Results:
+def against_hpl(
+    n: int, rounds: int, ours: dict[str, harness.Contender], slow: dict[str, harness.Contender]
+) -> harness.Results:
+    """Each of Phoenix's runs is next to one of HPL's, so that they run at nearly one time."""
     rivals = {f"HPL, {tuning}": on_hpl(n, tuning) for tuning in hpl.finalists(n)}
-    return harness.alternate(
-        {"Phoenix": solver_over_tcp(n), **rivals, **slow}, rounds, dict.fromkeys(slow, 3)
-    )
+    contenders = {"Phoenix": solver(n), **rivals, **ours, **slow}
+    return harness.alternate(contenders, rounds, dict.fromkeys(slow, 2))
 
 
 def memory(n: int, peak: harness.Samples) -> Row:
@@ -54,15 +52,24 @@ def memory(n: int, peak: harness.Samples) -> Row:
 
 def measure(quick: bool) -> Iterator[Block]:
     usual, small = (1024, 512) if quick else (8192, 2048)
+    mixed = {MIXED: solver(usual, 2, "--precision", "mixed")}
     results = {
-        usual: against_hpl(usual, 1 if quick else 5, on_dask(usual)),
-        small: against_hpl(small, 1 if quick else 11, {}),
+        usual: against_hpl(usual, 1 if quick else 5, mixed, on_dask(usual)),
+        small: against_hpl(small, 1 if quick else 11, {}, {}),
     }
-    rates = {f"n = {n}, GFlop/s": each[RATE] for n, each in results.items()}
+    # HPL's rules do not allow mixed precision, so it has a time but no rate.
+    rates = {
+        f"n = {n}, GFlop/s": {name: rate for name, rate in each[RATE].items() if name != MIXED}
+        for n, each in results.items()
+    }
     first, second = rates
-    for figure, rival, bound in (first, "HPL", 1.05), (second, "HPL", 0.9), (first, "Dask", 2.5):
+    for figure, rival, bound in (first, "HPL", 1.05), (second, "HPL", 1.0), (first, "Dask", 2.5):
         ours, theirs = rates[figure]["Phoenix"], harness.best(rates[figure], rival)
         yield Row(f"LU, {figure}", ours, rival, theirs, at_least(bound), headline=True)
+    times = results[usual]["seconds"]
+    rival = "HPL, in double precision", harness.best(times, "HPL", min)
+    figure = f"Mixed precision, n = {usual}, s"
+    yield Row(figure, times[MIXED], *rival, times_faster(1.6), headline=True)
     panels = {f"{figure} (more is better)": each for figure, each in rates.items()}
     yield plots.bars("lu", "The rate of each contender's LU", panels)
     yield grid(rates)
@@ -72,7 +79,7 @@ def measure(quick: bool) -> Iterator[Block]:
 def loaded(quick: bool) -> Iterator[Block]:
     n = 1024 if quick else 12288
     looking_ahead = max(hpl.finalists(n), key=lambda tuning: tuning.depth)
-    contenders = {"Phoenix": solver_over_tcp(n, "--bind"), "HPL": on_hpl(n, looking_ahead)}
+    contenders = {"Phoenix": solver(n, 2, "--bind"), "HPL": on_hpl(n, looking_ahead)}
     with harness.busy_loop():
         results = harness.alternate(contenders, 1 if quick else 2)
     rates, figure = results[RATE], f"n = {n}, a busy loop on one core, GFlop/s"
@@ -80,13 +87,21 @@ def loaded(quick: bool) -> Iterator[Block]:
     yield Row("Peak MiB of a peer", results[PEAK]["Phoenix"])
 
 
-def more_peers(quick: bool) -> Iterator[Block]:
+def in_two_dimensions(quick: bool) -> Iterator[Block]:
     n = 1024 if quick else 8192
-    contenders = {f"{peers} peers": solver(n, peers) for peers in (2, 3, 5)}
-    rates = harness.alternate(contenders, 1 if quick else 2)[RATE]
-    for name in "3 peers", "5 peers":
-        figure = f"n = {n}, {name} on 2 cores, GFlop/s"
-        yield Row(figure, rates[name], "2 peers", rates["2 peers"], at_least(0.85))
+    contenders = {layout: solver(n, 2, "--layout", layout) for layout in ("cyclic-2d", "cyclic")}
+    rates = harness.alternate(contenders, 1 if quick else 3)[RATE]
+    figure = f"`cyclic-2d`, n = {n}, 2 peers, GFlop/s"
+    yield Row(figure, rates["cyclic-2d"], "`cyclic`", rates["cyclic"], at_least(0.95))
+
+
+def more_peers(quick: bool) -> Iterator[Block]:
+    n, bounds = 1024 if quick else 8192, {8: 0.75, 3: 0.85, 5: 0.85}
+    contenders = {f"{peers} peers": solver(n, peers) for peers in (2, *bounds)}
+    rates = harness.alternate(contenders, 1 if quick else 3, {"3 peers": 2, "5 peers": 2})[RATE]
+    for peers, bound in sorted(bounds.items()):
+        figure = f"n = {n}, {peers} peers on 2 cores, GFlop/s"
+        yield Row(figure, rates[f"{peers} peers"], "2 peers", rates["2 peers"], at_least(bound))
 
 
 def large(quick: bool) -> Iterator[Block]:

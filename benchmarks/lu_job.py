@@ -1,4 +1,4 @@
-"""What benchmarks/lu.py times: a solve or a product on Phoenix, or DGEMM in one process."""
+"""What benchmarks/lu.py times: an LU or a product on Phoenix, or DGEMM in one process."""
 
 import argparse
 import os
@@ -7,12 +7,13 @@ import sys
 import time
 
 import harness
+import hpl
 import numpy as np
 from scipy.linalg.blas import dgemm
 
 import phoenix
 from phoenix._space.vpset import SPACE
-from phoenix.linalg import Matrix, hpl_residual, matmul, solve
+from phoenix.linalg import Matrix, hpl_residual, lu_factor, lu_solve, matmul, solve
 
 
 def bind() -> None:
@@ -45,16 +46,32 @@ async def random_matrix(given: argparse.Namespace, seed: int = 0) -> Matrix:
     return await Matrix.random(shape, seed=seed, block=given.block, layout=given.layout)
 
 
-async def time_solve(given: argparse.Namespace) -> harness.Figures:
-    n, a = given.size, await random_matrix(given)
-    b = np.random.default_rng(0).uniform(-0.5, 0.5, n)
-    started = await phoenix.once(start_clock)
-    x = await solve(a, b, overwrite_a=True)
-    seconds = await phoenix.once(time.time) - started
+async def check(given: argparse.Namespace, x: np.ndarray, b: np.ndarray) -> None:
     residual = await hpl_residual(await random_matrix(given), x, b)
     if not residual < 16:
         raise ArithmeticError(f"the solve fails HPL's test, with a residual of {residual}")
-    return {"GFlop/s": (2 / 3 * n**3 + 3 / 2 * n**2) / seconds / 1e9, "seconds": seconds}
+
+
+async def time_solve(given: argparse.Namespace) -> harness.Figures:
+    n, a = given.size, await random_matrix(given)
+    b = np.random.default_rng(0).uniform(-0.5, 0.5, n)
+    options = {"precision": given.precision} if given.precision else {}
+    started = await phoenix.once(start_clock)
+    x = await solve(a, b, overwrite_a=True, **options)
+    seconds = await phoenix.once(time.time) - started
+    await check(given, x, b)
+    return {"GFlop/s": hpl.flops(n) / seconds / 1e9, "seconds": seconds}
+
+
+async def time_factor(given: argparse.Namespace) -> harness.Figures:
+    """The factorisation alone, which is what the simulation runs."""
+    n, a = given.size, await random_matrix(given)
+    started = await phoenix.once(start_clock)
+    factors = await lu_factor(a, overwrite_a=True)
+    seconds = await phoenix.once(time.time) - started
+    b = np.random.default_rng(0).uniform(-0.5, 0.5, n)
+    await check(given, await lu_solve(factors, b), b)
+    return {"seconds": seconds}
 
 
 async def time_matmul(given: argparse.Namespace) -> harness.Figures:
@@ -79,17 +96,19 @@ async def main(given: argparse.Namespace) -> None:
     print("member", flush=True)
     if given.bind:
         bind()
-    figures = await (time_solve if given.what == "solve" else time_matmul)(given)
+    timers = {"solve": time_solve, "factor": time_factor, "matmul": time_matmul}
+    figures = await timers[given.what](given)
     figures["peak MiB of a peer"] = max(await phoenix.gather(peak_mib))
     await phoenix.once(lambda: harness.report(figures))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["solve", "matmul", "dgemm"])
+    parser.add_argument("what", choices=["solve", "factor", "matmul", "dgemm"])
     parser.add_argument("size", type=int)
     parser.add_argument("--block", type=int)
     parser.add_argument("--layout", default="auto")
+    parser.add_argument("--precision", choices=["mixed"])
     parser.add_argument("--bind", action="store_true", help="a core for each peer")
     arguments = parser.parse_args()
     if arguments.what == "dgemm":

@@ -92,7 +92,7 @@ def measure(quick: bool) -> Iterator[Block]:
     }
     results = harness.alternate(contenders, 1 if quick else 3)
     for figure, measured, joiners, target in [
-        (f"n = {n}, both peers replaced, s", "seconds", "cold", at_most(1.25)),
+        (f"n = {n}, both peers replaced, s", "seconds", "cold", at_most(1.2)),
         ("The same by warm joiners, s", "seconds", "warm", None),
         ("Peak MiB of a peer", PEAK, "cold", None),
     ]:

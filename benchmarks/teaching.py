@@ -3,13 +3,17 @@
 import itertools
 from collections.abc import Iterator
 
+import costed_lu
 import harness
+import lu_calibration
 import plots
 from page import Block, Plot, Row, Target, at_least
-from teaching_job import METHODS, SIZE
+from teaching_job import BLOCK, SIZE, example
 from teaching_simulation import SPLITS, Costs, messages_of_one_broadcast, simulate
 
 JOB = harness.FOLDER / "teaching_job.py"
+LAYOUTS = {"library 1-D": "cyclic", "library 2-D": "cyclic-2d"}
+METHODS = (*example.SENDS, *LAYOUTS)
 CONTENDERS = (*METHODS, "broadcast, midpoint", "partial, midpoint")
 PEERS = 1, 2, 3, 4, 7, 8, 12, 15, 16
 GAIN = Target("over 1", lambda ratio: ratio > 1)
@@ -17,8 +21,13 @@ GAIN = Target("over 1", lambda ratio: ratio > 1)
 
 def measure(quick: bool) -> Iterator[Block]:
     size, runs = 256 if quick else SIZE, {}
+    library_costs = lu_calibration.measure(shared_memory=False, quick=quick)
     for name, peers in itertools.product(CONTENDERS, PEERS):
-        run = runs[name, peers] = simulate(name, peers, Costs(), size)
+        if name in LAYOUTS:
+            run = vars(costed_lu.simulate(library_costs, size, peers, BLOCK, LAYOUTS[name]))
+        else:
+            run = simulate(name, peers, Costs(), size)
+        runs[name, peers] = run
         run["speed_up"] = runs[name, 1]["seconds"] / run["seconds"]
         run["mib"] = run["bytes"] / harness.MIB
     yield plot(runs)
@@ -26,12 +35,11 @@ def measure(quick: bool) -> Iterator[Block]:
     lines = [[peers, *(cell(runs[name, peers]) for name in CONTENDERS)] for peers in PEERS[1:]]
     lines.append(["ms on 1", *(f"{runs[name, 1]['seconds'] * 1e3:.0f}" for name in CONTENDERS)])
     yield harness.table(["Simulated peers", *CONTENDERS], lines)
-    for name in "partial", "library 1-D":
-        on = {peers: runs[name, peers]["speed_up"] for peers in PEERS}
-        figure = f"{name}: simulated speed-up on 16"
-        yield Row(figure, on[16], target=Target("over 4", lambda speed_up: speed_up > 4))
-        yield Row(figure, on[16], "on 8", on[8], GAIN)
-        yield Row(f"{name}: on 15", on[15], "15/16 of that on 16", on[16] * 15 / 16, at_least(1))
+    on = {peers: runs["partial", peers]["speed_up"] for peers in PEERS}
+    figure = "partial: simulated speed-up on 16"
+    yield Row(figure, on[16], target=Target("over 4", lambda speed_up: speed_up > 4))
+    yield Row(figure, on[16], "on 8", on[8], GAIN)
+    yield Row("partial: on 15", on[15], "15/16 of that on 16", on[16] * 15 / 16, at_least(1))
     lines = [[way, *(messages_of_one_broadcast(way, p) for p in PEERS[1:])] for way in SPLITS]
     yield harness.table(["Messages of one broadcast, by simulated peers", *PEERS[1:]], lines)
 
@@ -54,7 +62,7 @@ def against_real_peers(quick: bool) -> Iterator[Block]:
     size = 256 if quick else SIZE
     contenders = {
         f"{what} {peers}": harness.phoenix_command(peers, JOB, what, size)
-        for what, peers in itertools.product(("costs", *METHODS), (1, 2))
+        for what, peers in itertools.product(("costs", *example.SENDS), (1, 2))
     }
     one_thread = {"OPENBLAS_NUM_THREADS": "1"}
     real = harness.alternate(
@@ -67,7 +75,7 @@ def against_real_peers(quick: bool) -> Iterator[Block]:
     # Over loopback the processors do the carrying, and wire_s has counted that.
     costs = Costs(**alone, message_s=message_s, wire_s=wire_s, latency_s=10e-6, bytes_per_s=1e12)
     lines = []
-    for method, peers in itertools.product(METHODS, (1, 2)):
+    for method, peers in itertools.product(example.SENDS, (1, 2)):
         simulated, name = simulate(method, peers, costs, size), f"{method} {peers}"
         seconds, ratio = real["seconds"][name], simulated["seconds"] / real["seconds"][name].median
         counts = real["messages"][name], f"{simulated['messages']:,}"

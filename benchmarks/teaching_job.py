@@ -1,4 +1,4 @@
-"""The LUs that teaching.py counts, on real or simulated peers: costs|METHOD SIZE"""
+"""The example's LU that teaching.py counts, on real or simulated peers: costs|METHOD SIZE"""
 
 import statistics
 import sys
@@ -11,14 +11,10 @@ import trio
 
 import phoenix
 from phoenix._runtime.current import current
-from phoenix.linalg import Matrix, lu_factor
-from phoenix.linalg import _blas as blas
 
 example = harness.example("lu_messages")
 
 SIZE, BLOCK = 2048, 64
-LAYOUTS = {"library 1-D": "cyclic", "library 2-D": "cyclic-2d"}
-METHODS = (*example.SENDS, *LAYOUTS)
 
 
 def frames_sent() -> int:
@@ -35,15 +31,10 @@ async def timed_factor(method, size, mark=lambda: None):
     async def all_frames_sent():
         return sum(await phoenix.gather(lambda vps: frames_sent()))
 
-    if method in LAYOUTS:
-        matrix = await Matrix.random((size, size), seed=0, block=BLOCK, layout=LAYOUTS[method])
-    else:
-        count = await example.create(size, BLOCK)
+    count = await example.create(size, BLOCK)
     frames_before = await all_frames_sent()
     started = await phoenix.once(now)
-    await (
-        lu_factor(matrix, overwrite_a=True) if method in LAYOUTS else example.factor(count, method)
-    )
+    await example.factor(count, method)
     seconds = await phoenix.once(now) - started
     return {"seconds": seconds, "messages": await all_frames_sent() - frames_before}
 
@@ -61,15 +52,7 @@ def kernel_costs():
         return seconds_of(step)
 
     values = np.random.default_rng(0).random((BLOCK, BLOCK)) + BLOCK * np.eye(BLOCK)
-    panel, column = (np.ones((SIZE // 2, BLOCK), order="F") for _ in range(2))
-    top = np.asfortranarray(values)
-    product_s = seconds_of(lambda: blas.add_product(column, panel, top, -1))
-    return {
-        "update_s": step_s(1, 1),
-        "solve_s": step_s(0, 1),
-        "factor_s": step_s(0, 0),
-        "library_flops_per_s": 2 * panel.size * BLOCK / product_s,
-    }
+    return {"update_s": step_s(1, 1), "solve_s": step_s(0, 1), "factor_s": step_s(0, 0)}
 
 
 async def passing_seconds():

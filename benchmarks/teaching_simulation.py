@@ -29,7 +29,6 @@ class Costs:
     factor_s: float = 45e-6
     message_s: float = 30e-6  # to send a tile and take its delivery, on one peer
     wire_s: float = 65e-6  # more, at each end, for a copy that crosses the network
-    library_flops_per_s: float = 29e9
     latency_s: float = 50e-6
     bytes_per_s: float = 1.25e9
 
@@ -72,23 +71,14 @@ SPLITS = {
 }
 
 
-class CostedSimulation(Simulation):
-    """Also charges a peer's processor for messages, and for the steps of the example."""
+class ExampleSimulation(Simulation):
+    """Charges a peer's processor for messages, and for the steps of the example."""
 
     def __init__(self, peers, costs):
-        super().__init__(
-            peers,
-            latency_s=costs.latency_s,
-            bytes_per_s=costs.bytes_per_s,
-            flops_per_s=costs.library_flops_per_s,
-        )
+        super().__init__(peers, latency_s=costs.latency_s, bytes_per_s=costs.bytes_per_s)
         self._costs = costs
         self._frames_charged = Counter()
         self._owed_s = 0.0  # by the task that is running; it pays before it next waits
-
-    async def compute(self, peer, amount):
-        await self._pay()
-        return await super().compute(peer, amount)
 
     async def _pay(self, more_s=0.0):
         router = current("simulation").delivery.router
@@ -131,7 +121,7 @@ class CostedSimulation(Simulation):
 
 def simulate(contender, peers, costs, size):
     method, _, split = contender.partition(", ")
-    simulation = CostedSimulation(peers, costs)
+    simulation = ExampleSimulation(peers, costs)
     sent_bytes = []
     with SPLITS[split or "boundary"](), simulation.charging_the_example():
         figures = simulation.run(

@@ -214,13 +214,17 @@ class SimulatedCluster(ABC):
     def _machine(self, number: int) -> ClusterMachine:
         """The machine that the process `number` believes that it runs on."""
 
+    def _transport(self, number: int) -> SimulatedTransport:
+        """A new transport for the process `number`."""
+        return SimulatedTransport(self.network, address_of(number))
+
     def _start(self, kind: EventKind, host: int, **settings: Any) -> SimulatedPeer:
         process = len(self.lives)
         self.record(kind, process, host)
         output = _ProcessOutput(self, process)
         settings["directory"] = os.curdir  # joiners are sent it, and sizes affect a seed's timing
         launch = Launch("", _PROGRAM, "", output.report, observer=output, **settings)
-        connect = partial(SimulatedTransport, self.network, address_of(process))
+        connect = partial(self._transport, process)
         life = Supervisor(launch, connect, self._machine(process), SimulatedPeer)
         self.lives.append(life)
         self._processes.start_soon(life.run, self._main)
