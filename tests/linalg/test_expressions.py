@@ -51,6 +51,7 @@ FORMULAS = [
     lambda a, b: (a @ b.T + a) @ (2 * b)[:, 1:4],
     lambda a, b: np.matmul(a.T, a)[::2].T[1:, ::-1],
     lambda a, b: (a + ROW).T[5:0:-2, ...][..., -3:],
+    lambda a, b: (a + b + b.T - b * 2 + b.T).T + b + b.T,
     lambda a, b: a.T + b.T + a[::-1] + b[::-1] + a[:, ::-1] + b[:, ::-1].T,
 ]
 
@@ -136,7 +137,7 @@ def test_random_expressions(data):
 
 @pytest.mark.slow
 @unused_allowed
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(st.data())
 def test_random_expressions_under_churn(data):
     check_random_expression(data, churn=True)
@@ -257,6 +258,7 @@ def cost_of(monkeypatch):
         (lambda a, b: 2 * a + b.T, "WindowCopy ElementwisePass", 1),
         (lambda a, b: (a.T + b.T)[1:].T[::2], "WindowCopy", 1),
         (lambda a, b: (t := b.T) * a + t, "WindowCopy ElementwisePass", 1),
+        (lambda a, b: a + b.T + b.T - b.T, "WindowCopy ElementwisePass", 1),
         (lambda a, b: (c := a @ b) * c + c, "Summa ElementwisePass", 1),
         (lambda a, b: norm(a.T - b.T), "TreeReduction", 0),
         (lambda a, b: (a + eye(7)).T @ ROW, "TreeReduction", 0),

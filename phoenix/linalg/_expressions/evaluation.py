@@ -110,6 +110,8 @@ class Evaluation:
     def __init__(self) -> None:
         self._temporaries: WeakSet[LocalTiles] = WeakSet()
         self._has_made_tiles = False
+        # For each temporary that is a copy of a matrix, by name: which matrix, and which window.
+        self._origins: dict[str, tuple[str, Window]] = {}
 
     def __enter__(self) -> Evaluation:
         return self
@@ -213,9 +215,10 @@ class Evaluation:
         placements = [each.placement for each in [*tiled, *operands]]
         placement = next((each for each in placements if each != _ANYWHERE), _ANYWHERE)
         transposed = bool(tiled) and tiled[0].is_whole and tiled[0].window.transposed
-        grid, parts = None, []
+        grid = None
+        parts: list[Value] = []
         for operand in operands:
-            part = await self._aligned(operand, placement, transposed)
+            part = await self._aligned(operand, placement, transposed, [*operands, *parts])
             if part.grid is not None:
                 grid, placement = part.grid, part.placement
             parts.append(part)
@@ -234,15 +237,29 @@ class Evaluation:
         formula = constant(array.astype(value.formula.dtype, copy=False))
         return Value(formula, Window.whole(formula.shape))
 
-    async def _aligned(self, value: Value, placement: Placement, transposed: bool) -> Value:
-        """Return `value`, or with `transposed` its transpose, as a plain formula at `placement`."""
+    async def _aligned(
+        self, value: Value, placement: Placement, transposed: bool, partners: list[Value]
+    ) -> Value:
+        """Return `value`, or with `transposed` its transpose, as a plain formula at `placement`.
+
+        If one of the `partners` reads a suitable copy already, no other is made.
+        """
         wanted = value.transposed() if transposed else value
         if wanted.is_plain and (value.grid is None or value.placement == placement):
             return wanted
         if value.grid is None and value.size <= _MOST_REWRITTEN_NODES:
             formula = _rewritten(wanted.formula, wanted.window)
             return replace(wanted, formula=formula, window=Window.whole(formula.shape), copies={})
-        return await self._copy(value, placement, transposed)
+        if value.formula.kind != "tiles":
+            return await self._copy(value, placement, transposed)
+        origin = (value.formula.detail.name, wanted.window)
+        for partner in partners:
+            for tiles in partner.temporaries:
+                if partner.placement == placement and self._origins.get(tiles.name) == origin:
+                    return _value_of_tiles(tiles, is_temporary=True)
+        copy = await self._copy(value, placement, transposed)
+        self._origins[copy.temporaries[0].name] = origin
+        return copy
 
     async def _settled(self, value: Value) -> Value:
         """Store the formula of `value`, and return the same window on those tiles."""
