@@ -18,9 +18,9 @@ inputs. None of them may change.
 import heapq
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from phoenix._api.job_wide_calls import perform
@@ -67,6 +67,7 @@ class _DataflowTask:
     action: str
     arguments: tuple[Any, ...]
     missing: set[Hashable]
+    claim_key: tuple[str, int] | None  # (action, step), if a step is the only argument
 
 
 class Dataflow(Work):
@@ -84,7 +85,8 @@ class Dataflow(Work):
 
     def __init_subclass__(cls) -> None:
         own = {name: m.action_tag for name, m in vars(cls).items() if hasattr(m, "action_tag")}
-        cls._tags = cls._tags | own
+        inherited = [base._tags for base in cls.__bases__ if issubclass(base, Dataflow)]
+        cls._tags = {name: tag for tags in (*inherited, own) for name, tag in tags.items()}
         cls._methods = {tag: name for name, tag in cls._tags.items()}
 
     def __init__(self, output: LocalTiles | None = None) -> None:
@@ -96,6 +98,8 @@ class Dataflow(Work):
         # A heap of (priority, serial number, vp). It may list tasks that were claimed or have moved
         # away.
         self._ready: list[tuple[Priority, int, int]] = []
+        # The serial numbers of ready tasks whose only argument is a step, by (action, step) and vp.
+        self._claimable: defaultdict[tuple[str, int], dict[int, int]] = defaultdict(dict)
         self._serials = count()
         self._outbox: list[tuple[Sequence[int], _Item]] = []
         self._has_ready = Signal()
@@ -161,17 +165,26 @@ class Dataflow(Work):
 
         The caller does their work together with its own, in one wide BLAS call.
         """
-        claimed: list[int] = []
-        wanted = (self._tags[action.__name__], (step,))
-        for vp in vps:
-            if len(claimed) >= most:
-                break
-            for serial, task in self._tasks.get(vp, {}).items():
-                if not task.missing and task.action == wanted[0] and task.arguments == wanted[1]:
-                    del self._tasks[vp][serial]
-                    claimed.append(vp)
-                    break
+        serials = self._claimable[self._tags[action.__name__], step]
+        claimed = list(islice((vp for vp in vps if vp in serials), max(most, 0)))
+        for vp in claimed:
+            del self._tasks[vp][serials.pop(vp)]
         return claimed
+
+    def ready(self, action: Action, step: int) -> Container[int]:
+        """The vps at which the task `action(vp, step)` is ready, and so could be claimed."""
+        return self._claimable[self._tags[action.__name__], step]
+
+    def has_inputs(self, vp: int, keys: Iterable[Hashable]) -> bool:
+        return all(key in self._inputs[vp] for key in keys)
+
+    def by_holder(self, vps: Iterable[int]) -> dict[int, list[int]]:
+        """Group `vps` by peer. The map may be stale, so use this only to shape messages."""
+        groups: dict[int, list[int]] = {}
+        holder = self.call.ownership.holder
+        for vp in vps:
+            groups.setdefault(holder(vp), []).append(vp)
+        return groups
 
     def repack_after_move(self, tiles: LocalTiles, updates_left: Callable[[int], int]) -> None:
         """After a move, make supertiles adjacent in memory again where that repays the copy.
@@ -219,6 +232,7 @@ class Dataflow(Work):
         while self._ready:
             _, serial, vp = heapq.heappop(self._ready)
             if task := self._tasks[vp].pop(serial, None):
+                self._forget_claimable(vp, task)
                 action: Action = getattr(self, self._methods[task.action])
                 return action(vp, *task.arguments)
         return None
@@ -236,9 +250,10 @@ class Dataflow(Work):
         if kind == _TASK:
             priority, arguments, needs = value
             inputs = self._inputs[vp]
-            task = _DataflowTask(
-                priority, key, arguments, {need for need in needs if need not in inputs}
-            )
+            missing = {need for need in needs if need not in inputs}
+            is_claimable = len(arguments) == 1 and type(arguments[0]) is int
+            claim_key = (key, arguments[0]) if is_claimable else None
+            task = _DataflowTask(priority, key, arguments, missing, claim_key)
             serial = next(self._serials)
             self._tasks[vp][serial] = task
             if not task.missing:
@@ -260,19 +275,27 @@ class Dataflow(Work):
 
     def _make_ready(self, vp: int, serial: int, task: _DataflowTask) -> None:
         heapq.heappush(self._ready, (task.priority, serial, vp))
+        if task.claim_key:
+            self._claimable[task.claim_key][vp] = serial
         self._has_ready.set()
+
+    def _forget_claimable(self, vp: int, task: _DataflowTask) -> None:
+        if task.claim_key:
+            self._claimable[task.claim_key].pop(vp, None)
 
     def _flush(self) -> None:
         """Send the items that the last task put in the outbox.
 
-        Items for local vps take effect at once. An item for several remote vps becomes a range
-        broadcast. Items for single remote vps are bundled into one message for each peer.
+        Items for local vps take effect at once. An item for the vps of several peers becomes a
+        range broadcast. The others are bundled into one message for each peer. Messages leave in
+        the order of their first items, so a task should send first what is most urgent.
         """
         if not self._outbox:
             return
         call, outbox, self._outbox = self.call, self._outbox, []
-        held, ownership = call.held, call.ownership
-        bundles: dict[int, list[tuple[int, _Item]]] = {}
+        held = call.held
+        # By peer, or for a broadcast by a key of its own.
+        bundles: dict[Hashable, list[tuple[list[int], _Item]]] = {}
         for vps, item in outbox:
             remote = []
             for vp in vps:
@@ -280,30 +303,31 @@ class Dataflow(Work):
                     self._apply(vp, item)
                 else:
                     remote.append(vp)
-            if len(remote) > 1:
-                call.post(VpSet.of(remote), [(None, item)])
-            elif remote == [SENIOR]:
+            if remote == [SENIOR]:
                 call.post_to_senior([(SENIOR, item)])
             elif remote:
-                bundles.setdefault(ownership.holder(remote[0]), []).append((remote[0], item))
+                holder, *others = self.by_holder(remote)
+                bundles.setdefault(object() if others else holder, []).append((remote, item))
         for bundle in bundles.values():
             # The bundle is addressed to all its vps. If the ownership map is stale, the runtime
             # forwards it to each true holder, and `deliver` picks out that holder's items.
-            readers = {vp for vp, _ in bundle}
-            call.post(VpSet.of(readers) if len(readers) > 1 else readers.pop(), bundle)
+            readers = {vp for vps, _ in bundle for vp in vps}
+            message = [
+                (None if len(set(vps)) == len(readers) else vps, item) for vps, item in bundle
+            ]
+            call.post(VpSet.of(readers) if len(readers) > 1 else readers.pop(), message)
 
     def deliver(self, dest: int | VpSet, message: Any) -> None:
-        """Apply a message from `_flush`. An item with no addressee is for every vp in `dest`."""
+        """Apply a message from `_flush`. An item is for one vp, a list, or all of `dest`."""
         if isinstance(dest, int):
             readers = {dest}
         else:
             readers = {vp for lo, hi in dest.intervals() for vp in range(lo, hi)}
-        for addressee, item in message:
-            if addressee is None:
-                for vp in readers:
-                    self._apply(vp, item)
-            elif addressee in readers:
-                self._apply(addressee, item)
+        for addressees, item in message:
+            if isinstance(addressees, int):
+                addressees = [addressees]
+            for vp in readers if addressees is None else readers.intersection(addressees):
+                self._apply(vp, item)
 
     def hold(self, on: bool) -> None:
         self._is_held = on
@@ -317,6 +341,9 @@ class Dataflow(Work):
 
     def export(self, vps: VpSet) -> list[Any]:
         items = self._items(vps)
+        for vp, tasks in self._tasks.items():
+            for task in tasks.values() if vp in vps else ():
+                self._forget_claimable(vp, task)
         for table in (self._inputs, self._counts, self._tasks):
             for vp in [vp for vp in table if vp in vps]:
                 del table[vp]

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from phoenix._runtime.current import current
 from phoenix.linalg import Matrix, hpl_residual, lu_factor, lu_solve
 from phoenix.linalg import _blas as blas
+from phoenix.linalg._dataflow import Dataflow
 from phoenix.linalg._layouts import TileGrid
 from phoenix.linalg._lu import factorization as lu
-from phoenix.linalg._lu.factorization import pivot_rows_of, plan_swaps, swaps_for
+from phoenix.linalg._lu.swaps import pivot_rows_of, plan_swaps, swaps_for
 from phoenix.testing._simulation import Simulation
 from tests.support.matrices import BOTH_KINDS, on_matrix, sample
 
@@ -69,19 +70,19 @@ def test_two_dimensions_look_far_enough_ahead():
 
 @pytest.mark.parametrize("layout", ["block", "cyclic-2d"])
 def test_a_slow_peer_keeps_only_a_few_panels(layout, monkeypatch):
-    kept, update = [], lu.LUFactorization.update
+    kept, run_next = [], Dataflow._run_next
 
-    def watched(self, vp, step):
-        keys = {key for inputs in self._inputs.values() for key in inputs}
-        kept.append(sum(key[0] == "panel" for key in keys) / self.window)
-        return update(self, vp, step)
+    def watched(flow):
+        if isinstance(flow, lu.LUFactorization):
+            keys = {key for inputs in flow._inputs.values() for key in inputs}
+            kept.append(sum(key[0] == "panel" for key in keys) / flow.window)
+        return run_next(flow)
 
-    watched.__name__ = "update"
-    monkeypatch.setattr(lu.LUFactorization, "update", watched)
+    monkeypatch.setattr(Dataflow, "_run_next", watched)
     simulation = Simulation(2, flops_per_s=1e7)
     simulation.slowdown[1] = 3
     on_matrix(lu_factor, sample((48, 48)), simulation=simulation, block=2, layout=layout)
-    assert max(kept) <= 1
+    assert 0 < max(kept) <= 1
 
 
 def test_a_slow_peer_gives_up_tiles():
