@@ -9,15 +9,22 @@ from tests.support.matrices import BOTH_KINDS, sample
 # The first peers dawdle in every update until the file `hurry` appears.
 REPLACED = """
 import numpy as np
-from phoenix.linalg import Matrix, hpl_residual, _lu as lu, lu_factor, lu_solve, matmul
+from phoenix.linalg import Matrix, hpl_residual, lu_factor, lu_solve, matmul
+from phoenix.linalg._lu.many_bands import ManyBandLU
+from phoenix.linalg._lu.one_band import OneBandLU
 
-def dawdling(self, *arguments, update=lu.LUFactorization.update):
+kind, name = OneBandLU, "update"
+if sys.argv[1] != "cyclic":
+    kind, name = ManyBandLU, "exchange_pivot_rows"
+
+def dawdling(self, *arguments, update=getattr(kind, name)):
     print("updating in", os.environ["ROLE"])
     if not Path("hurry").exists():
         time.sleep(0.1)
     return update(self, *arguments)
 
-dawdling.__name__, lu.LUFactorization.update = "update", dawdling
+dawdling.__name__ = name
+setattr(kind, name, dawdling)
 
 async def main():
     a = await Matrix.random((1000, 1000), block=int(sys.argv[2]), layout=sys.argv[1])

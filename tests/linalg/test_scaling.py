@@ -165,6 +165,7 @@ def test_an_ordinary_solve_makes_only_one_more_call(layout, dtype):
         assert set(names[3:]) <= {"lu_solve"}  # which estimate the condition number
 
 
+@pytest.mark.slow
 def test_scaled_factors_last_through_a_loop_that_joiners_jump():
     rows, a = powers(float, 0.9), sound(N)
 
@@ -181,6 +182,7 @@ def test_scaled_factors_last_through_a_loop_that_joiners_jump():
     assert determinant == pytest.approx(np.linalg.slogdet(a))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flow", "action"), [(SupertileMap, "report_visit"), (TreeReduction, "compute")]
 )
