@@ -1,4 +1,4 @@
-"""Data distributions: which vp holds each tile of a matrix, and the defaults for a new matrix.
+"""Data distributions: which vp holds each tile of a matrix.
 
 A matrix is cut into square *tiles*. Tile rows are grouped into *bands*, which play the part of
 ScaLAPACK's process rows. The tiles of one band in one tile column form a *supertile*, which is a
@@ -24,11 +24,6 @@ from phoenix._tags import stored_as
 _BITS = 32
 _RUN = 2  # tiles that a block-cyclic layout keeps together
 _FEWEST_BANDS, _MOST_BANDS = 8, 32
-
-# On more peers than this, sending every panel to all of them costs more than pivoting in 2-D.
-_COLUMN_PEERS = 6
-# Up to these sizes, the supertiles of a 2-D layout are too small to be worth their messages.
-_FEW_TILE_ROWS, _FEW_ROWS = 32, 4096
 
 
 def _contiguous(index: int, count: int) -> int:
@@ -260,22 +255,5 @@ def check_name(name: object) -> None:
         raise ValueError(f"there is no layout {name!r}; choose auto, {', '.join(LAYOUTS)}")
 
 
-def choose_block(shape: tuple[int, int], peers: int) -> int:
-    """Pick a tile size: wide enough for BLAS to near its peak, but leaving many tiles to share."""
-    longest = max(shape)
-    if longest >= (6144 if peers <= 2 else 10240):
-        return 256
-    return 128 if longest >= 1024 else 64
-
-
-def choose_name(shape: tuple[int, int], block: int, peers: int) -> str:
-    """Pick the layout for "auto".
-
-    Distributing whole columns needs far fewer messages, so it suits small jobs and small matrices.
-    A 2-D layout sends fewer bytes and balances more finely.
-    """
-    rows, columns = (-(-size // block) for size in shape)
-    if peers <= _COLUMN_PEERS and columns >= min(peers, rows):
-        return "cyclic"
-    is_small = rows <= _FEW_TILE_ROWS and (columns >= 2 * peers or shape[0] < _FEW_ROWS)
-    return "cyclic" if is_small else "cyclic-2d"
+def is_two_dimensional(name: str) -> bool:
+    return _KINDS[name][1] is not None

@@ -10,6 +10,7 @@ from phoenix._runtime.current import current
 from phoenix._runtime.host.free_memory import free_bytes
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix._tags import stored_as
+from phoenix.linalg._default_layout import RULES
 from phoenix.linalg._tiles import free_unreachable
 
 # Smaller matrices are not worth a round of messages.
@@ -23,6 +24,7 @@ class MemoryCapacity:
     spread_bytes: int  # the largest matrix that fits when it is shared out as the vps are
     whole_bytes: int  # the largest of which every peer can hold a copy
     peers: int
+    layout_rules: int  # the version of the rules for a default layout, when the survey was made
 
 
 def refuse_over(room_bytes: int, needed_bytes: int, what: str, advice: str) -> None:
@@ -35,8 +37,8 @@ def refuse_over(room_bytes: int, needed_bytes: int, what: str, advice: str) -> N
 
 
 @stored_as("phoenix.linalg.capacity:_describe")
-def _describe_share(vps: VpSet) -> tuple[str, int, int, int]:
-    return os.uname().nodename, current("a matrix").me, vps.size, free_bytes()
+def _describe_share(vps: VpSet) -> tuple[str, int, int, int, int]:
+    return os.uname().nodename, current("a matrix").me, vps.size, free_bytes(), RULES
 
 
 async def survey() -> MemoryCapacity:
@@ -45,7 +47,8 @@ async def survey() -> MemoryCapacity:
     The host with the least memory for its share of the vps sets the limit.
     """
     free_unreachable()
-    parts = await gather(_describe_share)
+    answers = await gather(_describe_share)
+    parts = [answer[:4] for answer in answers]
     shares: Counter[str] = Counter()
     for host, _, size, _ in parts:
         shares[host] += size
@@ -54,4 +57,6 @@ async def survey() -> MemoryCapacity:
         spread_bytes=min(free * SPACE // shares[host] for host, _, _, free in parts),
         whole_bytes=min(free // peers[host] for host, _, _, free in parts),
         peers=peers.total(),
+        # The answers in a checkpoint of the first release have no version.
+        layout_rules=min(answer[4] if len(answer) > 4 else 1 for answer in answers),
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from phoenix.linalg import _default_layout as default_layout
 from phoenix.linalg import _layouts as layouts
 from phoenix.linalg import _memory_check as capacity
 from phoenix.linalg import _validation as validation
@@ -38,9 +39,7 @@ async def new_tiles(
         room = room or await capacity.survey()
         what = f"a {shape[0]} x {shape[1]} matrix of {dtype}"
         capacity.refuse_over(room.spread_bytes, size_bytes, what, "add hosts or free matrices")
-        block = block or layouts.choose_block(shape, room.peers)
-        if layout == "auto":
-            layout = layouts.choose_name(shape, block, room.peers)
+        layout, block = default_layout.choose(shape, room.peers, layout, block, room.layout_rules)
     assert block is not None
     return LocalTiles(grid_of(layout, shape, min(block, 1 << 31)), dtype)
 

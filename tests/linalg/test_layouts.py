@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from phoenix import VpSet
 from phoenix._space.ownership import Ownership
-from phoenix.linalg import LAYOUTS, Layout
-from phoenix.linalg._layouts import TileGrid, choose_block, choose_name
+from phoenix.linalg import LAYOUTS, Layout, Matrix, _memory_check
+from phoenix.linalg._default_layout import choose
+from phoenix.linalg._layouts import TileGrid
+from phoenix.testing._simulation import Simulation
 
 sizes = st.integers(1, 70)
 grids = st.builds(TileGrid, st.sampled_from(LAYOUTS), st.tuples(sizes, sizes), st.integers(1, 9))
@@ -65,13 +67,44 @@ def test_each_layout_has_its_pattern():
     ],
 )
 def test_auto_takes_two_dimensions_for_large_jobs_and_tall_matrices(shape, block, peers, name):
-    assert choose_name(shape, block, peers) == name
+    assert choose(shape, peers, "auto", block) == (name, block)
+    assert choose(shape, peers, "auto", block, rules=1) == (name, block)
 
 
-def test_the_default_block_widens_sooner_on_few_peers():
-    sizes = [1023, 1024, 6143, 6144, 10240]
-    assert [choose_block((n, n), 2) for n in sizes] == [64, 128, 128, 256, 256]
-    assert [choose_block((n, n), 3) for n in sizes] == [64, 128, 128, 128, 256]
+@pytest.mark.parametrize(
+    ("n", "peers", "chosen"),
+    [
+        (1023, 2, ("cyclic", 64)),
+        (2048, 16, ("cyclic", 128)),
+        (4096, 2, ("cyclic", 256)),
+        (4096, 64, ("cyclic", 128)),
+        (8192, 8, ("cyclic", 128)),
+        (8192, 16, ("cyclic-2d", 256)),
+        (8192, 64, ("cyclic-2d", 128)),
+        (32768, 64, ("cyclic-2d", 256)),
+    ],
+)
+def test_the_default_block_widens_with_a_peers_share(n, peers, chosen):
+    assert choose((n, n), peers, "auto", None) == chosen
+
+
+def test_the_first_releases_block_widens_sooner_on_few_peers():
+    def blocks(peers):
+        sizes = [1023, 1024, 6143, 6144, 10240]
+        return [choose((n, n), peers, "auto", None, rules=1)[1] for n in sizes]
+
+    assert blocks(2) == [64, 128, 128, 256, 256]
+    assert blocks(3) == [64, 128, 128, 128, 256]
+
+
+@pytest.mark.parametrize(("fields", "block"), [(4, 128), (5, 256)])
+def test_a_survey_from_the_first_release_chooses_by_its_rules(monkeypatch, fields, block):
+    async def main():
+        return (await Matrix.random((4096, 1))).block
+
+    describe = _memory_check._describe_share
+    monkeypatch.setattr(_memory_check, "_describe_share", lambda vps: describe(vps)[:fields])
+    assert Simulation(2).run(main) == block
 
 
 def test_the_hilbert_curve_steps_only_to_neighbours():
