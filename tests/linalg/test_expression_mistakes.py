@@ -191,6 +191,9 @@ def test_a_matrix_is_still_hashable_true_and_compared_by_identity():
         copy, expression = await (+a), 2 * a
         assert a and a == a and a != copy and len({a, copy, a, expression, expression}) == 3
         assert (np.shape(a), np.ndim(a), np.result_type(a)) == ((3, 3), 2, np.float64)
+        for misuse in lambda: a * (a == 0), lambda: np.where(a != copy, a, 0):
+            with pytest.raises(TypeError, match=r"np\.equal"):
+                misuse()
         with pytest.raises(TypeError, match=r"a = await \(a \+ b\)"):
             a += copy
         expression += a

@@ -11,7 +11,13 @@ from phoenix.linalg._expressions.graph import Function, Node, Window, constant
 
 def from_values(values: Any) -> Node:
     """A node for a number or an array. The array is copied, since the program may change it."""
-    if type(values) in (bool, int, float, complex):
+    if type(values) is bool:
+        raise TypeError(
+            f"{values} cannot be an operand of a matrix; if it is the result of `a == b` or "
+            "`a != b`, which compare a Matrix by identity, write `np.equal(a, b)` or "
+            "`np.not_equal(a, b)`, and otherwise convert it with int()"
+        )
+    if type(values) in (int, float, complex):
         return constant(values)  # NumPy lets a Python number take the precision of an array.
     array = validation.numbers(values, "an operand of a matrix")
     if array.ndim > 2:
