@@ -1,6 +1,7 @@
 """What is public must keep working. tests/surface.txt lists it.
 
-Lines may be added there, but never changed or removed. `python -m tests.test_surface` rewrites it.
+Lines may be added there, and a function may gain optional arguments. Nothing else may change.
+`python -m tests.test_surface` rewrites the list.
 """
 
 import ast

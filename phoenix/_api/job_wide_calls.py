@@ -80,7 +80,7 @@ async def recorded_call_name() -> str | None:
         if peer.membership.is_active:
             return None
         if isinstance(replay, Replayer):
-            signature = replay._saved_signature()
+            signature = replay.saved_signature()
             return signature.name if signature else None
         log = calls.result_log
         return log[calls.finished].signature.name if calls.finished in log else None

@@ -15,7 +15,6 @@ from phoenix.linalg._expressions.array_products import checked_factor, kernel_ti
 from phoenix.linalg._expressions.evaluation import Evaluation
 from phoenix.linalg._matrix import Matrix, Operand, computed, node_of
 from phoenix.linalg._operands import is_distributed
-from phoenix.linalg._summa import Summa as Summa
 from phoenix.linalg._tree_reduction import TreeReduction
 
 

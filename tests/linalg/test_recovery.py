@@ -10,7 +10,7 @@ from phoenix._runtime.current import PEER
 from phoenix.linalg import Matrix, lu_factor, lu_solve, matmul, solve
 from phoenix.linalg._copying import Loading, Redistribution, Saving
 from phoenix.linalg._lu.factorization import LUFactorization
-from phoenix.linalg._products import Summa
+from phoenix.linalg._summa import Summa
 from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._triangular_solve import Substitution
 from tests.support.matrices import assert_close, sample

@@ -37,13 +37,17 @@ TAGS = {
     "collectives.operations": "Reduction",
     "files": "BinaryFile TextFile open",
     "linalg.capacity": "_describe",
+    "linalg.cholesky": "cho_factor cho_solve cholesky",
+    "linalg.expressions": "Expression Operators PendingArray diagonal eye norm sum",
     "linalg.files": "read_array",
     "linalg.grid": "Grid",
     "linalg.layouts": "Layout",
-    "linalg.matrix": "Matrix _agree_to_free",
+    "linalg.matrix": "Matrix Operand _agree_to_free",
     "linalg.products": "hpl_residual matmul",
-    "linalg.solvers": "Factors lu_factor lu_solve solve",
+    "linalg.qr": "lstsq qr",
+    "linalg.solvers": "Factors SlogdetResult inv lu_factor lu_solve slogdet solve",
     "linalg.tiles": "Tiles existing_tiles",
+    "linalg.triangular": "solve_triangular",
     "ranks.comm": "Comm SplitChoice",
     "ranks.mailbox": "Wildcard",
     "ranks.rank": "Rank",
@@ -73,11 +77,24 @@ TAGS = {
 # The tags of the actions of each matrix operation.
 ACTIONS = {
     "add compute",
+    "apply_panel broadcast_panel come_home fetch gather_chunk multiply open request_panel "
+    "send_home send_part set_out store subtract visit",
+    "check",
+    "choose_pivots elect eliminate exchange exchange_pivot_rows factor_panel finish_panel load "
+    "load_column nominate offer_candidates report_pivots report_step send_sums solve_for_u "
+    "solve_top subtract_product update",
+    "choose_pivots exchange_pivot_rows finish_panel load_column offer_candidates report_pivots "
+    "send_sums solve_for_u subtract_product",
     "come_home fetch multiply open set_out store subtract visit",
-    "elect eliminate exchange factor_panel load nominate solve_top update",
+    "cut fetch issue place retire",
+    "divide factor load mirror norm update",
+    "enter leave merge process send split write",
+    "enter leave process send write",
+    "factor_panel load report_step update",
     "fetch issue place retire",
     "fill",
     "hand_in",
+    "map",
     "multiply release send_across send_down",
 }
 
@@ -101,7 +118,12 @@ def test_the_tags_are_as_listed():
 
 
 def test_the_tags_of_actions_are_as_listed():
-    assert {" ".join(sorted(kind._methods)) for kind in Dataflow.__subclasses__()} == ACTIONS
+    def kinds(base):
+        for kind in base.__subclasses__():
+            yield from [kind, *kinds(kind)]
+
+    ours = [kind for kind in kinds(Dataflow) if kind.__module__.startswith("phoenix")]
+    assert {" ".join(sorted(kind._methods)) for kind in ours if kind._methods} == ACTIONS
 
 
 def test_every_public_definition_has_a_tag():
@@ -187,11 +209,14 @@ def test_a_release_with_other_private_names_resumes_an_old_checkpoint(jobs):
     names = [*modules, "_describe_share", "select_candidates", "apply_pivots", "exchange_rows"]
     copy = jobs.folder / "release/phoenix"
     shutil.copytree(surface.PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__"))
-    for path in (copy / "linalg").glob("*.py"):
-        text = re.sub(rf"\b({'|'.join(names)})\b", r"\1_renamed", path.read_text())
-        path.unlink()
-        text = re.sub(r"(?<=def )update(?=\()|(?<=self\.)update\b", "update_renamed", text)
-        path.with_stem(path.stem + "_renamed" * (path.stem in modules)).write_text(text)
+    # Reversed, the files of a folder come before the folder.
+    for path in sorted((copy / "linalg").rglob("*"), reverse=True):
+        if path.is_file():
+            text = re.sub(rf"\b({'|'.join(names)})\b", r"\1_renamed", path.read_text())
+            text = re.sub(r"(?<=def )update(?=\()|(?<=self\.)update\b", "update_renamed", text)
+            path.write_text(text)
+        if path.stem in modules:
+            path.rename(path.with_stem(path.stem + "_renamed"))
     jobs.env["PYTHONPATH"] = str(copy.parent)
     code = "from phoenix.linalg import Layout; print(Layout.__module__)"
     probe = jobs.spawn(sys.executable, "-c", code)

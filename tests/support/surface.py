@@ -10,6 +10,7 @@ import re
 import signal
 import tempfile
 from pathlib import Path
+from unittest.mock import AsyncMock, patch
 
 import numpy as np
 import trio
@@ -25,6 +26,7 @@ from phoenix._comm.collectives import ALGORITHMS
 from phoenix._observe.status_collector import relayed_link
 from phoenix._runtime.current import PEER
 from phoenix.linalg import Matrix
+from phoenix.linalg._solvers import equilibration
 from tests.support.jobs import Jobs, wait_until
 from tests.support.programs import start_counter
 
@@ -33,6 +35,8 @@ PACKAGE = Path(phoenix.__file__).parent
 MODULES = ["phoenix", "phoenix.errors", "phoenix.linalg", "phoenix.testing"]
 # Users are handed these, and never make them.
 _HANDED = {"Checkpoint", "Comm", "Factors", "Matrix", "Operation", "Request", "VpSet"}
+_HANDED |= {"Expression", "PendingArray"}
+_PRIVATE_BASES = {"object", "Generic", "Operand"}
 _NOT_PROTOCOLS = {"__init__", "__new__", "__post_init__", "__repr__", "__replace__"}
 _NOT_PROTOCOLS |= {"__setattr__", "__delattr__", "__annotate_func__", "__annotate__"}
 # The tags of the library's own classes whose values can be in a checkpoint.
@@ -48,8 +52,8 @@ _SAVED = [
 
 
 def public_names(module):
-    """`phoenix.open` is public too, but a star import must not hide the built-in function."""
-    return [*module.__all__, "open"] if module is phoenix else module.__all__
+    """Two more names are public, but a star import must not hide the built-in functions."""
+    return [*module.__all__, *{phoenix: ["open"], linalg: ["sum"]}.get(module, [])]
 
 
 def python_names():
@@ -68,7 +72,7 @@ def python_names():
 
 
 def _class(path, cls):
-    bases = [base.__name__ for base in cls.__bases__ if base.__name__ not in ("object", "Generic")]
+    bases = [base.__name__ for base in cls.__bases__ if base.__name__ not in _PRIVATE_BASES]
     yield f"class {path}({', '.join(bases)})"
     if cls.__name__ not in _HANDED and inspect.isfunction(cls.__init__):
         yield _function(f"{path}.__init__", cls.__init__)
@@ -164,7 +168,10 @@ def saved_classes():
 def recorded_calls():
     """A resumed program must make the very calls that its checkpoint has recorded."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        calls = phoenix.testing.run(every_call, peers=2)
+        # As in a replay of the first release's calls, where nothing comes before an LU.
+        with patch.object(equilibration, "recorded_call_name", AsyncMock(return_value="lu_factor")):
+            calls = phoenix.testing.run(every_call, peers=2)
+        calls += phoenix.testing.run(later_matrix_calls, peers=2)
     return [f"{call.name} {call.digest.hex()} {call.total}" for call in calls]
 
 
@@ -208,6 +215,29 @@ async def every_call():
     await linalg.lu_solve(await linalg.lu_factor(a), c)
     await linalg.hpl_residual(a, np.ones(12), np.ones(12))
     await a.free()
+    return _calls_so_far()
+
+
+async def later_matrix_calls():
+    """No argument here is computed by BLAS, so the digests are the same on every processor."""
+    a = await Matrix.from_function((12, 12), _dominant, block=4, layout="cyclic")
+    symmetric, b = await (a + a.T), np.ones(12)
+    await linalg.solve(a, b)
+    await linalg.lu_solve(await linalg.lu_factor(a), b, trans=1)
+    await linalg.slogdet(a)
+    await linalg.inv(a)
+    await linalg.cho_solve(await linalg.cho_factor(symmetric), b)
+    await linalg.solve_triangular(a, b)
+    await linalg.qr(a[:, :3], mode="economic")
+    await linalg.lstsq(a[:, :3], b)
+    await linalg.diagonal(a)
+    await linalg.sum(a)
+    await linalg.norm(a)
+    await (b @ a)
+    return _calls_so_far()
+
+
+def _calls_so_far():
     record = PEER.get().calls.result_log
     return [record[number].signature for number in range(record.length)]
 

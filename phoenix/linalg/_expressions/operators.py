@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from scipy.sparse import issparse
 
+from phoenix._tags import stored_as
 from phoenix.linalg import _validation as validation
 from phoenix.linalg._expressions import building
 from phoenix.linalg._expressions.array_products import checked_factor
@@ -59,6 +60,7 @@ def _binary(callee: np.ufunc | str, reflected: bool = False) -> Callable[[Operat
     return method
 
 
+@stored_as("phoenix.linalg.expressions:Operators")
 class Operators(Generic[E]):
     """Builds expressions. Nothing here computes anything or makes a job-wide call."""
 
