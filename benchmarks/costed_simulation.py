@@ -54,6 +54,8 @@ class Costs:
     receive: Cost
     copy_s: float  # for a byte
     touch_s: float  # more for a byte, if its page is fresh
+    nap_share: float = 0.0  # what the progress thread's naps add to a task's time
+    wake_s: float = 0.0  # more for a task, if the progress thread takes in messages during it
 
 
 class Processor:
@@ -67,6 +69,7 @@ class Processor:
         self.free_at = 0.0
         self.sent_at = 0.0  # when the messages so far have been handed to the link
         self.task_started_at = self.task_ends_at = 0.0
+        self.has_woken = False  # the progress thread, during this task
         self._buffer_bytes = self._touched_bytes = 0
 
     def charge(self, kind, seconds):
@@ -153,7 +156,9 @@ class CostedTransport(simulated.SimulatedTransport):
         core.charge(MESSAGES, seconds)
         thread_at = max(moment, core.task_started_at + _NAP_S) + _NAP_S
         if thread_at < core.task_ends_at:
-            core.task_ends_at += seconds
+            wake_s, core.has_woken = core.costs.wake_s * (not core.has_woken), True
+            core.charge(MESSAGES, wake_s)
+            core.task_ends_at += seconds + wake_s
             return thread_at
         return max(moment, core.task_ends_at)
 
@@ -278,7 +283,9 @@ class CostedSimulation(Simulation):
             self._terms.update(_outbox_terms(flow))
             core.counts[self._action] += 1
             core.charge(TASKS, self.costs.turn_s + self._python_s(self._action, started_s))
-            core.task_ends_at = core.free_at
+            if self.peers > 1:
+                core.charge(MESSAGES, self.costs.nap_share * (core.free_at - core.task_started_at))
+            core.task_ends_at, core.has_woken = core.free_at, False
             return flops or math.ulp(0)  # the scheduler lets time pass only for a task with flops
 
         return wrapper

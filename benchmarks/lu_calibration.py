@@ -4,6 +4,7 @@ Kernels are timed alone, messages between two real peers, and the tasks' Python 
 Nothing is fitted to the time of a whole LU.
 """
 
+import dataclasses
 import gc
 import hashlib
 import json
@@ -54,15 +55,16 @@ def python_costs(quick: bool = False) -> dict:
 
 def memory_costs() -> dict[str, float]:
     size_bytes, touches, copies = 4 * harness.MIB, [], []
-    for _ in range(7):
-        source, target = np.ones(size_bytes, np.uint8), np.frombuffer(huge_pages(size_bytes), "B")
+    source = np.ones(size_bytes, np.uint8)
+    # All are kept, since a page that has just been freed is quicker to fault in than a fresh one.
+    for target in [np.frombuffer(huge_pages(size_bytes), np.uint8) for _ in range(16)]:
         started = time.thread_time()
         target[:: mmap.PAGESIZE] = 1
         touched = time.thread_time()
         target[:] = source
         copies.append((time.thread_time() - touched) / size_bytes)
         touches.append((touched - started) / size_bytes)
-    return {"copy_s": statistics.median(copies), "touch_s": statistics.median(touches)}
+    return {"copy_s": statistics.median(copies), "touch_s": statistics.mean(touches)}
 
 
 def message_costs(shared_memory: bool, quick: bool = False) -> dict:
@@ -79,6 +81,15 @@ def measure(*, shared_memory: bool, quick: bool = False) -> Costs:
         **message_costs(shared_memory, quick),
         **memory_costs(),
     )
+
+
+def beside_another_peer(costs: Costs, quick: bool = False) -> Costs:
+    """Time the kernels and tasks again while another core runs kernels, and so shares the cache."""
+    program = f"import lu_kernel_models as m; print(flush=True); m.measure({[*costs.kernels]}, 999)"
+    with harness.running(harness.python_command("-c", program), cwd=harness.FOLDER) as neighbour:
+        harness.await_line(neighbour, "")
+        kernels = models.measure(list(costs.kernels), 1 if quick else 3)
+        return dataclasses.replace(costs, kernels=kernels, python=python_costs(quick)["python"])
 
 
 def saved(*, shared_memory: bool, again: bool = False) -> Costs:

@@ -26,9 +26,11 @@ def against_real_peers(quick: bool) -> Iterator[Block]:
     }
 
     def simulated() -> harness.Figures:
-        costs = lu_calibration.measure(shared_memory=True, quick=quick)
+        alone = lu_calibration.measure(shared_memory=True, quick=quick)
+        costs = {1: alone, 2: lu_calibration.beside_another_peer(alone, quick)}
         return {
-            name: simulate(costs, *case, ONE_HOST).seconds * 1e3 for name, case in cases.items()
+            name: simulate(costs[peers], n, peers, *tiling, ONE_HOST).seconds * 1e3
+            for name, (n, peers, *tiling) in cases.items()
         }
 
     def real_ms(n: int, peers: int, block: int, layout: str) -> float:

@@ -26,6 +26,7 @@ class Message(NamedTuple):
     arrays: int  # each in an item of its own; with none, no message is sent
     array_bytes: int
     readers: int = 1
+    products: int = 1  # that the task does before it sends
 
     def terms(self) -> cost_model.Terms:
         size_bytes = self.arrays * self.array_bytes
@@ -33,6 +34,8 @@ class Message(NamedTuple):
 
 
 SILENCE = Message(0, 0)
+# Tasks so long that the progress thread takes over, without messages and with.
+LONG_SILENCE, LONG = Message(0, 0, products=14), Message(1, 1 << 17, products=14)
 MESSAGES = [
     *(Message(1, size_bytes) for size_bytes in (256, 1 << 15, 1 << 17, 1 << 19, 1 << 21)),
     *(Message(8, size_bytes) for size_bytes in (256, 1 << 15)),
@@ -41,7 +44,7 @@ MESSAGES = [
 
 
 class Exchange(Dataflow):
-    """Reports each peer's processor time for a task: in sending, and in all else but computing."""
+    """Reports each peer's processor time for a task: in sending, in computing, and in all else."""
 
     def __init__(self, message: Message) -> None:
         super().__init__()
@@ -60,10 +63,12 @@ class Exchange(Dataflow):
             self.computing_s, self.sending_s, self.started_s = 0.0, 0.0, time.process_time()
         if number == AHEAD + TASKS:
             rest_s = time.process_time() - self.started_s - self.computing_s - self.sending_s
-            self.call.report(VPS.index(vp), (self.sending_s / TASKS, rest_s / TASKS))
+            spent = self.sending_s, self.computing_s, rest_s
+            self.call.report(VPS.index(vp), [seconds / TASKS for seconds in spent])
             return
         started = time.thread_time()
-        blas.add_product(*self.operands, -1)
+        for _ in range(self.message.products):
+            blas.add_product(*self.operands, -1)
         self.computing_s += time.thread_time() - started
         other = sum(VPS) - vp
         for index in range(self.message.arrays):
@@ -84,7 +89,7 @@ class Exchange(Dataflow):
 
 async def main(passes: int) -> None:
     current("main").waiting.allow_spinning(0.0)  # polling would count as work
-    timings = {message: [] for message in (SILENCE, *MESSAGES)}
+    timings = {message: [] for message in (SILENCE, LONG_SILENCE, LONG, *MESSAGES)}
     for _ in range(passes):
         for message, found in timings.items():
             found += await Exchange(message).perform("exchange", tuple(message), len(VPS))
@@ -93,11 +98,16 @@ async def main(passes: int) -> None:
         message: [np.quantile(side, 0.25) for side in zip(*found, strict=True)]
         for message, found in timings.items()
     }
-    _, turn_s = typical.pop(SILENCE)
+    _, short_s, turn_s = typical[SILENCE]
+    _, long_s, long_turn_s = typical[LONG_SILENCE]
+    receive = cost_model.fit([(each.terms(), typical[each][2] - turn_s) for each in MESSAGES])
+    wake_s = typical[LONG][2] - long_turn_s - cost_model.seconds_for(receive, LONG.terms())
     costs = {
         "turn_s": turn_s,
-        "send": cost_model.fit([(m.terms(), sent) for m, (sent, _) in typical.items()]),
-        "receive": cost_model.fit([(m.terms(), rest - turn_s) for m, (_, rest) in typical.items()]),
+        "send": cost_model.fit([(each.terms(), typical[each][0]) for each in MESSAGES]),
+        "receive": receive,
+        "nap_share": max((long_turn_s - turn_s) / (long_s - short_s), 0.0),
+        "wake_s": max(wake_s, 0.0),
     }
     await phoenix.once(harness.report, costs)
 
