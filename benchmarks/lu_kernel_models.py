@@ -210,7 +210,7 @@ MODELS = {
     ),
     "column_sums": Model(
         SUMS,
-        lambda a: {**_elements(*a.shape), "element of a short column": a.size * (len(a) < 1024)},
+        lambda a: {**_elements(*a.shape), "element of a short column": a.size * (len(a) < 384)},
         lambda o, m, n, k: (o.matrix(m, k),),
         lambda a: np.ones(a.shape[1]),
     ),

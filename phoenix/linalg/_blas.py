@@ -15,7 +15,8 @@ from phoenix.linalg._bindings import Integer, integer, place, readable, routine,
 # Up to this many vectors are multiplied by GEMV. GEMM first packs its left operand, which costs
 # more than reading that operand once for each vector.
 _VECTORS = 2
-_LONG_COLUMN = 1024
+# From this length on, a call of ASUM for each column is faster than NumPy.
+_LONG_COLUMN = 384
 _CACHED_ELEMENTS = 1 << 15
 # The order of the diagonal blocks that `solve_lower_wide` inverts. It must be a power of two. With
 # 256, an LU's backward error would be ten times as large.
@@ -175,9 +176,11 @@ def swap_rows(a: Array, swaps: Array, *, undo: bool = False) -> None:
 
 
 def column_sums(a: Array) -> Array:
-    """The sum of magnitudes down each column, in double precision."""
-    if a.dtype == np.float64 and len(a) >= _LONG_COLUMN:
-        return np.array([blas.dasum(column) for column in a.T])
+    """The sum of magnitudes down each column, as double-precision numbers."""
+    if a.dtype.kind == "f" and len(a) >= _LONG_COLUMN:
+        sums = np.array(list(map(blas.dasum if a.dtype == np.float64 else blas.sasum, a.T)))
+        if np.isfinite(sums).all():  # SASUM adds in single precision, and so may overflow
+            return sums
     step = max(1, _CACHED_ELEMENTS // len(a))
     with np.errstate(over="ignore"):
         parts = [np.abs(a[:, at : at + step]).sum(0, float) for at in range(0, a.shape[1], step)]

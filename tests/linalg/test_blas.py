@@ -80,6 +80,11 @@ def test_column_sums(shape, dtype, order):
     assert_close(blas.column_sums(a), np.abs(a).sum(0))
 
 
+@pytest.mark.parametrize("value", [0.5, 2.0**126])
+def test_column_sums_of_single_precision_do_not_overflow(value):
+    assert blas.column_sums(np.full((512, 2), value, "f", order="F")).tolist() == [512 * value] * 2
+
+
 @pytest.mark.parametrize(
     ("build", "integer"),
     [
