@@ -24,7 +24,10 @@ _COLUMNS_FOR_WIDE_TILES = 2048
 def choose(
     shape: tuple[int, int], peers: int, name: str, block: int | None, rules: int = RULES
 ) -> tuple[str, int]:
-    """Return a layout and a tile size. Only a `name` of "auto" and a `block` of None are chosen."""
+    """Return a layout and a tile size. Only a `name` of "auto" and a `block` of None are chosen.
+
+    `peers` leaves out those for which their host has no core, since they add nothing but messages.
+    """
     if rules == 1:
         return _as_the_first_release(shape, peers, name, block)
     if name == "auto":

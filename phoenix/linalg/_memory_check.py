@@ -23,7 +23,7 @@ class MemoryCapacity:
 
     spread_bytes: int  # the largest matrix that fits when it is shared out as the vps are
     whole_bytes: int  # the largest of which every peer can hold a copy
-    peers: int
+    cores: int  # how many of the peers can compute at the same time
     layout_rules: int  # the version of the rules for a default layout, when the survey was made
 
 
@@ -37,8 +37,9 @@ def refuse_over(room_bytes: int, needed_bytes: int, what: str, advice: str) -> N
 
 
 @stored_as("phoenix.linalg.capacity:_describe")
-def _describe_share(vps: VpSet) -> tuple[str, int, int, int, int]:
-    return os.uname().nodename, current("a matrix").me, vps.size, free_bytes(), RULES
+def _describe_share(vps: VpSet) -> tuple[str, int, int, int, int, int]:
+    peer = current("a matrix")
+    return os.uname().nodename, peer.me, vps.size, free_bytes(), RULES, peer.machine.most_cores()
 
 
 async def survey() -> MemoryCapacity:
@@ -49,6 +50,8 @@ async def survey() -> MemoryCapacity:
     free_unreachable()
     answers = await gather(_describe_share)
     parts = [answer[:4] for answer in answers]
+    # The answers in a checkpoint of the first release end there. It had rules 1, and ignored cores.
+    extras = {answer[0]: answer[4:] or (1, SPACE) for answer in answers}
     shares: Counter[str] = Counter()
     for host, _, size, _ in parts:
         shares[host] += size
@@ -56,7 +59,6 @@ async def survey() -> MemoryCapacity:
     return MemoryCapacity(
         spread_bytes=min(free * SPACE // shares[host] for host, _, _, free in parts),
         whole_bytes=min(free // peers[host] for host, _, _, free in parts),
-        peers=peers.total(),
-        # The answers in a checkpoint of the first release have no version.
-        layout_rules=min(answer[4] if len(answer) > 4 else 1 for answer in answers),
+        cores=sum(min(peers[host], cores) for host, (_, cores) in extras.items()),
+        layout_rules=min(rules for rules, _ in extras.values()),
     )

@@ -39,7 +39,7 @@ async def new_tiles(
         room = room or await capacity.survey()
         what = f"a {shape[0]} x {shape[1]} matrix of {dtype}"
         capacity.refuse_over(room.spread_bytes, size_bytes, what, "add hosts or free matrices")
-        layout, block = default_layout.choose(shape, room.peers, layout, block, room.layout_rules)
+        layout, block = default_layout.choose(shape, room.cores, layout, block, room.layout_rules)
     assert block is not None
     return LocalTiles(grid_of(layout, shape, min(block, 1 << 31)), dtype)
 

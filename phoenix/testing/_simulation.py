@@ -43,6 +43,9 @@ class _SimulatedMachine(ClusterMachine):
     snapshot_share = math.inf  # one at every iteration, as the real clock must not matter
     is_strict = True
 
+    def most_cores(self) -> int:
+        return len(self.simulation.everyone)  # each peer has its own
+
     def memory_bytes(self) -> int:
         return self.simulation.memory_bytes.get(self.simulation.history.hosts[self.number], 0)
 

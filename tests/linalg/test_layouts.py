@@ -97,14 +97,23 @@ def test_the_first_releases_block_widens_sooner_on_few_peers():
     assert blocks(3) == [64, 128, 128, 128, 256]
 
 
-@pytest.mark.parametrize(("fields", "block"), [(4, 128), (5, 256)])
+@pytest.mark.parametrize(("fields", "block"), [(4, 128), (6, 256)])
 def test_a_survey_from_the_first_release_chooses_by_its_rules(monkeypatch, fields, block):
     async def main():
-        return (await Matrix.random((4096, 1))).block
+        return (await Matrix.random((1, 4096))).block
 
     describe = _memory_check._describe_share
     monkeypatch.setattr(_memory_check, "_describe_share", lambda vps: describe(vps)[:fields])
     assert Simulation(2).run(main) == block
+
+
+@pytest.mark.parametrize(("cores", "block"), [(2, 256), (4, 128)])
+def test_peers_without_a_core_do_not_narrow_the_tiles(monkeypatch, cores, block):
+    async def main():
+        return (await Matrix.random((1, 4096))).block
+
+    monkeypatch.setattr("phoenix.testing._simulation._SimulatedMachine.most_cores", lambda _: cores)
+    assert Simulation(4).run(main) == block
 
 
 def test_the_hilbert_curve_steps_only_to_neighbours():

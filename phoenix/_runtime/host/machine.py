@@ -43,6 +43,10 @@ class Machine:
                 return within_quota(len(usable))
         return within_quota(os.cpu_count() or 1)
 
+    def most_cores(self) -> int:
+        """All of the host's cores. Peers that are each confined to a few may use them all."""
+        return os.cpu_count() or 1
+
     def memory_bytes(self) -> int:
         """The memory that is free for the peers on this host, or 0 if that is not known."""
         return free_bytes()
