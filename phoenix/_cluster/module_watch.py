@@ -5,13 +5,11 @@ Peers that had imported it keep the old text and later ones get the new, so resu
 
 import os
 import sys
-import sysconfig
 from contextlib import suppress
 from time import perf_counter
 
-from phoenix._runtime.failure import LIBRARIES
+from phoenix._runtime.failure import installed_folders
 
-_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *LIBRARIES)
 _TIME_SHARE = 0.02
 
 
@@ -40,6 +38,6 @@ class ModuleWatch:
         self._modules = len(modules)
         for module in modules.values():
             file = getattr(module, "__dict__", {}).get("__file__")
-            is_own = isinstance(file, str) and not file.startswith(_INSTALLED)
+            is_own = isinstance(file, str) and not file.startswith(installed_folders())
             if is_own and module is not modules["__main__"]:
                 self._times.setdefault(str(file), None)

@@ -1,6 +1,7 @@
 """Turns an exception into the `Ending` of a peer, with the text that the user will read."""
 
 import traceback
+from functools import cache
 from pathlib import Path
 
 import trio
@@ -10,6 +11,14 @@ from phoenix.errors import JoinError
 
 # Frames under these folders are not the program's own.
 LIBRARIES = (f"{Path(__file__).parents[1]}/", f"{Path(trio.__file__).parent}/")
+
+
+@cache
+def installed_folders() -> tuple[str, ...]:
+    """The folders of the standard library, of installed packages and of Phoenix."""
+    import sysconfig
+
+    return (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *LIBRARIES)
 
 
 class MainStopped(BaseException):

@@ -23,6 +23,33 @@ def counter():
         count += 1
     return add
 
+calls, scratch = 0, np.zeros(3)
+
+def count():
+    global calls
+    calls += 1
+
+def remember(n):
+    history.append(n)
+
+def collect(n, seen=[]):
+    seen.append(n)
+
+def noise(depth=2):
+    return noise(depth - 1) if depth else np.random.rand()
+
+def doubled(history):
+    history.append(0)
+    scratch[:] = len(history)
+    return 2 * scratch
+
+class Solver:
+    def advance(self):
+        self.note()
+
+    def note(self):
+        count()
+
 async def main():
     state, x, array, items = {{"u": np.zeros(3), "v": np.zeros(3)}}, 0, np.zeros(3), []
 {before}
@@ -74,6 +101,12 @@ def carried(tmp_path, before, body, after):
         ("", "history.append(n)", "", "history"),
         ("", "state['r'] = np.random.rand()", "", "the generator of np.random.rand"),
         ("", "state['r'] = random.random()", "", "the generator of random.random"),
+        ("", "count()", "", "calls (a global of count)"),
+        ("", "remember(n)", "", "history (a global of remember)"),
+        ("", "collect(n)", "", "a default argument of collect"),
+        ("", "remember(len(history))", "", "history"),
+        ("", "state['r'] = noise()", "", "the generator of np.random.rand"),
+        ("solver = state['s'] = Solver()", "solver.advance()", "", "calls (a global of count)"),
     ],
 )
 def test_these_are_carried(tmp_path, before, body, after, names):
@@ -96,6 +129,8 @@ def test_these_are_carried(tmp_path, before, body, after, names):
         ("store = phoenix.Store('s')", "store[0] = n", ""),
         ("", "await phoenix.once(random.random)\nawait phoenix.once(lambda: random.random())", ""),
         ("", "state['r'] = np.random.default_rng(i).random()", ""),
+        ("", "state['r'] = doubled([n])", ""),
+        ("", "await phoenix.once(count)\nawait phoenix.once(lambda: remember(n))", ""),
         ("", "log.info('%d', n)", ""),
         ("file = open(__file__ + '.log', 'w')", "print(n, file=file)", "file.close()"),
         ("state['h'] = []\ncallback = state['h'].append", "callback(n)", ""),

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,6 +33,7 @@ class Walk:
     total: int = 0
 
 
+@partial  # so that the check of carried variables does not take this probe for the program
 def note_iteration():
     ran[me(), PEER.get().membership.generation] += 1
 

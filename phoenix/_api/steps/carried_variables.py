@@ -6,13 +6,13 @@ change to the loop's state does not count, even if the variable is another name 
 """
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from types import BuiltinMethodType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import BuiltinMethodType, FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
-from phoenix._api.steps.anchors import is_random_generator
-from phoenix._api.steps.liveness import called_in_loop, live_at_top
+from phoenix._api.steps.called_functions import reached_from
+from phoenix._api.steps.liveness import live_at_top
 from phoenix._api.steps.loop_state import LoopState
 from phoenix._codec.deep_fingerprint import deep_fingerprint
 
@@ -23,7 +23,7 @@ class VariableWatch:
     def __init__(self, frame: FrameType, state: LoopState) -> None:
         self._frame, self._state = frame, state
         self._names = live_at_top(frame.f_code, frame.f_lineno)
-        self._generators = dict(_global_generators(frame))
+        self._reached = reached_from(frame, self._variables())
         self._at_start = self._digests()
 
     def carried(self) -> list[str]:
@@ -38,19 +38,28 @@ class VariableWatch:
 
         return {
             name: deep_fingerprint(value, stand_in_or_skip, self._hidden_parts)
-            for name, value in (self._values() | self._generators).items()
+            for name, value in (self._values() | self._reached.objects).items()
         }
+
+    def _variables(self) -> dict[str, Any]:
+        """A copy of the frame's own variables."""
+        variables = self._frame.f_locals
+        copy = dict(variables)
+        if type(variables) is dict and variables is not self._frame.f_globals:
+            variables.clear()  # before Python 3.13 it is a copy, which would keep the values alive
+        return copy
 
     def _values(self) -> dict[str, Any]:
         """A global function is left out, since a compiler such as numba changes it as it runs."""
-        variables, module = self._frame.f_locals, self._frame.f_globals
-        values = {
-            name: variables[name] if name in variables else module[name]
-            for name in self._names
-            if name in variables or (name in module and not callable(module[name]))
-        }
-        if type(variables) is dict and variables is not module:
-            variables.clear()  # before Python 3.13 it is a copy, which would keep the values alive
+        variables, module = self._variables(), self._frame.f_globals
+        values = {name: variables[name] for name in self._names if name in variables}
+        places = {name: (module, name) for name in self._names - values.keys()}
+        for label, (its_module, name) in self._reached.globals.items():
+            if its_module is not module or name not in places:
+                places[label] = its_module, name
+        for label, (its_module, name) in places.items():
+            if name in its_module and not callable(its_module[name]):
+                values[label] = its_module[name]
         return values
 
     def _hidden_parts(self, value: Any) -> Iterable[Any] | None:
@@ -73,16 +82,3 @@ class VariableWatch:
                     parts.append(cell.cell_contents)
             return parts
         return None
-
-
-def _global_generators(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """The hidden generators that the loop draws from, as with `random.random()`, each by a name."""
-    for called in called_in_loop(frame.f_code, frame.f_lineno):
-        first, *attributes = called.split(".")
-        value = frame.f_globals.get(first)
-        for attribute in attributes:
-            value = getattr(value, attribute, None) if isinstance(value, ModuleType) else None
-        if isinstance(value, MethodType | BuiltinMethodType) and is_random_generator(
-            value.__self__
-        ):
-            yield f"the generator of {called}", value.__self__

@@ -20,7 +20,7 @@ from typing import TypeAlias
 # the top, so that reads do not matter.
 Assigned: TypeAlias = frozenset[str] | None
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 _OVERWRITING_METHODS = "fill", "clear"
 
 
@@ -38,7 +38,29 @@ def live_at_top(code: CodeType, line: int) -> frozenset[str]:
 def called_in_loop(code: CodeType, line: int) -> frozenset[str]:
     """What that loop's body calls, such as `np.random.rand`, leaving out its inner functions."""
     found = _find_loop(code, line)
-    called, waiting = set(), list[ast.AST](found[1].body if found else ())
+    return _called(found[1].body if found else [])
+
+
+@lru_cache(maxsize=1024)
+def globals_and_calls(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals through which a function may carry a value between calls, and what it calls.
+
+    Those are the globals that it may read before assigning them, and the ones that it rebinds.
+    """
+    for node in ast.walk(_parse(code.co_filename)):
+        if not isinstance(node, _Function) or node.name != code.co_name:
+            continue
+        if min(each.lineno for each in [node, *node.decorator_list]) == code.co_firstlineno:
+            analysis = _Liveness(node, None)
+            analysis.block(node.body, frozenset())
+            declared = [each.names for each in ast.walk(node) if isinstance(each, ast.Global)]
+            own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+            return frozenset(analysis.live.union(*declared) - own), _called(node.body)
+    return frozenset(), frozenset()
+
+
+def _called(statements: list[ast.stmt]) -> frozenset[str]:
+    called, waiting = set(), list[ast.AST](statements)
     while waiting:
         node = waiting.pop()
         if isinstance(node, ast.Call):
@@ -48,14 +70,17 @@ def called_in_loop(code: CodeType, line: int) -> frozenset[str]:
     return frozenset(called)
 
 
-def _find_loop(code: CodeType, line: int) -> tuple[ast.AsyncFunctionDef, ast.AsyncFor] | None:
+def _parse(path: str) -> ast.Module:
     try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        return ast.parse("".join(linecache.getlines(path)))
     except SyntaxError:  # the file has been edited since
-        return None
+        return ast.parse("")
+
+
+def _find_loop(code: CodeType, line: int) -> tuple[ast.AsyncFunctionDef, ast.AsyncFor] | None:
     around = [
         node
-        for node in ast.walk(tree)
+        for node in ast.walk(_parse(code.co_filename))
         if isinstance(node, ast.AsyncFunctionDef | ast.AsyncFor)
         and node.lineno <= line <= (node.end_lineno or line)
     ]
@@ -68,7 +93,7 @@ def _find_loop(code: CodeType, line: int) -> tuple[ast.AsyncFunctionDef, ast.Asy
 class _Liveness:
     """Walks through a function. Each method takes an `Assigned`, and returns the one after."""
 
-    def __init__(self, function: ast.AsyncFunctionDef, loop: ast.AsyncFor) -> None:
+    def __init__(self, function: _Function, loop: ast.AsyncFor | None) -> None:
         self.live: set[str] = set()
         self._loop = loop
         self._inner_functions: dict[str, ast.AST] = {}
