@@ -2,7 +2,6 @@
 
 import inspect
 import operator
-import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
@@ -49,10 +48,6 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
-def _import_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-
-
 def _checked_size(peers: object) -> int:
     if isinstance(peers, bool) or not hasattr(peers, "__index__"):
         raise TypeError(f"the number of peers must be an int, not {peers!r:.60}")
@@ -73,7 +68,7 @@ def _run(
 ) -> Any:
     """Return a run's result, or raise its error once the run has been undone."""
     manager = sender.manager
-    program = programs.dump_program(main, args, _import_path(), class_names)
+    program = programs.dump_program(main, args, programs.import_path(), class_names)
     run = Run(next(sender.numbers), name_of(main), program, Future())
     try:
         manager.io.post(partial(manager.client.runs.append, run))
@@ -218,7 +213,7 @@ class Cluster(Executor):
         if self._setup[0] != sys.path:
             self._setup = (
                 list(sys.path),
-                sender.add_setup(partial(programs.extend_path, _import_path())),
+                sender.add_setup(partial(programs.extend_path, programs.import_path())),
             )
         function, setup = payloads.dumps(fn, f"the function {name}"), self._setup[1]
 

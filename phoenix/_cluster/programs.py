@@ -6,6 +6,7 @@ is unpickled into the peer's `__main__`, which is then much like the notebook's 
 
 import io
 import linecache
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -132,6 +133,11 @@ def dump_program(
     sources = {name: linecache.getlines(name) for name in pickler.files}
     handles = set(_handles.copy())
     return pickle.dumps(ClusterProgram(file.getvalue(), classes, sources, path, handles), 5)
+
+
+def import_path() -> list[str]:
+    """Where this process imports from, for `extend_path` in a peer with another directory."""
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def extend_path(entries: list[str]) -> None:

@@ -53,8 +53,7 @@ class PeerWorkers:
         self._function = payloads.dumps(_call, "a task")
 
     def count(self) -> int:
-        peers = len(self._sender.ask(self._sender.manager.describe))
-        return self._spawned or max(peers - 1, 1)
+        return self._spawned or max(len(self._sender.ask(self._sender.manager.describe)) - 1, 1)
 
     def add_setup(self, setup: WorkerSetup) -> int:
         return self._sender.add_setup(partial(_set_up, setup, self._spawned))

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from phoenix._api.wrong_state import WrongStateError
-from phoenix._cluster.programs import extend_path
+from phoenix._cluster.programs import extend_path, import_path
 from phoenix.mpi._data.pickling import pack, unpack
 
 # The name under which workers import the script, so that its `__main__` block does not run.
@@ -87,8 +87,7 @@ class MainModule:
         name = None if name == "__main__" else name
         # The launcher has put the job's own text in this cache.
         text = "".join(linecache.getlines(file, vars(main))) if file else ""
-        path = [os.path.abspath(entry) for entry in sys.path]
-        return MainModule(name, file, text, list(sys.argv), path)
+        return MainModule(name, file, text, list(sys.argv), import_path())
 
     def load(self, variables: dict[str, Any]) -> None:
         """Run the script in a module that starts with these variables."""
