@@ -84,8 +84,7 @@ class UndoLog:
 
         Returns False if `is_wanted()` became false during the wait.
         """
-        for folder in (self._folder.parents[1], self._folder.parent, self._folder):
-            folder.mkdir(exist_ok=True)
+        self._make_folder()
         while self._ready.name not in os.listdir(self._folder):
             try:
                 self._claim.touch(exist_ok=False)
@@ -144,6 +143,14 @@ class UndoLog:
         with suppress(OSError):
             self._folder.parent.rmdir()
             self._folder.parents[1].rmdir()
+
+    def _make_folder(self) -> None:
+        while True:
+            self._folder.parents[1].mkdir(exist_ok=True)
+            # Another job that finishes removes the folders above its own log, if they are empty.
+            with suppress(FileNotFoundError):
+                self._folder.parent.mkdir(exist_ok=True)
+                return self._folder.mkdir(exist_ok=True)
 
     def _shut_out_earlier_generations(self) -> None:
         writer = self._writer

@@ -4,6 +4,7 @@ import contextvars
 import csv
 import os
 import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -353,6 +354,13 @@ def test_a_pipe_is_written_through_its_link():
     with open(reader, "rb") as pipe, open(writer, "wb"):
         phoenix.run(phoenix.once, lambda: phoenix.open(f"/dev/fd/{writer}", "a").write("row\n"))
         assert pipe.readline() == b"row\n"
+
+
+def test_an_unlinked_file_is_written_through_its_descriptor(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        name = f"/dev/fd/{file.fileno()}"
+        Simulation(1).run(phoenix.once, lambda: phoenix.open(name, "a").write("row\n"))
+        assert (file.read(), os.listdir()) == (b"row\n", [])
 
 
 def test_a_device_is_written_without_a_log():

@@ -65,8 +65,11 @@ class OutputFiles:
 
     def path_of(self, name: str) -> Path:
         path = self._job_directory() / name
-        # A link such as /dev/stdout may lead to a pipe, which has no path.
-        return path if _is_special(path) else Path(os.path.realpath(path))
+        real = Path(os.path.realpath(path))
+        # A link such as /dev/stdout may lead to a pipe or an unlinked file, which has no path. The
+        # real path is looked at twice, since another peer may create or remove the file meanwhile.
+        has_no_path = not real.exists() and path.exists() and not real.exists()
+        return path if has_no_path else real
 
     def open(self, name: str, *, empty: bool) -> bool:
         """Create a file if it is missing, or empty it. Return False if this peer may not write."""
