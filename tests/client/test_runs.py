@@ -238,3 +238,10 @@ def test_phoenix_run_survives_a_crash_only_if_asked(recover, tmp_path):
     else:
         with pytest.raises(phoenix.JobError, match="killed by SIGKILL"):
             phoenix.run(main, peers=2)
+
+
+def test_each_run_shows_its_own_warnings(cluster, capsys):
+    matrix = cluster.run(linalg.Matrix.from_numpy, 1 / (np.arange(1, 15) + np.arange(14)[:, None]))
+    for _ in range(2):
+        cluster.run(linalg.solve, matrix, np.ones(14))
+        assert "LinAlgWarning: Ill-conditioned" in capsys.readouterr().err

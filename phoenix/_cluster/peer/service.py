@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import threading
+import warnings
 from contextvars import ContextVar
 from typing import Any
 
@@ -149,6 +150,8 @@ class ClusterService:
         programs.extend_path(program.path)
         programs.renew_main(kept["classes"], matrices)
         main, args = programs.load_program(program, matrices)
+        with warnings.catch_warnings():
+            pass  # Python now forgets which warnings it has shown, so each run shows its own.
         try:
             if not inspect.isawaitable(coroutine := main(*args)):
                 raise TypeError("run takes an async function; give a plain one to cluster.submit")
