@@ -20,7 +20,16 @@ _ELEMENTS = 1 << 15
 
 def evaluate(formula: Formula, rows: Array, columns: Array) -> Array:
     """Call `formula` for these rows and columns, and broadcast its result to their full shape."""
-    values = numbers(formula(rows[:, None].copy(), columns[None, :]), "the result of fn")
+    try:
+        result = formula(rows[:, None].copy(), columns[None, :])
+    except ValueError as error:
+        if "truth value of an array" in str(error):
+            error.add_note(
+                "fn is given arrays of indices; use np.where for a choice, or else "
+                "np.vectorize(fn, otypes=[float]), which is slow"
+            )
+        raise
+    values = numbers(result, "the result of fn")
     try:
         return np.broadcast_to(values, (len(rows), len(columns)))
     except ValueError:
@@ -28,6 +37,35 @@ def evaluate(formula: Formula, rows: Array, columns: Array) -> Array:
             f"fn got indices shaped ({len(rows)}, 1) and (1, {len(columns)}), "
             f"but returned shape {values.shape}"
         ) from None
+
+
+def guarded(formula: Formula, found: np.dtype[Any]) -> Formula:
+    """Protect a formula whose dtype is that of its first result, as with `np.vectorize`.
+
+    Such a formula would drop the fractions of every part that happens to begin with an int. `found`
+    is its dtype when it begins with element (0, 0).
+    """
+
+    def checked(i: Array, j: Array) -> Array:
+        rows, columns = i[:, 0], j[0]
+        values = evaluate(formula, rows, columns)
+        if _is_whole(values.dtype) == _is_whole(found):
+            return values
+        from_the_corner = evaluate(formula, np.r_[0, rows], np.r_[0, columns])[1:, 1:]
+        if _is_whole(values.dtype):
+            return from_the_corner
+        if _is_whole(from_the_corner.dtype) and (from_the_corner != values).any():
+            raise TypeError(
+                f"fn gives {found} or {values.dtype}, depending on the first element that it is "
+                "asked for, and so loses fractions; give np.vectorize `otypes=[float]`"
+            )
+        return values
+
+    return checked
+
+
+def _is_whole(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biu"
 
 
 class Fill(Dataflow):

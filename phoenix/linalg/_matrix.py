@@ -32,7 +32,7 @@ from phoenix.linalg._expressions.graph import Node, flattened, unflattened
 from phoenix.linalg._expressions.operators import Operators, is_operand, mark_used
 from phoenix.linalg._expressions.reminders import Reminder
 from phoenix.linalg._files import MatrixReader, open_matrix
-from phoenix.linalg._from_function import Formula, evaluate, random_formula
+from phoenix.linalg._from_function import Formula, evaluate, guarded, random_formula
 from phoenix.linalg._layouts import Layout
 from phoenix.linalg._storage import new_tiles as new_tiles
 from phoenix.linalg._tiles import LocalTiles
@@ -142,11 +142,11 @@ class Matrix(Operand):
             raise TypeError("fn must be a plain function of (i, j), not an async one")
         corners = [np.unique([0, size - 1]) for size in shape]
         try:
-            dtype = validation.checked_dtype(dtype, evaluate(fn, *corners).dtype)
+            found = evaluate(fn, *corners).dtype
         except SystemExit as error:
             raise never_a_success(error, "from_function()") from None
-        tiles = await new_tiles(shape, dtype, block, layout)
-        return Matrix(await storage.fill(tiles, fn, "from_function", fn))
+        tiles = await new_tiles(shape, validation.checked_dtype(dtype, found), block, layout)
+        return Matrix(await storage.fill(tiles, guarded(fn, found), "from_function", fn))
 
     @classmethod
     @hooks.operation

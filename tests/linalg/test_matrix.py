@@ -56,6 +56,16 @@ def test_a_function_gets_global_indices_and_may_broadcast():
     assert_same(made(Matrix.from_function, (3, 2), lambda i, j: 5), np.full((3, 2), 5.0))
 
 
+@pytest.mark.parametrize("layout", ["cyclic", "cyclic-2d"])
+def test_a_vectorized_function_keeps_its_fractions(layout):
+    tent = np.vectorize(lambda i, j: max(0, 1 - abs(i - j) / 2.5))  # 0 is an int
+    found = made(Matrix.from_function, (20, 20), tent, block=4, layout=layout)
+    assert_same(found, np.fromfunction(tent, (20, 20), dtype=int))
+    whole_at_first = np.vectorize(lambda i, j: 0 if i == j else 0.5)
+    with pytest.raises(TypeError, match="otypes"):
+        made(Matrix.from_function, (20, 20), whole_at_first, block=4, layout=layout)
+
+
 def test_random_depends_only_on_the_seed():
     first = made(Matrix.random, (90, 70), 5, peers=1)
     assert_same(made(Matrix.random, (90, 70), 5, block=16, layout="hilbert", churn=True), first)
