@@ -38,7 +38,7 @@ async def inverse_norm(
             break
         estimate = norm(x)
         signs = np.exp(1j * np.angle(x)) if dtype.kind == "c" else np.where(x < 0, -1, 1)
-        slopes = np.abs(await solve(signs.astype(dtype), True))[:, 0]
+        slopes = _moduli(await solve(signs.astype(dtype), True))[:, 0]
         if column >= 0 and slopes[column] >= slopes.max():
             break
         column = int(slopes.argmax())
@@ -49,4 +49,18 @@ async def inverse_norm(
 def norm(x: Array) -> float:
     """The 1-norm of a vector, summed in double precision."""
     with np.errstate(over="ignore"):
-        return float(np.abs(x).sum(dtype=float))
+        return float(_moduli(x).sum(dtype=float))
+
+
+def _moduli(x: Array) -> Array:
+    """Absolute values that are the same on every processor, since peers branch on them.
+
+    The last bit of `np.abs` of a complex number is not. Each operation here is exactly rounded.
+    """
+    if x.dtype.kind != "c":
+        return np.asarray(np.abs(x))
+    parts = np.abs(x.real), np.abs(x.imag)
+    larger, smaller = np.maximum(*parts), np.minimum(*parts)
+    with np.errstate(all="ignore"):
+        ratio = np.where(smaller < larger, smaller / larger, 1)
+        return np.asarray(larger * np.sqrt(1 + ratio * ratio))

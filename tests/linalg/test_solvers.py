@@ -5,6 +5,7 @@ import pytest
 import scipy.linalg
 
 import phoenix
+from phoenix._runtime.current import PEER
 from phoenix.linalg import LAYOUTS, Matrix, hpl_residual, lu_factor, lu_solve, solve
 from phoenix.linalg._lu.many_bands import ManyBandLU
 from phoenix.testing._simulation import Simulation
@@ -222,3 +223,21 @@ def test_solve_promotes_the_matrix_and_lu_solve_cannot(form):
     exact = np.linalg.solve(array.astype(float), b)
     assert promoted.dtype == single.dtype == np.float64
     assert abs(promoted - exact).max() < 1e-11 < abs(single - exact).max() < 1e-3
+
+
+def test_peers_whose_complex_abs_differs_make_the_same_solves(monkeypatch):
+    """All elements of the inverse are nearly equal in size, so their last bits steer the search."""
+    exact = np.abs
+
+    def rounding_by_peer(values):
+        moduli, peer = exact(values), PEER.get(None)
+        if np.iscomplexobj(values) and peer is not None:
+            moduli *= 1 + 2.0**-50 * np.random.default_rng(peer.me).integers(2, size=moduli.shape)
+        return moduli
+
+    monkeypatch.setattr(np, "abs", rounding_by_peer)
+    for seed in range(6):
+        v = np.exp(1j * sample((8, 1), seed=seed))
+        a = np.eye(8) - (1 - 1e-13) * v * v.conj().T / 8
+        x = on_matrix(solve, a, v[:, 0], simulation=Simulation(3), block=8)
+        assert abs(x * 1e-13 - v[:, 0]).max() < 0.1
