@@ -360,3 +360,13 @@ def test_an_array_may_change_after_it_is_used(combine):
         return await pending
 
     assert_close(on_matrix(use, A), combine(A, ROW))
+
+
+def test_the_product_of_two_masks_is_a_mask():
+    async def use(a):
+        return await ((a > 0) @ (a > 0)).to_numpy(), await ((a > 0) @ (1 * (a > 0))).to_numpy()
+
+    array = sample((5, 5))
+    logical, counts = on_matrix(use, array, block=2)
+    assert np.array_equal(logical, (array > 0) @ (array > 0))
+    assert np.array_equal(counts, (array > 0) @ (1 * (array > 0))) and counts.max() > 1

@@ -69,7 +69,10 @@ def product(left: Node, right: Node) -> Node:
     operands = tuple(
         each if each.dtype.char in "fdFD" else cast(each, dtype) for each in (left, right)
     )
-    return Node("product", (left.shape[0], right.shape[1]), dtype, operands)
+    node = Node("product", (left.shape[0], right.shape[1]), dtype, operands)
+    if left.dtype == right.dtype == bool:  # NumPy's product of two masks is a mask
+        return elementwise(Function(np.greater), node, constant(0))
+    return node
 
 
 def check_inner_sizes(columns: int, rows: int) -> None:
