@@ -9,7 +9,8 @@ each of these belongs to a vp. Between any two tasks the scheduler can therefore
 another peer, or save it in a checkpoint. The algorithms themselves have no code for either.
 
 The vps of one peer share an input rather than copying it. So a task must not change an input that
-has several readers, nor a value that it has sent.
+has several readers, nor a value that it has sent. The exception is a value sent only to the task's
+own vp, which is how a vp keeps state from one task to the next.
 
 Checkpoints store the tags of actions, the arguments and priorities of tasks, and the keys of
 inputs. None of them may change.

@@ -161,12 +161,17 @@ def _existing_tiles(
 LIBRARY_STAND_INS[LocalTiles] = lambda tiles: (_EXISTING_TILES, (tiles.name, *tiles.parameters))
 
 
+def new_block(rows: int, columns: int, dtype: np.dtype[Any]) -> Array:
+    """An uninitialised column-major array in a pooled buffer, whose pages are already mapped."""
+    return np.ndarray((rows, columns), dtype, allocate(rows * columns * dtype.itemsize), order="F")
+
+
 def snapshot(block: Array) -> Array:
     """Copy `block` in column-major order, for sending.
 
     The copy is in a pooled buffer, because faulting in fresh pages costs more than copying.
     """
-    copy: Array = np.ndarray(block.shape, block.dtype, allocate(block.nbytes), order="F")
+    copy = new_block(len(block), block.shape[1], block.dtype)
     copy[:] = block
     return copy
 

@@ -16,7 +16,7 @@ from phoenix.linalg._matrix import Matrix, Operand, invalidate, new_tiles, tiles
 from phoenix.linalg._operands import as_matrix, is_distributed
 from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._triangle_check import TriangleCheck
-from phoenix.linalg._triangular_solve import Sweep
+from phoenix.linalg._triangular_solve import TriangleSweep
 from phoenix.linalg._wide_solve import WideSubstitution
 
 _FORMS = {0: "N", 1: "T", 2: "C", "N": "N", "T": "T", "C": "C"}
@@ -57,7 +57,7 @@ async def right_hand_sides(b: Any, size: int) -> Matrix | Array:
 async def substitute(
     name: str,
     tiles: LocalTiles,
-    sweeps: Sequence[Sweep],
+    sweeps: Sequence[TriangleSweep],
     b: Matrix | Array,
     *,
     probe: bool = False,
@@ -94,7 +94,7 @@ async def solve_with_triangle(
     a: object,
     what: str,
     b: object,
-    sweeps: Sequence[Sweep],
+    sweeps: Sequence[TriangleSweep],
     *,
     overwrite_b: bool,
     check_finite: bool,
@@ -155,7 +155,9 @@ async def solve_triangular(
     """
     if not isinstance(trans, int | np.integer | str) or trans not in _FORMS:
         raise ValueError(f"trans must be 0 or 'N', 1 or 'T', or 2 or 'C', not {trans!r:.60}")
-    sweep = Sweep(bool(lower), bool(unit_diagonal), _FORMS[trans] == "C", _FORMS[trans] == "T")
+    sweep = TriangleSweep(
+        bool(lower), bool(unit_diagonal), _FORMS[trans] == "C", _FORMS[trans] == "T"
+    )
     return await solve_with_triangle(
         "solve_triangular", a, "a", b, [sweep], overwrite_b=overwrite_b, check_finite=check_finite
     )

@@ -32,7 +32,7 @@ def rows_of(x: Array, numbers: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class TriangleSweep:
     """A solve with one triangle of a matrix, or with that triangle's adjoint or transpose."""
 
     lower: bool
@@ -97,7 +97,7 @@ class Substitution(Dataflow):
         transposed: bool = False,
         upper_only: bool = False,
         probe: bool = False,
-        sweeps: Sequence[Sweep] = (),
+        sweeps: Sequence[TriangleSweep] = (),
         exponent: int = 0,
     ) -> None:
         super().__init__(output)
@@ -106,7 +106,7 @@ class Substitution(Dataflow):
         self.dtype = np.result_type(factors.dtype, b.dtype)
         self.steps = self.grid.tile_columns
         if not sweeps:
-            sweeps = [Sweep(lower, lower, adjoint, transposed) for lower in (True, False)]
+            sweeps = [TriangleSweep(lower, lower, adjoint, transposed) for lower in (True, False)]
             sweeps = sweeps[1:] if upper_only else sweeps
         self.sweeps = {sweep.descends: sweep for sweep in sweeps}
         self.first_stage = 0 if True in self.sweeps else self.steps
@@ -178,7 +178,7 @@ class Substitution(Dataflow):
     def _has_probe(self, chunk: int) -> bool:
         return self.probe and not chunk
 
-    def _step(self, stage: int) -> tuple[int, Sweep]:
+    def _step(self, stage: int) -> tuple[int, TriangleSweep]:
         """The tile column of a stage, and the sweep to which the stage belongs."""
         descends = stage < self.steps
         return stage if descends else 2 * self.steps - 1 - stage, self.sweeps[descends]

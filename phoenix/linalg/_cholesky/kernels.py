@@ -1,14 +1,13 @@
 """The arithmetic of a Cholesky factorisation, done in place on views by BLAS and LAPACK."""
 
 import ctypes
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from phoenix._codec.buffer_pool import allocate
 from phoenix.errors import InternalError
 from phoenix.linalg._bindings import Array, Integer, integer, place, readable, routine, scalar
+from phoenix.linalg._tiles import new_block
 
 # `divide_by_adjoint` leaves triangles up to this order to TRSM.
 _SMALL_TRIANGLE = 64
@@ -97,9 +96,7 @@ def subtract_staircase(
 def stacked(tiles: Sequence[Array]) -> Array:
     """Concatenate tiles vertically into a column-major array that is quick to transpose."""
     rows = sum(map(len, tiles))
-    shape, dtype = (rows + _PADDING_ROWS, tiles[0].shape[1]), tiles[0].dtype
-    # The buffer is pooled, because faulting in fresh pages costs more than copying.
-    room: Array = np.ndarray(shape, dtype, allocate(math.prod(shape) * dtype.itemsize), order="F")
+    room = new_block(rows + _PADDING_ROWS, tiles[0].shape[1], tiles[0].dtype)
     return np.concatenate(tiles, out=room[:rows])
 
 

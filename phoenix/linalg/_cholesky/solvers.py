@@ -16,7 +16,7 @@ from phoenix.linalg._matrix import Matrix, Operand, invalidate, new_tiles, tiles
 from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._triangle_check import TriangleCheck
 from phoenix.linalg._triangular import solve_with_triangle, square_matrix, substitute
-from phoenix.linalg._triangular_solve import Substitution, Sweep
+from phoenix.linalg._triangular_solve import Substitution, TriangleSweep
 
 
 @stored_as("phoenix.linalg.cholesky:cholesky")
@@ -120,9 +120,9 @@ def _balancing_exponent(least: float, greatest: float, dtype: np.dtype[Any]) -> 
     return min(-(low + high) // 2, int(np.finfo(dtype).maxexp) - high) // 2 * 2
 
 
-def _sweeps(lower: bool) -> list[Sweep]:
+def _sweeps(lower: bool) -> list[TriangleSweep]:
     """The two triangular solves with a factor: with L and its adjoint, or U's adjoint and U."""
-    return [Sweep(lower, adjoint=not lower), Sweep(lower, adjoint=lower)]
+    return [TriangleSweep(lower, adjoint=not lower), TriangleSweep(lower, adjoint=lower)]
 
 
 async def _factor(

@@ -6,10 +6,9 @@ call or to leave out the arithmetic.
 
 import numpy as np
 
-from phoenix._codec.buffer_pool import allocate
 from phoenix.linalg._bindings import Array, integer, place, readable, routine, scalar
 from phoenix.linalg._blas import column_sums, divide_by_upper, factor, solve_lower_wide, swap_rows
-from phoenix.linalg._tiles import snapshot, warm_buffer
+from phoenix.linalg._tiles import new_block, snapshot, warm_buffer
 
 __all__ = [
     "column_sums",
@@ -48,9 +47,8 @@ def triangle_sums(a: Array) -> Array:
 
 def stack(parts: list[Array]) -> Array:
     """Copy `parts`, one above another, into a new column-major array."""
-    shape = sum(map(len, parts)), parts[0].shape[1]
-    memory = allocate(shape[0] * shape[1] * parts[0].itemsize)
-    return np.concatenate(parts, out=np.ndarray(shape, parts[0].dtype, memory, order="F"))
+    stacked = new_block(sum(map(len, parts)), parts[0].shape[1], parts[0].dtype)
+    return np.concatenate(parts, out=stacked)
 
 
 def take_rows(a: Array, rows: Array) -> Array:
@@ -77,7 +75,7 @@ def swap_rows_with(top: Array, others: dict[int, Array], partners: list[tuple[in
 
 def uninitialized_rows(shape: tuple[int, ...], like: Array) -> Array:
     """Make a row-major array with the dtype of `like`."""
-    return np.ndarray(shape, like.dtype, allocate(shape[0] * shape[1] * like.itemsize))
+    return new_block(shape[1], shape[0], like.dtype).T
 
 
 def rows_side_by_side(parts: list[Array]) -> Array:

@@ -8,10 +8,10 @@ The pivots are chosen by tournament pivoting, as in communication-avoiding LU (C
 the panel offers the rows that partial pivoting would choose from it alone, and the diagonal
 supertile chooses among those. A batch that is the whole panel needs no second round.
 
-    in the panel (j = k)                      to its right (j > k)
-    offer_candidates   -> "candidates"        exchange_pivot_rows -> "pivot rows"
-    choose_pivots*     -> "choice", "pivots"  solve_for_u*      -> "u", "displaced"
-    finish_panel       -> "panel"             subtract_product  -> "room"
+    in the panel (j = k)                       to its right (j > k)
+    offer_candidates  -> "candidates"          exchange_pivot_rows  -> "pivot rows"
+    choose_pivots*    -> "choice", "pivots"    solve_for_u*         -> "u", "displaced"
+    finish_panel      -> "panel"               subtract_product     -> "room"
     (* only in the band of the diagonal tile; an arrow names the inputs that a task sends)
 
 The next tile column gets the swaps early, as "pivots", so that it can exchange its rows while the

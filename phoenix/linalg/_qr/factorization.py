@@ -17,9 +17,9 @@ from phoenix.linalg._matrix import Matrix, Operand, invalidate, new_tiles, tiles
 from phoenix.linalg._operands import as_matrix
 from phoenix.linalg._qr import householder
 from phoenix.linalg._qr.householder import Reflectors
-from phoenix.linalg._qr.sweeps import Blocks, Processed, Sweep, Write, new_block
+from phoenix.linalg._qr.sweeps import Blocks, Processed, Sweep, Write
 from phoenix.linalg._qr.tsqr import Reduced, Tsqr, check_room, cut_leaves, normalized
-from phoenix.linalg._tiles import LocalTiles
+from phoenix.linalg._tiles import LocalTiles, new_block
 
 # A block of a wide matrix's trailing columns has enough of them for BLAS to be efficient.
 _FEWEST_TRAILING_COLUMNS = 128

@@ -20,9 +20,9 @@ from phoenix.linalg._matrix import Matrix, Operand, new_tiles, tiles_of
 from phoenix.linalg._operands import as_matrix, is_distributed
 from phoenix.linalg._qr import householder
 from phoenix.linalg._qr.householder import Reflectors
-from phoenix.linalg._qr.sweeps import Blocks, Processed, Sweep, Write, new_block
+from phoenix.linalg._qr.sweeps import Blocks, Processed, Sweep, Write
 from phoenix.linalg._qr.tsqr import Reduced, Tsqr, check_room, cut_leaves, normalized
-from phoenix.linalg._tiles import LocalTiles
+from phoenix.linalg._tiles import LocalTiles, new_block
 
 # The right-hand sides: a distributed matrix, or an array of columns that every peer has.
 _Sides: TypeAlias = LocalTiles | Array

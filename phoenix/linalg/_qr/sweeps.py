@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from phoenix import _limits
-from phoenix._codec.buffer_pool import allocate
 from phoenix._space.vpset import SPACE, VpSet
 from phoenix.linalg._bindings import Array
+from phoenix.linalg._copying import as_index
 from phoenix.linalg._dataflow import Dataflow, task_action
 from phoenix.linalg._layouts import TileGrid
 from phoenix.linalg._tiles import LocalTiles
@@ -94,20 +94,13 @@ def _overlaps(grid: TileGrid, rows: range, columns: range) -> Iterator[_Overlap]
         top, bottom = np.searchsorted(numbers, (rows.start, rows.stop)).tolist()
         if top == bottom:
             continue
-        places = numbers[top:bottom] - rows.start
-        has_gaps = places[-1] - places[0] >= len(places)
-        down = places if has_gaps else slice(places[0], places[-1] + 1)
+        down = as_index(numbers[top:bottom] - rows.start)
         for j in range(columns.start // grid.block, (columns.stop - 1) // grid.block + 1):
             span = grid.span(j)
             left, right = max(span.start, columns.start), min(span.stop, columns.stop)
             bounds = top, bottom, left - span.start, right - span.start
             across = slice(left - columns.start, right - columns.start)
             yield _Overlap(grid.vps[band][j], bounds, (down, across))
-
-
-def new_block(rows: int, columns: int, dtype: np.dtype[Any]) -> Array:
-    """An uninitialised column-major array in a pooled buffer, whose pages are already mapped."""
-    return np.ndarray((rows, columns), dtype, allocate(rows * columns * dtype.itemsize), order="F")
 
 
 class SweepFlow(Dataflow):
