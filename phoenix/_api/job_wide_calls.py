@@ -18,8 +18,6 @@ from phoenix._codec.packed_value import unpack
 from phoenix._protocol import messages as m
 from phoenix._protocol.leader.checkpoints import ONCE
 from phoenix._runtime.current import current, current_using_state, watch_this_task
-from phoenix._runtime.membership.joiner import Joiner
-from phoenix._runtime.membership.replayer import Replayer
 from phoenix._runtime.peer import Peer
 from phoenix._runtime.stores import Stores
 from phoenix._runtime.work import Call, Signal, Work
@@ -31,8 +29,6 @@ Result = TypeVar("Result")
 
 # A stopping job waits this long for `once` to end, before it settles for running it again.
 _ONCE_PATIENCE_S = 1.0
-# How often a joiner asks whether a call has closed.
-_POLL_S = 0.005
 _LOGGING_FUNCTIONS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 
 
@@ -61,29 +57,13 @@ def next_call_number() -> int:
     return current("a job-wide call").calls.finished
 
 
-async def recorded_call_name() -> str | None:
-    """The name that the job has given to the next job-wide call, if this peer is to replay it.
+def is_inherited_call() -> bool:
+    """Whether the first release has made the next job-wide call, in a checkpoint that was resumed.
 
-    An operation that has gained a call since a checkpoint was written uses this to leave that call
-    out of the replay. None means that the job is free to make any call.
+    An operation that has gained a call since then must leave that out, or it would not replay.
     """
     peer = current("a job-wide call")
-    calls, replay = peer.calls, peer.replay
-    if not peer.membership.is_active:
-        await replay.catch_up()
-    # A joiner cannot learn the name of a call that is open, so it waits for that call to close.
-    while isinstance(replay, Joiner) and not (peer.membership.is_active or calls.is_closed):
-        await trio.sleep(_POLL_S)
-        await replay.fetch_snapshots(0, None)
-        await replay.catch_up()
-    with peer.lock:
-        if peer.membership.is_active:
-            return None
-        if isinstance(replay, Replayer):
-            signature = replay.saved_signature()
-            return signature.name if signature else None
-        log = calls.result_log
-        return log[calls.finished].signature.name if calls.finished in log else None
+    return peer.calls.finished < peer.membership.settings.inherited_calls
 
 
 async def _result_of(fn: Callable[..., Any], *args: object) -> Any:

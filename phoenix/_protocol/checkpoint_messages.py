@@ -27,6 +27,7 @@ class CheckpointSettings:
     restores: tuple[tuple[int, int], ...] = ()  # (generation, round) of each recovery or resume
     # A cluster takes checkpoints only in the call SAVE_RUN, so a recovery undoes a whole run.
     between_runs: bool = False
+    inherited_calls: int = 0  # how many job-wide calls the first release made, before a resume
 
     @property
     def saves(self) -> bool:

@@ -693,7 +693,12 @@ class Membership:
         self.replicas.keep_only(plan.manifest if plan.stored is None else None)
         self.replicas.note_on_disk(plan.on_disk)
         restores = (*self.settings.restores, (plan.generation, plan.round))
-        self.settings = replace(self.settings, first_run=plan.first_run, restores=restores)
+        self.settings = replace(
+            self.settings,
+            first_run=plan.first_run,
+            inherited_calls=plan.inherited_calls,
+            restores=restores,
+        )
         self.first_round = plan.round
         voters, actions = self.voters, list[Action]()
         dead = [peer for peer in election.members if peer not in voters]

@@ -44,7 +44,9 @@ class RecoveryPlan(m.Message):
     destinations: dict[int, int] = field(default_factory=dict)  # for each part, who restores it
     summary: str = ""  # the line that launchers print
     suspects: Suspects = field(default_factory=dict)  # the items that the lost peers were running
-    first_run: str = ""  # as in `CheckpointSettings`
+    # As in `CheckpointSettings`:
+    first_run: str = ""
+    inherited_calls: int = 0
 
     @property
     def round(self) -> int:

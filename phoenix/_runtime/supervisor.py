@@ -375,6 +375,7 @@ class Supervisor:
             verdict = None if election.has_majority else election.no_majority()
             plan = draft_plan([election.reports[peer] for peer in election.alive])
             plan.first_run = self.membership.settings.first_run
+            plan.inherited_calls = self.membership.settings.inherited_calls
             running = self.peer.items.running_on(filter(election.has_exited, election.losses))
             plan.suspects = suspect_items.after_losses(self.membership.suspect_items, running)
         if blame := suspect_items.verdict(plan.suspects, len(plan.members)):

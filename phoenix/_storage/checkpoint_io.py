@@ -46,13 +46,12 @@ def commit(
     program: Program,
     results: dict[str, PartChecksum],
     receipts: dict[int, Any],
-    run: str = "",
-    first_run: str = "",
+    settings: CheckpointSettings,
 ) -> None:
     """Write the index, and commit the draft `name`.
 
     `results` lists the files of the result log. `receipts` has what `write_part` returned for each
-    part. `run` and `first_run` are as in `CheckpointSettings`.
+    part.
     """
     parts = {number: (part.vps, part.size_bytes) for number, part in manifest.parts.items()}
     index = plain_signature(manifest.signature), manifest.is_open, manifest.manual, parts
@@ -66,8 +65,9 @@ def commit(
         "calls": manifest.call,
         "modules": None if program.modules is None else dict(program.modules),
         "versions": dict(program.versions),
-        "run": run,
-        "first_run": first_run,
+        "run": settings.run,
+        "first_run": settings.first_run,
+        "inherited_calls": settings.inherited_calls,
         "round": manifest.round,
         "time": time.time(),
         "fields": {cls: names for _, each in receipts.values() for cls, names in each.items()},
@@ -104,6 +104,8 @@ def find(
     first_run = str(stored.summary.get("first_run", ""))
     if first_run.isalnum():  # it becomes part of a file's name
         plan.first_run = first_run
+    with _rejecting_malformed(path):
+        plan.inherited_calls = int(stored.summary.get("inherited_calls", manifest.call + 1))
     plan.on_disk = [min([path, *plan.on_disk[:1]]), path]
 
 

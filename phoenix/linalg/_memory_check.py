@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from phoenix import _limits
 from phoenix._api.job_wide_calls import gather
@@ -36,6 +37,18 @@ def refuse_over(room_bytes: int, needed_bytes: int, what: str, advice: str) -> N
         )
 
 
+class _Share(NamedTuple):
+    """What a peer answers for one interval of its vps. It is stored as a plain tuple."""
+
+    host: str
+    peer: int
+    vps: int
+    free_bytes: int
+    # The answers in a checkpoint of the first release lack these two.
+    layout_rules: int = 1
+    cores: int = SPACE
+
+
 @stored_as("phoenix.linalg.capacity:_describe")
 def _describe_share(vps: VpSet) -> tuple[str, int, int, int, int, int]:
     peer = current("a matrix")
@@ -48,17 +61,15 @@ async def survey() -> MemoryCapacity:
     The host with the least memory for its share of the vps sets the limit.
     """
     free_unreachable()
-    answers = await gather(_describe_share)
-    parts = [answer[:4] for answer in answers]
-    # The answers in a checkpoint of the first release end there. It had rules 1, and ignored cores.
-    extras = {answer[0]: answer[4:] or (1, SPACE) for answer in answers}
-    shares: Counter[str] = Counter()
-    for host, _, size, _ in parts:
-        shares[host] += size
-    peers = Counter({peer: host for host, peer, _, _ in parts}.values())
+    answers = [_Share(*answer) for answer in await gather(_describe_share)]
+    vps: Counter[str] = Counter()
+    for share in answers:
+        vps[share.host] += share.vps
+    peers = Counter({share.peer: share.host for share in answers}.values())
+    cores = {share.host: min(peers[share.host], share.cores) for share in answers}
     return MemoryCapacity(
-        spread_bytes=min(free * SPACE // shares[host] for host, _, _, free in parts),
-        whole_bytes=min(free // peers[host] for host, _, _, free in parts),
-        cores=sum(min(peers[host], cores) for host, (_, cores) in extras.items()),
-        layout_rules=min(rules for rules, _ in extras.values()),
+        spread_bytes=min(share.free_bytes * SPACE // vps[share.host] for share in answers),
+        whole_bytes=min(share.free_bytes // peers[share.host] for share in answers),
+        cores=sum(cores.values()),
+        layout_rules=min(share.layout_rules for share in answers),
     )

@@ -213,7 +213,7 @@ def resumption_samples():
     # The values of the results files may also follow the index in the record, as in format 1.
     ResultsWriter(lambda: nullcontext(log)).write(archive, "", manifest.call)
     results, archive.record = archive.record, []
-    checkpoint_io.commit(archive, "", manifest, PROGRAM, {}, {})
+    checkpoint_io.commit(archive, "", manifest, PROGRAM, {}, {}, CheckpointSettings())
     part = bytes(8) + codec.encode(("owned", VpSet.all()))[0]
     summary = json.dumps(archive.summary).encode()
     return [BETWEEN_BLOCKS.join([summary, part, *archive.record, *results])]

@@ -178,6 +178,7 @@ def test_growth_is_refined_away_for_a_transpose_an_expression_and_an_inverse():
         assert_accurate(await solve(matrix, a.T @ x, transposed=True), x)
         assert_accurate(await solve(2 * matrix, 2 * a @ x), x)
         assert_accurate(await (await inv(matrix)).to_numpy() @ a, np.eye(40))
+        assert_accurate(await (await inv(+matrix)).to_numpy() @ a, np.eye(40))
 
     on_matrix(use, a, simulation=Simulation(1), block=16)
 

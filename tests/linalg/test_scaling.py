@@ -6,6 +6,7 @@ from scipy.linalg import LinAlgWarning
 
 import phoenix
 from phoenix._runtime.current import PEER
+from phoenix._storage.checkpoint_folder import CheckpointFolder
 from phoenix.linalg import Matrix, lu_factor, lu_solve, slogdet, solve
 from phoenix.linalg._solvers import equilibration
 from phoenix.linalg._solvers.supertile_map import SupertileMap
@@ -197,22 +198,36 @@ def test_a_crash_while_the_scales_are_chosen(crash_in, monkeypatch, flow, action
     assert_accurate(crash_in(flow, main), np.eye(N))
 
 
-def test_a_peer_joins_an_lu_that_was_begun_without_the_look_at_the_matrix(monkeypatch):
-    """The founders behave as a job does that has resumed the checkpoint of an earlier version."""
-    recorded_call_name, answers = equilibration.recorded_call_name, []
-
-    async def as_before_for_founders():
-        if PEER.get().me < 2:
-            return "lu_factor"
-        answers.append(await recorded_call_name())
-        return answers[-1]
+@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in (1, 2, 3))])
+def test_joiners_follow_an_lu_that_the_first_release_began(monkeypatch, tmp_path, seed):
+    """That release made no call to look at the matrix, and had no count of such calls to store."""
 
     async def main():
         matrix = await Matrix.from_numpy(a, block=4, layout="cyclic")
-        return await solve(matrix, a @ x), await (matrix @ matrix).to_numpy()
+        solutions = await solve(matrix, a @ x), await solve(matrix, a @ x)
+        log = PEER.get().calls.result_log
+        return solutions, [log[call].signature.name for call in range(log.length)]
 
-    monkeypatch.setattr(equilibration, "recorded_call_name", as_before_for_founders)
-    a, x = sound(32), sample((32,))
-    job = Simulation(2, churn=True, seed=2, flops_per_s=1e4)
-    assert_accurate(job.run(main)[0], x)
-    assert job.joins and set(answers) == {"lu_factor"}
+    def stop_half_way(done, total):
+        if done > 0.8 * total:
+            raise OSError("stopped")
+
+    def commit_as_before(folder, name, summary, files):
+        del summary["inherited_calls"]
+        commit(folder, name, summary, files)
+
+    a, x, commit = sound(32), sample((32,)), CheckpointFolder.commit
+    settings = {"checkpoint_dir": tmp_path, "flops_per_s": 1e5, "checkpoint_every_s": 0.02}
+    with monkeypatch.context() as before, pytest.raises(OSError, match="stopped"):
+        before.setattr(equilibration, "is_inherited_call", lambda: True)
+        before.setattr(CheckpointFolder, "commit", commit_as_before)
+        before.setattr("phoenix.linalg._lu.factorization.progress", stop_half_way)
+        Simulation(2, **settings).run(main)
+    # The second job resumes a checkpoint that the first has written.
+    for churn in True, False:
+        job = Simulation(3, churn=churn, seed=seed, resume=True, **settings)
+        solutions, names = job.run(main)
+        assert bool(job.joins) == churn
+        assert " ".join(names[1:]) == "lu_factor lu_solve matrix_range lu_factor lu_solve"
+        for solution in solutions:
+            assert_accurate(solution, x)

@@ -10,7 +10,7 @@ import re
 import signal
 import tempfile
 from pathlib import Path
-from unittest.mock import AsyncMock, patch
+from unittest.mock import patch
 
 import numpy as np
 import trio
@@ -169,7 +169,7 @@ def recorded_calls():
     """A resumed program must make the very calls that its checkpoint has recorded."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         # As in a replay of the first release's calls, where nothing comes before an LU.
-        with patch.object(equilibration, "recorded_call_name", AsyncMock(return_value="lu_factor")):
+        with patch.object(equilibration, "is_inherited_call", lambda: True):
             calls = phoenix.testing.run(every_call, peers=2)
         calls += phoenix.testing.run(later_matrix_calls, peers=2)
     return [f"{call.name} {call.digest.hex()} {call.total}" for call in calls]

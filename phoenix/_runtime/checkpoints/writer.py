@@ -148,7 +148,7 @@ class CheckpointWriter:
             receipts = {part: each.receipt for part, each in self._answers.items()}
             files = results.write(folder, name, manifest.call)
             contents = manifest, self._launch.program, files, receipts
-            checkpoint_io.commit(folder, name, *contents, settings.run, settings.first_run)
+            checkpoint_io.commit(folder, name, *contents, settings)
 
         name, trouble = await self._attempt(begin)
         with self._lock:

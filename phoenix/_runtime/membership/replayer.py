@@ -65,7 +65,7 @@ class Replayer:
         membership, calls, until = self._membership, self._calls, self._waiting.until
         if signature is None:
             return
-        if (saved := self.saved_signature()) is None:
+        if (saved := self._saved_signature()) is None:
             await self.refuse(f"it makes the job-wide call {signature} where a steps loop began")
         if not saved.matches(signature):
             await self.refuse(self._difference(signature, saved))
@@ -94,7 +94,7 @@ class Replayer:
         self._dispatcher.fail(MismatchError(text))
         await trio.sleep_forever()
 
-    def saved_signature(self) -> m.Signature | None:
+    def _saved_signature(self) -> m.Signature | None:
         """The call that `main` made here before, or None if a snapshot has replaced it."""
         with self._dispatcher.lock:
             log, call = self._calls.result_log, self._calls.finished

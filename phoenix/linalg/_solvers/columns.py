@@ -49,7 +49,7 @@ def magnitudes(values: Array) -> Array:
     return np.asarray(np.abs(values))
 
 
-def bits(values: Any) -> Array:
+def log2_of(values: Any) -> Array:
     """The base-2 logarithms of magnitudes, less by at most 0.09. A NaN counts as infinite.
 
     Interpolating between powers of two is exact, whereas `np.log2` differs between processors.
@@ -70,14 +70,14 @@ def shifted(values: Array, exponents: Array, dtype: np.dtype[Any]) -> Array:
     return result
 
 
-async def sizes(values: Columns, row_exponents: Array | None = None) -> Array:
-    """The `bits` of the largest element in each column, as if the rows had been scaled."""
+async def log2_maxima(values: Columns, row_exponents: Array | None = None) -> Array:
+    """The base-2 logarithm of each column's largest element, as if the rows had been scaled."""
 
     def of_block(block: Array, rows: Array | slice) -> Array:
         if row_exponents is None:
-            return bits(magnitudes(block).max(0))
+            return log2_of(magnitudes(block).max(0))
         shifts = row_exponents[rows, None]
-        parts = [(bits(magnitudes(block[:, each])) + shifts).max(0) for each in strips(block)]
+        parts = [(log2_of(magnitudes(block[:, each])) + shifts).max(0) for each in strips(block)]
         return np.concatenate(parts)
 
     if not isinstance(values, Matrix):
@@ -89,7 +89,7 @@ async def sizes(values: Columns, row_exponents: Array | None = None) -> Array:
     return await flow.total("column_sizes", (tiles.name,))
 
 
-async def computed(
+async def map_blocks(
     name: str, formula: Callable[..., Array], dtype: np.dtype[Any], *operands: Columns
 ) -> Columns:
     """Return `formula(rows, columns, *blocks)`, for corresponding blocks of `operands`.
@@ -123,9 +123,9 @@ async def scaled(
     def formula(i: Array, j: Array, block: Array) -> Array:
         return shifted(block, columns[j] if rows is None else rows[i, None] + columns[j], dtype)
 
-    return await computed("scale", formula, dtype, values)
+    return await map_blocks("scale", formula, dtype, values)
 
 
 def exponents_of(column_sizes: Array) -> Array:
-    """Round finite `sizes` down to integers. A column of zeros gets 0."""
+    """Round finite `log2_maxima` down to integers. A column of zeros gets 0."""
     return np.floor(np.where(np.isfinite(column_sizes), column_sizes, 0)).astype(np.intc)

@@ -9,7 +9,7 @@ from phoenix._api import hooks
 from phoenix._tags import stored_as
 from phoenix.linalg._matrix import Matrix, Operand, tiles_of
 from phoenix.linalg._solvers import factors as lu
-from phoenix.linalg._solvers.columns import bits, exponents_of, magnitudes, release, shifted
+from phoenix.linalg._solvers.columns import exponents_of, log2_of, magnitudes, release, shifted
 from phoenix.linalg._solvers.factors import Factors
 from phoenix.linalg._solvers.functions import lu_factor
 from phoenix.linalg._solvers.supertile_map import SupertileMap
@@ -85,7 +85,7 @@ async def _diagonal_product(a: Matrix, what: str) -> tuple[complex, float]:
             raise ValueError(f"{what} must not contain infs or NaNs")
         if not diagonal.all():
             return 0j, -np.inf
-        exponents = exponents_of(bits(magnitudes(diagonal)))
+        exponents = exponents_of(log2_of(magnitudes(diagonal)))
         fractions = shifted(diagonal, -exponents, np.dtype(complex))
         logarithm = np.log(np.abs(fractions)).sum() + exponents.sum() * _LOG_2
         return complex((fractions / np.abs(fractions)).prod()), float(logarithm)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import blas
 
-from phoenix._api.job_wide_calls import recorded_call_name
+from phoenix._api.job_wide_calls import is_inherited_call
 from phoenix.linalg._blas import Array
-from phoenix.linalg._solvers.columns import bits, indices, magnitudes, strips
+from phoenix.linalg._solvers.columns import indices, log2_of, magnitudes, strips
 from phoenix.linalg._solvers.supertile_map import SupertileMap
 from phoenix.linalg._tiles import LocalTiles
 from phoenix.linalg._tree_reduction import TreeReduction
@@ -28,35 +28,32 @@ _LONGEST_VECTOR = 1 << 30
 # Weights may differ by this many bits, and sums be this small, before underflow could matter.
 _WEIGHT_BITS, _SMALLEST_SUM = 500, 2.0**-900
 
-_FIRST_CALL = "matrix_range"
 
-
-class Survey(NamedTuple):
+class Scaling(NamedTuple):
     """How to scale a matrix: element (i, j) is to be multiplied by `2**(rows[i] + columns[j])`."""
 
     exponents: tuple[Array, Array] | None = None  # of the rows and the columns, if it needs any
-    largest: float = -np.inf  # the `bits` of its largest element, before scaling
+    largest: float = -np.inf  # the base-2 logarithm of its largest element, before scaling
 
 
-async def survey(tiles: LocalTiles, dtype: np.dtype[Any]) -> Survey:
+async def choose_scaling(tiles: LocalTiles, dtype: np.dtype[Any]) -> Scaling:
     """Decide how to scale a square matrix that is to be factored in `dtype`.
 
     A matrix that is not finite, or has a row or column of zeros, is left for the LU to refuse.
     """
-    if await recorded_call_name() not in (None, _FIRST_CALL):
-        # This is the replay of a checkpoint whose writer did not scale matrices.
-        return Survey()
+    if is_inherited_call():  # the first release did not scale matrices
+        return Scaling()
     flow = SupertileMap(tiles, lambda vp: _bounds(tiles, vp))
-    bounds = bits(await flow.results(_FIRST_CALL, tiles.name))
+    bounds = log2_of(await flow.results("matrix_range", tiles.name))
     largest = float(bounds[:, 0].max())
     if not np.isfinite(largest):
-        return Survey()
+        return Scaling()
     is_even = largest - bounds[:, 1:].min(0).max() <= _EVEN_BITS
     exponents = None if is_even else await _balance(tiles)
     if exponents is None and abs(largest) > np.finfo(dtype).maxexp // 2:
         zeros = np.zeros(tiles.grid.shape[0], np.intc)
         exponents = zeros - int(largest), zeros
-    return Survey(exponents, largest)
+    return Scaling(exponents, largest)
 
 
 def _bounds(tiles: LocalTiles, vp: int) -> tuple[float, float, float]:

@@ -17,7 +17,7 @@ from phoenix.linalg._matrix_functions import eye
 from phoenix.linalg._operands import as_matrix
 from phoenix.linalg._solvers import structure
 from phoenix.linalg._solvers.columns import Columns, release
-from phoenix.linalg._solvers.equilibration import survey
+from phoenix.linalg._solvers.equilibration import choose_scaling
 from phoenix.linalg._solvers.factors import ADJOINT, PLAIN, TRANSPOSED, Factors, factor
 from phoenix.linalg._solvers.general import solve_by_factors, solve_general
 from phoenix.linalg._triangular import right_hand_sides, solve_triangular, square_matrix
@@ -65,7 +65,7 @@ async def lu_factor(a: Operand, overwrite_a: bool = False, check_finite: bool = 
     whatever `check_finite` says.
     """
     matrix = await _unfactored(a)
-    exponents, _ = await survey(tiles_of(matrix), matrix.dtype)
+    exponents, _ = await choose_scaling(tiles_of(matrix), matrix.dtype)
     overwrite = bool(overwrite_a) or matrix is not a
     factors, _ = await factor(matrix, matrix.dtype, exponents, overwrite=overwrite)
     return factors
@@ -199,5 +199,9 @@ async def inv(
     """Return the inverse of `a`, in the same layout. It raises and warns as `solve` does."""
     matrix = await _unfactored(a)
     identity = eye(matrix.shape[0], dtype=matrix.dtype, layout=matrix.layout)
-    overwrite = bool(overwrite_a) or matrix is not a
-    return await solve(matrix, identity, overwrite, assume_a=assume_a, lower=lower)
+    try:
+        # A computed expression is not overwritten unasked, since refinement may need it.
+        return await solve(matrix, identity, overwrite_a, assume_a=assume_a, lower=lower)
+    finally:
+        if matrix is not a and matrix._invalid_because is None:
+            release(matrix)

@@ -19,8 +19,8 @@ from phoenix.linalg._matrix import Matrix, invalidate, tiles_of
 from phoenix.linalg._operands import as_matrix
 from phoenix.linalg._solvers import columns
 from phoenix.linalg._solvers import factors as lu
-from phoenix.linalg._solvers.columns import Columns, release, sizes
-from phoenix.linalg._solvers.equilibration import Survey, survey
+from phoenix.linalg._solvers.columns import Columns, log2_maxima, release
+from phoenix.linalg._solvers.equilibration import Scaling, choose_scaling
 from phoenix.linalg._solvers.factors import Factors
 from phoenix.linalg._solvers.refinement import Refinement
 from phoenix.linalg._tiles import SPARE_COLUMNS
@@ -65,12 +65,14 @@ async def solve_general(
     dtype = np.result_type(a.dtype, np.finfo(b.dtype).dtype)
     single = np.dtype("F" if dtype.kind == "c" else "f")
     mixed = mixed and dtype != single
-    found = await survey(tiles_of(a), single if mixed else dtype)
+    scaling = await choose_scaling(tiles_of(a), single if mixed else dtype)
     with ExitStack() as temporaries:
-        solver = _Solver(a, dtype, trans, found, overwrite, remake, temporaries)
+        solver = _Solver(a, dtype, trans, scaling, overwrite, remake, temporaries)
         method = partial(solver.in_mixed_precision, single) if mixed else solver.in_full_precision
         result_dtype = np.result_type(dtype, b.dtype)
-        return await _through_scaling(method, b, result_dtype, _for_system(found.exponents, trans))
+        return await _through_scaling(
+            method, b, result_dtype, _for_system(scaling.exponents, trans)
+        )
 
 
 def _for_system(exponents: tuple[Array, Array] | None, trans: int) -> tuple[Array, Array] | None:
@@ -85,7 +87,7 @@ class _Solver:
     a: Matrix
     dtype: np.dtype[Any]
     trans: int
-    found: Survey
+    scaling: Scaling
     overwrite: bool
     remake: Callable[[], Awaitable[Matrix]] | None
     temporaries: ExitStack
@@ -93,7 +95,7 @@ class _Solver:
     async def in_mixed_precision(self, single: np.dtype[Any], b: Columns) -> _Solution:
         """Refine with single-precision factors, or else start again in full precision."""
         with suppress(np.linalg.LinAlgError):
-            factors, _ = await lu.factor(self.a, single, self.found.exponents, overwrite=False)
+            factors, _ = await lu.factor(self.a, single, self.scaling.exponents, overwrite=False)
             self.temporaries.callback(release, factors._matrix)
             if solution := await self._refined(self.a, factors, b):
                 if self.overwrite:
@@ -114,7 +116,7 @@ class _Solver:
         ):
             rhs = np.column_stack([b, condition.probe(len(b))])
         factors, rhs = await lu.factor(
-            self.a, self.dtype, self.found.exponents, overwrite=self.overwrite, rhs=rhs
+            self.a, self.dtype, self.scaling.exponents, overwrite=self.overwrite, rhs=rhs
         )
         self.temporaries.callback(release, factors._matrix)
         advice = _REFINE if lu.has_grown_too_much(factors) else ""
@@ -136,7 +138,7 @@ class _Solver:
         return None if self.overwrite else self.a
 
     async def _refined(self, a: Matrix, factors: Factors, b: Columns) -> _Solution | None:
-        exponents, largest = self.found
+        exponents, largest = self.scaling
         with ExitStack() as copies:
             if exponents:
                 scaled = await columns.scaled(a, *exponents, self.dtype)
@@ -186,7 +188,7 @@ async def _through_scaling(
             copies.callback(release, solution.y)
             lost_bits = await _lost_bits(solution.y, of_unknowns)
             x = await columns.scaled(solution.y, of_unknowns, shifts, dtype)
-        is_finite = bool((await sizes(x) < np.inf).all())
+        is_finite = bool((await log2_maxima(x) < np.inf).all())
     try:
         await _warn_if_inaccurate(solution, lost_bits)
         trust.warn_if_overflowed(dtype, is_finite=is_finite)
@@ -201,7 +203,7 @@ async def _shifts_into_range(b: Columns, of_equations: Array, dtype: np.dtype[An
 
     A large column is shrunk no more than it must be, so that its small elements do not underflow.
     """
-    found = await sizes(b, of_equations)
+    found = await log2_maxima(b, of_equations)
     if (found == np.inf).any():
         raise ValueError(columns.NOT_FINITE)
     limits, exponents = np.finfo(dtype), columns.exponents_of(found)
@@ -214,7 +216,7 @@ async def _lost_bits(y: Columns, of_unknowns: Array) -> int:
     The error is spread over all elements of `y`. So if C magnifies elements of `y` that are small,
     it magnifies mostly error.
     """
-    before, after = await sizes(y), await sizes(y, of_unknowns)
+    before, after = await log2_maxima(y), await log2_maxima(y, of_unknowns)
     known = np.isfinite(before)
     lost = (before[known] + of_unknowns.max() - after[known]).max(initial=0)
     return int(min(lost, _MOST_LOST_BITS)) if lost > _HARMLESS_BITS else 0

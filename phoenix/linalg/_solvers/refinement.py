@@ -14,11 +14,11 @@ from phoenix.linalg._blas import Array
 from phoenix.linalg._matrix import Matrix
 from phoenix.linalg._products import matmul
 from phoenix.linalg._solvers import columns
-from phoenix.linalg._solvers.columns import Columns, bits, release, sizes
+from phoenix.linalg._solvers.columns import Columns, log2_maxima, log2_of, release
 from phoenix.linalg._solvers.factors import Factors, substitute
 
 _MOST_ROUNDS = 30  # as in LAPACK's DSGESV
-# The residual that is accepted, on HPL's scale. The rest of HPL's 16 covers the error of `bits`,
+# The residual that is accepted, on HPL's scale. The rest of HPL's 16 covers the error of `log2_of`,
 # and of `magnitudes` for complex numbers.
 _HPL_RESIDUAL = 8
 
@@ -28,8 +28,8 @@ class Refinement:
     """Solves `a @ x = b` to the precision of `dtype`, by `factors` and `trans`.
 
     `a` is scaled as the factors are, and transposed already if `trans` says so. `exponents` are
-    those by which its rows and columns were scaled, and `largest` is the `bits` of its largest
-    element before that.
+    those by which its rows and columns were scaled, and `largest` is the base-2 logarithm of its
+    largest element before that.
     """
 
     a: Matrix
@@ -69,10 +69,10 @@ class Refinement:
 
     async def _iterate(self, b: Columns) -> Columns | None:
         """Refine from zero until the residual is small, or until it falls too slowly."""
-        b_sizes = residual_sizes = await sizes(b)
+        b_sizes = residual_sizes = await log2_maxima(b)
         if (b_sizes == np.inf).any():
             raise ValueError(columns.NOT_FINITE)
-        unscaled_b_sizes = await sizes(b, -self.exponents[0]) if self.exponents else b_sizes
+        unscaled_b_sizes = await log2_maxima(b, -self.exponents[0]) if self.exponents else b_sizes
         x: Columns | None = None
         residual = b
         excesses: list[float] = []
@@ -81,17 +81,17 @@ class Refinement:
                 previous, x = x, await self._corrected(x, residual, residual_sizes)
                 release(previous, None if residual is b else residual)
                 residual = b
-                x_sizes = await sizes(x)
+                x_sizes = await log2_maxima(x)
                 if (x_sizes == np.inf).any():
                     break
                 residual = await self._residual(x, b)
-                residual_sizes = await sizes(residual)
+                residual_sizes = await log2_maxima(residual)
                 unscaled = residual_sizes, x_sizes
                 if self.exponents:
                     row_exponents, column_exponents = self.exponents
                     unscaled = (
-                        await sizes(residual, -row_exponents),
-                        await sizes(x, column_exponents),
+                        await log2_maxima(residual, -row_exponents),
+                        await log2_maxima(x, column_exponents),
                     )
                 excess = max(
                     self._excess_over_lapack(residual_sizes, x_sizes),
@@ -120,7 +120,7 @@ class Refinement:
 
         try:
             step, _, _ = await substitute(self.factors, sides, self.trans)
-            return await columns.computed("refine", add, dtype, step, *([] if x is None else [x]))
+            return await columns.map_blocks("refine", add, dtype, step, *([] if x is None else [x]))
         finally:
             release(sides, step)
 
@@ -128,7 +128,7 @@ class Refinement:
         with np.errstate(all="ignore"):
             product = await matmul(self.a, x)
         try:
-            return await columns.computed(
+            return await columns.map_blocks(
                 "residual", lambda i, j, left, right: left - right, x.dtype, b, product
             )
         finally:
@@ -137,7 +137,7 @@ class Refinement:
     def _excess_over_lapack(self, residual_sizes: Array, x_sizes: Array) -> float:
         """By how many bits the scaled system misses the test of DSGESV, with the 1-norm of `a`."""
         tolerance = np.sqrt(self.a.shape[0]) * float(np.finfo(self.dtype).eps)
-        return _excess(residual_sizes, x_sizes + bits(self.factors._norm) + bits(tolerance))
+        return _excess(residual_sizes, x_sizes + log2_of(self.factors._norm) + log2_of(tolerance))
 
     def _excess_over_hpl(self, residual_sizes: Array, x_sizes: Array, b_sizes: Array) -> float:
         """By how many bits the unscaled system misses HPL's test.
@@ -145,7 +145,7 @@ class Refinement:
         The largest element stands in for the infinity norm, which is at least as large.
         """
         tolerance = _HPL_RESIDUAL * self.a.shape[0] * float(np.finfo(self.dtype).eps) / 2
-        allowed = np.maximum(x_sizes + self.largest, b_sizes) + bits(tolerance)
+        allowed = np.maximum(x_sizes + self.largest, b_sizes) + log2_of(tolerance)
         return _excess(residual_sizes, allowed)
 
 

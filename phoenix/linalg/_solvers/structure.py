@@ -10,9 +10,9 @@ from phoenix.linalg import _trust as trust
 from phoenix.linalg._blas import Array
 from phoenix.linalg._matrix import Matrix, tiles_of
 from phoenix.linalg._operands import as_matrix
-from phoenix.linalg._solvers.columns import computed, indices, release, strips
+from phoenix.linalg._solvers.columns import indices, map_blocks, release, strips
 from phoenix.linalg._tree_reduction import TreeReduction
-from phoenix.linalg._triangular_solve import Substitution, Sweep
+from phoenix.linalg._triangular_solve import Substitution, TriangleSweep
 
 GENERAL, POSITIVE = "general", "positive definite"
 LOWER, UPPER = "lower triangular", "upper triangular"
@@ -51,12 +51,12 @@ async def completed(a: Matrix, structure: str, *, lower: bool) -> Matrix:
         return np.where(_in_triangle(i, j, lower=lower), block, mirror)
 
     if structure in _BANDWIDTHS:
-        return await as_matrix(await computed(structure, banded, a.dtype, a), "a")
+        return await as_matrix(await map_blocks(structure, banded, a.dtype, a), "a")
     transpose = await as_matrix(a.T, "a")
     try:
         assert transpose.layout == a.layout
         name = f"{structure} from {'lower' if lower else 'upper'}"
-        return await as_matrix(await computed(name, mirrored, a.dtype, a, transpose), "a")
+        return await as_matrix(await map_blocks(name, mirrored, a.dtype, a, transpose), "a")
     finally:
         release(transpose)
 
@@ -73,7 +73,7 @@ async def warn_if_triangle_is_singular(a: Matrix, dtype: np.dtype[Any], *, lower
         return np.concatenate(sums)
 
     async def solve_for(b: Array, adjoint: bool) -> Array:
-        flow = Substitution(tiles, [], b, sweeps=[Sweep(lower, adjoint=adjoint)])
+        flow = Substitution(tiles, [], b, sweeps=[TriangleSweep(lower, adjoint=adjoint)])
         parts = await flow.perform("solve_triangular", (tiles.name, lower, adjoint), flow.reports)
         return np.concatenate(parts, axis=1)
 
