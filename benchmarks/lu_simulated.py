@@ -20,7 +20,9 @@ class Counts:
 
 def count(peers: int, tiles: int, block: int) -> Counts:
     async def main(factor: bool) -> str:
-        a = await Matrix.random((tiles * block, tiles * block), block=block)
+        # The tiles are small to save time, so `auto` would never choose two dimensions.
+        layout = "cyclic" if peers < 12 else "cyclic-2d"
+        a = await Matrix.random((tiles * block, tiles * block), block=block, layout=layout)
         name = a.layout.name
         if factor:
             await lu_factor(a, overwrite_a=True)

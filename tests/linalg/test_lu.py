@@ -40,7 +40,8 @@ def test_columns_get_the_pivots_that_lapack_chooses():
     "peers", [5, *(pytest.param(p, marks=pytest.mark.slow) for p in [3, 4, *range(6, 17), 64])]
 )
 def test_the_busiest_peer_does_little_more_than_the_mean(peers):
-    flops = factored(peers, tiles=64, block=2).work.values()
+    layout = "cyclic" if peers <= 6 else "cyclic-2d"
+    flops = factored(peers, tiles=64, block=2, layout=layout).work.values()
     assert max(flops) * peers / sum(flops) <= (1.2 if peers == 64 else 1.12)
 
 
