@@ -78,7 +78,13 @@ def type_in(sample, jobs):
     return [line for process in started for line in process.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("sample", docs.samples("python"), ids=str)
+def program_samples():
+    for sample in docs.samples("python"):
+        marks = [pytest.mark.slow] if sample.page in REFERENCE else []
+        yield pytest.param(sample, marks=marks, id=str(sample))
+
+
+@pytest.mark.parametrize("sample", list(program_samples()))
 def test_a_program_prints_what_it_says(sample, jobs):
     assert sample.text.startswith(("# python ", "# phoenix-run ")), "begin with its command"
     assert sample.prints, "mark its output with `# prints: `"

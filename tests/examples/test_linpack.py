@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from tests.support.jobs import EXAMPLES
 
 
+@pytest.mark.slow
 def test_it_prints_a_row_of_hpls_table_for_each_size_and_block(jobs):
     arguments = ("--sizes", 50, 90, "--blocks", 8, 16)
     output = jobs.run("-n", 2, EXAMPLES / "linpack.py", *arguments).stdout

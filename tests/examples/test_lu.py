@@ -19,6 +19,7 @@ def test_json_reports_a_random_system(jobs):
     assert result["gflops"] * result["seconds"] == pytest.approx(0.018135)
 
 
+@pytest.mark.slow
 def test_a_file_without_a_right_hand_side_is_solved_for_ones(jobs):
     scipy.io.mmwrite(jobs.folder / "a.mtx", scipy.sparse.coo_array(sample((70, 70), complex)))
     assert "PASSED" in jobs.run("-n", 2, LU, "--matrix", "a.mtx", "--out", "x.npy").stdout
@@ -36,6 +37,7 @@ def test_it_runs_without_a_launcher_on_a_given_right_hand_side(jobs):
     ("text", "cause"),
     [("1,2\n2,4\n", "singular"), ("1,2,3\n4,5,6\n", "square"), ("1,2\n3,nan\n", "NaN")],
 )
+@pytest.mark.slow
 def test_a_bad_matrix_fails_with_its_cause(jobs, text, cause):
     (jobs.folder / "a.csv").write_text(text)
     failed = jobs.run("-n", 2, LU, "--matrix", "a.csv", status=1)
@@ -49,6 +51,7 @@ def test_an_output_name_of_another_format_is_refused_before_solving(jobs):
     assert not list(jobs.folder.glob("x.*"))
 
 
+@pytest.mark.slow
 def test_mixed_precision_is_labelled(jobs):
     arguments = ("-n", 2, LU, "--size", 200, "--precision", "mixed")
     output = jobs.run(*arguments).stdout

@@ -70,6 +70,7 @@ def test_both_first_peers_are_replaced_in_mid_factorisation(jobs, layout, block)
 
 
 @pytest.mark.parametrize("layout", BOTH_KINDS)
+@pytest.mark.slow
 def test_a_file_is_loaded_multiplied_and_saved(jobs, layout):
     a = sample((700, 700), np.complex64)
     np.save(jobs.folder / "a.npy", a)

@@ -93,6 +93,7 @@ def test_min_peers_delays_only_the_start(jobs):
     finish(jobs, founder, joiner)
 
 
+@pytest.mark.slow
 def test_refused_joiners_are_told_why_and_harm_nothing(jobs):
     founder = start_counter(jobs, 1)
     address = jobs.wait_for_members(1)[0]["address"]
@@ -149,6 +150,7 @@ def test_a_joiner_that_the_end_overtakes_exits_0(jobs):
     assert "already finished" in jobs.run("--join", jobs.job_file).stderr
 
 
+@pytest.mark.slow
 def test_joiners_arrive_just_as_the_job_ends(jobs):
     founder, joiner = start_counter(jobs, 2), join(jobs, "-n", 2, env=HOLD)
     joiner.wait_for("holding", 2)

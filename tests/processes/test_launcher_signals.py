@@ -88,6 +88,7 @@ def test_a_user_signal_spares_a_launcher_without_peers(jobs):
 
 
 @pytest.mark.parametrize("kind", PROGRAMS)
+@pytest.mark.slow
 def test_ctrl_c_runs_finally_blocks(jobs, two_peers, kind):
     launcher = jobs.start(*two_peers, jobs.program(CLEAN_UP + PROGRAMS[kind]))
     launcher.wait_for("ready", 2)
@@ -136,6 +137,7 @@ def test_ctrl_c_runs_finally_blocks_under_other_launchers(jobs, kind):
 
 
 @pytest.mark.parametrize("last_call", ["MPI.COMM_WORLD.recv()", "pass"])
+@pytest.mark.slow
 def test_a_rank_that_hears_of_ctrl_c_before_its_launcher_does_ends_quietly(jobs, last_call):
     """The rank waits in a receive, or else in the Finalize at its exit."""
     flags = "--mpi4py", "-n", 1, "--min-peers", 2, "--job-file", jobs.job_file
@@ -165,6 +167,7 @@ def test_a_rank_that_hears_of_ctrl_c_before_its_launcher_does_ends_quietly(jobs,
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.slow
 def test_the_programs_sigint_handler_runs_once_and_may_still_communicate(jobs, two_peers, send):
     program = jobs.program("""
         from mpi4py import MPI

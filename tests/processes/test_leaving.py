@@ -67,6 +67,7 @@ def test_a_numbered_stream_to_a_leaving_owner_has_no_gap_repeat_or_swap(jobs):
 
 
 @pytest.mark.parametrize("leavers", [(0, 1), (1, 2)])
+@pytest.mark.slow
 def test_two_of_three_peers_get_sigterm_together(jobs, leavers):
     launcher = start_counter(jobs, 3)
     peers = jobs.wait_for_members(3)
@@ -79,6 +80,7 @@ def test_two_of_three_peers_get_sigterm_together(jobs, leavers):
     assert launcher.stderr == ""
 
 
+@pytest.mark.slow
 def test_a_leave_and_a_join_overlap(jobs):
     founder, joiner = start_counter(jobs, 2), join(jobs, "-n", 2, env={"HOLD": "1"})
     leaver = jobs.wait_for_members(2)[0]["pid"]
@@ -90,6 +92,7 @@ def test_a_leave_and_a_join_overlap(jobs):
     finish(jobs, founder, joiner)
 
 
+@pytest.mark.slow
 def test_the_first_peer_leaves_and_later_joins_again(jobs):
     founder, destination = start_counter(jobs, 1), join(jobs)
     jobs.wait_for_members(2)

@@ -26,6 +26,7 @@ phoenix.run(main)
 """
 
 
+@pytest.mark.slow
 def test_a_lone_peer_is_joined_and_lost_and_the_loop_never_starts_again(jobs):
     flags = "-vv", "--recover", "--job-file", jobs.job_file
     first = jobs.start("-n", 1, *flags, jobs.program(LOOP))
@@ -52,6 +53,7 @@ phoenix.run(main)
 """
 
 
+@pytest.mark.slow
 def test_a_deadlock_is_reported_at_the_default_interval(jobs):
     job = jobs.start("-n", 2, "-vv", "--recover", jobs.program(DEADLOCK))
     job.wait_for("checkpoint 1 is whole")

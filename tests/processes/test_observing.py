@@ -58,6 +58,7 @@ def scrape(port):
         return response.read().decode()
 
 
+@pytest.mark.slow
 def test_a_stuck_job_is_seen_through_even_with_its_lead_stopped(jobs):
     flags = "--job-file", jobs.job_file, "--metrics", 0
     launcher = jobs.start("-n", 3, *flags, jobs.program(STUCK))

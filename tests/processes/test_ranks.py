@@ -107,6 +107,7 @@ def test_ranks_end_on_a_peer_that_never_saw_them_start(jobs):
     assert plate == serial[1:-1, 1:-1].tolist()
 
 
+@pytest.mark.slow
 def test_messages_on_disk_follow_their_ranks_to_a_joiner(jobs):
     program = jobs.program(BACKLOG)
     founders = jobs.start("-n", 1, "--job-file", jobs.job_file, program)
@@ -118,6 +119,7 @@ def test_messages_on_disk_follow_their_ranks_to_a_joiner(jobs):
     assert "warning: 2 messages between ranks were never received" in joiner.stderr
 
 
+@pytest.mark.slow
 def test_map_runs_each_item_once_through_a_join_and_a_leave(jobs):
     program = jobs.program(GATED_MAP)
     founders = jobs.start("-n", 2, "--job-file", jobs.job_file, program)

@@ -58,6 +58,7 @@ phoenix.run(main)
 """
 
 
+@pytest.mark.slow
 def test_a_job_that_shrank_to_one_peer_survives_its_loss_as_soon_as_another_has_joined(jobs):
     """The 64 MiB take long enough to copy that an early announcement would lose them."""
     flags = "-vv", "--recover", "--checkpoint-every", 1, "--job-file", jobs.job_file
@@ -74,6 +75,7 @@ def test_a_job_that_shrank_to_one_peer_survives_its_loss_as_soon_as_another_has_
     assert (second.wait(), second.stdout) == (0, "right\n"), second
 
 
+@pytest.mark.slow
 def test_sigterm_to_all_writes_a_checkpoint_that_only_the_same_program_resumes(jobs):
     folder = ("--checkpoint-dir", "saved")
     first = start_counter(jobs, 3, *folder)

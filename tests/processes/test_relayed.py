@@ -2,9 +2,12 @@ import json
 import signal
 import socket
 
+import pytest
+
 from tests.support.programs import finish, join, start_counter
 
 
+@pytest.mark.slow
 def test_peers_that_cannot_be_dialled_join_and_outlive_their_relay(jobs):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

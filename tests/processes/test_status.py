@@ -9,6 +9,7 @@ import pytest
 from tests.support.programs import finish, join, start_counter
 
 
+@pytest.mark.slow
 def test_status_lists_the_members_and_leave_removes_one(jobs):
     launcher = start_counter(jobs, 2)
     peers = jobs.wait_for_members(2)

@@ -89,6 +89,7 @@ def check_everybody_is_there(jobs, founder):
     return events
 
 
+@pytest.mark.slow
 def test_joiners_and_leavers_are_in_the_profile_and_in_a_trace_that_perfetto_reads(jobs):
     events = check_everybody_is_there(jobs, come_and_go(jobs, lambda: join(jobs)))
     assert min(flights_us(events)) > 0

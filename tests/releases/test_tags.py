@@ -203,6 +203,7 @@ def test_a_renamed_and_moved_class_reads_its_old_bytes_and_keeps_its_digest(monk
     assert (pack(after), fingerprint.fingerprint(after)) == (stored, digest)
 
 
+@pytest.mark.slow
 def test_a_release_with_other_private_names_resumes_an_old_checkpoint(jobs):
     """The checkpoint was taken in the middle of an LU, so it holds waiting tasks."""
     modules = ["_layouts", "_capacity", "_lu"]

@@ -53,6 +53,7 @@ def rehearse(jobs, *arguments, status, source=PROGRAM):
     return command
 
 
+@pytest.mark.slow
 def test_it_says_what_is_saved_and_that_a_restore_is_exact(jobs):
     output = rehearse(jobs, "nothing", 0.01, status=0).stdout
     assert "in the loop at solver.py, line 13" in output

@@ -88,6 +88,7 @@ def run_with_faults(seed):
     return job.recoveries
 
 
+@pytest.mark.slow
 def test_rows_appear_once_through_crashes_and_churn():
     assert sum(map(run_with_faults, range(6))) >= 6
 

@@ -154,6 +154,7 @@ def test_a_leaver_that_never_leaves_is_caught(monkeypatch):
     assert is_caught("have not left")
 
 
+@pytest.mark.slow
 def test_checkpoints_that_stop_are_caught(monkeypatch):
     monkeypatch.setattr(replicas.ReplicaPlacement, "copied", lambda self, part, peer: None)
     assert is_caught("no checkpoint has been taken")

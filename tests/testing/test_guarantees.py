@@ -25,7 +25,9 @@ from phoenix.testing._trials.message_audit import Audit
 from tests.support.spaces import vp_sets
 
 
-@pytest.mark.parametrize("first", range(0, 200, 25))
+@pytest.mark.parametrize(
+    "first", [0, 25, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(50, 200, 25))]
+)
 def test_seeds(first):
     simulations = [trial(seed) for seed in range(first, first + 25)]
     for count in ("joins", "leaves", "moves"):
@@ -128,6 +130,7 @@ def test_a_send_that_raises_cancelled_but_arrives_is_caught(monkeypatch):
     assert is_caught("cancellation")
 
 
+@pytest.mark.slow
 def test_an_unreported_deadlock_is_caught(monkeypatch):
     monkeypatch.setattr(IdleReporter, "_waits", lambda self, task: None)
     assert is_caught("no silent hang")
@@ -140,6 +143,7 @@ def test_an_unreported_deadlock_is_caught(monkeypatch):
     st.integers(1, 6),
     st.integers(0, 10_000),
 )
+@pytest.mark.slow
 def test_broadcasts_that_race_with_joins_leaves_and_claims_tile_their_targets(
     targets, claims, peers, seed
 ):

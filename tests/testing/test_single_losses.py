@@ -166,6 +166,7 @@ def test_the_leader_may_die_as_it_commits_a_checkpoint_and_dismisses_a_leaver(la
     assert job.run(main) == ITEMS * len(VPS)
 
 
+@pytest.mark.slow
 def test_dismissing_a_leaver_before_the_commit_is_known_is_caught(monkeypatch, large_parts):
     needs_leavers = Checkpoints.needs_leavers
 

@@ -59,6 +59,7 @@ def wait_for_links(jobs, count, key="links"):
     ],
     ids=["auto", "tcp", "pure"],
 )
+@pytest.mark.slow
 def test_status_shows_what_carries_a_link(jobs, flags, env, kind, line):
     launcher = start_counter(jobs, 2, *flags, env=env)
     assert wait_for_links(jobs, 1) == {(0, 1): kind}
