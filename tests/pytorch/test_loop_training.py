@@ -5,6 +5,7 @@ import trio
 
 import phoenix
 import phoenix.testing
+from phoenix.testing._simulation import Simulation, _SimulatedMachine
 
 torch = pytest.importorskip("torch")
 
@@ -27,3 +28,23 @@ async def train():
 def test_training_has_the_same_result_with_crashes(seed):
     expected = phoenix.testing.run(train, peers=1)
     assert phoenix.testing.run(train, crashes=True, churn=True, seed=seed) == expected
+
+
+@pytest.mark.parametrize("is_seeded", [False, True])
+def test_a_real_job_warns_of_dropout_unless_each_iteration_seeds_it(monkeypatch, is_seeded):
+    async def unseeded():
+        state, batch = {"model": torch.nn.Dropout()}, torch.ones(3)
+        async for i in phoenix.steps(range(3), state):
+            state["model"](batch * await phoenix.once(abs, i))
+
+    async def seeded():
+        state, batch = {"model": torch.nn.Dropout()}, torch.ones(3)
+        async for i in phoenix.steps(range(3), state):
+            torch.manual_seed(i)
+            state["model"](batch * await phoenix.once(abs, i))
+
+    monkeypatch.setattr(_SimulatedMachine, "is_strict", False)
+    job = Simulation(1)
+    job.run(seeded if is_seeded else unseeded)
+    warnings = ["carries PyTorch's global generator from" in each for each in job.notices]
+    assert warnings == ([] if is_seeded else [True])

@@ -11,6 +11,7 @@ from phoenix.testing._simulation import Simulation, _SimulatedMachine
 
 PROGRAM = """
 import logging, random
+from functools import partial
 import numpy as np
 import phoenix
 
@@ -50,6 +51,22 @@ class Solver:
     def note(self):
         count()
 
+def twice(function):
+    function()
+    function()
+
+def advance(solver):
+    solver.advance()
+
+def traced(function):
+    def wrapper():
+        return function()
+    return wrapper
+
+traced_count = traced(count)
+ACTIONS = {{"count": count}}
+HOOKS = [lambda: history.append(0)]
+
 async def main():
     state, x, array, items = {{"u": np.zeros(3), "v": np.zeros(3)}}, 0, np.zeros(3), []
 {before}
@@ -58,11 +75,13 @@ async def main():
 {body}
 {after}
 """
+COUNTED = "calls (a global of count)"
 
 
 @pytest.fixture(autouse=True, params=[True, False], ids=["tested", "real"])
 def is_strict(request, monkeypatch):
     monkeypatch.setattr(_SimulatedMachine, "is_strict", request.param)
+    return request.param
 
 
 def carried(tmp_path, before, body, after):
@@ -101,16 +120,34 @@ def carried(tmp_path, before, body, after):
         ("", "history.append(n)", "", "history"),
         ("", "state['r'] = np.random.rand()", "", "the generator of np.random.rand"),
         ("", "state['r'] = random.random()", "", "the generator of random.random"),
-        ("", "count()", "", "calls (a global of count)"),
+        ("", "count()", "", COUNTED),
         ("", "remember(n)", "", "history (a global of remember)"),
         ("", "collect(n)", "", "a default argument of collect"),
         ("", "remember(len(history))", "", "history"),
         ("", "state['r'] = noise()", "", "the generator of np.random.rand"),
-        ("solver = state['s'] = Solver()", "solver.advance()", "", "calls (a global of count)"),
+        ("solver = state['s'] = Solver()", "solver.advance()", "", COUNTED),
+        ("", "twice(count)", "", COUNTED),
+        ("", "twice(lambda: count())", "", COUNTED),
+        ("", "def inner():\n    count()\ninner()", "", COUNTED),
+        ("", "ACTIONS['count']()", "", COUNTED),
+        ("", "for hook in HOOKS:\n    hook()", "", "history (a global of <lambda>)"),
+        ("", "traced_count()", "", COUNTED),
+        ("action = partial(twice, count)", "action()", "", COUNTED),
+        ("", "sorted([1], key=remember)", "", "history (a global of remember)"),
+        ("solver = Solver()", "advance(solver)", "", COUNTED),
+        ("state['s'] = Solver()", "state['s'].advance()", "", COUNTED),
+        ("", "Solver().advance()", "", COUNTED),
+        ("", "await phoenix.once(abs, twice(count) or 0)", "", COUNTED),
     ],
 )
 def test_these_are_carried(tmp_path, before, body, after, names):
     assert carried(tmp_path, before, body, after) == names
+
+
+@pytest.mark.parametrize("draw", ["stats.norm.rvs()", "stats.norm(n).rvs()"])
+def test_a_real_job_catches_a_librarys_use_of_the_global_generator(tmp_path, is_strict, draw):
+    names = carried(tmp_path, "from scipy import stats", f"state['r'] = {draw}", "")
+    assert names == ("" if is_strict else "NumPy's global generator")
 
 
 @pytest.mark.parametrize(
@@ -131,6 +168,12 @@ def test_these_are_carried(tmp_path, before, body, after, names):
         ("", "state['r'] = np.random.default_rng(i).random()", ""),
         ("", "state['r'] = doubled([n])", ""),
         ("", "await phoenix.once(count)\nawait phoenix.once(lambda: remember(n))", ""),
+        ("", "await phoenix.once(partial(twice, count))\nawait phoenix.once(twice, count)", ""),
+        ("", "def inner():\n    count()\nawait phoenix.once(inner)", ""),
+        ("solver = Solver()", "await phoenix.once(solver.advance)", ""),
+        ("", "state['r'] = sorted([[n]], key=lambda each: doubled(each)[0])", ""),
+        ("from scipy import stats", "state['r'] = stats.norm.rvs(random_state=i)", ""),
+        ("from scipy import stats", "await phoenix.once(lambda: stats.norm.rvs())", ""),
         ("", "log.info('%d', n)", ""),
         ("file = open(__file__ + '.log', 'w')", "print(n, file=file)", "file.close()"),
         ("state['h'] = []\ncallback = state['h'].append", "callback(n)", ""),

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import pytest
@@ -33,9 +32,9 @@ class Walk:
     total: int = 0
 
 
-@partial  # so that the check of carried variables does not take this probe for the program
 def note_iteration():
-    ran[me(), PEER.get().membership.generation] += 1
+    """The counter is looked up by a string, so that `steps` does not take it for the program's."""
+    globals()["ran"][me(), PEER.get().membership.generation] += 1
 
 
 async def walk(count, nap_s=0.001):

@@ -4,7 +4,9 @@
     loop_state         saves the program's `state`, and restores it in place
     anchors            the objects in `state` that can be refilled
     carried_variables  notices a variable that the loop carries outside `state`
+    called_functions   follows the loop into the functions that it may call
     liveness           reads the program's text, to tell which variables could be carried
+    mentions           reads it for the names through which a function may be called
 
 `_storage/result_log.py` keeps the snapshots, and drops the results that they make needless.
 """

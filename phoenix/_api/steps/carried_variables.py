@@ -20,10 +20,13 @@ from phoenix._codec.deep_fingerprint import deep_fingerprint
 class VariableWatch:
     """Compares the variables of the frame that runs a loop with what they were at its start."""
 
-    def __init__(self, frame: FrameType, state: LoopState) -> None:
+    def __init__(self, frame: FrameType, state: LoopState, *, shares_process: bool) -> None:
+        """If the peer `shares_process` with others, their set-up changes libraries' generators."""
         self._frame, self._state = frame, state
         self._names = live_at_top(frame.f_code, frame.f_lineno)
         self._reached = reached_from(frame, self._variables())
+        if not shares_process:
+            self._reached.objects |= self._reached.library_generators
         self._at_start = self._digests()
 
     def carried(self) -> list[str]:

@@ -16,6 +16,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import TypeAlias
 
+from phoenix._api.steps.mentions import Mention, mentions_in
+
 # The names that have surely been assigned since the top. None means that no path leads here from
 # the top, so that reads do not matter.
 Assigned: TypeAlias = frozenset[str] | None
@@ -35,39 +37,45 @@ def live_at_top(code: CodeType, line: int) -> frozenset[str]:
 
 
 @lru_cache(maxsize=256)
-def called_in_loop(code: CodeType, line: int) -> frozenset[str]:
-    """What that loop's body calls, such as `np.random.rand`, leaving out its inner functions."""
-    found = _find_loop(code, line)
-    return _called(found[1].body if found else [])
+def mentioned_in_loop(code: CodeType, line: int) -> frozenset[Mention]:
+    """What that loop's body names, and its iterable, whose items may be functions."""
+    if (found := _find_loop(code, line)) is None:
+        return frozenset()
+    loop = found[1]
+    iterable = loop.iter.args[:1] if isinstance(loop.iter, ast.Call) else []
+    return mentions_in([*iterable, *loop.body])
+
+
+@lru_cache(maxsize=256)
+def first_call_in_loop(code: CodeType, line: int) -> str:
+    """The name of the function that the loop's first statement calls, or an empty string."""
+    match _find_loop(code, line):
+        case _, ast.AsyncFor(body=[ast.Expr(ast.Call(function)), *_]):
+            return ast.unparse(function)
+    return ""
 
 
 @lru_cache(maxsize=1024)
-def globals_and_calls(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals through which a function may carry a value between calls, and what it calls.
+def globals_and_mentions(code: CodeType) -> tuple[frozenset[str], frozenset[Mention]]:
+    """The globals through which a function may carry a value between calls, and what it names.
 
     Those are the globals that it may read before assigning them, and the ones that it rebinds.
     """
-    for node in ast.walk(_parse(code.co_filename)):
+    own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    nodes = list(ast.walk(_parse(code.co_filename)))
+    if code.co_name == "<lambda>":
+        lambdas = (node for node in nodes if isinstance(node, ast.Lambda))
+        bodies = [each.body for each in lambdas if each.lineno == code.co_firstlineno]
+        return frozenset(set().union(*map(_reads, bodies)) - own), mentions_in(bodies)
+    for node in nodes:
         if not isinstance(node, _Function) or node.name != code.co_name:
             continue
         if min(each.lineno for each in [node, *node.decorator_list]) == code.co_firstlineno:
             analysis = _Liveness(node, None)
             analysis.block(node.body, frozenset())
             declared = [each.names for each in ast.walk(node) if isinstance(each, ast.Global)]
-            own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-            return frozenset(analysis.live.union(*declared) - own), _called(node.body)
+            return frozenset(analysis.live.union(*declared) - own), mentions_in(node.body)
     return frozenset(), frozenset()
-
-
-def _called(statements: list[ast.stmt]) -> frozenset[str]:
-    called, waiting = set(), list[ast.AST](statements)
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, ast.Call):
-            called.add(ast.unparse(node.func))
-        if not isinstance(node, ast.Lambda | _Function):
-            waiting += ast.iter_child_nodes(node)
-    return frozenset(called)
 
 
 def _parse(path: str) -> ast.Module:

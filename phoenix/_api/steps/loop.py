@@ -87,7 +87,7 @@ class _StepLoop(Generic[Item]):
         self._first_call = self._call_at_top = self._call_at_snapshot = self._calls.finished
         self._is_strict = is_strict = peer.machine.is_strict
         self._is_checked = is_strict or number < _FIRST_LOOPS or number.bit_count() == 1
-        self._variables = VariableWatch(frame, self._state)
+        self._variables = VariableWatch(frame, self._state, shares_process=is_strict)
 
     def __aiter__(self) -> AsyncIterator[Item]:
         return self
