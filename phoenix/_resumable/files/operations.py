@@ -278,7 +278,8 @@ class FileOperations:
         # A rehearsal changes only its scratch folder, so the original is still on the disk.
         originals = [path, self.live_view.resolve(path)] if self.is_rehearsal else []
         for place in (real, *earlier, *originals):
-            if size_and_time(place) == [size, time]:
+            # Archives and images may give every file the same time.
+            if size_and_time(place) == [size, time] and tail in (None, tail_checksum(place, size)):
                 return place, size
         has_own = os.path.isfile(own) and os.stat(own).st_ino not in self._incomplete
         if has_own and os.path.getsize(own) == size and tail in (None, tail_checksum(own, size)):

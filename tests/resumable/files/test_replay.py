@@ -173,6 +173,18 @@ def test_a_large_input_that_another_program_changed_draws_a_warning(job):
     assert len(job.said) == 1 and "big has changed since set-up read it" in job.said[0]
 
 
+@pytest.mark.slow
+def test_another_large_input_of_the_same_size_and_time_draws_a_warning(job):
+    write_old_file(path := job.folder / "big")
+    rank = job.start()
+    rank.run(READ_BIG)
+    time = path.stat().st_mtime_ns
+    path.write_bytes(bytes(byte ^ 1 for byte in BIG))
+    os.utime(path, ns=(time, time))
+    job.restore(rank.save(1), "Path('big').read_bytes()")
+    assert len(job.said) == 1 and "big has changed since set-up read it" in job.said[0]
+
+
 def test_a_chain_holds_back_the_stretch_between_its_links(job):
     set_up = "a = open('a', 'w'); a.write('set-up ')"
     stretch = "a.close(); c.write('stretch '); os.mkdir('d'); b = open('d/b', 'x'); b.write('b')"
