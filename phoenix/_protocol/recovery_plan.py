@@ -83,7 +83,7 @@ class RecoveryPlan(m.Message):
         """The line that tells the user what was lost, and where the job goes on from."""
         peers = f"{len(self.members)} peer{'s' * (len(self.members) > 1)}"
         if settings.between_runs:
-            return causes and f"{causes}; the cluster goes on with {peers}"
+            return causes and f"{causes}; the cluster has {peers} left"
         origin = "the beginning"
         if self.manifest is not None:
             origin = self.on_disk[-1] if self.stored else f"checkpoint {self.manifest.number}"
