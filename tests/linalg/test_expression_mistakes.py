@@ -239,3 +239,16 @@ def test_an_operand_that_is_gone_is_named(spoil, words):
 def test_peers_must_build_the_same_expression(use):
     with pytest.raises(phoenix.MismatchError):
         on_matrix(use, np.eye(3))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("mean", r"has no 'mean'; write `await a.sum\(\) / a.size`"),
+        ("max", r"has no 'max'; `await a.to_numpy\(\)` collects"),
+        ("maxx", "'Matrix' object has no attribute 'maxx'"),
+    ],
+)
+def test_a_method_that_only_arrays_have_says_what_to_write(name, message):
+    with pytest.raises(AttributeError, match=message):
+        warnings_of(lambda a: getattr(a, name))

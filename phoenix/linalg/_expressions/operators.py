@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from numbers import Number
-from typing import Any, Generic, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -46,6 +46,11 @@ def is_operand(value: object) -> bool:
     return is_known or inspect.iscoroutine(value) or issparse(value)
 
 
+def _advice(instead: str | None) -> str:
+    cure = "`await a.to_numpy()` collects it as an array"
+    return f"write {instead}, or else {cure}" if instead else cure
+
+
 def _unary(callee: np.ufunc) -> Callable[[Operators[E]], E]:
     return lambda self: self._apply(Function(callee), self)
 
@@ -82,11 +87,7 @@ class Operators(Generic[E]):
 
     def _refuse(self, use: str, instead: str | None = None) -> NoReturn:
         self._mark_used()
-        cure = "`await a.to_numpy()` collects it as an array"
-        raise TypeError(
-            f"{self!r} is spread over the job, so {use}; "
-            + (f"write {instead}, or else {cure}" if instead else cure)
-        )
+        raise TypeError(f"{self!r} is spread over the job, so {use}; {_advice(instead)}")
 
     def _apply(self, function: Function, *operands: Any) -> E:
         mark_used(*operands)
@@ -222,6 +223,14 @@ class Operators(Generic[E]):
             return function._implementation(*arguments, **options)
         name = function.__name__
         self._refuse(f"NumPy's {name} cannot read it", _INSTEAD_OF.get(name))
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_") or not hasattr(np.ndarray, name):
+                return object.__getattribute__(self, name)
+            advice = _advice(_INSTEAD_OF.get(name))
+            raise AttributeError(f"a matrix is not an array, and has no {name!r}; {advice}")
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         self._refuse("NumPy cannot read it")
