@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,12 @@ from tests.support.jobs import Jobs
 
 # Methods marked `needs_lock` check their callers, here and in every peer that a test starts.
 os.environ["_PHOENIX_CHECK_LOCKS"] = "1"
+
+# Under nohup or a shell's `&`, these signals are ignored, and the tests' launchers would inherit
+# that. They do not inherit a handler.
+for number in signal.SIGHUP, signal.SIGINT:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 # The same examples in every run, and no failure for a slow machine.
 settings.register_profile(
