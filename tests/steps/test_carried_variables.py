@@ -10,8 +10,8 @@ from phoenix.errors import UsageError
 from phoenix.testing._simulation import Simulation, _SimulatedMachine
 
 PROGRAM = """
-import logging, random
-from functools import partial
+import logging, random, weakref
+from functools import partial, wraps
 import numpy as np
 import phoenix
 
@@ -50,6 +50,28 @@ class Solver:
 
     def note(self):
         count()
+
+class Sampler:
+    made = total = 0
+
+    def __call__(self):
+        self.total += 1
+
+    def trial(self):
+        return np.random.rand()
+
+class Settings(dict):
+    __slots__ = ("__weakref__",)
+    __getattr__ = dict.__getitem__
+
+def logged(function):
+    @wraps(function)
+    def wrapper():
+        history.append(0)
+        return function()
+    return wrapper
+
+sampler, add_one, record, logged_count = Sampler(), counter(), history.append, logged(count)
 
 def twice(function):
     function()
@@ -137,6 +159,14 @@ def carried(tmp_path, before, body, after):
         ("solver = Solver()", "advance(solver)", "", COUNTED),
         ("state['s'] = Solver()", "state['s'].advance()", "", COUNTED),
         ("", "Solver().advance()", "", COUNTED),
+        ("", "sampler()", "", "sampler"),
+        ("", "add_one()", "", "add_one"),
+        ("", "record(n)", "", "record"),
+        ("", "Sampler.made += 1", "", "Sampler"),
+        ("", "logged_count()", "", f"{COUNTED}, history (a global of wrapper)"),
+        ("f = np.vectorize(lambda _: count() or 0)", "f(n)", "", COUNTED),
+        ("", "task = partial(twice, count)\ntask()", "", COUNTED),
+        ("state['s'] = Settings(f=count)", "state['s']['f']()", "", COUNTED),
         ("", "await phoenix.once(abs, twice(count) or 0)", "", COUNTED),
     ],
 )
@@ -174,6 +204,12 @@ def test_a_real_job_catches_a_librarys_use_of_the_global_generator(tmp_path, is_
         ("", "state['r'] = sorted([[n]], key=lambda each: doubled(each)[0])", ""),
         ("from scipy import stats", "state['r'] = stats.norm.rvs(random_state=i)", ""),
         ("from scipy import stats", "await phoenix.once(lambda: stats.norm.rvs())", ""),
+        ("s = state['s'] = Sampler()", "s.total += await phoenix.once(s.trial)", ""),
+        ("state['s'] = Sampler()", "state['r'] = await phoenix.once(state['s'].trial)", ""),
+        ("", "task = partial(remember, n)\nawait phoenix.once(task)", ""),
+        ("", "task = lambda: remember(n)\nawait phoenix.once(task)", ""),
+        ("kept = Settings(a=1)\nproxy = weakref.proxy(kept)", "state['r'] = proxy['a']", ""),
+        ("gone = [weakref.proxy(Solver())]", "state['r'] = len(gone)", ""),
         ("", "log.info('%d', n)", ""),
         ("file = open(__file__ + '.log', 'w')", "print(n, file=file)", "file.close()"),
         ("state['h'] = []\ncallback = state['h'].append", "callback(n)", ""),

@@ -5,6 +5,7 @@
     anchors            the objects in `state` that can be refilled
     carried_variables  notices a variable that the loop carries outside `state`
     called_functions   follows the loop into the functions that it may call
+    own_code           tells the program's functions and objects from libraries', and looks inside
     liveness           reads the program's text, to tell which variables could be carried
     mentions           reads it for the names through which a function may be called
 

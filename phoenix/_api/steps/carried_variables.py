@@ -6,14 +6,19 @@ change to the loop's state does not count, even if the variable is another name 
 """
 
 import io
+import weakref
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from types import BuiltinMethodType, FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
+from phoenix._api.steps import own_code
 from phoenix._api.steps.called_functions import reached_from
 from phoenix._api.steps.liveness import live_at_top
 from phoenix._api.steps.loop_state import LoopState
+from phoenix._api.steps.own_code import is_a
 from phoenix._codec.deep_fingerprint import deep_fingerprint
 
 
@@ -36,6 +41,8 @@ class VariableWatch:
         stand_in_for = self._state.stand_ins().stand_in_for
 
         def stand_in_or_skip(part: Any) -> Any:
+            if type(part) in weakref.ProxyTypes:
+                return "a weak reference"  # whose object may have gone
             # Trio's objects change all the time, and belong to this peer's tasks, not to the loop.
             return "trio" if type(part).__module__.startswith("trio") else stand_in_for(part)
 
@@ -53,7 +60,6 @@ class VariableWatch:
         return copy
 
     def _values(self) -> dict[str, Any]:
-        """A global function is left out, since a compiler such as numba changes it as it runs."""
         variables, module = self._variables(), self._frame.f_globals
         values = {name: variables[name] for name in self._names if name in variables}
         places = {name: (module, name) for name in self._names - values.keys()}
@@ -61,8 +67,8 @@ class VariableWatch:
             if its_module is not module or name not in places:
                 places[label] = its_module, name
         for label, (its_module, name) in places.items():
-            if name in its_module and not callable(its_module[name]):
-                values[label] = its_module[name]
+            if name in its_module:
+                values[label] = _watched_part(its_module[name])
         return values
 
     def _hidden_parts(self, value: Any) -> Iterable[Any] | None:
@@ -85,3 +91,18 @@ class VariableWatch:
                     parts.append(cell.cell_contents)
             return parts
         return None
+
+
+def _watched_part(value: Any) -> Any:
+    """What may carry a value in a global variable.
+
+    A library's function is left out, since a compiler such as numba changes it as it runs.
+    """
+    if is_a(value, type):
+        members = vars(value).items()
+        data = {name: each for name, each in members if not (name.endswith("_") or callable(each))}
+        return data if own_code.is_own_class(value) else None
+    cls: type = type(value)
+    is_own = own_code.own_function(value) or own_code.is_own_class(cls)
+    holds_data = is_a(value, partial) or is_a(own_code.bound_to(value), list, dict, set, deque)
+    return value if is_own or holds_data or not callable(value) else None

@@ -219,6 +219,10 @@ class _StepLoop(Generic[Item]):
             "make it part of this loop's state, and change that only in place, or else assign it "
             "in each iteration before using it"
         )
+        if not all(map(str.isidentifier, names)):  # some were found in the functions that it uses
+            advice += (
+                "; a function that only `once` or `map` runs must be named in that call itself"
+            )
         if self._is_strict:
             raise UsageError(f"{carries}, so a peer that jumps would have a stale value; {advice}")
         if (warning := (self._site, *names)) not in self._loops.warned_of_variables:
