@@ -5,6 +5,10 @@
 /* It must then serve the other links itself. But a poll may give Python the very frame that the
  * next call awaits, so polls are rarer. */
 #define POLL_EVERY_NS 4000000
+/* A long poll has given Python many frames, and the program needs several times as long to receive
+ * them. If the next poll came sooner, a fast sender would keep this rank in Python for good. */
+#define PAUSE_PER_POLL 16
+#define LONGEST_PAUSE_NS 100000000
 /* A poll leaves a ring to the fast path if that will have emptied it within this many polls. */
 #define POLLS_PER_BACKLOG 8
 
@@ -76,8 +80,10 @@ static int poll_if_due(FastPath *self)
     self->attend_at_ns = now + ATTEND_EVERY_NS;
     if (now < self->poll_at_ns)
         return truth_of(PyObject_CallNoArgs(self->note_attention)) < 0 ? -1 : 1;
-    self->poll_at_ns = now + POLL_EVERY_NS;
-    return poll_transport(self);
+    int outcome = poll_transport(self);
+    int64_t pause_ns = Py_MIN((now_ns() - now) * PAUSE_PER_POLL, LONGEST_PAUSE_NS);
+    self->poll_at_ns = now + Py_MAX(pause_ns, POLL_EVERY_NS);
+    return outcome;
 }
 
 int enter(FastPath *self)
@@ -199,6 +205,7 @@ static int count_frame(PyObject *counts, PyObject *peer)
 static int send_through_python(FastPath *self, PyObject *rank, const struct frame *frame,
                                struct span front, struct span rest)
 {
+    self->poll_at_ns = 0; /* only a poll writes what is queued, and so makes the link idle again */
     OWNED *body = PyBytes_FromStringAndSize(NULL, frame->body_bytes);
     OWNED *buffer = PyBytes_FromStringAndSize(NULL, frame->buffer_bytes);
     if (!body || !buffer)
