@@ -8,7 +8,17 @@ from pathlib import Path
 import harness
 import isolation
 from harness import MPI_SHARED, MPI_TCP, PHOENIX, PHOENIX_PURE, PHOENIX_TCP
-from mpi_job import ALLREDUCE, BARRIER, BCAST, BUSY_SEND, HALO, OBJECT_ARRAY, SEND
+from mpi_job import (
+    ALLREDUCE,
+    BARRIER,
+    BCAST,
+    BCAST_STREAM,
+    BUSY_SEND,
+    HALO,
+    OBJECT_ARRAY,
+    SEND,
+    SEND_STREAM,
+)
 from page import Block, Row, Summary, against_mpi4py, at_most, versus
 
 JOB = harness.FOLDER / "mpi_job.py"
@@ -35,11 +45,16 @@ README_COLUMNS = {
 
 
 def measure(quick: bool) -> Iterator[Block]:
-    program = JOB, *["--quick"] * quick, *BOUNDS, OBJECT_ARRAY
+    program = JOB, *["--quick"] * quick, *BOUNDS, SEND_STREAM, BCAST_STREAM, OBJECT_ARRAY
     contenders = harness.on_every_transport(("--mpi4py", *program), program)
     results = harness.alternate(contenders, 1 if quick else 9)
     targets = {figure: (at_most(auto), at_most(tcp)) for figure, (auto, tcp) in BOUNDS.items()}
-    yield from against_mpi4py(results, targets | {OBJECT_ARRAY: (None, at_most(0.25))}, BOUNDS)
+    targets |= {
+        SEND_STREAM: (at_most(1), at_most(0.33)),
+        BCAST_STREAM: (None, None),
+        OBJECT_ARRAY: (None, at_most(0.25)),
+    }
+    yield from against_mpi4py(results, targets, BOUNDS)
     lines = []
     for figure in BOUNDS:
         pairs = ([results[figure][name] for name in pair] for pair in README_COLUMNS.values())

@@ -17,6 +17,8 @@ REPEATS = {"8 bytes": 1000, "64 KiB": 200, "1 MiB": 30, "16 MiB": 3}
 SEND = {size: f"`Send`, {size}, us" for size in SIZES}
 ALLREDUCE = {size: f"`Allreduce`, {size}, us" for size in SIZES}
 HALO, BARRIER, BCAST = "Halo exchange, 2 KiB, us", "`Barrier`, us", "`bcast` of an object, us"
+SEND_STREAM, BCAST_STREAM = "A stream of `Send`, us", "A stream of `Bcast`, us"
+STREAM_MESSAGES = 20_000  # more than a ring holds
 OBJECT_ARRAY = "`send` of an array as an object, 16 MiB, us"
 BUSY_SEND = "`Isend` while Python computes, 16 MiB, us"
 LONGEST_COMPUTATION_S = 0.5
@@ -63,6 +65,9 @@ def trials(mpi: Any) -> dict[str, Trial]:
         settings = {"a": 1} if is_first else None
         return lambda: comm.bcast(settings)
 
+    def send_stream() -> Step:
+        return partial(comm.Send if is_first else comm.Recv, np.ones(1), other)
+
     def busy_send() -> Step:
         """Both ranks send at once, and compute with no MPI call until their array has landed."""
         data, room = np.ones(2 * MIB), np.ones(2 * MIB)
@@ -85,6 +90,8 @@ def trials(mpi: Any) -> dict[str, Trial]:
         HALO: Trial(halo, 1000),
         BARRIER: Trial(lambda: comm.Barrier, 1000),
         BCAST: Trial(bcast, 1000),
+        SEND_STREAM: Trial(send_stream, STREAM_MESSAGES),
+        BCAST_STREAM: Trial(lambda: partial(comm.Bcast, np.ones(1)), STREAM_MESSAGES),
         OBJECT_ARRAY: Trial(send_object, 1, 2),
         BUSY_SEND: Trial(busy_send, 2, 2),
     }

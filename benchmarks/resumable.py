@@ -125,15 +125,15 @@ def run_through(flags: list, kib: int, steps: int) -> harness.Figures:
 
 
 def undisturbed(quick: bool) -> Iterator[Block]:
-    """A short trial finds how many steps last for a little more than two intervals."""
-    kib, trial, seconds = (QUICK_KIB, 20, 1) if quick else (LARGE_KIB, 100, 70)
+    """A short trial finds how many steps last long enough for a few checkpoints."""
+    kib, trial, seconds = (QUICK_KIB, 20, 1) if quick else (LARGE_KIB, 100, 50)
     steps = round(seconds * trial / run_through([], kib, trial)["seconds"])
-    flags = ["--recover", "--checkpoint-every", 0.3 if quick else 30]
+    flags = ["--recover", *["--checkpoint-every", 0.3] * quick]
     contenders = {
         "--recover": partial(run_through, flags, kib, steps),
         "plain": partial(run_through, [], kib, steps),
     }
-    results = harness.alternate(contenders, 1)
+    results = harness.alternate(contenders, 1 if quick else 3)
     ours, plain = results["seconds"].values()
     yield Row(f"Undisturbed, {kib >> 10} MiB a rank, s", ours, "plain", plain, at_most(1.05))
     yield Row("Checkpoints in that time", results["checkpoints"]["--recover"])
@@ -142,9 +142,7 @@ def undisturbed(quick: bool) -> Iterator[Block]:
 def tight(quick: bool) -> Iterator[Block]:
     program = [JOB, "tight", *((10**5, 200) if quick else (2 * 10**7, 10_000))]
     contenders = {
-        "--recover": harness.phoenix_command(
-            RANKS, "--mpi4py", "--recover", "--checkpoint-every", 30, *program
-        ),
+        "--recover": harness.phoenix_command(RANKS, "--mpi4py", "--recover", *program),
         "plain": harness.phoenix_command(RANKS, "--mpi4py", *program),
     }
     results = harness.alternate(contenders, 1 if quick else 7)
@@ -223,14 +221,11 @@ def progress(flags: list, seconds: float, kill_every_s: float = 0) -> float:
 
 def under_fire(quick: bool) -> Iterator[Block]:
     """The plain job runs before and after, so that a drift in the machine's speed cancels."""
-    plain_s, seconds, kill_every_s, every_s = (0.3, 3, 3, 0.3) if quick else (15, 300, 10, 1)
+    plain_s, seconds, kill_every_s = (0.3, 3, 3) if quick else (15, 300, 10)
     before = progress([], plain_s)
-    ours = progress(["--recover", "--checkpoint-every", every_s], seconds, kill_every_s)
+    ours = progress(["--recover", *["--checkpoint-every", 0.3] * quick], seconds, kill_every_s)
     plain = statistics.mean([before, progress([], plain_s)])
-    figure = (
-        f"A rank killed every {kill_every_s} s for {seconds} s, "
-        f"with `--checkpoint-every {every_s}`, steps/s"
-    )
+    figure = f"A rank killed every {kill_every_s} s for {seconds} s, steps/s"
     yield Row(figure, ours, "plain, undisturbed", plain, at_least(0.75))
 
 
