@@ -6,6 +6,7 @@ As ranks, the workers could only all start again after a crash. So the job is a 
 from dataclasses import replace
 
 from phoenix._cli.launcher.launch_config import LaunchConfig
+from phoenix._cli.launcher.script import Script
 from phoenix._cli.peer.resumable_peer import status_of_job
 from phoenix._cli.peer.script_runner import run_as_main
 from phoenix._runtime.launch_settings import Launch
@@ -22,8 +23,7 @@ _COMMUNICATION = (
 def is_pool_job(config: LaunchConfig) -> bool:
     """Whether the job is a pool job. A joiner whose script has a pool asks the job."""
     options, script = config.options, config.script
-    has_runner = script.runner[:1] == _RUNNER
-    if not (has_runner or script.mentions(_POOLS)):
+    if not (_has_runner(script) or script.mentions(_POOLS)):
         return False
     if config.founder_id is None:
         return "cluster" in (status_of_job(config) or ())
@@ -40,7 +40,7 @@ def serve_pool(config: LaunchConfig, launch: Launch) -> None:
     from phoenix.mpi.futures._pool_job import PoolJob
 
     script = config.script
-    has_runner = script.runner[:1] == _RUNNER
+    has_runner = _has_runner(script)
     all_run_script = not has_runner and script.mentions(rb"\bMPICommExecutor\b")
     contact = {
         "token": launch.token,
@@ -55,3 +55,8 @@ def serve_pool(config: LaunchConfig, launch: Launch) -> None:
     if not (all_run_script or job.is_master):
         config = replace(config, script=replace(script, runner=_RUNNER))  # which only waits
     job.run(lambda: run_as_main(config, launch.say))
+
+
+def _has_runner(script: Script) -> bool:
+    """Whether the script was started with `-m mpi4py.futures`."""
+    return script.runner[:1] == _RUNNER

@@ -17,7 +17,8 @@ from phoenix._cluster.mapping import map_tasks
 from phoenix._runtime.host.cores import usable_cores
 from phoenix.mpi import MPI
 from phoenix.mpi.futures._peer_workers import PeerWorkers
-from phoenix.mpi.futures._rank_workers import ThreadWorkers, join_as_rank
+from phoenix.mpi.futures._rank_workers import join_as_rank
+from phoenix.mpi.futures._thread_workers import ThreadWorkers
 from phoenix.mpi.futures._workers import MainModule, Pickled, Workers, WorkerSetup, process
 
 
