@@ -171,3 +171,48 @@ def test_it_finds_what_only_pyplot_holds_and_trusts_a_distribution_of_scipy(jobs
     jobs.env["MPLCONFIGDIR"] = str(jobs.folder.parent / "matplotlib")
     differences = rehearse(jobs, status=1, source=source).stdout.partition("differs:")[2]
     assert "the figures of pyplot on rank 0" in differences and "target" not in differences
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_there", ["comm.Iprobe(0)", "os.path.exists('out/ready')"])
+def test_a_set_up_that_polls_for_another_ranks_first_iteration_is_replayed(is_there, jobs):
+    source = f"""
+        import os, time
+        from mpi4py import MPI
+
+        comm = MPI.COMM_WORLD
+
+        def is_there():
+            time.sleep(0.01)
+            return {is_there}
+
+        if comm.rank == 1:
+            any(iter(is_there, None))
+            comm.recv(source=0)
+        for step in range(1000):
+            if comm.rank == step == 0:
+                comm.send("ready", 1)
+                open("out/ready", "w").close()
+            time.sleep(0.01)
+    """
+    assert "the same variables and files" in rehearse(jobs, status=0, source=source).stdout
+
+
+@pytest.mark.slow
+def test_a_slow_set_up_that_has_looked_at_files_keeps_the_other_rank_at_its_first_top(jobs):
+    source = """
+        import os, time
+        from mpi4py import MPI
+        import installed
+
+        if MPI.COMM_WORLD.rank == 1:
+            assert os.path.exists("input.txt") and os.path.isdir("out")
+            time.sleep(2)
+        for step in range(1000):
+            if step == 0:
+                installed.noise()
+            calls = installed.calls
+            time.sleep(0.01)
+    """
+    output = rehearse(jobs, status=1, source=source).stdout
+    assert "calls (solver.py) on rank 0" in output and "calls (solver.py) on rank 1" in output

@@ -27,11 +27,32 @@ _RELEASES_BEFORE_CHANCE = 12
 
 @dataclass
 class _Quiet:
-    """Since when a rank has shown the same counts, and how often it had polled by then."""
+    """Since when a rank has shown the same counts."""
 
     counts: tuple[object, ...]
     since: float
-    polls: int
+
+
+class _Polling:
+    """Tells a rank that keeps looking for a message or a file from one that looked and went on."""
+
+    def __init__(self, polls: int, now: float) -> None:
+        self._polls_before = self._polls = polls
+        self._began_at = self._last_at = now
+
+    def observe(self, polls: int, now: float) -> None:
+        if polls == self._polls_before:
+            self._began_at = now
+        elif polls > self._polls:
+            self._polls, self._last_at = polls, now
+
+    def has_lasted(self, seconds: float, now: float) -> bool:
+        """Whether the rank has polled for `seconds`, and seems to be polling still.
+
+        It may sleep between polls, so it counts until it has been silent for as long as it polled.
+        """
+        lasted_s, silent_s = self._last_at - self._began_at, now - self._last_at
+        return self._polls > self._polls_before + 1 and lasted_s >= max(seconds, silent_s)
 
 
 class StallWatch:
@@ -44,6 +65,8 @@ class StallWatch:
         self.releases = 0
         self._reports: Sequence[RankReport] = ()
         self._quiet: dict[int, _Quiet] = {}
+        self._polling: dict[int, _Polling] = {}
+        self._has_seen_stop = False
         self._released_at: dict[int, int] = {}
         self._now = 0.0
         self._chance = random.Random(0)
@@ -55,7 +78,13 @@ class StallWatch:
         for rank, each in enumerate(reports):
             counts = each.sent, each.received, each.stops, each.state in (PAUSED, HELD)
             if rank not in self._quiet or self._quiet[rank].counts != counts:
-                self._quiet[rank], self.is_quiet = _Quiet(counts, now, each.polls), False
+                self._quiet[rank], self.is_quiet = _Quiet(counts, now), False
+                self._polling[rank] = _Polling(each.polls, now)
+            elif self._has_seen_stop:
+                self._polling[rank].observe(each.polls, now)
+            else:  # polls from before any rank stopped do not show that one is needed
+                self._polling[rank] = _Polling(each.polls, now)
+        self._has_seen_stop |= any(each.state in (PAUSED, HELD) for each in reports)
 
     def is_cut(self, *, with_open_collectives: bool = False) -> bool:
         """Whether all ranks have stopped, in a state that can be saved or replaced."""
@@ -130,13 +159,11 @@ class StallWatch:
 
     def _is_waiting(self, rank: int, for_state: str) -> bool:
         """Whether `rank` seems to need another. `for_state` is that of the rank to be released."""
-        report, quiet = self._reports[rank], self._quiet[rank]
+        report = self._reports[rank]
         if report.state in (PAUSED, HELD):
             return bool(report.open_collectives)
-        has_polled = report.polls > quiet.polls + 1
         patience_s = _POLLING_S[HELD if self._is_cautious else for_state]
-        is_polling = has_polled and self._now - quiet.since >= patience_s
-        return report.state == BLOCKED or is_polling
+        return report.state == BLOCKED or self._polling[rank].has_lasted(patience_s, self._now)
 
     def _awaited_by(self, report: RankReport) -> set[int]:
         """The ranks that `report` names, and those that have not begun its open collectives."""
