@@ -187,7 +187,7 @@ def test_a_set_up_that_polls_for_another_ranks_first_iteration_is_replayed(is_th
             return {is_there}
 
         if comm.rank == 1:
-            any(iter(is_there, None))
+            any(iter(is_there, None))  # a `while` here could be picked for the checkpoint
             comm.recv(source=0)
         for step in range(1000):
             if comm.rank == step == 0:

@@ -77,13 +77,14 @@ class StallWatch:
         self._reports, self._now = reports, now
         for rank, each in enumerate(reports):
             counts = each.sent, each.received, each.stops, each.state in (PAUSED, HELD)
-            if rank not in self._quiet or self._quiet[rank].counts != counts:
+            has_changed = rank not in self._quiet or self._quiet[rank].counts != counts
+            if has_changed:
                 self._quiet[rank], self.is_quiet = _Quiet(counts, now), False
+            # Polls from before any rank stopped do not show that a stopped one is needed.
+            if has_changed or not self._has_seen_stop:
                 self._polling[rank] = _Polling(each.polls, now)
-            elif self._has_seen_stop:
+            else:
                 self._polling[rank].observe(each.polls, now)
-            else:  # polls from before any rank stopped do not show that one is needed
-                self._polling[rank] = _Polling(each.polls, now)
         self._has_seen_stop |= any(each.state in (PAUSED, HELD) for each in reports)
 
     def is_cut(self, *, with_open_collectives: bool = False) -> bool:
